@@ -1,0 +1,1 @@
+"""A runtime x86-64 JIT for NumPy arrays."""

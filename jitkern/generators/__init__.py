@@ -1,0 +1,1 @@
+"""The few code generators that every primitive is described on."""

@@ -1,0 +1,1 @@
+"""One file a kind: its attributes, checks, implementations and gradient."""

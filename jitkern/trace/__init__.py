@@ -1,0 +1,1 @@
+"""Whole functions: `jit` and `grad`."""
