@@ -7,12 +7,13 @@ Package `__init__` files are not run, as they pull in far more than the encoders
 
 import builtins
 import os
+import sys
 from collections.abc import Sequence
+from functools import cache
 from importlib.machinery import SourceFileLoader
 from types import ModuleType
 from typing import Any
 
-_FOLDER = os.path.join(os.path.dirname(__file__), "_bundled")
 _modules: dict[str, ModuleType] = {}
 
 
@@ -22,11 +23,19 @@ def load(name: str) -> Any:
     return _modules.get(name) or _modules.setdefault(name, _execute(name))
 
 
+@cache
+def _folder() -> str:
+    # Python started inside a checkout imports that, even where only the installed jitkern has the bundle.
+    installed = [os.path.join(entry, "jitkern", "x86") for entry in sys.path]
+    for package in (os.path.dirname(__file__), *installed):
+        if os.path.isdir(os.path.join(package, "_bundled", "peachpy")):
+            return os.path.abspath(os.path.join(package, "_bundled"))
+    raise ImportError("jitkern's copy of PeachPy is missing: run `pip install .`, whose build step adds it")
+
+
 def _execute(name: str) -> ModuleType:
-    if not os.path.isdir(os.path.join(_FOLDER, "peachpy")):
-        raise ImportError(f"PeachPy is missing from {_FOLDER}: install jitkern with pip, which bundles it")
     module = ModuleType(name)
-    path = os.path.join(_FOLDER, *name.split("."))
+    path = os.path.join(_folder(), *name.split("."))
     if os.path.isdir(path):
         vars(module)["__getattr__"] = lambda child: load(f"{name}.{child}")
     else:
