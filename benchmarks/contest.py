@@ -1,0 +1,102 @@
+"""One case: prepare the contestants, check their results, then time them."""
+
+from argparse import Namespace
+from typing import Any
+
+import numpy as np
+
+import jitkern as jk
+from benchmarks.case import Array, Call, Work
+from benchmarks.peers import NotOfferedError
+from benchmarks.results import Result
+from benchmarks.timing import race
+
+TOLERANCES = {"float32": 1e-4, "float64": 1e-9}
+DIGEST_POINTS = 61
+
+
+def digest(result: Array) -> Array:
+    """Elements from all over a result, the last included, and its root mean square."""
+    points = np.linspace(0, result.size - 1, DIGEST_POINTS).astype(np.int64)
+    return np.append(result.flat[points], np.linalg.norm(result) / np.sqrt(result.size))
+
+
+def check(result: Array, expected: Array, tolerance: float) -> None:
+    """Raise unless the two agree to within a share of the largest expected value."""
+    error = np.abs(result.reshape(expected.shape) - expected).max() / (np.abs(expected).max() or 1)
+    if not error <= tolerance:
+        raise ValueError(f"WRONG by {error:.1e}")
+
+
+def through(interface: str, call: Call) -> Call:
+    """Restate a call of a jitkern function for another of the library's interfaces."""
+    if interface == "function" or getattr(jk, call.function.__name__, None) is not call.function:
+        return call
+    if interface == "kernel":
+        # Cases give options by keyword, and the kernel has those built in.
+        values = {key: value for key, value in call.kwargs.items() if key not in OPTIONS}
+        kernel = jk.kernel_for(call.function, *call.args, **call.kwargs)
+        return Call(kernel, *call.args, **values).giving(call.read)
+    arrays = {key: value for key, value in call.kwargs.items() if isinstance(value, np.ndarray) and key != "out"}
+    options = {key: value for key, value in call.kwargs.items() if key not in arrays and key != "out"}
+
+    def traced(*args: Any) -> Any:
+        count = len(call.args)
+        return call.function(*args[:count], **dict(zip(arrays, args[count:], strict=True)), **options)
+
+    return Call(jk.jit(traced), *call.args, *arrays.values()).giving(call.read)
+
+
+OPTIONS = {"axis", "mode", "stride", "padding", "groups", "post", "causal", "size", "order", "dtype", "shape"}
+
+
+def describe(error: Exception) -> str:
+    """The start of an error, for the table."""
+    return " ".join(f"{type(error).__name__} {error}".removeprefix("ValueError ").split())[:150]
+
+
+def prepare_peers(
+    work: Work, result: Result, wanted: list[str], tolerance: float
+) -> tuple[list[tuple[str, Call]], Array | None]:
+    """The calls of the peers that can do the work, and the result on which they agree."""
+    calls, expected = [], None
+    for peer, prepare in work.peers:
+        if peer not in wanted:
+            continue
+        try:
+            call = prepare()
+            if expected is None:
+                expected = call.result()
+            else:
+                check(call.result(), expected, tolerance)
+            calls.append((peer, call))
+        except NotOfferedError:
+            pass
+        except Exception as error:  # A peer's failure is shown, and does not end the run.
+            result.problems[peer] = describe(error)
+    return calls, expected
+
+
+def contest(work: Work, result: Result, options: Namespace) -> None:
+    """Fill in a result. If it has a digest from a baseline already, only jitkern runs."""
+    tolerance = work.tolerance or TOLERANCES[result.dtype]
+    calls, expected = prepare_peers(work, result, [] if result.digest else options.peers, tolerance)
+    if expected is not None:
+        result.digest = digest(expected).tolist()
+    try:
+        ours = through(options.interface, work.ours())
+        value = ours.result()
+        if expected is not None:
+            check(value, expected, tolerance)
+        elif result.digest:
+            check(digest(value), np.array(result.digest), tolerance)
+        calls.append(("jitkern", ours))
+    except Exception as error:
+        result.problems["jitkern"] = describe(error)
+
+    times = race([call for _, call in calls], options.budget / 1000, threaded=options.threads > 1)
+    for (name, _), seconds in zip(calls, times, strict=True):
+        if name == "jitkern":
+            result.ours = seconds
+        else:
+            result.peers[name] = min(seconds, result.peers.get(name, seconds))
