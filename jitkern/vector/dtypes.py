@@ -1,0 +1,60 @@
+"""The element types of registers and of memory, by name."""
+
+from __future__ import annotations
+
+import array
+import operator
+from typing import Any
+
+import numpy as np
+
+DType = str | np.dtype[Any] | type
+
+# For each storage dtype: its size, and the register dtype that holds all its values.
+STORAGE = {
+    "float64": (8, "float64"),
+    "float32": (4, "float32"),
+    "float16": (2, "float32"),
+    "bfloat16": (2, "float32"),
+    "int64": (8, "int64"),
+    "int32": (4, "int32"),
+    "int16": (2, "int32"),
+    "uint16": (2, "int32"),
+    "int8": (1, "int32"),
+    "uint8": (1, "int32"),
+    "bool": (1, "int32"),
+}
+INTEGER = {4: "int32", 8: "int64"}
+FLOAT = {4: "float32", 8: "float64"}
+FRACTION_BITS = {4: 23, 8: 52}
+EXPONENT_BIAS = {4: 127, 8: 1023}
+
+
+def dtype_name(dtype: DType) -> str:
+    """Return the name of a dtype that is given in any of the usual ways."""
+    return dtype if isinstance(dtype, str) else np.dtype(dtype).name
+
+
+def storage_name(dtype: DType) -> str:
+    """Return the name of a dtype that vectors can be loaded from and stored to."""
+    name = dtype_name(dtype)
+    if name not in STORAGE:
+        raise TypeError(f"storage must be one of {', '.join(STORAGE)}, not {name}")
+    return name
+
+
+def register_name(dtype: DType) -> str:
+    """Return the name of a dtype that a vector can have."""
+    name = dtype_name(dtype)
+    if name not in ("float32", "float64", "int32", "int64"):
+        raise TypeError(f"dtype must be float32, float64, int32 or int64, not {name}")
+    return name
+
+
+def encode(number: Any, dtype: str) -> bytes:
+    """Return the bytes of one lane. Integers wrap, so that bit patterns can be written unsigned."""
+    size = STORAGE[dtype][0]
+    if dtype == FLOAT[size]:
+        return array.array("f" if size == 4 else "d", [number]).tobytes()
+    whole = int(number) if isinstance(number, float) and number.is_integer() else operator.index(number)
+    return (whole % 256**size).to_bytes(size, "little")

@@ -1,0 +1,246 @@
+"""Moving data between lanes: permutations, transposes and reductions."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+
+import numpy as np
+
+from jitkern.vector.convert import upper_half
+from jitkern.vector.dtypes import INTEGER, STORAGE, DType, register_name
+from jitkern.vector.ir import KIND_BYTES, Form, View, vector_kind
+from jitkern.vector.vec import Vec, maximum, minimum, where
+
+Combine = Callable[[Vec, Vec], Vec]
+_REDUCTIONS: dict[str, Combine] = {"sum": operator.add, "prod": operator.mul, "max": maximum, "min": minimum}
+_BLOCK = 16  # shuffles within blocks of so many bytes, and of whole blocks, are the cheap ones
+
+
+def _immediate(fields: Sequence[int], bits: int) -> int:
+    return sum(field << bits * place for place, field in enumerate(fields))
+
+
+@lru_cache(maxsize=1024)
+def _cheap_shuffle(
+    words: tuple[int, ...], avx512: bool
+) -> tuple[str, tuple[int, ...], tuple[int, ...]] | None:
+    """Find one instruction that needs no index vector: its mnemonic, sources (0 or 1) and immediate.
+
+    `words` picks 4-byte words from two registers, numbered on from the first into the second.
+    """
+    count = len(words)
+    sources = [word // count for word in words[:4]]
+    first = [word % count for word in words[:4]]
+    if max(first) < 4 and all(word == words[place % 4] + place // 4 * 4 for place, word in enumerate(words)):
+        if len(set(sources)) == 1:
+            return "vpermilps", (sources[0],), (_immediate(first, 2),)
+        if sources[0] == sources[1] and sources[2] == sources[3]:
+            return "vshufps", (sources[0], sources[2]), (_immediate(first, 2),)
+        if sources[:2] == sources[2:] and first in ([0, 0, 1, 1], [2, 2, 3, 3]):
+            return "vunpckhps" if first[0] else "vunpcklps", (sources[0], sources[1]), ()
+    if count > 4 and all(word == words[place & -4] // 4 * 4 + place % 4 for place, word in enumerate(words)):
+        blocks = [word // 4 for word in words[::4]]
+        if not avx512:
+            return "vperm2f128", (0, 1), (_immediate(blocks, 4),)
+        half, per_source = len(blocks) // 2, count // 4
+        owners = [block // per_source for block in blocks]
+        if len(set(owners[:half])) == len(set(owners[half:])) == 1:
+            choice = _immediate([block % per_source for block in blocks], half)
+            return "vshuff32x4", (owners[0], owners[-1]), (choice,)
+    return None
+
+
+def _shuffle_words(x: Vec, y: Vec, words: tuple[int, ...]) -> View:
+    b, kind, count = x.b, x.view.kind, len(words)
+    if words == tuple(range(count)):
+        return x.frozen()
+    cheap = _cheap_shuffle(words, b.avx512)
+    if cheap is not None:
+        mnemonic, sources, immediate = cheap
+        return b.emit(mnemonic, kind, *[(x, y)[source] for source in sources], *immediate, memory=True)
+    if max(words) < count:
+        return b.emit("vpermps", kind, b.vector(words, "int32"), x, memory=True)
+    if b.avx512:
+        return b.emit("vpermt2ps", kind, x, b.vector(words, "int32"), y, form=Form.TIED, memory=True)
+    from_x = _shuffle_words(x, x, tuple(word if word < count else place for place, word in enumerate(words)))
+    from_y = _shuffle_words(
+        y, y, tuple(place if word < count else word - count for place, word in enumerate(words))
+    )
+    return b.emit(
+        "vblendps", kind, from_x, from_y, _immediate([word >= count for word in words], 1), memory=True
+    )
+
+
+@lru_cache(maxsize=1024)
+def _as_words(indices: tuple[int, ...], itemsize: int, count: int) -> tuple[int, ...]:
+    """Restate lane indices as those of 4-byte words, in two registers of `count` words."""
+    lanes, width = len(indices), itemsize // 4
+    words = [
+        index // lanes * count + index % lanes * width + part for index in indices for part in range(width)
+    ]
+    return (*words, *range(len(words), count))
+
+
+def _permute_static(x: Vec, y: Vec, indices: Sequence[int], limit: int) -> Vec:
+    if len(indices) != x.lanes or min(indices) < 0 or max(indices) >= limit:
+        raise ValueError(f"indices must be {x.lanes} numbers from 0 to {limit - 1}, not {list(indices)}")
+    words = _as_words(tuple(map(int, indices)), x.itemsize, KIND_BYTES[x.view.kind] // 4)
+    return x.at(_shuffle_words(x, y, words))
+
+
+def _as_indices(indices: Vec, itemsize: int, lanes: int) -> Vec:
+    if indices.is_float or indices.lanes != lanes:
+        raise TypeError(f"indices must be {lanes} integers, not {indices}")
+    return indices.astype(INTEGER[itemsize])
+
+
+def permute(x: Vec, indices: Sequence[int] | Vec) -> Vec:
+    """Return the vector whose lane i is `x[indices[i]]`. Run-time indices wrap."""
+    if not isinstance(indices, Vec):
+        return _permute_static(x, x, indices, x.lanes)
+    b, kind, order = x.b, x.view.kind, _as_indices(indices, x.itemsize, x.lanes)
+    if x.lanes * x.itemsize < _BLOCK:
+        order = order & (x.lanes - 1)
+    if x.itemsize == 8:
+        if b.avx512 and kind != "xmm":
+            return x.at(b.emit("vpermpd", kind, order, x, memory=True))
+        doubled = (order << 1).bitcast("int32")
+        order = permute(doubled, [word & -2 for word in range(doubled.lanes)]) | b.vector(
+            [0, 1] * x.lanes, "int32"
+        )
+    if kind == "xmm":
+        return x.at(b.emit("vpermilps", kind, x, order, memory=True))
+    return x.at(b.emit("vpermps", kind, order, x, memory=True))
+
+
+def permute2(x: Vec, y: Vec, indices: Sequence[int] | Vec) -> Vec:
+    """Return the vector whose lane i is `(*x, *y)[indices[i]]`. Run-time indices wrap."""
+    y = x.coerce(y)
+    if not isinstance(indices, Vec):
+        return _permute_static(x, y, indices, 2 * x.lanes)
+    order = _as_indices(indices, x.itemsize, x.lanes)
+    if x.b.avx512 and x.lanes * x.itemsize >= _BLOCK:
+        mnemonic = "vpermi2ps" if x.itemsize == 4 else "vpermi2pd"
+        return x.at(x.b.emit(mnemonic, x.view.kind, order, x, y, form=Form.TIED, memory=True))
+    return where(order & x.lanes == 0, permute(x, order), permute(y, order))
+
+
+def lookup(values: Sequence[float], indices: Vec, dtype: DType) -> Vec:
+    """Return `values[indices[i]]` in lane i. Indices wrap at the length, rounded up to a power of two."""
+    b, lanes, name = indices.b, indices.lanes, register_name(dtype)
+    length = 1 << (len(values) - 1).bit_length()
+    table = [*values, *[0] * (length - len(values))]
+    if length > 4 * lanes:
+        return b.gather(b.table(np.array(table, name)), indices & (length - 1), name)
+    order = _as_indices(indices, STORAGE[name][0], lanes)
+    if length <= lanes:
+        return permute(b.vector(table * (lanes // length), name), order)
+    low, high = table[: length // 2], table[length // 2 :]
+    if length == 2 * lanes:
+        return permute2(b.vector(low, name), b.vector(high, name), order)
+    return where(order & length // 2 == 0, lookup(low, order, name), lookup(high, order, name))
+
+
+def _zip(x: Vec, y: Vec, span: int) -> tuple[Vec, Vec]:
+    """Interleave the first halves, and the second halves, of each run of `span` lanes."""
+    low = [lane // span * span + lane % span // 2 + lane % 2 * x.lanes for lane in range(x.lanes)]
+    return permute2(x, y, low), permute2(x, y, [index + span // 2 for index in low])
+
+
+def _unzip(x: Vec, y: Vec, span: int, unit: int = 1) -> tuple[Vec, Vec]:
+    """In each run of `span` lanes, collect the even groups of `unit` lanes from `x` then `y`; and the odd."""
+    run = [lane for lane in range(span) if lane // unit % 2 == 0]
+    even = [
+        start + source + lane for start in range(0, x.lanes, span) for source in (0, x.lanes) for lane in run
+    ]
+    return permute2(x, y, even), permute2(x, y, [index + unit for index in even])
+
+
+def interleave(x: Vec, y: Vec) -> tuple[Vec, Vec]:
+    """Return x0 y0 x1 y1 ... as two vectors."""
+    if x.lanes == 1:
+        return x.low(1), x.coerce(y).low(1)
+    if x.b.avx512 or x.view.kind == "xmm":
+        return _zip(x, y, x.lanes)
+    return _unzip(*_zip(x, y, x.lanes // 2), x.lanes, x.lanes // 2)
+
+
+def deinterleave(x: Vec, y: Vec) -> tuple[Vec, Vec]:
+    """Return the even lanes of `(*x, *y)`, and the odd ones."""
+    if x.lanes == 1:
+        return interleave(x, y)
+    if x.b.avx512 or x.view.kind == "xmm":
+        return _unzip(x, y, x.lanes)
+    return _unzip(*_unzip(x, y, x.lanes, x.lanes // 2), x.lanes // 2)
+
+
+def transpose(rows: Sequence[Vec]) -> list[Vec]:
+    """Return the columns of a square of vectors."""
+    lanes = rows[0].lanes
+    if len(rows) != lanes:
+        raise ValueError(f"rows must be {lanes} vectors, not {len(rows)}")
+    side = min(lanes, _BLOCK // rows[0].itemsize)
+    squares = []
+    for start in range(0, lanes, side):  # transpose the small square in every block
+        group = list(rows[start : start + side])
+        for _ in range(side.bit_length() - 1):
+            group = [
+                each for x, y in zip(group, group[side // 2 :], strict=False) for each in _zip(x, y, side)
+            ][:side]
+        squares.append(group)
+    columns = list(rows)
+    for column in range(side):  # then transpose the blocks
+        group = [square[column] for square in squares]
+        for _ in range(len(squares).bit_length() - 1):
+            pairs = [_unzip(x, y, lanes, side) for x, y in zip(group[::2], group[1::2], strict=True)]
+            group = [even for even, _ in pairs] + [odd for _, odd in pairs]
+        columns[column::side] = group
+    return columns
+
+
+def _combiner(op: str | Combine) -> Combine:
+    if isinstance(op, str) and op not in _REDUCTIONS:
+        raise ValueError(f"op must be one of {', '.join(_REDUCTIONS)} or a function, not {op!r}")
+    return _REDUCTIONS[op] if isinstance(op, str) else op
+
+
+def reduce(x: Vec, op: str | Combine) -> Vec:
+    """Return the "sum", "prod", "max" or "min" of the lanes, or that of a function, in every lane."""
+    combine, x = _combiner(op), x.low(x.lanes)
+    for level in reversed(range(x.lanes.bit_length() - 1)):
+        x = combine(x, permute(x, [lane ^ 1 << level for lane in range(x.lanes)]))
+    return x
+
+
+def reduce_each(vectors: Sequence[Vec], op: str | Combine) -> Vec:
+    """Return the vector whose lane i is the reduction of `vectors[i]`. Further lanes are unspecified."""
+    combine, lanes, level = _combiner(op), vectors[0].lanes, list(vectors)
+    if len(vectors) > lanes:
+        raise ValueError(f"vectors must be at most {lanes}, not {len(vectors)}")
+    side = min(lanes, _BLOCK // vectors[0].itemsize)
+    for step in range(lanes.bit_length() - 1):
+        span, unit = (side, 1) if 2**step < side else (lanes, side)
+        pairs = zip(level[::2], [*level[1::2], level[-1]], strict=False)
+        level = [combine(*_unzip(x, y, span, unit)) for x, y in pairs]
+    return level[0].low(lanes)
+
+
+def halves(x: Vec) -> tuple[Vec, Vec]:
+    """Return the first half of the lanes, and the second."""
+    half = x.lanes // 2
+    if x.view.kind == "xmm":
+        return x.low(half), permute(x, [lane ^ half for lane in range(x.lanes)]).low(half)
+    return x.low(half), x.at(upper_half(x.b, x.view), lanes=half)
+
+
+def join(low: Vec, high: Vec) -> Vec:
+    """Return the lanes of two vectors as one of twice the width."""
+    b, high, lanes = low.b, low.coerce(high), low.b.lane_count(low.dtype, 2 * low.lanes)
+    size = lanes * low.itemsize
+    kind = vector_kind(size)
+    if kind == "xmm":
+        return low.at(b.emit("vunpcklps" if size == 8 else "vunpcklpd", kind, low, high), lanes=lanes)
+    mnemonic = "vinsertf64x4" if kind == "zmm" else "vinsertf32x4" if b.avx512 else "vinsertf128"
+    return low.at(b.emit(mnemonic, kind, View(low.view.virtual, kind), high, 1, memory=True), lanes=lanes)

@@ -1,0 +1,138 @@
+"""Recording instructions, and what every kind of value has in common."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+
+from jitkern.vector.ir import BANKS, Address, Form, Instruction, Operand, Origin, Scope, View, Virtual
+from jitkern.x86 import Isa, Reg
+
+if TYPE_CHECKING:
+    from jitkern.vector.builder import Builder
+
+T = TypeVar("T")
+V = TypeVar("V", bound="Value")
+
+
+class Value:
+    """Something that the kernel holds in a register."""
+
+    __array_ufunc__ = None  # makes `numpy_scalar * value` call our reflected operator
+
+    def __init__(self, b: Builder, view: View) -> None:
+        self.b = b
+        self.view = view
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError("a kernel's value is not known while it is generated: use b.if_, select or where")
+
+    def coerce(self: V, other: Any) -> V:
+        """Return `other` as a value of this one's type."""
+        raise NotImplementedError
+
+    def set(self, value: Any) -> None:
+        """Assign to a variable made by `b.var`."""
+        if not self.view.virtual.mutable:
+            raise TypeError("only a variable made by b.var can be set")
+        self.b.append(Instruction("", Form.COPY, self.view, [self.coerce(value).view]))
+
+    def at(self: V, view: View) -> V:
+        """Return a value of this type that lives in another register."""
+        twin = copy.copy(self)
+        twin.view = view
+        return twin
+
+    def frozen(self) -> View:
+        """Return a register with the present value, which no later `set` changes."""
+        return self.b.copy(self.view) if self.view.virtual.mutable else self.view
+
+
+class Program:
+    """A growing list of instructions for one ISA."""
+
+    def __init__(self, isa: Isa) -> None:
+        self.isa = isa
+        self.avx512 = isa.vector_bytes == 64
+        self.outermost = self.scope = Scope()
+        self.entry = Instruction("", Form.COPY, followers=[])  # never live; its followers run first
+        self.code = [self.entry]
+        self._fetched: dict[tuple[str, type, Origin], View] = {}
+        self._derived: dict[tuple[Virtual | None, Hashable], Any] = {}
+
+    def new(self, kind: str) -> View:
+        """Return a fresh register of the current scope."""
+        return View(Virtual(kind, BANKS[kind], self.scope), kind)
+
+    def fetched(self, kind: str, origin: Origin) -> View:
+        """Return the register that stands for a constant or an argument."""
+        key = (kind, type(origin), origin)
+        if key not in self._fetched:
+            self._fetched[key] = View(Virtual(kind, BANKS[kind], self.outermost, origin), kind)
+        return self._fetched[key]
+
+    def append(self, instruction: Instruction) -> None:
+        """Add an instruction, whose operands must all be in scope."""
+        touched = instruction.inputs()
+        if instruction.result is not None:
+            touched.append(instruction.result.virtual)
+            instruction.result.virtual.writers.append(instruction)
+        for virtual in touched:
+            if not virtual.scope.open:
+                raise ValueError("a value is used after the loop or branch that made it: use b.var")
+        self.code.append(instruction)
+
+    def emit(
+        self,
+        mnemonic: str,
+        kind: str,
+        *sources: Value | Operand,
+        form: Form = Form.PLAIN,
+        writes: str = "",
+        memory: bool = False,
+        **details: Any,
+    ) -> View:
+        """Add an instruction whose result is a new register of `kind`.
+
+        It may name only the part `writes` of that register. With `memory`, its last source that is no
+        immediate may be in memory. `details` are further fields of `Instruction`.
+        """
+        result = self.new(kind)
+        operands = [source.view if isinstance(source, Value) else source for source in sources]
+        named = View(result.virtual, writes) if writes else result
+        instruction = Instruction(mnemonic, form, named, operands, **details)
+        if memory:
+            instruction.memory = len(operands) - (2 if isinstance(operands[-1], int) else 1)
+        self.append(instruction)
+        return result
+
+    def effect(self, mnemonic: str, *sources: Value | Operand, **details: Any) -> None:
+        """Add an instruction with no result, such as a store or a comparison. It is never removed."""
+        operands = [source.view if isinstance(source, Value) else source for source in sources]
+        self.append(Instruction(mnemonic, Form.PLAIN, None, operands, **details))
+
+    def copy(self, source: View) -> View:
+        """Return a new register that holds the same as `source`."""
+        return self.emit("", source.kind, source, form=Form.COPY)
+
+    def address_of(self, base: View | Reg, disp: int = 0, added: View | None = None) -> View:
+        """Return a register that holds `base + disp + added`."""
+        return self.emit("lea", "r64", Address(0, base, disp, added))
+
+    def derived(self, source: Value | None, key: Hashable, make: Callable[[], T]) -> T:
+        """Return `make()`, a function of `source` alone, computed once and as early as `source` is."""
+        virtual = None if source is None else source.view.virtual
+        if virtual is not None and virtual.mutable:
+            return make()
+        if (virtual, key) not in self._derived:
+            anchor = virtual.writers[0] if virtual is not None and virtual.writers else self.entry
+            anchor.followers = anchor.followers or []
+            resumed = self.code, self.scope
+            self.code, self.scope = anchor.followers, self.outermost if virtual is None else virtual.scope
+            try:
+                self._derived[virtual, key] = make()
+            finally:
+                self.code, self.scope = resumed
+        found: T = self._derived[virtual, key]
+        return found
