@@ -1,0 +1,59 @@
+"""Transcendental functions of float32 and float64 vectors, written once for every instruction set.
+
+They are within 4 ULP over the whole range (gelu and mish have bounds of their own), treat NaN and infinity
+as NumPy does, and compute each lane from that lane alone.
+"""
+
+from jitkern.vector.math.activation import (
+    elu,
+    erf,
+    gelu,
+    gelu_tanh,
+    log_sigmoid,
+    mish,
+    sigmoid,
+    silu,
+    softplus,
+)
+from jitkern.vector.math.exponential import cosh, exp, exp2, exp_nonpositive, expm1, sinh, tanh
+from jitkern.vector.math.logarithm import arccosh, arcsinh, arctanh, log, log1p, log2, log10, logaddexp
+from jitkern.vector.math.powers import cbrt, hypot, power, rsqrt
+from jitkern.vector.math.trigonometry import arccos, arcsin, arctan, arctan2, cos, sin, tan
+
+__all__ = [
+    "arccos",
+    "arccosh",
+    "arcsin",
+    "arcsinh",
+    "arctan",
+    "arctan2",
+    "arctanh",
+    "cbrt",
+    "cos",
+    "cosh",
+    "elu",
+    "erf",
+    "exp",
+    "exp2",
+    "exp_nonpositive",
+    "expm1",
+    "gelu",
+    "gelu_tanh",
+    "hypot",
+    "log",
+    "log10",
+    "log1p",
+    "log2",
+    "log_sigmoid",
+    "logaddexp",
+    "mish",
+    "power",
+    "rsqrt",
+    "sigmoid",
+    "silu",
+    "sin",
+    "sinh",
+    "softplus",
+    "tan",
+    "tanh",
+]

@@ -1,0 +1,119 @@
+"""Logarithms. Each writes x = 2^e m with m near 1, and uses log m = 2 atanh((m - 1) / (m + 1))."""
+
+from __future__ import annotations
+
+from math import inf, nan, sqrt
+
+from jitkern.vector import Mask, Vec, fma, fms, fnma, where
+from jitkern.vector.math import coefficients
+from jitkern.vector.math.common import LN2, LOG2_E, bits_of, full, layout, polynomial, with_sign_of
+from jitkern.vector.math.exponential import exp_nonpositive
+
+SQRT_HALF = sqrt(0.5)
+
+
+def is_unusual(x: Vec) -> Mask:
+    """Where `x` is anything but a positive normal number. The sum wraps infinity and NaN below zero."""
+    smallest_normal = 1 << layout(x).fraction_bits
+    return x.as_int() + smallest_normal < 2 * smallest_normal
+
+
+def split_normal(x: Vec, lowest: float = SQRT_HALF) -> tuple[Vec, Vec]:
+    """`(e, m)` with x = 2^e m and m in [lowest, 2 lowest), for a positive normal `x`. Both are always finite."""
+    form = layout(x)
+    moved = x.as_int() + (bits_of(1.0, x) - bits_of(lowest, x))
+    field = moved.shift_right_logical(form.fraction_bits) | bits_of(form.rounder, x)
+    fraction = moved & ((1 << form.fraction_bits) - 1)
+    return field.as_float() - (form.rounder + form.bias), (fraction + bits_of(lowest, x)).as_float()
+
+
+def split(x: Vec, lowest: float = SQRT_HALF) -> tuple[Vec, Vec]:
+    """`split_normal` for any `x`: where the logarithm is infinite or NaN, so is `e`."""
+    b = x.b
+    e, m = (b.var(part) for part in split_normal(x, lowest))
+    unusual = is_unusual(x)
+    with b.if_(unusual.any()):
+        shift = layout(x).fraction_bits
+        scaled_e, scaled_m = split_normal(x * 2.0**shift, lowest)
+        special = where(x == 0.0, -inf, where(x < 0.0, nan, x))
+        e.set(where(unusual, where((x > 0.0) & (x < inf), scaled_e - shift, special), e))
+        m.set(where(unusual, scaled_m, m))
+    return e, m
+
+
+def _scaled_log(x: Vec, factor: float, log_of_two: float) -> Vec:
+    e, m = split(x)
+    s = (m - 1.0) / (m + 1.0)
+    series = [2 * factor * coefficient for coefficient in coefficients.ATANH_OVER_X[x.dtype]]
+    return fma(s, polynomial(s * s, series), e * log_of_two)
+
+
+def log(x: Vec) -> Vec:
+    """The natural logarithm."""
+    return _scaled_log(x, 1.0, LN2)
+
+
+def log2(x: Vec) -> Vec:
+    """The logarithm to base 2, exact at powers of two."""
+    e, m = split(x)
+    return fma(_log1p_near_zero(m - 1.0), LOG2_E, e)
+
+
+def log10(x: Vec) -> Vec:
+    """The logarithm to base 10."""
+    e, m = split(x)
+    head = 0.301025390625  # Of log10(2); any exponent multiplies it exactly.
+    return fma(e, head, fma(_log1p_near_zero(m - 1.0), 0.4342944819032518, e * 4.605038981195214e-06))
+
+
+def _log1p_near_zero(f: Vec, series: dict[str, tuple[float, ...]] = coefficients.ATANH_OVER_X) -> Vec:
+    """log(1 + f) as f less a correction, so that the division's error hardly counts."""
+    s = f / (f + 2.0)
+    square = s * s
+    tail = polynomial(square, [2 * coefficient for coefficient in series[f.dtype][1:]])
+    return fnma(s, fnma(square, tail, f), f)
+
+
+def log1p(x: Vec) -> Vec:
+    """log(1 + x)."""
+    rounded = x + 1.0
+    e, m = split(rounded)
+    # Rounding 1 + x loses low bits of x. With scale = 2^-e, scale (1 + x) - 1 keeps them.
+    scale = (m.as_int() - rounded.as_int() + bits_of(1.0, x)).as_float()
+    f = where(abs(e) < 64.0, fms(x, scale, 1.0 - scale), m - 1.0)
+    return fma(e, LN2, _log1p_near_zero(f)) | (x & -0.0)
+
+
+def log1p_exp_nonpositive(x: Vec) -> Vec:
+    """log(1 + e^x) for x <= 0."""
+    return _log1p_near_zero(exp_nonpositive(x, precise=True), coefficients.WIDE_ATANH_OVER_X)
+
+
+def logaddexp(x: Vec, y: Vec) -> Vec:
+    """log(e^x + e^y)."""
+    gap = where(x == y, 0.0, -abs(x - y))  # Equal infinities have no difference.
+    return x.max(y) + log1p_exp_nonpositive(gap)
+
+
+def _log1p_or_log_of_double(argument: Vec, x: Vec) -> Vec:
+    """log1p(argument), which tends to log(2 x); that form serves where the argument would overflow."""
+    huge = x > 2.0**32
+    return log1p(where(huge, x - 1.0, argument)) + where(huge, LN2, full(0.0, x))
+
+
+def arcsinh(x: Vec) -> Vec:
+    """The inverse hyperbolic sine."""
+    a = abs(x)
+    return with_sign_of(_log1p_or_log_of_double(fma(a, a / (1.0 + fma(a, a, 1.0).sqrt()), a), a), x)
+
+
+def arccosh(x: Vec) -> Vec:
+    """The inverse hyperbolic cosine."""
+    t = where(x < 1.0, nan, x - 1.0)
+    return _log1p_or_log_of_double(t + fma(t, t, t + t).sqrt(), x)
+
+
+def arctanh(x: Vec) -> Vec:
+    """The inverse hyperbolic tangent."""
+    a = abs(x)
+    return with_sign_of(0.5 * log1p((a + a) / (1.0 - a)), x)

@@ -1,0 +1,79 @@
+"""Powers and roots."""
+
+from __future__ import annotations
+
+from math import inf, nan
+
+from jitkern.vector import Vec, fma, fms, fnma, lookup, where
+from jitkern.vector.math import coefficients, exponential, logarithm
+from jitkern.vector.math.common import LN2, full, layout, ordered_two_sum, polynomial, with_sign_of
+
+
+def _long_log(x: Vec) -> tuple[Vec, Vec]:
+    """log(x) as a sum of two floats, since `power` multiplies its error by up to the exponent range."""
+    form = layout(x)
+    e, m = logarithm.split(x, lowest=0.71875)
+    # With c the nearest multiple of 1/8, log m = log c + 2 atanh(s), where s = (m - c) / (m + c).
+    biased = m + form.rounder / 8
+    c = biased - form.rounder / 8
+    gap = m - c
+    inverse = 1.0 / (m + c)
+    s = gap * inverse
+    s_error = fnma(s, gap, fnma(s, c + c, gap)) * inverse
+    square = s * s
+    series = [2 / k for k in range(3, 7 if x.dtype == "float32" else 15, 2)]
+    head, rest = (
+        fma(e, ln2_word, lookup(table, biased.as_int(), x.dtype))
+        for ln2_word, table in zip(form.ln2, coefficients.LOG_OF_EIGHTHS, strict=True)
+    )
+    rest = fma(s * square, polynomial(square, series), fma(s_error, 2.0, rest))
+    head, lost = ordered_two_sum(head, s + s)
+    return ordered_two_sum(head, rest + lost)
+
+
+def power(x: Vec, y: Vec) -> Vec:
+    """x^y, with the special cases of C's `pow`."""
+    b = x.b
+    head, rest = _long_log(abs(x))
+    exponent = y * head
+    n, r, _ = exponential.split(exponent)
+    r = r + fma(y, rest, fms(y, head, exponent))
+    result = b.var(polynomial(r, exponential.exp_series(x, precise=True)).scalef(n, moderate=True))
+    in_range = abs(exponent) < layout(x).underflow * LN2
+    with b.if_((~in_range | (x < 0.0)).any()):
+        magnitude = where(in_range, result, _saturated_power(abs(x), y))
+        is_whole = y.floor() == y
+        is_odd = is_whole & ((y * 0.5).floor() != y * 0.5)
+        signed = where(is_odd, with_sign_of(magnitude, x), magnitude)
+        result.set(where((x < 0.0) & (x > -inf) & ~is_whole, nan, signed))
+    return result
+
+
+def _saturated_power(x: Vec, y: Vec) -> Vec:
+    """x^y for x >= 0, where y log x is huge or NaN."""
+    limit = where((x > 1.0) ^ (y > 0.0), 0.0, full(inf, x))
+    return where((x == 1.0) | (y == 0.0), 1.0, where(x.is_nan() | y.is_nan(), nan, limit))
+
+
+def rsqrt(x: Vec) -> Vec:
+    """1 / sqrt(x)."""
+    return 1.0 / x.sqrt()
+
+
+def cbrt(x: Vec) -> Vec:
+    """The cube root: an estimate through the logarithm, and one step of Newton's method."""
+    a = abs(x)
+    root = exponential.exp2(logarithm.log2(a) * (1 / 3))
+    root = fma(a / (root * root) - root, 1 / 3, root)
+    return where((a > 0.0) & (a < inf), with_sign_of(root, x), x)
+
+
+def hypot(x: Vec, y: Vec) -> Vec:
+    """sqrt(x^2 + y^2), scaled so that the squares neither overflow nor underflow."""
+    x, y = abs(x), abs(y)
+    larger = x.max(y)
+    edge, shift = 2.0 ** (layout(x).bias // 3), 2.0 ** (layout(x).bias * 3 // 4)
+    scale = where(larger > edge, 1 / shift, where(larger < 1 / edge, shift, full(1.0, x)))
+    scaled_x, scaled_y = x * scale, y * scale
+    length = fma(scaled_x, scaled_x, scaled_y * scaled_y).sqrt() / scale
+    return where((x == inf) | (y == inf), inf, length)
