@@ -119,7 +119,7 @@ class Control(Program):
 
     @contextmanager
     def while_(self, condition: Callable[[], Condition | bool]) -> Iterator[None]:
-        """Repeat the body while `condition()` holds. It is generated twice: before the loop and at its end."""
+        """Repeat the body while `condition()` holds. It is generated before the loop and at its end."""
         with self._repeat(condition, condition):
             yield
 

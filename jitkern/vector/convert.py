@@ -71,7 +71,7 @@ def upper_half(b: Builder, view: View) -> View:
 
 def _round_to_odd(x: Vec, bits: int) -> Vec:
     """Clear the low `bits` bits of integers, setting the next one if any of them was set."""
-    low = 2**bits - 1
+    low = (1 << bits) - 1
     return (x | ((x & low) + low)) & ~low
 
 

@@ -57,4 +57,4 @@ def encode(number: Any, dtype: str) -> bytes:
     if dtype == FLOAT[size]:
         return array.array("f" if size == 4 else "d", [number]).tobytes()
     whole = int(number) if isinstance(number, float) and number.is_integer() else operator.index(number)
-    return (whole % 256**size).to_bytes(size, "little")
+    return (whole % (1 << 8 * size)).to_bytes(size, "little")

@@ -22,7 +22,7 @@ def scalef(x: Vec, n: VecLike, moderate: bool = False) -> Vec:
         return x.apply("vscalef" + suffix, n)
     bits, bias = FRACTION_BITS[x.itemsize], EXPONENT_BIAS[x.itemsize]
     if moderate:
-        both = n + (1.5 * 2**bits + 2 * bias)  # the low bits are the sum of two biased exponents
+        both = n + (1.5 * 2.0**bits + 2 * bias)  # the low bits are the sum of two biased exponents
         half = both.shift_right_logical(1)
         return x * (half << bits) * ((both.as_int() - half.as_int()) << bits).as_float()
     steps = []
@@ -57,4 +57,4 @@ def mantissa(x: Vec) -> Vec:
     suffix = x.float_suffix("mantissa")
     if x.b.avx512:
         return x.apply("vgetmant" + suffix, 4)  # 4: clear the sign
-    return _normalised(x)[0] & (2 ** FRACTION_BITS[x.itemsize] - 1) | 1.0
+    return _normalised(x)[0] & ((1 << FRACTION_BITS[x.itemsize]) - 1) | 1.0

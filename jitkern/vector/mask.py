@@ -77,8 +77,7 @@ class Mask(Value):
         suffix = "ps" if x.itemsize == 4 else "pd"
         if b.avx512:
             if _is_zero(y):
-                details = {"mask": mask.view, "element": x.itemsize, "zero": True}
-                return x.at(b.emit("vmovu" + suffix, kind, x, form=Form.BLEND, **details))
+                return x.apply("vmovu" + suffix, form=Form.BLEND, mask=mask.view, zero=True, memory=False)
             return y.apply("vblendm" + suffix, x, form=Form.BLEND, mask=mask.view)
         if _is_zero(y):
             return x.apply("vandps", mask.view, commutes=True)
@@ -104,7 +103,7 @@ class Mask(Value):
 
     def all(self) -> Condition:
         """Test whether every lane is chosen."""
-        return self.bits() == 2**self.lanes - 1
+        return self.bits() == (1 << self.lanes) - 1
 
 
 def _is_zero(x: Vec) -> bool:

@@ -47,10 +47,12 @@ class Vec(Value):
             raise TypeError(f"operands must agree in dtype and lanes, not {self} and {other}")
         return other
 
-    def apply(self, mnemonic: str, *others: Vec | Operand, dtype: str = "", **details: Any) -> Vec:
+    def apply(
+        self, mnemonic: str, *others: Vec | Operand, dtype: str = "", memory: bool = True, **details: Any
+    ) -> Vec:
         """Return the result of a lane-wise instruction whose last vector source may be in memory."""
         view = self.b.emit(
-            mnemonic, self.view.kind, self, *others, memory=True, element=self.itemsize, **details
+            mnemonic, self.view.kind, self, *others, memory=memory, element=self.itemsize, **details
         )
         return Vec(self.b, view, dtype or self.dtype, self.lanes)
 
@@ -98,7 +100,7 @@ class Vec(Value):
 
     def __abs__(self) -> Vec:
         if self.is_float:
-            return self & (2 ** (8 * self.itemsize - 1) - 1)
+            return self & ((1 << 8 * self.itemsize - 1) - 1)
         return self.max(-self) if self._emulated else self.apply("vpabs" + self.suffix)
 
     def min(self, other: VecLike) -> Vec:
@@ -314,7 +316,7 @@ def fnms(x: VecLike, y: VecLike, z: VecLike) -> Vec:
 
 
 def where(mask: Mask, x: VecLike, y: VecLike) -> Vec:
-    """Return `x` in the lanes of `mask` and `y` in the others. Two numbers give floats of the mask's width."""
+    """Return `x` in the lanes of `mask` and `y` in the others. Two numbers give floats."""
     if not isinstance(x, Vec) and not isinstance(y, Vec):
         x = mask.b.full(x, FLOAT[mask.itemsize], mask.lanes)
     return mask.choose(*_alike(x, y))

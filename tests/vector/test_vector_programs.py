@@ -15,7 +15,8 @@ pytestmark = [each_isa, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 
 INTEGER_OPERATIONS = [
     operator.add, operator.sub, operator.mul, operator.xor, operator.and_,
-    lambda x, y: x + y * 4 + 12, lambda x, y: x + 8, lambda x, y: x * 2**40 + (2**33 + 5), lambda x, y: x >> (y & 7),
+    lambda x, y: x + y * 4 + 12, lambda x, y: x + 8, lambda x, y: x * 2**40 + (2**33 + 5),
+    lambda x, y: x >> (y & 7),
     lambda x, y: x // (y & 254 | 1), lambda x, y: x % -7, lambda x, y: x % 8 + x // 3, lambda x, y: x,
 ]  # fmt: skip
 VECTOR_OPERATIONS = [
