@@ -155,7 +155,7 @@ class Allocator:
                 self.registers.release(virtual)
 
     def _operation(self, instruction: Instruction) -> None:
-        registers, result, inputs = self.registers, instruction.result, instruction.inputs()
+        registers, result, inputs = self.registers, instruction.result, instruction.inputs
         if instruction.form is Form.DIVIDE:
             self._divide(instruction)
             return
@@ -263,5 +263,5 @@ class Allocator:
         operand = registers.in_memory(divisor) if place is None else Reg("r64", place)
         assert operand is not None
         registers.lines += [("cqo", ()), ("idiv", (operand,))]
-        self._release_dead(instruction.inputs())
+        self._release_dead(instruction.inputs)
         self._written(instruction.result.virtual, _RAX)

@@ -45,12 +45,14 @@ class Control(Program):
         self.scope = outer
 
     @contextmanager
-    def if_(self, condition: Condition | bool) -> Iterator[None]:
-        """Run the body if the condition holds."""
-        skip = Target()
+    def if_(self, condition: Condition | bool, *, rare: bool = False) -> Iterator[None]:
+        """Run the body if the condition holds. Loops keep no registers for a `rare` body."""
+        skip, rare_outside = Target(), self.rare
         (~self.condition(condition)).jump(skip)
+        self.rare |= rare
         with self._nested():
             yield
+        self.rare = rare_outside
         self._bind(skip)
         self._end_of_if = self.code[-1]
 
@@ -102,7 +104,11 @@ class Control(Program):
         first, last, stride = known(start), known(stop), known(step)
         if stride == 0:
             raise ValueError("the step of a loop must not be 0")
-        counter, limit, rising = self._builder.var(start), stop, stride is None or stride > 0
+        counter, limit, rising = (
+            self._builder.var(self._builder.int(start)),
+            stop,
+            stride is None or stride > 0,
+        )
 
         def within() -> Condition:
             return counter < limit if rising else counter > limit

@@ -128,13 +128,15 @@ class Instruction:
     zero: bool = False
     target: Target | None = None
     followers: list[Instruction] | None = None  # code added later, to run straight after this
+    rare: bool = False  # seldom run
+    inputs: list[Virtual] = field(default_factory=list)  # every virtual register that it reads
     position: int = -1
     block: int = 0  # equal where no label or jump lies between
     epoch: int = 0  # equal where no store lies between either
     live: bool = False
 
-    def inputs(self) -> list[Virtual]:
-        """Return every virtual register that this reads."""
+    def find_inputs(self) -> None:
+        """Bring `inputs` up to date with the sources and the mask."""
         found = []
         for source in self.sources:
             if isinstance(source, View):
@@ -146,4 +148,4 @@ class Instruction:
                     found.append(source.scaled.virtual)
         if self.mask is not None:
             found.append(self.mask.virtual)
-        return found
+        self.inputs = found

@@ -69,19 +69,20 @@ def analyse(code: list[Instruction]) -> list[Loop | None]:
     loops = number(code)
     for position, instruction in enumerate(code):
         loop = loops[position]
-        touched = instruction.inputs()
+        touched = instruction.inputs
         for virtual in touched:
             virtual.reads.append(position)
         if instruction.result is not None:
             made = instruction.result.virtual
             if made.start < 0:
                 made.start = position
-                _record_own(made, loop)
-            touched.append(made)
+                _record_own(made, None if instruction.rare else loop)
+            touched = [*touched, made]
         for virtual in touched:
             end, around, weight = position, loop, 1
             while around is not None and around.start > virtual.start:
-                around.weights[virtual] = around.weights.get(virtual, 0) + weight
+                if not instruction.rare:
+                    around.weights[virtual] = around.weights.get(virtual, 0) + weight
                 end, around, weight = around.end, around.parent, weight * _TRIPS
             if end > virtual.end:
                 virtual.end = end

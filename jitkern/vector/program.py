@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 V = TypeVar("V", bound="Value")
+_OUT_OF_SCOPE = "a value is used after the loop or branch that made it: use b.var"
 
 
 class Value:
@@ -36,6 +37,8 @@ class Value:
         """Assign to a variable made by `b.var`."""
         if not self.view.virtual.mutable:
             raise TypeError("only a variable made by b.var can be set")
+        if not self.view.virtual.scope.open:
+            raise ValueError(_OUT_OF_SCOPE)
         self.b.append(Instruction("", Form.COPY, self.view, [self.coerce(value).view]))
 
     def at(self: V, view: View) -> V:
@@ -58,6 +61,7 @@ class Program:
         self.outermost = self.scope = Scope()
         self.entry = Instruction("", Form.COPY, followers=[])  # never live; its followers run first
         self.code = [self.entry]
+        self.rare = False
         self._fetched: dict[tuple[str, type, Origin], View] = {}
         self._derived: dict[tuple[Virtual | None, Hashable], Any] = {}
 
@@ -74,13 +78,13 @@ class Program:
 
     def append(self, instruction: Instruction) -> None:
         """Add an instruction, whose operands must all be in scope."""
-        touched = instruction.inputs()
-        if instruction.result is not None:
-            touched.append(instruction.result.virtual)
-            instruction.result.virtual.writers.append(instruction)
-        for virtual in touched:
+        instruction.rare = self.rare
+        instruction.find_inputs()
+        for virtual in instruction.inputs:
             if not virtual.scope.open:
-                raise ValueError("a value is used after the loop or branch that made it: use b.var")
+                raise ValueError(_OUT_OF_SCOPE)
+        if instruction.result is not None:
+            instruction.result.virtual.writers.append(instruction)
         self.code.append(instruction)
 
     def emit(

@@ -20,6 +20,7 @@ def simplify(recorded: list[Instruction], embedded_broadcast: bool) -> list[Inst
         for place, source in enumerate(instruction.sources):
             if isinstance(source, Address):
                 instruction.sources[place] = _fold_address(source, instruction, loops[instruction.position])
+                instruction.find_inputs()
     _mark_live(code)
     for instruction in code:
         if instruction.live and instruction.form is Form.BLEND:
@@ -62,7 +63,7 @@ def _fold_address(address: Address, user: Instruction, loop: Loop | None) -> Add
         if writer is None or writer.mnemonic != mnemonic:
             return None
         horizon = user.position if loop is None else loop.extend(writer.position, user.position)
-        return writer if _unchanged(writer.inputs(), writer.position, horizon) else None
+        return writer if _unchanged(writer.inputs, writer.position, horizon) else None
 
     while True:
         size, base, disp, scaled, scale, broadcast = address
@@ -94,7 +95,7 @@ def _mark_live(code: list[Instruction]) -> None:
     while pending:
         instruction = pending.pop()
         instruction.live = True
-        for virtual in instruction.inputs():
+        for virtual in instruction.inputs:
             if not virtual.users:
                 pending.extend(virtual.writers)
             virtual.users.append(instruction)
@@ -105,14 +106,15 @@ def _movable_writer(operand: Operand, user: Instruction) -> Instruction | None:
     writer = _writer(operand)
     if writer is None or not isinstance(operand, View) or len(operand.virtual.users) != 1:
         return None
-    if writer.epoch != user.epoch or not _unchanged(writer.inputs(), writer.position, user.position):
+    if writer.epoch != user.epoch or not _unchanged(writer.inputs, writer.position, user.position):
         return None
     return writer
 
 
 def _absorb(writer: Instruction, user: Instruction) -> None:
     writer.live = False
-    for virtual in writer.inputs():
+    user.find_inputs()
+    for virtual in writer.inputs:
         virtual.users.append(user)
 
 
@@ -174,7 +176,7 @@ def _coalesce(code: list[Instruction]) -> None:
         result = instruction.result
         if instruction.form is Form.COPY and result is not None and result.virtual in touched:
             _write_in_place(instruction, result.virtual, touched[result.virtual])
-        for virtual in instruction.inputs():
+        for virtual in instruction.inputs:
             if virtual.mutable:
                 touched[virtual] = instruction.position
         if result is not None and result.virtual.mutable:
@@ -200,6 +202,7 @@ def _write_in_place(copy: Instruction, variable: Virtual, last_touched: int) -> 
             user.sources = [_renamed(operand, value, variable) for operand in user.sources]
             if user.mask is not None and user.mask.virtual is value:
                 user.mask = View(variable, "k")
+            user.find_inputs()
         copy.live = False
         if writer.form not in (Form.TIED, Form.FMA) or writer.mnemonic.startswith("vgather"):
             return

@@ -81,7 +81,7 @@ class Generating:
             body(i + 0)
 
     def branch(self, condition, then, otherwise):
-        with self.b.if_(condition):
+        with self.b.if_(condition, rare=len(self.b.code) % 3 == 0):
             then()
         with self.b.else_():
             otherwise()
