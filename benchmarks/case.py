@@ -54,6 +54,7 @@ class Work:
     flops: float = 0
     read: int = 0  # bytes
     written: int = 0
+    updated: int = 0  # Of the bytes read, those that are written back.
     tolerance: float | None = None  # Of the largest expected value; by default it follows the dtype.
     arithmetic: str | None = None  # The type whose peak bounds `flops`, if not the case's dtype.
 
@@ -64,7 +65,9 @@ class Case:
     def __init__(self, build: Callable[..., Work], *args: Any, label: str = "", **options: Any) -> None:
         self.build: Callable[[Data], Work] = lambda data: build(data, *args, **options)
         words = [label, build.__name__, *map(_spell, args)]
-        words += [key if value is True else f"{key}={_spell(value)}" for key, value in options.items() if value]
+        words += [
+            key if value is True else f"{key}={_spell(value)}" for key, value in options.items() if value
+        ]
         self.name = " ".join(filter(None, words))
 
 
@@ -114,7 +117,9 @@ class Data:
 
     def image(self, shape: Shape, last: bool) -> Array:
         """An `(N, C, *spatial)` array, with the channels last in memory if asked."""
-        return np.moveaxis(self.normal(shape[0], *shape[2:], shape[1]), -1, 1) if last else self.normal(*shape)
+        return (
+            np.moveaxis(self.normal(shape[0], *shape[2:], shape[1]), -1, 1) if last else self.normal(*shape)
+        )
 
     def offsets(self, count: int, length: int) -> Array:
         """The boundaries of `count` sequences of about `length` rows."""
@@ -145,4 +150,9 @@ class Draw(random.Random):
     def image(self) -> Shape:
         """The shape of a batch of images."""
         side = self.size(7, 160)
-        return self.pick(1, 1, 2, 5), self.size(3, min(512, 1_000_000 // side**2)), side, side + self.randint(0, 3)
+        return (
+            self.pick(1, 1, 2, 5),
+            self.size(3, min(512, 1_000_000 // side**2)),
+            side,
+            side + self.randint(0, 3),
+        )

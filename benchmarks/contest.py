@@ -37,7 +37,9 @@ def through(interface: str, call: Call) -> Call:
         values = {key: value for key, value in call.kwargs.items() if key not in OPTIONS}
         kernel = jk.kernel_for(call.function, *call.args, **call.kwargs)
         return Call(kernel, *call.args, **values).giving(call.read)
-    arrays = {key: value for key, value in call.kwargs.items() if isinstance(value, np.ndarray) and key != "out"}
+    arrays = {
+        key: value for key, value in call.kwargs.items() if isinstance(value, np.ndarray) and key != "out"
+    }
     options = {key: value for key, value in call.kwargs.items() if key not in arrays and key != "out"}
 
     def traced(*args: Any) -> Any:

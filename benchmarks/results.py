@@ -85,7 +85,9 @@ def duration(seconds: float) -> str:
 
 def header(width: int) -> str:
     """The line above the rows."""
-    return f"{'case':{width}} {'jitkern':>8} {'ratio':>6} {'limit':>5}   peers, fastest first (* is on target)"
+    return (
+        f"{'case':{width}} {'jitkern':>8} {'ratio':>6} {'limit':>5}   peers, fastest first (* is on target)"
+    )
 
 
 def row(result: Result, width: int) -> str:
@@ -93,7 +95,10 @@ def row(result: Result, width: int) -> str:
     ours = duration(result.ours) if result.ours else "-"
     ratio = f"{result.ratio:.2f}" if result.ratio else "-"
     share = f"{result.share:.0%}" if result.share else "-"
-    notes = [f"{peer} {duration(result.peers[peer])}" for peer in sorted(result.peers, key=result.peers.__getitem__)]
+    notes = [
+        f"{peer} {duration(result.peers[peer])}"
+        for peer in sorted(result.peers, key=result.peers.__getitem__)
+    ]
     notes += [f"[{name}: {problem}]" for name, problem in result.problems.items()]
     mark = "*" if result.on_target else " "
     return f"{result.title:{width}} {ours:>8} {ratio:>6} {share:>5} {mark} {', '.join(notes)}"

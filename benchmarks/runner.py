@@ -4,6 +4,7 @@ import importlib
 import pkgutil
 import shlex
 import sys
+import warnings
 from argparse import Namespace
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
@@ -12,6 +13,7 @@ from benchmarks import cases, limits, peers, results, startup
 from benchmarks.case import Case, Data, Draw
 from benchmarks.contest import contest
 from benchmarks.results import Result, Run
+from benchmarks.timing import keep_freed_memory
 
 FAMILIES = [module.name for module in pkgutil.iter_modules(cases.__path__)]
 
@@ -88,6 +90,10 @@ def run(options: Namespace) -> int:
         options.peers = [peer for peer in options.peers if peer not in missing]
     if options.isa != "native":
         print("onnxruntime and paddle cannot be capped, and use every instruction of this CPU")
+    warnings.filterwarnings(
+        "ignore", module="paddle|torch|benchmarks"
+    )  # Peers' notices would break up the table.
+    keep_freed_memory()
     baseline = load_baseline(options)
     settings = {"threads": options.threads, "isa": options.isa, "command": shlex.join(sys.argv[1:])}
     this_run = Run(settings, baseline.limits or limits.measure(options.threads))

@@ -34,7 +34,10 @@ def measure() -> dict[str, float]:
         seconds, (peak_kib,) = min(run_python(program + PEAK_KIB) for _ in range(REPEATS))
         figures |= {f"{name} seconds": seconds, f"{name} MB": peak_kib * 1024 / 1e6}
     _, further = run_python(FIRST_KERNEL + FURTHER_KERNELS)
-    return figures | {"median kernel seconds": statistics.median(further), "slowest kernel seconds": max(further)}
+    return figures | {
+        "median kernel seconds": statistics.median(further),
+        "slowest kernel seconds": max(further),
+    }
 
 
 def describe(figures: dict[str, float]) -> str:

@@ -1,5 +1,6 @@
 """Interleaved, best-of-several timing, with next to no cost of its own."""
 
+import ctypes
 import time
 import timeit
 from collections.abc import Sequence
@@ -8,6 +9,17 @@ from benchmarks.case import Call
 
 ROUNDS = 4
 BATCH_SECONDS = 2e-4  # Long enough to hide the clock, short enough for some batches to run undisturbed.
+
+
+def keep_freed_memory() -> None:
+    """Make malloc reuse large blocks, as the ONNX runtimes' arenas do.
+
+    Otherwise page faults, which come and go with the history of the heap, would decide the larger cases.
+    """
+    trim_threshold, mmap_max = -1, -4
+    libc = ctypes.CDLL(None)
+    libc.mallopt(trim_threshold, 2**31 - 1)
+    libc.mallopt(mmap_max, 0)
 
 
 def timer_for(call: Call) -> timeit.Timer:

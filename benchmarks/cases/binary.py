@@ -38,7 +38,10 @@ def pair(data: Data, name: str, shape: Shape, other: Shape) -> Work:
     if scalar_kind and not other:
         rivals.append(paddle_vector(scalar_kind, z, x, out))
     return Work(
-        lambda: Call(getattr(jk, name), x, operand, out=out), rivals, read=x.nbytes + z.nbytes, written=out.nbytes
+        lambda: Call(getattr(jk, name), x, operand, out=out),
+        rivals,
+        read=x.nbytes + z.nbytes,
+        written=out.nbytes,
     )
 
 
@@ -69,7 +72,9 @@ def weighted_sum(data: Data, size: int) -> Work:
         peers.torch(lambda _: lambda a, b, c: (a * 0.3).add_(b, alpha=0.3).add_(c, alpha=0.3), a, b, c),
         *onnx(nodes, {"a": a, "b": b, "c": c}, s=data.dtype.type(0.3)),
     ]
-    return Work(lambda: Call(jk.weighted_sum, [a, b, c], [0.3] * 3), rivals, read=3 * a.nbytes, written=a.nbytes)
+    return Work(
+        lambda: Call(jk.weighted_sum, [a, b, c], [0.3] * 3), rivals, read=3 * a.nbytes, written=a.nbytes
+    )
 
 
 NAMED = [

@@ -22,7 +22,9 @@ def product(data: Data, mnk: tuple[int, int, int], transposed: str = "") -> Work
     ]
     if not transposed:
         rivals += [libxsmm_matmul(a, b, out), paddle_matmul(a, b, out)]
-    return Work(lambda: Call(jk.matmul, a, b, out=out), rivals, 2 * m * n * k, a.nbytes + b.nbytes, out.nbytes)
+    return Work(
+        lambda: Call(jk.matmul, a, b, out=out), rivals, 2 * m * n * k, a.nbytes + b.nbytes, out.nbytes
+    )
 
 
 def batched(data: Data, count: int, mnk: tuple[int, int, int]) -> Work:
@@ -40,10 +42,16 @@ def batched(data: Data, count: int, mnk: tuple[int, int, int]) -> Work:
 
 NAMED = [
     *(Case(product, (size,) * 3, label="small") for size in (4, 16, 23, 32, 64, 100, 128, 256)),
-    *(Case(product, mnk, label="thin") for mnk in ((5000, 3, 3), (2000, 10, 64), (8, 8, 5000), (500, 500, 8))),
+    *(
+        Case(product, mnk, label="thin")
+        for mnk in ((5000, 3, 3), (2000, 10, 64), (8, 8, 5000), (500, 500, 8))
+    ),
     *(Case(product, mnk, label="vector") for mnk in ((1, 128, 128), (1, 1000, 512), (300, 1, 300))),
     Case(product, (4096, 1, 4096), label="vector"),
-    *(Case(product, mnk, label="large") for mnk in ((512,) * 3, (1024,) * 3, (777, 1001, 913), (128, 3072, 768))),
+    *(
+        Case(product, mnk, label="large")
+        for mnk in ((512,) * 3, (1024,) * 3, (777, 1001, 913), (128, 3072, 768))
+    ),
     *(Case(product, (size,) * 3, transposed=which) for size in (48, 500) for which in ("a", "b")),
     *(Case(batched, count, (size,) * 3) for count, size in ((5000, 3), (5000, 4), (1000, 8), (300, 17))),
     Case(batched, 12, (128, 128, 64)),

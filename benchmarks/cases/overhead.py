@@ -21,7 +21,8 @@ def alternating(data: Data, count: int) -> Work:
     """One function called on several lengths in turn."""
     arrays = [data.normal(3 + 7 * index) for index in range(count)]
     return Work(
-        lambda: Call(lambda: [jk.add(x, x) for x in arrays]), [peers.numpy(lambda: [np.add(x, x) for x in arrays])]
+        lambda: Call(lambda: [jk.add(x, x) for x in arrays]),
+        [peers.numpy(lambda: [np.add(x, x) for x in arrays])],
     )
 
 

@@ -39,7 +39,9 @@ def ragged(data: Data, mode: str, count: int, length: int, width: int) -> Work:
     """A batch of sequences of different lengths."""
     offsets = data.offsets(count, length)
     x, starts = data.normal(offsets[-1], width), offsets[:-1]
-    rivals = [peers.torch("embedding_bag", x, np.arange(len(x)), starts, False, ("sum", "mean", "max").index(mode))]
+    rivals = [
+        peers.torch("embedding_bag", x, np.arange(len(x)), starts, False, ("sum", "mean", "max").index(mode))
+    ]
     if mode != "mean":
         rivals.append(peers.numpy((np.add if mode == "sum" else np.maximum).reduceat, x, starts))
     if mode != "max":

@@ -24,7 +24,10 @@ def bind(address: int, *args: Any, result: Any) -> Call:
     scalars = {np.float32: "float", np.float64: "double", int: "int64_t", bool: "bool"}
     types = [scalars.get(type(arg), "void *") for arg in args]
     function = ffi.cast(f"void (*)({', '.join(types)})", address)
-    values = [_pointer(arg) if kind == "void *" else np.array(arg).item() for arg, kind in zip(args, types, strict=True)]
+    values = [
+        _pointer(arg) if kind == "void *" else np.array(arg).item()
+        for arg, kind in zip(args, types, strict=True)
+    ]
     return Call(function, *values).giving(lambda _, keep_alive=args: result)  # type: ignore[misc]
 
 
@@ -94,6 +97,8 @@ def paddle_seq_pool(x: Array, out: Array, mode: str) -> Call:
 @entry("paddle")
 def paddle_matmul(a: Array, b: Array, out: Array) -> Call:
     """MatMul of dense matrices."""
+    if out.size * len(b) > 1 << 21:
+        raise NotOfferedError  # It has generated code for one row only, and plain loops for the rest.
     attributes = _ints(*out.shape, len(b), 0, 0, 0)
     return bind(_paddle_kernel("MatMul", a, attributes), a, b, out, attributes, result=out)
 
@@ -151,9 +156,18 @@ def paddle_adam(param: Array, grad: Array, lr: float, decay: float) -> Call:
     beta1, beta2, eps = 0.9, 0.999, 1e-8
     param, m, v = param.copy(), np.zeros_like(param), np.zeros_like(param)
     correction = (1 - beta2) ** 0.5  # Paddle's callers fold the bias corrections into the rate and epsilon.
-    numbers = [beta1, beta2, -lr * correction / (1 - beta1), eps * correction, *([lr, 1, decay] if decay else [])]
-    kernel = _paddle_kernel("AdamW" if decay else "Adam", param, np.array([beta1, beta2, decay, 0], np.float32))
-    arrays = (grad, m, v, None, param, m, v, None, param)
+    numbers = [
+        beta1,
+        beta2,
+        -lr * correction / (1 - beta1),
+        eps * correction,
+        *([lr, 1, decay] if decay else []),
+    ]
+    kernel = _paddle_kernel(
+        "AdamW" if decay else "Adam", param, np.array([beta1, beta2, decay, 0], np.float32)
+    )
+    v_max = np.zeros_like(v)  # The generated code touches it even without AMSGrad.
+    arrays = (grad, m, v, v_max, param, m, v, v_max, param)
     return bind(kernel, *map(param.dtype.type, numbers), param.size, *arrays, False, result=param)
 
 

@@ -1,0 +1,157 @@
+"""Weights and tables in bfloat16, float16 and int8, against peers in the same precision.
+
+The first peer of each case works in float32: it gives the expected result, and the time to improve on.
+"""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+import jitkern as jk
+from benchmarks import peers
+from benchmarks.case import Array, Call, Case, Data, Draw, Entry, Shape, Work
+from benchmarks.peers.graphs import Graph, onnx
+
+DTYPES = ("float32",)
+TOLERANCE = 5e-2
+
+
+def quantized(w: Array) -> tuple[Array, Array]:
+    """Weights as int8, and the scale of each row."""
+    scales = abs(w).max(1) / 127
+    return np.rint(w / scales[:, None]).astype(np.int8), scales
+
+
+def torch_bfloat16(name: str, *arrays: Array, **options: Any) -> Entry:
+    """A PyTorch call on tensors converted beforehand."""
+    return Entry(
+        "torch", lambda: peers.torch_call(name, *(peers.tensors(x).bfloat16() for x in arrays), **options)
+    )
+
+
+def int8_peers(x: Array, w: Array, b: Array) -> list[Entry]:
+    """Linear layers that quantize their input on each call."""
+
+    def in_torch() -> Call:
+        torch = peers.load_torch()
+        scales = peers.tensors(quantized(w)[1]).double()
+        weight = torch.quantize_per_channel(
+            peers.tensors(w), scales, torch.zeros(len(w)).long(), 0, torch.qint8
+        )
+        packed = torch.ops.quantized.linear_prepack(weight, peers.tensors(b))
+        return peers.torch_call("ops.quantized.linear_dynamic", x, packed, False)
+
+    values, scales = quantized(w)
+    constants = {"w": values.T.copy(), "scales": scales, "b": b}
+    dynamic = Graph('y = com.microsoft.DynamicQuantizeMatMul(x, w, scales, "", b)', {"x": x}, **constants)
+    # OpenVINO takes its int8 path when the input's scale is fixed, which spares it a pass.
+    nodes = """xq = QuantizeLinear(x, step, zero) xd = DequantizeLinear(xq, step, zero)
+        wd = DequantizeLinear<axis=1>(w, scales) z = MatMul(xd, wd) y = Add(z, b)"""
+    static = Graph(nodes, {"x": x}, step=abs(x).max() / 127, zero=np.uint8(128), **constants)
+    return [
+        Entry("torch", in_torch),
+        Entry("onnxruntime", dynamic.onnxruntime),
+        Entry("openvino", static.openvino),
+    ]
+
+
+def linear(data: Data, dtype: str, mnk: tuple[int, int, int]) -> Work:
+    """A layer with narrow weights, and float32 input and output."""
+    m, n, k = mnk
+    x, w, b = data.normal(m, k), data.weight(n, k), data.normal(n)
+    rivals = [peers.numpy(lambda: x @ w.T + b)]
+    if dtype == "int8":
+        rivals += int8_peers(x, w, b)
+    else:
+        graph = Graph("y = Gemm<transB=1>(x, w, b)", {"x": x}, w=w, b=b)
+        rivals += [
+            torch_bfloat16("nn.functional.linear", x, w, b),
+            Entry("openvino", partial(graph.openvino, "bf16")),
+        ]
+    return Work(
+        lambda: Call(jk.linear, x, jk.constant(w, dtype=dtype), jk.constant(b)),
+        rivals,
+        flops=2 * m * n * k,
+        read=x.nbytes + w.size * (1 if dtype == "int8" else 2),
+        tolerance=TOLERANCE,
+        arithmetic=dtype,
+    )
+
+
+def conv(data: Data, dtype: str, shape: Shape, out: int, size: int) -> Work:
+    """A channels-last convolution with narrow weights."""
+    x, w = data.image(shape, last=True), data.weight(out, shape[1], size, size)
+    layer = f"y = Conv<pads={[size // 2] * 4}>"
+    rivals = [peers.torch("conv2d", x, w, padding=size // 2)]
+    if dtype == "int8":
+        values, scales = quantized(w.reshape(out, -1))
+        nodes = f"""xq = QuantizeLinear(x, step, zero) xd = DequantizeLinear(xq, step, zero)
+            wd = DequantizeLinear<axis=0>(w, scales) {layer}(xd, wd)"""
+        constants = {"w": values.reshape(w.shape), "scales": scales, "step": abs(x).max() / 127}
+        rivals += onnx(nodes, {"x": x}, zero=np.uint8(128), **constants)
+    else:
+        graph = Graph(f"{layer}(x, w)", {"x": x}, w=w)
+        rivals += [
+            torch_bfloat16("conv2d", x, w, padding=size // 2),
+            Entry("openvino", partial(graph.openvino, "bf16")),
+        ]
+    return Work(
+        lambda: Call(jk.conv, x, jk.constant(w, dtype=dtype), padding=size // 2),
+        rivals,
+        flops=2 * w.size * x.size // shape[1],
+        tolerance=TOLERANCE,
+        arithmetic=dtype,
+    )
+
+
+def integer_matmul(data: Data, mnk: tuple[int, int, int]) -> Work:
+    """uint8 by constant int8, exactly."""
+    m, n, k = mnk
+    a, b = (
+        data.rng.integers(256, size=(m, k), dtype=np.uint8),
+        data.rng.integers(-128, 128, (k, n), dtype=np.int8),
+    )
+    wide_a, wide_b = a.astype(np.float64), b.astype(np.float64)
+    rivals = [peers.numpy(np.dot, wide_a, wide_b), *onnx("y = MatMulInteger(a, b)", {"a": a}, b=b)]
+    return Work(
+        lambda: Call(jk.matmul, a, jk.constant(b)), rivals, 2 * m * n * k, tolerance=1e-12, arithmetic="int8"
+    )
+
+
+def bags(data: Data, dtype: str, table_shape: Shape, count: int) -> Work:
+    """Sums of about 40 rows of a narrow table."""
+    table, offsets = data.normal(*table_shape), data.offsets(count, 40)
+    indices, starts = data.rng.integers(len(table), size=offsets[-1]), offsets[:-1]
+
+    def in_torch() -> Call:
+        if dtype == "int8":
+            packed = peers.load_torch().ops.quantized.embedding_bag_byte_prepack(peers.tensors(table))
+            return peers.torch_call(
+                "ops.quantized.embedding_bag_byte_rowwise_offsets", packed, indices, starts
+            )
+        narrow = peers.tensors(table).to(getattr(peers.load_torch(), dtype))
+        return peers.torch_call("embedding_bag", narrow, indices, starts)
+
+    return Work(
+        lambda: Call(jk.embedding_bag, jk.constant(table, dtype=dtype), indices, offsets),
+        [peers.torch("embedding_bag", table, indices, starts), Entry("torch", in_torch)],
+        read=len(np.unique(indices)) * table_shape[1] * (1 if dtype == "int8" else 2),
+        tolerance=TOLERANCE,
+    )
+
+
+NARROW = ("bfloat16", "int8")
+LAYERS = ((128, 3072, 768), (512, 768, 768), (16, 1536, 384), (1, 4096, 4096))
+NAMED = [
+    *(Case(linear, dtype, mnk) for dtype in NARROW for mnk in LAYERS),
+    *(Case(conv, dtype, (1, 128, 28, 28), 128, 3) for dtype in NARROW),
+    *(Case(conv, dtype, (1, 1024, 14, 14), 256, 1) for dtype in NARROW),
+    Case(integer_matmul, (256, 512, 512)),
+    *(Case(bags, dtype, (500_000, 128), 8192) for dtype in (*NARROW, "float16")),
+]
+
+
+def draw(draw: Draw) -> Case:
+    """Any linear layer."""
+    return Case(linear, draw.pick(*NARROW), (draw.size(1, 500), draw.size(16, 3000), draw.size(32, 3000)))

@@ -1,0 +1,136 @@
+"""Whole training steps: forward, backward and the update."""
+
+from collections.abc import Callable
+from itertools import pairwise
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+import jitkern as jk
+from benchmarks import peers
+from benchmarks.case import Array, Call, Case, Data, Draw, Entry, Shape, Work
+
+RATE = 1e-3
+Model = Callable[[Any, Any, Any], Any]  # (operations, parameters, input) -> logits
+
+
+def torch_operations(torch: Any) -> Any:
+    """PyTorch's layers under jitkern's names, so that one definition of a model serves both."""
+    functional = torch.nn.functional
+
+    def lstm(x: Any, w_ih: Any, w_hh: Any, bias: Any) -> Any:
+        state = x.new_zeros(1, x.shape[1], w_hh.shape[1])
+        weights = [w_ih, w_hh, bias, torch.zeros_like(bias)]
+        y, h, c = torch.lstm(x, (state, state), weights, True, 1, 0.0, True, False, False)
+        return y, h[0], c[0]
+
+    layers = {"linear": functional.linear, "conv": functional.conv2d, "max_pool": functional.max_pool2d}
+    return SimpleNamespace(relu=torch.relu, lstm=lstm, **layers)
+
+
+def torch_step(loss_of: Callable[[Any], Any], optimizers: list[Any]) -> Call:
+    """A step whose checked result is the next step's loss, which depends on the gradients and the update."""
+    torch = peers.load_torch()
+
+    def step() -> Any:
+        with torch.enable_grad():
+            loss = loss_of(torch)
+            loss.backward()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+        return loss
+
+    return Call(step).giving(lambda _: step())
+
+
+def train(data: Data, model: Model, params: list[Array], x: Array, flops: float = 0) -> Work:
+    """Adam on the cross-entropy of a model whose last parameter is the bias of its logits."""
+    batch = x.shape[1] if x.ndim == 3 else len(x)  # Sequences have their steps first.
+    labels = data.rng.integers(len(params[-1]), size=batch)
+
+    def loss_of(params: Any, x: Any, targets: Any) -> Any:
+        return -(jk.log_softmax(model(jk, params, x)) * targets).sum() / batch
+
+    def step(params: Any, moments: Any, x: Any, targets: Any, number: Any) -> Any:
+        loss, gradients = jk.value_and_grad(loss_of)(params, x, targets)
+        for param, gradient, (m, v) in zip(params, gradients, moments, strict=True):
+            jk.adam(param, gradient, m, v, step=number, lr=RATE)
+        return loss
+
+    def ours() -> Call:
+        moments = [(data.zeros(*param.shape), data.zeros(*param.shape)) for param in params]
+        state = (
+            [data.copy(param) for param in params],
+            moments,
+            x,
+            np.eye(len(params[-1]), dtype=x.dtype)[labels],
+        )
+        compiled = jk.jit(step)
+        return Call(compiled, *state, 1).giving(lambda _: compiled(*state, 2))
+
+    def in_torch() -> Call:
+        weights = [peers.tensors(data.copy(param)).requires_grad_() for param in params]
+        inputs, targets = peers.tensors([x, labels])
+        operations = torch_operations(peers.load_torch())
+        return torch_step(
+            lambda torch: torch.nn.functional.cross_entropy(model(operations, weights, inputs), targets),
+            [peers.load_torch().optim.Adam(weights, RATE, fused=True)],
+        )
+
+    return Work(ours, [Entry("torch", in_torch)], flops)
+
+
+def mlp(data: Data, batch: int, widths: Shape) -> Work:
+    """A perceptron."""
+
+    def model(ops: Any, params: Any, x: Any) -> Any:
+        for index in range(0, len(params) - 2, 2):
+            x = ops.relu(ops.linear(x, *params[index : index + 2]))
+        return ops.linear(x, *params[-2:])
+
+    params = [array for k, n in pairwise(widths) for array in (data.weight(n, k), data.zeros(n))]
+    # Three products a layer, but the first layer's input needs no gradient.
+    flops = 2 * batch * (3 * sum(w.size for w in params[::2]) - params[0].size)
+    return train(data, model, params, data.normal(batch, widths[0]), flops)
+
+
+def cnn(data: Data, shape: Shape) -> Work:
+    """Two convolutions, pooling and a classifier."""
+
+    def model(ops: Any, params: Any, x: Any) -> Any:
+        x = ops.relu(ops.conv(x, *params[:2], padding=1))
+        x = ops.max_pool(ops.relu(ops.conv(x, *params[2:4], padding=1)), 2)
+        return ops.linear(x.reshape(shape[0], -1), *params[4:])
+
+    shapes = (16, shape[1], 3, 3), (32, 16, 3, 3), (10, 32 * (shape[2] // 2) * (shape[3] // 2))
+    params = [array for weight in shapes for array in (data.weight(*weight), data.zeros(weight[0]))]
+    return train(data, model, params, data.normal(*shape))
+
+
+def lstm(data: Data, shape: Shape, hidden: int) -> Work:
+    """A classifier on an LSTM's last state."""
+
+    def model(ops: Any, params: Any, x: Any) -> Any:
+        return ops.linear(ops.lstm(x, *params[:3])[1], *params[3:])
+
+    cell = [data.weight(4 * hidden, shape[2]), data.weight(4 * hidden, hidden), data.zeros(4 * hidden)]
+    return train(data, model, [*cell, data.weight(10, hidden), data.zeros(10)], data.normal(*shape))
+
+
+NAMED = [
+    Case(mlp, 32, (64, 64, 10)),
+    Case(mlp, 64, (784, 128, 64, 10)),
+    Case(mlp, 512, (1024, 1024, 1024, 10), label="large"),
+    Case(cnn, (32, 1, 8, 8)),
+    Case(cnn, (16, 3, 32, 32)),
+    Case(lstm, (20, 16, 32), 64),
+]
+
+
+def draw(draw: Draw) -> Case:
+    """A perceptron of any shape."""
+    return Case(
+        mlp, draw.size(4, 200), (draw.size(4, 500), draw.size(8, 300), draw.size(8, 300), draw.size(2, 20))
+    )
