@@ -20,6 +20,7 @@ TARGET = Path(__file__).parent.parent / "jitkern/vector/math/coefficients.py"
 # name: (f, low, high, leading coefficients held fixed, float32 degree, float64 degree)
 SERIES: dict[str, tuple[Function, float, float, list[float], int, int]] = {
     "EXP": (mp.exp, -HALF_LN2, HALF_LN2, [1], 5, 11),
+    "NARROW_EXP": (mp.exp, -HALF_LN2 / 16, HALF_LN2 / 16, [1], 3, 6),
     "EXP2": (lambda r: 2**r, -0.5, 0.5, [1], 5, 11),
     "EXPM1_OVER_X": (lambda r: mp.expm1(r) / r, -HALF_LN2, HALF_LN2, [1], 5, 10),
     "TANH_OVER_X": (lambda z: mp.tanh(z**0.5) / z**0.5, 0, HALF_LN2**2 / 4, [1], 2, 6),

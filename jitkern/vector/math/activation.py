@@ -7,7 +7,7 @@ from math import pi, sqrt
 from jitkern.vector import Vec, fma, fms, fnma, raw_max, raw_min, where
 from jitkern.vector.math import coefficients
 from jitkern.vector.math.common import LN2, clamp, layout, piecewise, polynomial, with_sign_of
-from jitkern.vector.math.exponential import HEADROOM, exp_series, split
+from jitkern.vector.math.exponential import HEADROOM, split
 from jitkern.vector.math.logarithm import log1p_exp_nonpositive
 
 
@@ -19,9 +19,9 @@ def _saturation(x: Vec) -> float:
 def _sigmoid_fraction(x: Vec, precise: bool = False) -> tuple[Vec, Vec]:
     """The sigmoid of a clamped `x` as 2^n / (2^n + e^-r), with both sides scaled to stay normal."""
     headroom = _headroom(x)
-    _, r, power = split(x, headroom)
-    one, *series = [c * (-1) ** i for i, c in enumerate(exp_series(x, 2.0**headroom, precise))]
-    return power, fma(r, polynomial(r, series), power + one)
+    power, r, series = split(x, headroom, precise)
+    mirrored = [coefficient * (-1) ** i for i, coefficient in enumerate(series)]
+    return power, fma(r, polynomial(r, mirrored[1:], 2.0**headroom), power + 2.0**headroom)
 
 
 def _headroom(x: Vec) -> int:
@@ -49,8 +49,8 @@ def silu(x: Vec) -> Vec:
 def mish(x: Vec) -> Vec:
     """x * tanh(softplus(x)), which is x n / (n + 2) with n = e^x (e^x + 2)."""
     held = raw_max(_lowest_gate(x), x)
-    _, r, power = split(raw_min(_saturation(x), held), _headroom(x))
-    e = polynomial(r, exp_series(x, 2.0 ** -_headroom(x))) * power
+    power, r, series = split(raw_min(_saturation(x), held), _headroom(x))
+    e = polynomial(r, series, 2.0 ** -_headroom(x)) * power
     n = e * (e + 2.0)
     return held * (n / (n + 2.0))
 
@@ -67,7 +67,7 @@ def log_sigmoid(x: Vec) -> Vec:
 
 def elu(x: Vec, alpha: Vec | float = 1.0) -> Vec:
     """x where it is positive, and alpha (e^x - 1) elsewhere."""
-    _, r, power = split(raw_max(-_saturation(x), x))
+    power, r, _ = split(raw_max(-_saturation(x), x), precise=True)
     negative = fms(r * power, polynomial(r, coefficients.EXPM1_OVER_X[x.dtype]), 1.0 - power)
     return where(x > 0.0, x, negative * alpha)
 
@@ -86,8 +86,8 @@ def gelu(x: Vec) -> Vec:
     a = raw_min(38.75, abs(x))
     minus_half = -0.5 * a
     exponent = minus_half * a
-    _, r, power = split(exponent, HEADROOM)
-    gaussian = polynomial(r + fms(minus_half, a, exponent), exp_series(x, 2.0**-HEADROOM))
+    power, r, series = split(exponent, HEADROOM)
+    gaussian = polynomial(r + fms(minus_half, a, exponent), series, 2.0**-HEADROOM)
     inverse = 1.0 / (a + 5.0)
     scaled_tail = polynomial(fnma(inverse, 10.0, 1.0), coefficients.SCALED_NORMAL_TAIL)
     return fnma(a * (inverse * power), scaled_tail * gaussian, raw_max(-0.0, x))

@@ -68,8 +68,9 @@ def power_of_two(biased_exponent: Vec) -> Vec:
     return (biased_exponent.as_int() << layout(biased_exponent).fraction_bits).as_float()
 
 
-def polynomial(x: Vec, coefficients: Sequence[float | Vec]) -> Vec:
-    """The polynomial in `x` of two or more coefficients, lowest power first."""
+def polynomial(x: Vec, coefficients: Sequence[float], factor: float = 1.0) -> Vec:
+    """`factor` times the polynomial in `x` of two or more coefficients, lowest power first."""
+    coefficients = [factor * coefficient for coefficient in coefficients]
     total = fma(x, coefficients[-1], coefficients[-2])
     for coefficient in reversed(coefficients[:-2]):
         total = fma(total, x, coefficient)
@@ -90,12 +91,6 @@ def piecewise(x: Vec, tables: Pieces) -> tuple[Vec, Vec]:
     for column in reversed(lower):
         total = fma(total, offset, lookup(column, index.as_int(), x.dtype))
     return total, x
-
-
-def ordered_two_sum(large: Vec, small: Vec) -> tuple[Vec, Vec]:
-    """The rounded sum and its rounding error, given that `large` is zero or the larger in magnitude."""
-    total = large + small
-    return total, small - (total - large)
 
 
 def two_sum(x: Vec, y: Vec) -> tuple[Vec, Vec]:

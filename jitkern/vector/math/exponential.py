@@ -2,46 +2,86 @@
 
 from __future__ import annotations
 
-from jitkern.vector import Vec, fma, fms, fnma, raw_max, where
+from jitkern.vector import Vec, fma, fms, fnma, lookup, raw_max, where
 from jitkern.vector.math import coefficients
-from jitkern.vector.math.common import LN2, LOG2_E, clamp, layout, polynomial, power_of_two, with_sign_of
+from jitkern.vector.math.common import (
+    LN2,
+    LOG2_E,
+    bits_of,
+    clamp,
+    layout,
+    polynomial,
+    power_of_two,
+    with_sign_of,
+)
 
 # A power of two that would be subnormal is built this many binades too high, and brought down by a product.
 HEADROOM = 64
 
 
-def split(x: Vec, headroom: int = 0) -> tuple[Vec, Vec, Vec]:
-    """`(n, r, 2^(n + headroom))` with x = n ln 2 + r. The power is right only where it is a normal number."""
-    rounder = layout(x).rounder + layout(x).bias + headroom
+# 2^(j / 16). Where one shuffle reads it, this table replaces five terms of the float64 polynomial.
+_SIXTEENTHS = [2 ** (j / 16) for j in range(16)]
+
+
+def _uses_table(x: Vec) -> bool:
+    return x.dtype == "float64" and 2 * x.b.lanes(x.dtype) >= len(_SIXTEENTHS)
+
+
+def _reduce(x: Vec, headroom: int = 0, steps: int = 1) -> tuple[Vec, Vec, Vec]:
+    """`(n, r, biased)` with x = n ln 2 + r, where n is a multiple of 1 / steps.
+
+    The low bits of `biased` hold n + headroom as a biased exponent, in fixed point.
+    """
+    form = layout(x)
+    rounder = form.rounder / steps + form.bias + headroom
     biased = fma(x, LOG2_E, rounder)
     n = biased - rounder
-    head, rest = layout(x).ln2
-    return n, fnma(n, rest, fnma(n, head, x)), power_of_two(biased)
+    return n, fnma(n, form.ln2[1], fnma(n, form.ln2[0], x)), biased
 
 
-def exp_series(x: Vec, factor: float = 1.0, precise: bool = False) -> list[float]:
-    """The coefficients of `factor * exp(r)`; if `precise`, with room for the errors of further steps."""
-    series = coefficients.EXP[x.dtype]
+def exp_series(x: Vec, precise: bool = False) -> tuple[float, ...]:
+    """The coefficients of e^r for |r| <= ln 2 / 2; if `precise`, with room for the errors of further steps."""
     if precise and x.dtype == "float32":
-        series = (1.0, *coefficients.EXPM1_OVER_X[x.dtype])
-    return [factor * coefficient for coefficient in series]
+        return (1.0, *coefficients.EXPM1_OVER_X[x.dtype])
+    return coefficients.EXP[x.dtype]
 
 
-def clamp_to_exp_range(x: Vec) -> Vec:
+def split(x: Vec, headroom: int = 0, precise: bool = False) -> tuple[Vec, Vec, tuple[float, ...]]:
+    """`(power, r, series)` with e^x 2^headroom = power e^r, which must be normal, and the series of e^r.
+
+    If `precise`, `power` is a power of two.
+    """
+    if precise or not _uses_table(x):
+        _, r, biased = _reduce(x, headroom)
+        return power_of_two(biased), r, exp_series(x, precise)
+    _, r, biased = _reduce(x, headroom, steps=16)
+    # Shifted into place, `biased` is the float 2^floor(n) (1 + j / 16). The table corrects its fraction.
+    corrections = [bits_of(value, x) - bits_of(1 + j / 16, x) for j, value in enumerate(_SIXTEENTHS)]
+    power = (biased.as_int() << 48) + lookup(corrections, biased.as_int(), "int64")
+    return power.as_float(), r, coefficients.NARROW_EXP[x.dtype]
+
+
+def _clamp_to_exp_range(x: Vec) -> Vec:
     """`x`, held just past where exp(x) underflows and exp(x) / 2 overflows."""
     return clamp(x, -layout(x).underflow * LN2, (layout(x).bias + 3) * LN2)
 
 
 def exp(x: Vec) -> Vec:
     """e^x."""
-    n, r, _ = split(clamp_to_exp_range(x))
-    return polynomial(r, exp_series(x)).scalef(n, moderate=True)
+    x = _clamp_to_exp_range(x)
+    if not _uses_table(x):
+        n, r, _ = _reduce(x)
+        return polynomial(r, exp_series(x)).scalef(n, moderate=True)
+    n, r, biased = _reduce(x, steps=16)
+    root = lookup(_SIXTEENTHS, biased.as_int(), x.dtype)
+    near_one = fma(root * r, polynomial(r, coefficients.NARROW_EXP[x.dtype][1:]), root)
+    return near_one.scalef(n.floor(), moderate=True)
 
 
 def exp_nonpositive(x: Vec, precise: bool = False) -> Vec:
     """e^x for x <= 0, -inf and NaN, in fewer instructions than `exp`. It is exactly 1 at 0."""
-    _, r, power = split(raw_max(-layout(x).underflow * LN2, x), HEADROOM)
-    return polynomial(r, exp_series(x, 2.0**-HEADROOM, precise)) * power
+    power, r, series = split(raw_max(-layout(x).underflow * LN2, x), HEADROOM, precise)
+    return polynomial(r, series, 2.0**-HEADROOM) * power
 
 
 def exp2(x: Vec) -> Vec:
@@ -54,13 +94,12 @@ def exp2(x: Vec) -> Vec:
 def expm1(x: Vec) -> Vec:
     """e^x - 1."""
     form = layout(x)
-    _, r, half_power = split(clamp(x, -(form.fraction_bits + 3) * LN2, (form.bias + 1.25) * LN2), -1)
+    x = clamp(x, -(form.fraction_bits + 3) * LN2, (form.bias + 1.25) * LN2)
+    half_power, r, _ = split(x, headroom=-1, precise=True)
     # The result is 2^(n-1) (2 expm1(r) - (2^(1-n) - 2)), in which no factor overflows before the product.
-    inverse = (
-        ((2 * form.bias + 8) << form.fraction_bits) - 2 ** (8 * x.itemsize) - half_power.as_int()
-    ).as_float()
-    doubled = [2 * coefficient for coefficient in coefficients.EXPM1_OVER_X[x.dtype]]
-    return fms(r, polynomial(r, doubled), fms(inverse, 2.0**-8, 2.0)) * half_power
+    inverse = ((bits_of(2.0**8, x) - half_power.as_int()) + bits_of(1.0, x)).as_float()  # 2^(9-n)
+    doubled = polynomial(r, coefficients.EXPM1_OVER_X[x.dtype], 2.0)
+    return fms(r, doubled, fms(inverse, 2.0**-8, 2.0)) * half_power
 
 
 def tanh(x: Vec) -> Vec:
@@ -79,8 +118,8 @@ def tanh(x: Vec) -> Vec:
 
 def _half_exponentials(x: Vec) -> tuple[Vec, Vec]:
     """e^|x| / 2 and e^-|x| / 2."""
-    n, r, _ = split(clamp_to_exp_range(abs(x)))
-    rising = polynomial(r, exp_series(x, 0.5, precise=True)).scalef(n, moderate=True)
+    n, r, _ = _reduce(_clamp_to_exp_range(abs(x)))
+    rising = polynomial(r, exp_series(x, precise=True), 0.5).scalef(n, moderate=True)
     return rising, 0.25 / rising
 
 

@@ -19,7 +19,7 @@ def is_unusual(x: Vec) -> Mask:
 
 
 def split_normal(x: Vec, lowest: float = SQRT_HALF) -> tuple[Vec, Vec]:
-    """`(e, m)` with x = 2^e m and m in [lowest, 2 lowest), for a positive normal `x`. Both are always finite."""
+    """`(e, m)` with x = 2^e m and m in [lowest, 2 lowest), for a positive normal `x`; else finite."""
     form = layout(x)
     moved = x.as_int() + (bits_of(1.0, x) - bits_of(lowest, x))
     field = moved.shift_right_logical(form.fraction_bits) | bits_of(form.rounder, x)
@@ -32,7 +32,7 @@ def split(x: Vec, lowest: float = SQRT_HALF) -> tuple[Vec, Vec]:
     b = x.b
     e, m = (b.var(part) for part in split_normal(x, lowest))
     unusual = is_unusual(x)
-    with b.if_(unusual.any()):
+    with b.if_(unusual.any(), rare=True):
         shift = layout(x).fraction_bits
         scaled_e, scaled_m = split_normal(x * 2.0**shift, lowest)
         special = where(x == 0.0, -inf, where(x < 0.0, nan, x))
@@ -41,16 +41,11 @@ def split(x: Vec, lowest: float = SQRT_HALF) -> tuple[Vec, Vec]:
     return e, m
 
 
-def _scaled_log(x: Vec, factor: float, log_of_two: float) -> Vec:
-    e, m = split(x)
-    s = (m - 1.0) / (m + 1.0)
-    series = [2 * factor * coefficient for coefficient in coefficients.ATANH_OVER_X[x.dtype]]
-    return fma(s, polynomial(s * s, series), e * log_of_two)
-
-
 def log(x: Vec) -> Vec:
     """The natural logarithm."""
-    return _scaled_log(x, 1.0, LN2)
+    e, m = split(x)
+    s = (m - 1.0) / (m + 1.0)
+    return fma(s, polynomial(s * s, coefficients.ATANH_OVER_X[x.dtype], 2.0), e * LN2)
 
 
 def log2(x: Vec) -> Vec:
@@ -70,7 +65,7 @@ def _log1p_near_zero(f: Vec, series: dict[str, tuple[float, ...]] = coefficients
     """log(1 + f) as f less a correction, so that the division's error hardly counts."""
     s = f / (f + 2.0)
     square = s * s
-    tail = polynomial(square, [2 * coefficient for coefficient in series[f.dtype][1:]])
+    tail = polynomial(square, series[f.dtype][1:], 2.0)
     return fnma(s, fnma(square, tail, f), f)
 
 

@@ -6,7 +6,7 @@ from math import inf, nan
 
 from jitkern.vector import Vec, fma, fms, fnma, lookup, where
 from jitkern.vector.math import coefficients, exponential, logarithm
-from jitkern.vector.math.common import LN2, full, layout, ordered_two_sum, polynomial, with_sign_of
+from jitkern.vector.math.common import LOG2_E, full, layout, polynomial, with_sign_of
 
 
 def _long_log(x: Vec) -> tuple[Vec, Vec]:
@@ -27,20 +27,20 @@ def _long_log(x: Vec) -> tuple[Vec, Vec]:
         for ln2_word, table in zip(form.ln2, coefficients.LOG_OF_EIGHTHS, strict=True)
     )
     rest = fma(s * square, polynomial(square, series), fma(s_error, 2.0, rest))
-    head, lost = ordered_two_sum(head, s + s)
-    return ordered_two_sum(head, rest + lost)
+    total = fma(s, 2.0, head)
+    return total, rest + fma(s, 2.0, head - total)
 
 
 def power(x: Vec, y: Vec) -> Vec:
     """x^y, with the special cases of C's `pow`."""
     b = x.b
     head, rest = _long_log(abs(x))
-    exponent = y * head
-    n, r, _ = exponential.split(exponent)
-    r = r + fma(y, rest, fms(y, head, exponent))
+    form = layout(x)
+    n = fma(y * LOG2_E, head + rest, form.rounder) - form.rounder
+    r = fms(y, head, n * form.ln2[0]) + fms(y, rest, n * form.ln2[1])
     result = b.var(polynomial(r, exponential.exp_series(x, precise=True)).scalef(n, moderate=True))
-    in_range = abs(exponent) < layout(x).underflow * LN2
-    with b.if_((~in_range | (x < 0.0)).any()):
+    in_range = abs(n) <= form.underflow
+    with b.if_((~in_range | (x < 0.0)).any(), rare=True):
         magnitude = where(in_range, result, _saturated_power(abs(x), y))
         is_whole = y.floor() == y
         is_odd = is_whole & ((y * 0.5).floor() != y * 0.5)
@@ -56,8 +56,19 @@ def _saturated_power(x: Vec, y: Vec) -> Vec:
 
 
 def rsqrt(x: Vec) -> Vec:
-    """1 / sqrt(x)."""
-    return 1.0 / x.sqrt()
+    """1 / sqrt(x): the processor's estimate y, times the series of (1 - e)^(-1/2) in e = 1 - x y^2."""
+    b = x.b
+    y = x.rsqrt_estimate()
+    terms = (layout(x).fraction_bits - 1) // b.estimate_bits(x.dtype)
+    if not terms:
+        return y
+    e = fnma(x * y, y, 1.0)
+    series = (1 / 2, 3 / 8, 5 / 16)[:terms]
+    result = b.var(fma(y * e, polynomial(e, series) if terms > 1 else series[0], y))
+    unusual = logarithm.is_unusual(x)
+    with b.if_(unusual.any(), rare=True):
+        result.set(where(unusual, 1.0 / x.sqrt(), result))
+    return result
 
 
 def cbrt(x: Vec) -> Vec:

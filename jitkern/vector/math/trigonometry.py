@@ -66,7 +66,7 @@ def _reduce(x: Vec, parts: int = 1, phase: float = 0.0) -> tuple[Vec, Vec]:
         r = fnma(multiple, word / parts, r)
     count, remainder = b.var(biased), b.var(r)
     huge = abs(x) > _MODERATE[x.dtype]
-    with b.if_(huge.any()):
+    with b.if_(huge.any(), rare=True):
         huge_count, huge_remainder = _reduce_huge(x, parts, phase)
         count.set(where(huge, huge_count, count))
         remainder.set(where(huge, huge_remainder, remainder))
