@@ -10,7 +10,7 @@ log = logging.getLogger("jitkern")
 
 
 def announce(key: CodeKey, address: int, code: bytes) -> None:
-    """Report newly mapped code wherever the environment asks. A file that cannot be written is only logged."""
+    """Report newly mapped code wherever the environment asks. A failure to write is only logged."""
     log.info("generated %r: %d bytes at %#x", key, len(code), address)
     try:
         if folder := os.environ.get("JITKERN_DUMP"):

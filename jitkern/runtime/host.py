@@ -74,7 +74,7 @@ def cache_sizes() -> CacheSizes:
 
 
 def default_threads() -> int:
-    """Return JITKERN_NUM_THREADS, else OMP_NUM_THREADS, else the cores in the affinity mask and cgroup quota."""
+    """Return JITKERN_NUM_THREADS, else OMP_NUM_THREADS, else what the affinity mask and cgroups allow."""
     if text := os.environ.get("JITKERN_NUM_THREADS", "").strip():
         if not text.isdecimal() or int(text) < 1:
             raise ValueError(f"JITKERN_NUM_THREADS must be a positive integer, not {text!r}")

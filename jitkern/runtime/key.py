@@ -20,7 +20,7 @@ from jitkern.x86 import Isa
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class CodeKey:
-    """Identifies generated code. Keys are equal when their bytes are; the digest only names and hashes them."""
+    """Identifies generated code. Keys are equal when their bytes are; the digest is only their hash."""
 
     name: str = dataclasses.field(compare=False)
     bytes: bytes
@@ -30,8 +30,8 @@ class CodeKey:
     def of(cls, name: str, attributes: object, isa: Isa) -> "CodeKey":
         """Return the key of the code that generator `name` makes for `attributes` on `isa`.
 
-        Attributes are nested frozen dataclasses, tuples and frozensets of numbers, strings, bytes, None, dtypes,
-        enums, classes and functions. Types count: 1, 1.0 and True differ, and so do 0.0 and -0.0.
+        Attributes are nested frozen dataclasses, tuples and frozensets of numbers, strings, bytes, None,
+        dtypes, enums, classes and functions. Types count: 1, 1.0 and True differ, and so do 0.0 and -0.0.
         """
         data = f"{name!r},{_describe_isa(isa)},{_describe(attributes)}".encode()
         return cls(name, data, xxhash.xxh3_64_intdigest(data))
@@ -45,14 +45,13 @@ class CodeKey:
 
 def _describe(value: object) -> str:
     """Return text that no different value has."""
-    return _describer(type(value))(value)  # type: ignore[arg-type]
+    return _describer(type(value))(value)
 
 
 _describe_isa = lru_cache(_describe)
 
 
-@lru_cache(maxsize=1024)
-def _describer(kind: type) -> Callable[[Any], str]:
+def _make_describer(kind: type) -> Callable[[Any], str]:
     """Return the function that describes values of one type."""
     if kind in (int, bool, str, bytes, type(None)):
         return repr
@@ -69,7 +68,7 @@ def _describer(kind: type) -> Callable[[Any], str]:
         return lambda items: f"{{{','.join(sorted(map(_describe, items)))}}}"
     if dataclasses.is_dataclass(kind):
         return _dataclass_describer(kind)
-    if hasattr(kind, "__index__") and kind is not np.bool_:
+    if hasattr(kind, "__index__") and not issubclass(kind, np.bool_ | np.ndarray):
         return lambda number: repr(operator.index(number))
     if issubclass(kind, np.generic):
         return lambda scalar: f"{_describe_dtype(scalar.dtype)}:{scalar.tobytes().hex()}"
@@ -78,8 +77,12 @@ def _describer(kind: type) -> Callable[[Any], str]:
     if issubclass(kind, type | types.FunctionType | types.BuiltinFunctionType | np.ufunc):
         return _identity
     raise TypeError(
-        f"a {kind.__qualname__} cannot be part of a code key: use numbers, strings, dtypes, tuples and frozen dataclasses"
+        f"a {kind.__qualname__} cannot be part of a code key: "
+        "use numbers, strings, dtypes, tuples and frozen dataclasses"
     )
+
+
+_describer: Callable[[type], Callable[[Any], str]] = lru_cache(maxsize=1024)(_make_describer)
 
 
 def _dataclass_describer(kind: Any) -> Callable[[Any], str]:

@@ -1,12 +1,13 @@
 """Collects instructions, labels and constants, and lays them out as position-independent code."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import NamedTuple
 
 from jitkern.x86 import peachpy_adapter
 from jitkern.x86.encoder import encoder_for
 from jitkern.x86.isa import Isa
-from jitkern.x86.operands import Label, Masked, Mem, Operand
+from jitkern.x86.operands import Label, Masked, Mem, Operand, Reg
 
 MAX_ALIGNMENT = 64  # what code memory guarantees for the first byte
 _RIP = Label("rip")
@@ -21,17 +22,11 @@ class _Branch(NamedTuple):
     target: Label
 
 
-class _Place(NamedTuple):
-    """A position whose offset is known once branches and padding have their sizes."""
+class _Reference(NamedTuple):
+    """A RIP-relative operand, which starts `field` bytes before its instruction's `end` in a block."""
 
     block: int
-    offset: int
-
-
-class _Reference(NamedTuple):
-    """A RIP-relative operand: the end of its instruction, and how far before that its field starts."""
-
-    end: _Place
+    end: int
     field: int
     target: Label
     disp: int
@@ -51,7 +46,7 @@ class Assembler:
         self._block = bytearray()
         self._blocks = [self._block]
         self._gaps: list[_Branch | int] = []
-        self._labels: dict[Label, _Place] = {}
+        self._labels: dict[Label, tuple[int, int]] = {}  # a block, and an offset in it
         self._references: list[_Reference] = []
         self._constants: dict[tuple[bytes, int], Label] = {}
         self._offsets: dict[Label, int] = {}
@@ -90,7 +85,7 @@ class Assembler:
         """Put `label` at the next instruction."""
         if label in self._labels:
             raise ValueError(f"{label} is already bound")
-        self._labels[label] = self._here()
+        self._labels[label] = len(self._gaps), len(self._block)
 
     def align(self, alignment: int) -> None:
         """Pad with NOPs up to a multiple of `alignment` bytes."""
@@ -114,11 +109,13 @@ class Assembler:
         code = bytearray(self._blocks[0])
         for gap, block, start in zip(self._gaps, self._blocks[1:], starts[1:], strict=True):
             code += self._fill(gap, start - len(code), start) + block
+        if self._constants:
+            code += _TRAP  # marks the end of the code in listings
         for (data, align), label in sorted(self._constants.items(), key=lambda item: -item[0][1]):
             code += _TRAP * (-len(code) % align)
             self._offsets[label] = len(code)
             code += data
-        for (block_index, offset), field, target, disp in self._references:
+        for block_index, offset, field, target, disp in self._references:
             end = starts[block_index] + offset
             distance = self.offset(target) + disp - end
             code[end - field : end - field + 4] = distance.to_bytes(4, "little", signed=True)
@@ -129,9 +126,6 @@ class Assembler:
         if label not in self._offsets:
             raise ValueError(f"{label} is not bound, or the code is not finished")
         return self._offsets[label]
-
-    def _here(self) -> _Place:
-        return _Place(len(self._gaps), len(self._block))
 
     def _add_gap(self, gap: _Branch | int) -> None:
         self._gaps.append(gap)
@@ -147,14 +141,16 @@ class Assembler:
         self, name: str, operands: tuple[Operand, ...], position: int, memory: Mem, target: Label
     ) -> None:
         """Encode with a placeholder for the label, so that all labels share one memo entry."""
-        stand_in: Operand = Mem(memory.size, _RIP, _PLACEHOLDER, memory.index, 1, memory.broadcast)
+        stand_in: Operand = _stand_in(memory.size, memory.index, memory.broadcast)
         if type(masked := operands[position]) is Masked:
             stand_in = masked._replace(operand=stand_in)  # type: ignore[arg-type]
         operands = (*operands[:position], stand_in, *operands[position + 1 :])
         code = self._memo.get((name, operands)) or self._encoder.encode(name, operands)
         self._block += code
         field = len(code) - code.index(_PLACEHOLDER_BYTES)
-        self._references.append(_Reference(self._here(), field, target, int(memory.disp)))
+        self._references.append(
+            _Reference(len(self._gaps), len(self._block), field, target, int(memory.disp))
+        )
 
     def _lay_out(self) -> list[int]:
         """Return each block's offset. Branches start short, and grow until all reach their targets."""
@@ -189,6 +185,11 @@ class Assembler:
         return peachpy_adapter.branch(gap.name, example)[:-width] + distance.to_bytes(
             width, "little", signed=True
         )
+
+
+@cache
+def _stand_in(size: int, index: Reg | None, broadcast: int) -> Mem:
+    return Mem(size, _RIP, _PLACEHOLDER, index, broadcast=broadcast)
 
 
 def _check_alignment(alignment: int) -> None:

@@ -7,6 +7,7 @@ from functools import cache, lru_cache
 from typing import Any
 
 from jitkern.x86 import forms, peachpy_adapter
+from jitkern.x86.fields import fields_of
 from jitkern.x86.isa import Isa
 from jitkern.x86.operands import REGISTER_BYTES, VECTOR_KINDS, Label, Masked, Mem, Operand, Reg
 from jitkern.x86.registers import k0, rsp
@@ -36,11 +37,11 @@ class Encoder:
         """Encode an instruction and remember it. A label as a base stands for RIP itself."""
         try:
             form: list[Hashable] = [name]
-            translated = []
+            fields = []
             for operand in operands:
-                operand_class, translation = _prepare(operand)
+                operand_class, operand_fields = _prepare(operand)
                 form.append(operand_class)
-                translated.append(translation)
+                fields.append(operand_fields)
             encoding = self._forms.get(tuple(form))
             if encoding is None:
                 plain = [_plain(operand) for operand in operands]
@@ -51,7 +52,7 @@ class Encoder:
             raise ValueError(f"cannot encode {name} {', '.join(map(repr, operands))}: {error}") from None
         if len(self.memo) >= _MEMO_ENTRIES:
             self.memo.clear()
-        code = self.memo[name, operands] = bytes(encoding(translated))
+        code = self.memo[name, operands] = bytes(encoding(fields))
         return code
 
 
@@ -63,7 +64,7 @@ def encoder_for(isa: Isa) -> Encoder:
 
 def _plain(operand: Any) -> Operand:
     """Turn NumPy's integers into Python's."""
-    if isinstance(operand, Reg | Mem | Masked):
+    if isinstance(operand, (int, Mem, Reg, Masked)):
         return operand
     if not hasattr(operand, "__index__"):
         raise TypeError(f"an operand must be a Reg, Mem, Masked or integer, not {operand!r}")
@@ -72,9 +73,9 @@ def _plain(operand: Any) -> Operand:
 
 @lru_cache(maxsize=1 << 13)
 def _prepare(operand: Operand) -> tuple[Hashable, Any]:
-    """Check an operand, and return its class and its translation for PeachPy."""
+    """Check an operand, and return its class and its bit fields."""
     operand = _plain(operand)
-    return _classify(operand), peachpy_adapter.translate(operand)
+    return _classify(operand), fields_of(operand)
 
 
 def _classify(operand: Operand) -> Hashable:
@@ -85,7 +86,9 @@ def _classify(operand: Operand) -> Hashable:
         return _classify_register(operand)
     if isinstance(operand, Masked):
         return _classify_masked(operand)
-    return bisect_right(_IMMEDIATE_EDGES, operator.index(operand))  # type: ignore[arg-type]
+    if not (isinstance(operand, int) and -(2**63) <= operand < 2**64):
+        raise ValueError("the immediate must fit in 64 bits")
+    return bisect_right(_IMMEDIATE_EDGES, operand)
 
 
 @cache

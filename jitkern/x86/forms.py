@@ -8,10 +8,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from jitkern.x86 import peachpy_adapter
+from jitkern.x86.fields import fields_of
 from jitkern.x86.isa import Isa
 from jitkern.x86.operands import VECTOR_KINDS, Label, Masked, Mem, Operand, Reg
 from jitkern.x86.peachpy_adapter import Encoding
-from jitkern.x86.registers import k0, rax
+from jitkern.x86.registers import rax
 
 _BASELINE = {"CMOV", "CPUID", "RDTSC", "MMX+", "SSE", "SSE2"}
 _AVX2 = _BASELINE | {"SSE3", "SSSE3", "SSE4.1", "SSE4.2", "POPCNT", "LZCNT", "MOVBE", "RDTSCP", "PREFETCHW"}
@@ -39,15 +40,8 @@ def choose(isa: Isa, name: str, operands: Sequence[Operand]) -> Encoding:
     if name in _VNNI or name in _BF16:
         return _newer_instruction(isa, name, examples)
     encoding = _from_peachpy(isa, name, examples)
-    if (
-        name == "VMOVNTPS"
-        and encoding([peachpy_adapter.translate(example) for example in examples])[0] == _EVEX
-    ):
-        return _with_opcode(encoding, _NO_PREFIX, 0x2B)
-    if name.startswith("V") and operands and isinstance(operands[0], Reg) and operands[0].kind == "k":
-        # PeachPy would take a bare mask destination for its own write mask.
-        no_mask = peachpy_adapter.translate(k0)
-        return lambda translated: encoding([translated[0](no_mask), *translated[1:]])
+    if name == "VMOVNTPS" and encoding([fields_of(example) for example in examples])[0] == _EVEX:
+        return _with_opcode(encoding, _NO_PREFIX, 0x2B)  # PeachPy has the wrong prefix for xmm and ymm
     return encoding
 
 
@@ -62,7 +56,7 @@ def _from_peachpy(isa: Isa, name: str, examples: Sequence[Operand]) -> Encoding:
         raise ValueError("the immediate does not fit")
     if len(functions) == 1:
         return functions[0]
-    return lambda translated: min([function(translated) for function in functions], key=len)
+    return lambda fields: min([function(fields) for function in functions], key=len)
 
 
 def _check_sizes(name: str, operands: Sequence[Operand]) -> None:
@@ -88,11 +82,8 @@ def _example(name: str, operand: Operand) -> Operand:
         return operand._replace(operand=_example_memory(name, operand.operand))
     if isinstance(operand, Mem):
         return _example_memory(name, operand)
-    if isinstance(operand, int) and name in ("IMUL", "PUSH"):
-        if 128 <= operand < 256:
-            return 256  # PeachPy would pick the sign-extended byte
-        if operand >= 2**64 - 2**31:
-            return operand - 2**64
+    if isinstance(operand, int) and name in ("IMUL", "PUSH") and 128 <= operand < 256:
+        return 256  # PeachPy would pick the sign-extended byte
     return operand
 
 
@@ -129,8 +120,8 @@ def _with_wide_destination(operands: list[Operand]) -> list[Operand]:
 def _with_opcode(encoding: Encoding, pp: int, opcode: int) -> Encoding:
     """Replace the pp field and the opcode of an EVEX or three-byte VEX encoding."""
 
-    def encode(translated: Sequence[Any]) -> bytearray:
-        code = encoding(translated)
+    def encode(fields: Sequence[Any]) -> bytearray:
+        code = encoding(fields)
         code[2] = code[2] & ~0b11 | pp
         code[4 if code[0] == _EVEX else 3] = opcode
         return code
