@@ -62,6 +62,8 @@ def _shuffle_words(x: Vec, y: Vec, words: tuple[int, ...]) -> View:
         return b.emit(mnemonic, kind, *[(x, y)[source] for source in sources], *immediate, memory=True)
     if max(words) < count:
         return b.emit("vpermps", kind, b.vector(words, "int32"), x, memory=True)
+    if b.avx512 and all(word % count == place for place, word in enumerate(words)):
+        return b.emit("vblendmps", kind, x, y, mask=b.mask([word >= count for word in words], "int32").view)
     if b.avx512:
         return b.emit("vpermt2ps", kind, x, b.vector(words, "int32"), y, form=Form.TIED, memory=True)
     from_x = _shuffle_words(x, x, tuple(word if word < count else place for place, word in enumerate(words)))
@@ -158,22 +160,55 @@ def _unzip(x: Vec, y: Vec, span: int, unit: int = 1) -> tuple[Vec, Vec]:
     return permute2(x, y, even), permute2(x, y, [index + unit for index in even])
 
 
-def interleave(x: Vec, y: Vec) -> tuple[Vec, Vec]:
-    """Return x0 y0 x1 y1 ... as two vectors."""
-    if x.lanes == 1:
-        return x.low(1), x.coerce(y).low(1)
-    if x.b.avx512 or x.view.kind == "xmm":
-        return _zip(x, y, x.lanes)
-    return _unzip(*_zip(x, y, x.lanes // 2), x.lanes, x.lanes // 2)
+def _pick(vectors: Sequence[Vec], owners: list[int]) -> Vec:
+    """Return the vector whose lane i is lane i of `vectors[owners[i]]`."""
+    picked = vectors[owners[0]]
+    for owner in sorted(set(owners) - {owners[0]}):
+        indices = [lane + picked.lanes * (each == owner) for lane, each in enumerate(owners)]
+        picked = permute2(picked, vectors[owner], indices)
+    return picked
 
 
-def deinterleave(x: Vec, y: Vec) -> tuple[Vec, Vec]:
-    """Return the even lanes of `(*x, *y)`, and the odd ones."""
-    if x.lanes == 1:
-        return interleave(x, y)
-    if x.b.avx512 or x.view.kind == "xmm":
-        return _unzip(x, y, x.lanes)
-    return _unzip(*_unzip(x, y, x.lanes, x.lanes // 2), x.lanes // 2)
+def interleave(*vectors: Vec) -> list[Vec]:
+    """Return x0 y0 ... x1 y1 ... for vectors x, y, ..., as that many vectors."""
+    count, lanes = len(vectors), vectors[0].lanes
+    if count == 1 or lanes == 1:
+        return [each.low(lanes) for each in vectors]
+    if count % 2:  # every lane of a vector goes to a different lane of the results: move it there, then pick
+        inverse = pow(count, -1, lanes)
+        moved = [
+            permute(x, [(lane - k) * inverse % lanes for lane in range(lanes)]) for k, x in enumerate(vectors)
+        ]
+        return [_pick(moved, [(k * lanes + lane) % count for lane in range(lanes)]) for k in range(count)]
+    results: list[Vec] = []
+    for x, y in zip(interleave(*vectors[::2]), interleave(*vectors[1::2]), strict=True):
+        results += _zip(x, y, lanes) if _one_step(x) else _unzip(*_zip(x, y, lanes // 2), lanes, lanes // 2)
+    return results
+
+
+def deinterleave(*vectors: Vec) -> list[Vec]:
+    """Undo `interleave`: with n vectors, result k holds elements k, k + n, k + 2n, ... of their lanes."""
+    count, lanes = len(vectors), vectors[0].lanes
+    if count == 1 or lanes == 1:
+        return interleave(*vectors)
+    results = list(vectors)
+    if count % 2:
+        for k in range(count):
+            places = range(k, count * lanes, count)
+            owners = [place // lanes for place in sorted(places, key=lambda place: place % lanes)]
+            results[k] = permute(_pick(vectors, owners), [place % lanes for place in places])
+        return results
+    pairs = [
+        _unzip(x, y, lanes) if _one_step(x) else _unzip(*_unzip(x, y, lanes, lanes // 2), lanes // 2)
+        for x, y in zip(vectors[::2], vectors[1::2], strict=True)
+    ]
+    results[::2], results[1::2] = (deinterleave(*half) for half in zip(*pairs, strict=True))
+    return results
+
+
+def _one_step(x: Vec) -> bool:
+    """Tell whether one instruction can move lanes anywhere between two such vectors."""
+    return x.b.avx512 or x.view.kind == "xmm"
 
 
 def transpose(rows: Sequence[Vec]) -> list[Vec]:

@@ -141,10 +141,11 @@ def test_across_lanes(isa, dtype):
             (v.permute2(first, second, picks), both[indices % (2 * lanes)]),
             (v.permute2(first, second, list(indices % (2 * lanes))), both[indices % (2 * lanes)]),
             *[(v.lookup(range(7, 7 + size), picks, dtype), 7 + indices % size) for size in (2, 8, 32, 128)],
-            *zip(v.interleave(first, second), x[:2].T.reshape(2, -1), strict=True),
-            *zip(v.deinterleave(first, second), both.reshape(-1, 2).T, strict=True),
             *zip(v.transpose(rows[:lanes]), square.T, strict=True),
         ]
+        for k in (2, 3, 5, 12):
+            cases += zip(v.interleave(*rows[:k]), x[:k].T.reshape(k, -1), strict=True)
+            cases += zip(v.deinterleave(*rows[:k]), x[:k].reshape(-1, k).T, strict=True)
         if lanes > 1:
             cases.append((v.join(*v.halves(first)[::-1]), np.roll(x[0], lanes // 2)))
         for i, (ours, theirs) in enumerate(cases):
@@ -154,6 +155,6 @@ def test_across_lanes(isa, dtype):
     rng = np.random.default_rng(0)
     for lanes in widths(isa, dtype):
         x, indices = rng.integers(-999, 999, (16, lanes)).astype(dtype), rng.integers(0, 999, lanes, np.int32)
-        out, expected = np.zeros((2, 40, lanes), dtype)
+        out, expected = np.zeros((2, 80, lanes), dtype)
         run(isa, body, out, x, indices)
         assert_array_equal(out, expected)
