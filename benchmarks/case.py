@@ -82,7 +82,7 @@ def _noise() -> Array:
 
 
 class Data:
-    """Makes a case's arrays, the same in every run. Each starts 16 bytes into a cache line, as NumPy's may."""
+    """Makes a case's arrays, the same in every run. Each starts 16 bytes into a cache line."""
 
     def __init__(self, name: str, dtype: str) -> None:
         self.dtype = np.dtype(dtype)

@@ -82,7 +82,7 @@ def capacities(threads: int) -> dict[str, int]:
 
 
 def aligned_buffers(total: int, count: int) -> list[Array]:
-    """About `total` bytes in equal, page-aligned parts, of a size that keeps the streams in different sets."""
+    """About `total` bytes in page-aligned parts, sized to keep the streams in different cache sets."""
     size = (total // count // (2 * BLOCK) | 1) * 2 * BLOCK
     blocks = [np.ones(size + 4096, np.uint8) for _ in range(count)]
     return [block[-block.ctypes.data % 4096 :][:size] for block in blocks]
@@ -111,7 +111,7 @@ def measure(threads: int) -> dict[str, float]:
 
 
 def least_time(limits: dict[str, float], work: Work, dtype: str, threads: int) -> float:
-    """The time that the work needs if only arithmetic, or only the level that holds its data, bounds it."""
+    """The time that arithmetic alone needs, or the bandwidth of the level that holds the data."""
     footprint = work.read + work.written
     level = next((level for level, size in capacities(threads).items() if footprint <= size), "memory")
     read, copy, update = (limits[f"{level} {kind}"] for kind in ("read", "copy", "update"))

@@ -8,12 +8,15 @@ import warnings
 from argparse import Namespace
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
 
 from benchmarks import cases, limits, peers, results, startup
 from benchmarks.case import Case, Data, Draw
 from benchmarks.contest import contest
 from benchmarks.results import Result, Run
 from benchmarks.timing import keep_freed_memory
+from jitkern.runtime import host
 
 FAMILIES = [module.name for module in pkgutil.iter_modules(cases.__path__)]
 
@@ -37,6 +40,13 @@ def family_cases(family: str, options: Namespace) -> Iterator[tuple[Case, Result
         for index in range(options.draws):
             case = module.draw(draw)
             yield case, Result(family, f"drawn {case.name}", options.dtype or dtypes[index % len(dtypes)])
+
+
+def settings_of(options: Namespace) -> dict[str, Any]:
+    """What a saved run records about its command and machine."""
+    cpu = Path("/proc/cpuinfo").read_text().partition("model name")[2].splitlines()[0].strip("\t: ")
+    asked = {"command": shlex.join(sys.argv[1:]), "threads": options.threads, "isa": options.isa}
+    return asked | {"cpu": cpu, "target": host.isa().name}
 
 
 def load_baseline(options: Namespace) -> Run:
@@ -90,13 +100,10 @@ def run(options: Namespace) -> int:
         options.peers = [peer for peer in options.peers if peer not in missing]
     if options.isa != "native":
         print("onnxruntime and paddle cannot be capped, and use every instruction of this CPU")
-    warnings.filterwarnings(
-        "ignore", module="paddle|torch|benchmarks"
-    )  # Peers' notices would break up the table.
+    warnings.filterwarnings("ignore", module="paddle|torch|benchmarks")  # Peers' notices break up the table.
     keep_freed_memory()
     baseline = load_baseline(options)
-    settings = {"threads": options.threads, "isa": options.isa, "command": shlex.join(sys.argv[1:])}
-    this_run = Run(settings, baseline.limits or limits.measure(options.threads))
+    this_run = Run(settings_of(options), baseline.limits or limits.measure(options.threads))
     print(limits.describe(this_run.limits))
     if with_startup:
         this_run.startup = startup.measure()

@@ -29,7 +29,7 @@ def run_python(program: str) -> tuple[float, list[float]]:
 
 def measure() -> dict[str, float]:
     """Start-up figures, in seconds and megabytes."""
-    figures = {}
+    figures: dict[str, float] = {}
     for name, program in (("numpy", NUMPY_ONLY), ("jitkern", FIRST_KERNEL)):
         seconds, (peak_kib,) = min(run_python(program + PEAK_KIB) for _ in range(REPEATS))
         figures |= {f"{name} seconds": seconds, f"{name} MB": peak_kib * 1024 / 1e6}
@@ -44,7 +44,8 @@ def describe(figures: dict[str, float]) -> str:
     """The figures as a sentence."""
     ours, numpy = figures["jitkern seconds"], figures["numpy seconds"]
     return (
-        f"Start-up to the first result takes {ours * 1e3:.0f} ms, {ours / numpy:.1f}x a process with NumPy alone, "
+        f"Start-up to the first result takes {ours * 1e3:.0f} ms, "
+        f"{ours / numpy:.1f}x a process with NumPy alone, "
         f"and {figures['jitkern MB'] - figures['numpy MB']:.0f} MB more. "
         f"A further kernel takes {figures['median kernel seconds'] * 1e3:.1f} ms "
         f"(median; the slowest, {figures['slowest kernel seconds'] * 1e3:.0f} ms)."

@@ -10,12 +10,13 @@ import numpy as np
 import jitkern as jk
 from benchmarks import peers
 from benchmarks.case import Call, Case, Data, Draw, Shape, Work
+from benchmarks.peers import native
 from benchmarks.peers.graphs import onnx
 
 # Each is Python over the arrays x and z and the number a, then the same as ONNX nodes.
 FORMULAS = {
     "axpy": ("a * x + z", "p = Mul(a, x) y = Add(p, z)"),
-    "add_relu": ("maximum(x + z, a)", "s = Add(x, z) y = Max(s, a)"),
+    "floor": ("maximum(x + z, a)", "s = Add(x, z) y = Max(s, a)"),
     "cubic": (
         "((x * a + z) * x + a) * x",
         "p = Mul(x, a) q = Add(p, z) r = Mul(q, x) s = Add(r, a) y = Mul(s, x)",
@@ -65,6 +66,18 @@ def formula(data: Data, name: str, shape: Shape) -> Work:
     )
 
 
+def add_relu(data: Data, size: int) -> Work:
+    """Paddle's one fused vector kernel."""
+    x, z = data.normal(size), data.normal(size)
+    rivals = [
+        peers.numpy(lambda: np.maximum(x + z, 0)),
+        native.paddle_vector("VAddRelu", x, z, data.zeros(size)),
+    ]
+    return Work(
+        lambda: Call(jk.jit(lambda x, z: jk.relu(x + z)), x, z), rivals, read=2 * x.nbytes, written=x.nbytes
+    )
+
+
 def network(layers: list[Any], relu: Callable[[Any], Any]) -> Callable[[Any], Any]:
     """A perceptron with the given (weight, bias) layers."""
 
@@ -108,6 +121,7 @@ def mlp(data: Data, batch: int, widths: Shape) -> Work:
 
 
 NAMED = [
+    Case(add_relu, 1000),
     *(Case(formula, name, (size,)) for name in FORMULAS for size in (100, 50_000)),
     *(Case(formula, name, (6_000_000,)) for name in ("axpy", "gaussian")),
     *(Case(formula, name, shape) for name in ROW_FORMULAS for shape in ((5000, 10), (200, 500))),

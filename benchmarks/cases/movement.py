@@ -69,7 +69,7 @@ def concat(data: Data, shape: Shape, axis: int) -> Work:
 def shuffle(data: Data, shape: Shape, groups: int, last: bool = False) -> Work:
     """ShuffleNet's exchange of channels between groups."""
     x = data.image(shape, last)
-    nodes = "grouped = Reshape(x, split) mixed = Transpose<perm=[0, 2, 1, 3, 4]>(grouped) y = Reshape(mixed, shape)"
+    nodes = "g = Reshape(x, split) t = Transpose<perm=[0, 2, 1, 3, 4]>(g) y = Reshape(t, shape)"
     rivals = [
         peers.torch("channel_shuffle", x, groups),
         *onnx(nodes, {"x": x}, split=[shape[0], groups, -1, *shape[2:]], shape=shape),

@@ -40,8 +40,8 @@ def layer_norm(data: Data, shape: Shape) -> Work:
 def rms_norm(data: Data, shape: Shape) -> Work:
     """With a weight."""
     x, w = data.normal(*shape), data.normal(shape[1])
-    nodes = """squares = Pow(x, two) mean = ReduceMean(squares, axes) padded = Add(mean, eps) root = Sqrt(padded)
-        unit = Div(x, root) y = Mul(unit, w)"""
+    nodes = """squares = Pow(x, two) mean = ReduceMean(squares, axes) padded = Add(mean, eps)
+        root = Sqrt(padded) unit = Div(x, root) y = Mul(unit, w)"""
     real = data.dtype.type
     rivals = [
         peers.torch("rms_norm", x, shape[1:], w, 1e-6),

@@ -63,7 +63,31 @@ def adam(data: Data, size: int, decay: float = 0.0, amsgrad: bool = False) -> Wo
     return Work(ours, rivals, read=(4 + amsgrad) * grad.nbytes, updated=(3 + amsgrad) * grad.nbytes)
 
 
+def sparse_adam(data: Data, shape: Shape, rows: int) -> Work:
+    """A step on some distinct rows."""
+    param, grad, indices = (
+        data.normal(*shape),
+        data.normal(rows, shape[1]),
+        data.rng.permutation(shape[0])[:rows],
+    )
+    grad += np.sign(grad)  # Away from zero, where SparseAdam's different use of epsilon would show.
+
+    def ours() -> Call:
+        state = data.copy(param), grad, data.zeros(*shape), data.zeros(*shape)
+        return first_argument(Call(jk.adam, *state, step=1, lr=RATE, rows=indices))
+
+    def in_torch() -> Call:
+        torch, weight = peers.load_torch(), peers.tensors(data.copy(param)).requires_grad_()
+        weight.grad = torch.sparse_coo_tensor(*peers.tensors([indices[None], grad]), shape).coalesce()
+        return Call(torch.optim.SparseAdam([weight], RATE).step).giving(lambda _: weight)
+
+    return Work(
+        ours, [Entry("torch", in_torch)], read=4 * grad.nbytes, updated=3 * grad.nbytes, tolerance=1e-6
+    )
+
+
 NAMED = [
+    Case(sparse_adam, (50_000, 64), 512),
     *(Case(sgd, shape) for shape in ((10, 64), (500, 128), (100_000, 128))),
     *(Case(sgd, (50_000, width), rows=512) for width in (10, 64)),
     *(Case(adam, size) for size in (100, 2000, 40_000, 1_000_000, 8_000_000)),

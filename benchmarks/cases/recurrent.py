@@ -39,16 +39,16 @@ def sequence(data: Data, kind: str, shape: Shape, hidden: int) -> Work:
     # Has biases, one layer, no dropout, not training, one direction, steps first.
     settings = (True, 1, 0.0, False, False, False)
     states = [state, state] if kind == "lstm" else state
-    rivals = [
-        peers.torch(kind.replace("rnn", "rnn_tanh"), x, states, [w_ih, w_hh, bias, no_bias], *settings),
-        *onnx(
+    weights = [w_ih, w_hh, bias, no_bias]
+    rivals = [peers.torch(kind.replace("rnn", "rnn_tanh"), x, states, weights, *settings)]
+    if data.dtype == np.float32:
+        rivals += onnx(
             f"y = {operator}hidden_size={hidden}>(x, w, r, b)",
             {"x": x},
             w=regate(w_ih, order)[None],
             r=regate(w_hh, order)[None],
             b=np.concatenate([regate(bias, order), no_bias])[None],
-        ),
-    ]
+        )
     return Work(
         lambda: Call(getattr(jk, kind), x, jk.constant(w_ih), jk.constant(w_hh), jk.constant(bias)),
         rivals,
@@ -68,8 +68,9 @@ def _lstm_step(torch: Any) -> Callable[..., Any]:
 def lstm_cell(data: Data, batch: int, hidden: int) -> Work:
     """The gates of one step."""
     gates, c = data.normal(batch, 4 * hidden), data.normal(batch, hidden)
-    nodes = """i, f, g, o = Split<axis=1, num_outputs=4>(gates) si = Sigmoid(i) sf = Sigmoid(f) so = Sigmoid(o)
-        tg = Tanh(g) new = Mul(si, tg) old = Mul(sf, c) cell = Add(new, old) tc = Tanh(cell) y = Mul(so, tc)"""
+    nodes = """i, f, g, o = Split<axis=1, num_outputs=4>(gates)
+        si = Sigmoid(i) sf = Sigmoid(f) so = Sigmoid(o) tg = Tanh(g)
+        new = Mul(si, tg) old = Mul(sf, c) cell = Add(new, old) tc = Tanh(cell) y = Mul(so, tc)"""
     rivals = [peers.torch(_lstm_step, gates, c), *onnx(nodes, {"gates": gates, "c": c})]
     if batch == 1:
         rivals.append(native.paddle_cell("LSTMCtHt", regate(gates[0], [2, 0, 1, 3]), c))

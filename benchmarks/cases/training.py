@@ -25,11 +25,14 @@ def torch_operations(torch: Any) -> Any:
         y, h, c = torch.lstm(x, (state, state), weights, True, 1, 0.0, True, False, False)
         return y, h[0], c[0]
 
+    def embedding_bag(table: Any, indices: Any, mode: str) -> Any:
+        return functional.embedding_bag(indices, table, mode=mode)
+
     layers = {"linear": functional.linear, "conv": functional.conv2d, "max_pool": functional.max_pool2d}
-    return SimpleNamespace(relu=torch.relu, lstm=lstm, **layers)
+    return SimpleNamespace(relu=torch.relu, lstm=lstm, embedding_bag=embedding_bag, **layers)
 
 
-def torch_step(loss_of: Callable[[Any], Any], optimizers: list[Any]) -> Call:
+def torch_step(loss_of: Callable[[Any], Any], optimizer: Any) -> Call:
     """A step whose checked result is the next step's loss, which depends on the gradients and the update."""
     torch = peers.load_torch()
 
@@ -37,9 +40,8 @@ def torch_step(loss_of: Callable[[Any], Any], optimizers: list[Any]) -> Call:
         with torch.enable_grad():
             loss = loss_of(torch)
             loss.backward()
-        for optimizer in optimizers:
-            optimizer.step()
-            optimizer.zero_grad()
+        optimizer.step()
+        optimizer.zero_grad()
         return loss
 
     return Call(step).giving(lambda _: step())
@@ -65,7 +67,7 @@ def train(data: Data, model: Model, params: list[Array], x: Array, flops: float 
             [data.copy(param) for param in params],
             moments,
             x,
-            np.eye(len(params[-1]), dtype=x.dtype)[labels],
+            np.eye(len(params[-1]), dtype=data.dtype)[labels],
         )
         compiled = jk.jit(step)
         return Call(compiled, *state, 1).giving(lambda _: compiled(*state, 2))
@@ -76,7 +78,7 @@ def train(data: Data, model: Model, params: list[Array], x: Array, flops: float 
         operations = torch_operations(peers.load_torch())
         return torch_step(
             lambda torch: torch.nn.functional.cross_entropy(model(operations, weights, inputs), targets),
-            [peers.load_torch().optim.Adam(weights, RATE, fused=True)],
+            peers.load_torch().optim.Adam(weights, RATE, fused=True),
         )
 
     return Work(ours, [Entry("torch", in_torch)], flops)
@@ -119,7 +121,18 @@ def lstm(data: Data, shape: Shape, hidden: int) -> Work:
     return train(data, model, [*cell, data.weight(10, hidden), data.zeros(10)], data.normal(*shape))
 
 
+def bag_of_words(data: Data, table_shape: Shape, texts: Shape) -> Work:
+    """A classifier on the mean of each text's embeddings. Both sides update the whole table."""
+
+    def model(ops: Any, params: Any, x: Any) -> Any:
+        return ops.linear(ops.embedding_bag(params[0], x, mode="mean"), *params[1:])
+
+    params = [data.normal(*table_shape), data.weight(4, table_shape[1]), data.zeros(4)]
+    return train(data, model, params, data.rng.integers(table_shape[0], size=texts))
+
+
 NAMED = [
+    Case(bag_of_words, (5000, 32), (64, 30)),
     Case(mlp, 32, (64, 64, 10)),
     Case(mlp, 64, (784, 128, 64, 10)),
     Case(mlp, 512, (1024, 1024, 1024, 10), label="large"),

@@ -81,7 +81,7 @@ class Graph:
         for index, array in enumerate(self.feeds.values()):
             request.set_input_tensor(index, ov.Tensor(array, shared_memory=True))
         # The base class skips several microseconds of argument conversion in Python.
-        call = Call(super(ov.InferRequest, request).infer, {}, True, False)
+        call = Call(ov._pyopenvino.InferRequest.infer, request, {}, True, False)
         return call.giving(lambda _: self._logical(request.get_output_tensor().data))
 
 

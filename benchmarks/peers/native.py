@@ -47,7 +47,9 @@ def _address_of(library: str, symbol: str) -> int:
 @cache
 def _paddle_finder(kind: str, letter: str) -> Any:
     """`phi::jit::GetDefaultBestFunc<KindTuple<T>, CPUPlace>`, by its mangled name."""
-    library = Path(importlib.import_module("paddle").__path__[0], "libs", "libphi_core.so")
+    paddle = importlib.import_module("paddle")
+    paddle.disable_signal_handler()  # It would report everyone's crashes as its own.
+    library = Path(paddle.__path__[0], "libs", "libphi_core.so")
     symbol = (
         f"_ZN3phi3jit18GetDefaultBestFuncINS0_{len(kind) + 5}{kind}TupleI{letter}EE"
         "NS_8CPUPlaceEEENT_9func_typeERKNS5_9attr_typeE"

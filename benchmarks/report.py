@@ -1,0 +1,112 @@
+"""Turn saved runs into the tables and the plot of docs/performance.md: `python -m benchmarks.report FILE...`.
+
+The first run is plotted and shown in detail, and each run gets a column of ratios.
+"""
+
+import argparse
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+import numpy as np
+
+from benchmarks import limits, startup
+from benchmarks.results import Result, Run, duration, mean_ratio
+
+MARKER = "<!-- benchmarks.report writes everything below. -->"
+
+
+def table(rows: list[list[str]]) -> str:
+    """A Markdown table whose first row is its header."""
+    return "\n".join(f"| {' | '.join(row)} |" for row in [rows[0], ["---"] * len(rows[0]), *rows[1:]])
+
+
+def label(run: Run) -> str:
+    """What sets a run apart."""
+    threads, dtypes = run.settings["threads"], {result.dtype for result in run.results}
+    dtype = [*dtypes] if len(dtypes) == 1 else []
+    return ", ".join([f"{threads} thread{'s' * (threads > 1)}", run.settings["target"], *dtype])
+
+
+def family_table(runs: list[Run]) -> str:
+    """The mean and the worst ratio of each family in each run."""
+    rows = [["Family", "On target", *map(label, runs)]]
+    groups = [run.compared() for run in runs]
+    for family, results in groups[0].items():
+        ratios = [
+            f"{mean_ratio(group[family]):.2f} ({group[family][0].ratio:.2f})" if family in group else ""
+            for group in groups
+        ]
+        rows.append([family, f"{sum(result.on_target for result in results)} of {len(results)}", *ratios])
+    return table(rows)
+
+
+def case_table(results: list[Result]) -> str:
+    """Each case beside its fastest peer."""
+    rows = [["Case", "jitkern", "Fastest peer", "Ratio", "Share of limit"]]
+    for result in results:
+        peer = min(result.peers, key=result.peers.__getitem__)
+        times = duration(result.ours or 0), f"{peer} {duration(result.peers[peer])}"
+        rows.append(
+            [result.title, *times, f"{result.ratio:.2f}", f"{result.share:.0%}" if result.share else ""]
+        )
+    return table(rows)
+
+
+def plot(run: Run, path: Path) -> None:
+    """A dot for each case, and a bar for each family's mean."""
+    families = sorted(run.compared().items(), key=lambda item: mean_ratio(item[1]))
+    figure, axes = plt.subplots(figsize=(8, 1.2 + 0.3 * len(families)), layout="constrained")
+    jitter = np.random.default_rng(0)
+    for height, (_, results) in enumerate(families):
+        ratios = [result.ratio for result in results]
+        colors = ["tab:red" if ratio < 1 else "tab:blue" for ratio in ratios]
+        axes.scatter(ratios, height + jitter.uniform(-0.2, 0.2, len(ratios)), s=14, c=colors, alpha=0.6, lw=0)
+        axes.vlines(mean_ratio(results), height - 0.35, height + 0.35, color="black")
+    axes.axvline(1, color="gray", lw=1)
+    axes.axvline(2, color="gray", lw=1, linestyle=":")
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_formatter("{x:g}x")
+    axes.set_yticks(range(len(families)), [family for family, _ in families])
+    axes.set_xlabel("Speed relative to the fastest peer (dot: one case; bar: geometric mean)")
+    axes.set_title(f"{run.settings['cpu']}, {label(run)}")
+    figure.savefig(path, dpi=110)
+
+
+def sections(runs: list[Run], picture: str) -> list[str]:
+    """The generated paragraphs."""
+    first = runs[0]
+    losses = sorted(
+        (result for result in first.results if 0 < result.ratio < 1), key=lambda result: result.ratio
+    )
+    return [
+        "## Results",
+        f"{first.settings['cpu']}. {limits.describe(first.limits)}",
+        "\n".join(["```sh", *(f"python -m benchmarks {run.settings['command']}" for run in runs), "```"]),
+        f"![Speed relative to the fastest peer, by family]({picture})",
+        "Each cell is the geometric mean of a family's ratios, with its worst ratio in brackets.",
+        family_table(runs),
+        *([startup.describe(first.startup)] if first.startup else []),
+        f"## Cases behind a peer ({label(first)})",
+        case_table(losses) if losses else "None.",
+    ]
+
+
+def main() -> None:
+    """Replace the generated part of the page, and save the plot beside it."""
+    parser = argparse.ArgumentParser("python -m benchmarks.report", description=__doc__)
+    parser.add_argument("runs", nargs="+", type=Path, help="files that --json saved")
+    parser.add_argument("--page", type=Path, default=Path(__file__).parents[1] / "docs/performance.md")
+    options = parser.parse_args()
+    runs = [Run.load(path) for path in options.runs]
+    if failed := [result.title for run in runs for result in run.results if "jitkern" in result.problems]:
+        parser.error(
+            f"a report would hide the {len(failed)} cases on which jitkern failed, such as {failed[0]}"
+        )
+    introduction = options.page.read_text().partition(MARKER)[0]
+    picture = options.page.with_suffix(".png")
+    plot(runs[0], picture)
+    options.page.write_text(introduction + "\n\n".join([MARKER, *sections(runs, picture.name)]) + "\n")
+
+
+if __name__ == "__main__":
+    main()
