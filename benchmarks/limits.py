@@ -1,5 +1,7 @@
 """The machine's limits: peak arithmetic for each type, and bandwidth at each cache level."""
 
+import itertools
+import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -15,7 +17,7 @@ from jitkern.runtime.libc import ffi
 CHAINS = 12  # Independent sums: enough to fill the pipelines, few enough for AVX2's registers.
 BLOCK = 512  # The bytes of one turn of a streaming loop.
 PRODUCTS_A_LANE = {"float32": 1, "float64": 1, "bfloat16": 2, "int8": 4}
-STREAMS = 4  # One core gets more from memory when it reads several places at once.
+STREAM_COUNTS = (1, 4)  # Some levels give a core more when it reads several places at once.
 
 
 def arithmetic_kernel(kind: str) -> bytes:
@@ -36,20 +38,20 @@ def arithmetic_kernel(kind: str) -> bytes:
     return b.finish()
 
 
-def streaming_kernel(kind: str, bypass_cache: bool = False) -> bytes:
+def streaming_kernel(kind: str, streams: int, bypass_cache: bool) -> bytes:
     """For each work item, "read" a buffer, "copy" its first half to its second, or "update" it in place."""
     b = vector.Builder(host.isa())
     start, size = b.args(2)
-    part = size // (STREAMS * (2 if kind == "copy" else 1))
-    sources = [start + part * stream for stream in range(STREAMS)]
-    targets = [source + part * STREAMS for source in sources] if kind == "copy" else sources
-    totals = [b.var(b.zeros("float32")) for _ in range(2 * STREAMS)]
-    with b.loop(b.end), b.loop(0, part, BLOCK // STREAMS) as i:
-        for stream in range(STREAMS):
-            for index, offset in enumerate(range(0, BLOCK // STREAMS, b.isa.vector_bytes)):
+    part = size // (streams * (2 if kind == "copy" else 1))
+    sources = [start + part * stream for stream in range(streams)]
+    targets = [source + part * streams for source in sources] if kind == "copy" else sources
+    totals = [b.var(b.zeros("float32")) for _ in range(8)]
+    with b.loop(b.end), b.loop(0, part, BLOCK // streams) as i:
+        for stream in range(streams):
+            for index, offset in enumerate(range(0, BLOCK // streams, b.isa.vector_bytes)):
                 value = b.load(sources[stream] + i + offset, "float32")
                 if kind == "read":
-                    total = totals[2 * stream + index % 2]
+                    total = totals[(2 * stream + index) % len(totals)]
                     total.set(total | value)
                 else:
                     b.store(targets[stream] + i + offset, value | 1, stream=bypass_cache)
@@ -64,14 +66,16 @@ def items_a_second(kernel: bytes, buffers: list[Array], items: int) -> float:
     code = map_code("limit", kernel)
     function = ffi.cast("int64_t (*)(int64_t *, int64_t, int64_t, void *)", code.address)
 
-    def timed(buffer: Array) -> tuple[float, float]:
+    def timed(buffer: Array, core: int) -> tuple[float, float]:
+        os.sched_setaffinity(0, {core})  # The scheduler may take longer than this call to part two threads.
         arguments = ffi.new("int64_t[]", [buffer.ctypes.data, buffer.size])
         begin = time.perf_counter()
         function(arguments, 0, items, ffi.NULL)
         return begin, time.perf_counter()
 
+    cores = sorted(os.sched_getaffinity(0))
     with ThreadPoolExecutor(len(buffers)) as pool:
-        spans = [np.ptp(list(pool.map(timed, buffers))) for _ in range(4)]
+        spans = [np.ptp(list(pool.map(timed, buffers, itertools.cycle(cores)))) for _ in range(4)]
     return items * len(buffers) / float(min(spans))
 
 
@@ -102,10 +106,11 @@ def measure(threads: int) -> dict[str, float]:
     sizes = {"L1": room["L1"] // 2, "L2": room["L2"] // 2, "L3": room["L3"] // 4, "memory": room["L3"] * 4}
     for level, size in sizes.items():
         buffers = aligned_buffers(size, threads)
-        rate = partial(items_a_second, buffers=buffers, items=max(1, 2 * room["L3"] * threads * 2 // size))
+        rate = partial(items_a_second, buffers=buffers, items=max(1, 4 * room["L3"] * threads // size))
         for kind in ("read", "copy", "update"):
             bypasses = (False, True) if (level, kind) == ("memory", "copy") else (False,)
-            passes = max(rate(streaming_kernel(kind, bypass)) for bypass in bypasses)
+            variants = itertools.product(STREAM_COUNTS, bypasses)
+            passes = max(rate(streaming_kernel(kind, *variant)) for variant in variants)
             limits[f"{level} {kind}"] = passes * buffers[0].size / (2 if kind == "copy" else 1)
     return limits
 
