@@ -1,5 +1,6 @@
 """One case: prepare the contestants, check their results, then time them."""
 
+import os
 from argparse import Namespace
 from typing import Any
 
@@ -33,8 +34,8 @@ def through(interface: str, call: Call) -> Call:
     if interface == "function" or getattr(jk, call.function.__name__, None) is not call.function:
         return call
     if interface == "kernel":
-        # Cases give options by keyword, and the kernel has those built in.
-        values = {key: value for key, value in call.kwargs.items() if key not in OPTIONS}
+        # Cases give options by keyword. The kernel has those built in; arrays and numbers remain.
+        values = {k: v for k, v in call.kwargs.items() if isinstance(v, np.ndarray | float) or k == "step"}
         kernel = jk.kernel_for(call.function, *call.args, **call.kwargs)
         return Call(kernel, *call.args, **values).giving(call.read)
     arrays = {
@@ -49,9 +50,6 @@ def through(interface: str, call: Call) -> Call:
     return Call(jk.jit(traced), *call.args, *arrays.values()).giving(call.read)
 
 
-OPTIONS = {"axis", "mode", "stride", "padding", "groups", "post", "causal", "size", "order", "dtype", "shape"}
-
-
 def describe(error: Exception) -> str:
     """The start of an error, for the table."""
     return " ".join(f"{type(error).__name__} {error}".removeprefix("ValueError ").split())[:150]
@@ -61,7 +59,7 @@ def prepare_peers(
     work: Work, result: Result, wanted: list[str], tolerance: float
 ) -> tuple[list[tuple[str, Call]], Array | None]:
     """The calls of the peers that can do the work, and the result on which they agree."""
-    calls, expected = [], None
+    calls, expected, cores = [], None, os.sched_getaffinity(0)
     for peer, prepare in work.peers:
         if peer not in wanted:
             continue
@@ -76,6 +74,8 @@ def prepare_peers(
             pass
         except Exception as error:  # A peer's failure is shown, and does not end the run.
             result.problems[peer] = describe(error)
+        # Paddle's first product pins this thread to one core, which pools started later would inherit.
+        os.sched_setaffinity(0, cores)
     return calls, expected
 
 

@@ -1,11 +1,9 @@
 """Interleaved, best-of-several timing, with next to no cost of its own."""
 
 import ctypes
-import os
 import time
 import timeit
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Sequence
 
 from benchmarks.case import Call
 
@@ -45,21 +43,6 @@ def wait_for_idle_threads() -> None:
             return
 
 
-@contextmanager
-def cores_to_itself() -> Iterator[None]:
-    """A threaded contestant's turn. Its workers are kept off the caller's core, where Linux may wake them."""
-    wait_for_idle_threads()
-    own, *others = cores = sorted(os.sched_getaffinity(0))
-    for thread in os.listdir("/proc/self/task"):
-        with suppress(ProcessLookupError):
-            os.sched_setaffinity(int(thread), others or cores)
-    os.sched_setaffinity(0, {own})
-    try:
-        yield
-    finally:
-        os.sched_setaffinity(0, cores)
-
-
 def best_of_turn(timer: timeit.Timer, seconds: float) -> float:
     """The best time for one call during one contestant's turn."""
     deadline = time.perf_counter() + seconds
@@ -81,6 +64,7 @@ def race(calls: Sequence[Call], budget: float, threaded: bool = False) -> list[f
         for index, timer in enumerate(timers):
             if round_number and best[index] > max(budget, 3 * min(best)):
                 continue  # Both slow to time and out of the running.
-            with cores_to_itself() if threaded else nullcontext():
-                best[index] = min(best[index], best_of_turn(timer, budget / ROUNDS))
+            if threaded:
+                wait_for_idle_threads()
+            best[index] = min(best[index], best_of_turn(timer, budget / ROUNDS))
     return best
