@@ -42,7 +42,7 @@ def _lowest_gate(x: Vec) -> float:
 def silu(x: Vec) -> Vec:
     """x * sigmoid(x). The product comes first, since the sigmoid alone is subnormal sooner."""
     held = raw_max(_lowest_gate(x), x)
-    numerator, denominator = _sigmoid_fraction(held, precise=True)
+    numerator, denominator = _sigmoid_fraction(held, precise=x.dtype == "float64")
     return where(x > _saturation(x), x, held * numerator / denominator)
 
 

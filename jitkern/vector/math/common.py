@@ -71,6 +71,13 @@ def power_of_two(biased_exponent: Vec) -> Vec:
 def polynomial(x: Vec, coefficients: Sequence[float], factor: float = 1.0) -> Vec:
     """`factor` times the polynomial in `x` of two or more coefficients, lowest power first."""
     coefficients = [factor * coefficient for coefficient in coefficients]
+    if len(coefficients) > 9:
+        # Taking the terms in pairs costs one more product, and halves a chain that would stall the processor.
+        square, odd_one_out = x * x, len(coefficients) % 2
+        total = full(coefficients[-1], x) if odd_one_out else fma(x, coefficients[-1], coefficients[-2])
+        for i in reversed(range(2, len(coefficients) - 2 + odd_one_out, 2)):
+            total = fma(total, square, fma(x, coefficients[i + 1], coefficients[i]))
+        return fma(fma(total, x, coefficients[1]), x, coefficients[0])
     total = fma(x, coefficients[-1], coefficients[-2])
     for coefficient in reversed(coefficients[:-2]):
         total = fma(total, x, coefficient)

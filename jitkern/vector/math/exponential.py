@@ -19,12 +19,8 @@ from jitkern.vector.math.common import (
 HEADROOM = 64
 
 
-# 2^(j / 16). Where one shuffle reads it, this table replaces five terms of the float64 polynomial.
+# 2^(j / 16). AVX-512 reads this with one shuffle, which replaces two terms in float32 and five in float64.
 _SIXTEENTHS = [2 ** (j / 16) for j in range(16)]
-
-
-def _uses_table(x: Vec) -> bool:
-    return x.dtype == "float64" and 2 * x.b.lanes(x.dtype) >= len(_SIXTEENTHS)
 
 
 def _reduce(x: Vec, headroom: int = 0, steps: int = 1) -> tuple[Vec, Vec, Vec]:
@@ -40,7 +36,7 @@ def _reduce(x: Vec, headroom: int = 0, steps: int = 1) -> tuple[Vec, Vec, Vec]:
 
 
 def exp_series(x: Vec, precise: bool = False) -> tuple[float, ...]:
-    """The coefficients of e^r for |r| <= ln 2 / 2; if `precise`, with room for the errors of further steps."""
+    """The coefficients of e^r for |r| <= ln 2 / 2; `precise` leaves room for further steps' errors."""
     if precise and x.dtype == "float32":
         return (1.0, *coefficients.EXPM1_OVER_X[x.dtype])
     return coefficients.EXP[x.dtype]
@@ -51,7 +47,7 @@ def split(x: Vec, headroom: int = 0, precise: bool = False) -> tuple[Vec, Vec, t
 
     If `precise`, `power` is a power of two.
     """
-    if precise or not _uses_table(x):
+    if precise or x.dtype == "float32" or not x.b.avx512:
         _, r, biased = _reduce(x, headroom)
         return power_of_two(biased), r, exp_series(x, precise)
     _, r, biased = _reduce(x, headroom, steps=16)
@@ -69,13 +65,13 @@ def _clamp_to_exp_range(x: Vec) -> Vec:
 def exp(x: Vec) -> Vec:
     """e^x."""
     x = _clamp_to_exp_range(x)
-    if not _uses_table(x):
+    if not x.b.avx512:
         n, r, _ = _reduce(x)
         return polynomial(r, exp_series(x)).scalef(n, moderate=True)
     n, r, biased = _reduce(x, steps=16)
     root = lookup(_SIXTEENTHS, biased.as_int(), x.dtype)
     near_one = fma(root * r, polynomial(r, coefficients.NARROW_EXP[x.dtype][1:]), root)
-    return near_one.scalef(n.floor(), moderate=True)
+    return near_one.scalef(n)  # The AVX-512 instruction rounds n down.
 
 
 def exp_nonpositive(x: Vec, precise: bool = False) -> Vec:

@@ -12,10 +12,10 @@ from jitkern.vector.math.exponential import exp_nonpositive
 SQRT_HALF = sqrt(0.5)
 
 
-def is_unusual(x: Vec) -> Mask:
-    """Where `x` is anything but a positive normal number. The sum wraps infinity and NaN below zero."""
-    smallest_normal = 1 << layout(x).fraction_bits
-    return x.as_int() + smallest_normal < 2 * smallest_normal
+def is_unusual(x: Vec, margin: int = 1) -> Mask:
+    """Where `x` is negative or within `margin` of an end of the exponent field: by default, not normal."""
+    edge = margin << layout(x).fraction_bits
+    return x.as_int() + edge < 2 * edge  # The sum wraps the top of the range below zero.
 
 
 def split_normal(x: Vec, lowest: float = SQRT_HALF) -> tuple[Vec, Vec]:
@@ -71,12 +71,21 @@ def _log1p_near_zero(f: Vec, series: dict[str, tuple[float, ...]] = coefficients
 
 def log1p(x: Vec) -> Vec:
     """log(1 + x)."""
+    b, form = x.b, layout(x)
     rounded = x + 1.0
-    e, m = split(rounded)
-    # Rounding 1 + x loses low bits of x. With scale = 2^-e, scale (1 + x) - 1 keeps them.
-    scale = (m.as_int() - rounded.as_int() + bits_of(1.0, x)).as_float()
-    f = where(abs(e) < 64.0, fms(x, scale, 1.0 - scale), m - 1.0)
-    return fma(e, LN2, _log1p_near_zero(f)) | (x & -0.0)
+    # The exponent field of 2^-e, for the e that `split` would find.
+    fraction = (1 << form.fraction_bits) - 1
+    field = (bits_of(1.0, x) + bits_of(SQRT_HALF, x) + fraction - rounded.as_int()) & ~fraction
+    scale = field.as_float()
+    minus_e = (field.shift_right_logical(form.fraction_bits) | bits_of(form.rounder, x)).as_float()
+    f = fms(x, scale, 1.0 - scale)  # This is m - 1, with the low bits of x that rounding 1 + x has lost.
+    s = f / fma(f, 0.5, 1.0)  # Twice the usual s, which would drop the last bit of a subnormal.
+    series = [c / 4**i for i, c in enumerate(coefficients.ATANH_OVER_X[x.dtype])]
+    result = b.var(fnma(minus_e - (form.rounder + form.bias), LN2, s * polynomial(s * s, series)))
+    unusual = is_unusual(rounded, margin=8)
+    with b.if_(unusual.any(), rare=True):
+        result.set(where(unusual, log(rounded), result))
+    return result
 
 
 def log1p_exp_nonpositive(x: Vec) -> Vec:
