@@ -1,1 +1,62 @@
 """A runtime x86-64 JIT for NumPy arrays."""
+
+from importlib import import_module
+from typing import Any
+
+# Modules load when one of their names is first used, which keeps start-up short.
+_EXPORTS = {
+    "graph.explain": "explain",
+    "graph.kernel": "Kernel candidates kernel kernel_for",
+    "graph.custom": "JitCode register",
+    "graph.settings": "cache_clear cache_info get_num_threads isa set_cache_limit set_num_threads",
+    # Weights
+    "graph.constant": "Constant constant",
+    # Element-wise
+    "primitives.eltwise": "Eltwise abs clip cos elu erf exp expm1 gelu hardsigmoid hardswish log log1p "
+    "log_sigmoid mish negative prelu relu round rsqrt sigmoid silu sin softplus sqrt square tanh",
+    "primitives.binary": "Binary add divide equal greater greater_equal less less_equal maximum minimum "
+    "multiply not_equal power subtract weighted_sum where",
+    "primitives.optimizers": "Adam Sgd adam adamw sgd",
+    "primitives.crf": "CrfDecode crf_decode",
+    # Reductions
+    "primitives.reduction": "Reduction argmax logsumexp max mean min norm prod sum",
+    "primitives.softmax": "Softmax log_softmax softmax",
+    "primitives.normalization": "BatchNorm GroupNorm LayerNorm batch_norm group_norm layer_norm rms_norm",
+    # Products
+    "primitives.matmul": "MatMul gemm matmul",
+    "primitives.linear": "Linear linear",
+    # Convolutions
+    "primitives.conv": "Conv conv",
+    "primitives.conv_transpose": "ConvTranspose conv_transpose",
+    # Sequences
+    "primitives.attention": "Attention attention",
+    "primitives.rnn": "Rnn gru gru_cell lstm lstm_cell rnn",
+    # Pooling
+    "primitives.seq_pool": "SeqPool seq_pool",
+    "primitives.embedding": "EmbeddingBag embedding embedding_bag",
+    "primitives.pooling": "Pool avg_pool max_pool",
+    "primitives.resample": "Resample resample",
+    "primitives.lrn": "Lrn lrn",
+    # Data movement
+    "primitives.reorder": "Reorder broadcast_to copy reorder",
+    "primitives.concat": "Concat concat",
+    "primitives.shuffle": "ChannelShuffle channel_shuffle",
+    "primitives.pad": "Pad from_blocked pad to_blocked",
+    # Whole functions
+    "trace.jit": "jit",
+    "trace.grad": "grad value_and_grad vjp",
+}
+_MODULES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
+
+__all__ = sorted(_MODULES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'jitkern' has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f"jitkern.{_MODULES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__

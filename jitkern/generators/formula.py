@@ -1,0 +1,79 @@
+"""Element-wise computations as data: what a fused loop, or a tile's epilogue, evaluates in registers."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from jitkern.vector import Builder, Mask, Vec, where
+from jitkern.vector.dtypes import STORAGE
+
+
+@dataclass(frozen=True)
+class Operation:
+    """One element-wise function, in each of the forms that the layers need.
+
+    `vector` takes and returns `Vec`s, or `Mask`s for bools; None leaves the operation to the reference.
+    `derivative(grad, result, *operands)` takes tensors, and returns a gradient (or None) for each operand.
+    """
+
+    name: str
+    reference: Callable[..., Any] = field(compare=False, repr=False)
+    vector: Callable[..., Any] | None = field(repr=False)
+    derivative: Callable[..., Any] | None = field(default=None, compare=False, repr=False)
+    cost: int = field(default=1, compare=False, repr=False)  # roughly, in instructions
+    integers: bool = field(default=False, compare=False, repr=False)  # whether `vector` is right on them too
+
+
+class Input(NamedTuple):
+    """The formula's input at `position`."""
+
+    position: int
+
+
+class Literal(NamedTuple):
+    """A number in the code."""
+
+    value: float
+
+
+class Term(NamedTuple):
+    """An operation on earlier terms, which are first converted to `dtypes`."""
+
+    operation: Operation
+    operands: tuple[int, ...]
+    dtypes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Formula:
+    """Terms in the order of evaluation, and the positions of those that are results."""
+
+    terms: tuple[Input | Literal | Term, ...]
+    results: tuple[int, ...]
+
+    def evaluate(self, b: Builder, inputs: Sequence[Vec | Mask], lanes: int) -> list[Any]:
+        """Emit the computation on vectors of `lanes`, and return its results."""
+        values: list[Any] = []
+        for term in self.terms:
+            if isinstance(term, Input):
+                values.append(inputs[term.position])
+            elif isinstance(term, Literal):
+                values.append(term.value)
+            else:
+                assert term.operation.vector is not None
+                operands = zip(term.operands, term.dtypes, strict=True)
+                converted = [convert(b, values[index], dtype, lanes) for index, dtype in operands]
+                values.append(term.operation.vector(*converted))
+        return [values[index] for index in self.results]
+
+
+def convert(b: Builder, value: Vec | Mask | float, dtype: str, lanes: int) -> Vec | Mask:
+    """Return `value` as registers hold `dtype`."""
+    register = STORAGE[dtype][1]
+    if dtype == "bool":
+        if isinstance(value, Mask):
+            return value
+        return (value if isinstance(value, Vec) else b.full(int(bool(value)), register, lanes)) != 0
+    if isinstance(value, Mask):
+        return where(value, b.full(1, register, lanes), 0)
+    return value.astype(register) if isinstance(value, Vec) else b.full(value, register, lanes)

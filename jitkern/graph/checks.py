@@ -1,0 +1,70 @@
+"""Checks of arguments that many functions share."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jitkern.graph.tensor import Tensor, current_graph
+from jitkern.runtime.sizes import Dim
+from jitkern.runtime.views import ITEMSIZES
+
+
+def integer(name: str, value: Any, low: int | None = None) -> int:
+    """Return an argument that must be an integer, of at least `low`."""
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, not {value!r}")
+    if low is not None and value < low:
+        raise ValueError(f"{name} must be at least {low}, not {value}")
+    return operator.index(value)
+
+
+def choice(name: str, value: Any, choices: Sequence[str]) -> str:
+    """Return an argument that must be one of some strings."""
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+    return str(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    """Return an argument that must be true or false."""
+    if not isinstance(value, int | np.bool_ | np.integer) or value not in (0, 1):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+    return bool(value)
+
+
+def axis_index(name: str, value: Any, ndim: int) -> int:
+    """Return an axis, counted from the front."""
+    axis = integer(name, value)
+    if not -ndim <= axis < ndim:
+        raise np.exceptions.AxisError(axis, ndim, name)
+    return axis % ndim
+
+
+def dtype_argument(name: str, value: Any) -> str:
+    """Return the name of a supported dtype that is given in any of NumPy's ways."""
+    result = value if isinstance(value, str) and value in ITEMSIZES else np.dtype(value).name
+    if result not in ITEMSIZES:
+        raise TypeError(f"{name} must be a float, integer or bool dtype, not {value!r}")
+    return result
+
+
+def has_ndim(name: str, tensor: Tensor, *allowed: int) -> None:
+    """Require one of some numbers of axes."""
+    if tensor.ndim not in allowed:
+        raise ValueError(f"{name} must have {' or '.join(map(str, allowed))} axes, not shape {tensor.shape}")
+
+
+def has_shape(name: str, tensor: Tensor | None, shape: Sequence[Dim]) -> None:
+    """Require a shape of a tensor, if it is given."""
+    if tensor is not None and tensor.shape != tuple(shape):
+        raise ValueError(f"{name} must have shape {tuple(shape)}, not {tensor.shape}")
+
+
+def in_range(name: str, tensor: Tensor, low: float, high: float = float("inf")) -> None:
+    """Require a single number in [low, high]. One that the plan computes, or an array holds, passes."""
+    has_ndim(name, tensor, 0)
+    if tensor.within(low, high) is False:
+        value = current_graph().numbers.get(tensor.view.buffer, tensor.view.buffer.number)
+        raise ValueError(f"{name} must be between {low:g} and {high:g}, not {value}")

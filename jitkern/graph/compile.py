@@ -1,0 +1,209 @@
+"""Traces one call of a function into a plan, and runs such a plan on operands."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jitkern.graph.arguments import TREE, Operand, container, lift, rebuild
+from jitkern.graph.basic import assign, copy
+from jitkern.graph.lower import Lowered, Preference, lower
+from jitkern.graph.tensor import Graph, Tensor, Viewed
+from jitkern.runtime.execute import Execution, new_array
+from jitkern.runtime.patterns import ArrayOperand, Container, Fixed, NumberOperand, Pattern
+from jitkern.runtime.sizes import Dim, Size, Sizes
+from jitkern.runtime.views import FLOATS, Buffer, View, numpy_dtype
+
+
+class Call(NamedTuple):
+    """The arguments of a call, taken apart."""
+
+    pattern: Container  # the positional arguments, then those that `names` names
+    names: tuple[str, ...]
+    operands: list[Operand]
+    twins: tuple[int, ...]  # for each operand, the first one that is the very same memory
+
+    def rebuild(self, operands: Sequence[Any], **options: Any) -> tuple[list[Any], dict[str, Any]]:
+        """Return the positional and keyword arguments, with other values for the operands."""
+        values = rebuild(self.pattern, iter(operands), **options)
+        positional = len(values) - len(self.names)
+        return list(values[:positional]), dict(zip(self.names, values[positional:], strict=True))
+
+
+@dataclass(eq=False)
+class Compiled:
+    """A plan, and how it meets a call."""
+
+    graph: Graph
+    lowered: Lowered
+    arguments: list[View]  # one for each operand
+    written: list[int]  # the operands that the plan changes
+    results: list[View | int]  # a new array, or the operand that was passed as `out`
+    returns: Pattern
+
+    def suits(self, operands: Sequence[Operand]) -> bool:
+        """Tell whether the numbers among the operands answer the trace's questions as the first ones did."""
+        arrays = {view.buffer: operand.array for view, operand in zip(self.arguments, operands, strict=True)}
+        ranges = self.graph.ranges.items()
+        return all((low <= arrays[buffer].item() <= high) == answer for (buffer, low, high), answer in ranges)
+
+    def run(self, operands: Sequence[Operand]) -> Any:
+        """Run the plan from Python, on operands of the shapes that it was traced for."""
+        operands = _separate(operands, self.written, self.arguments)
+        arrays = {view.buffer: operand.array for view, operand in zip(self.arguments, operands, strict=True)}
+        arrays |= {view.buffer: new_array(view) for view in self.results if isinstance(view, View)}
+        Execution(self.lowered.plan, arrays).run()
+        targets = [x.array if x.original is None else x.original for x in operands]
+        for index in self.written:
+            if operands[index].original is not None:
+                np.copyto(targets[index], operands[index].array)
+        results = (arrays[x.buffer] if isinstance(x, View) else targets[x] for x in self.results)
+        return rebuild(self.returns, results)
+
+
+def trace(
+    function: Callable[..., Any], call: Call, varying: frozenset[tuple[int, int]] = frozenset()
+) -> tuple[Graph, list[Tensor], Any]:
+    """Record a call. Return its graph, a tensor for each operand, and what the function returned.
+
+    The `varying` (operand, axis) lengths become run-time sizes.
+    """
+    graph = Graph()
+    symbols: dict[int, Size] = {}
+    tensors: list[Tensor] = []
+    for index, pattern in enumerate(operand_patterns(call.pattern)):
+        array = call.operands[index].array
+        if call.twins[index] != index:
+            view = tensors[call.twins[index]].view
+        else:
+            axes = [axis for axis in range(array.ndim) if (index, axis) in varying]
+            view = _generalize(View.of(array, Buffer()), axes, symbols, graph.sizes)
+        if isinstance(pattern, NumberOperand):
+            graph.numbers[view.buffer] = array.item()
+        tensors.append(Tensor(view, weak=isinstance(pattern, NumberOperand) and pattern.weak))
+    with graph.recording():
+        args, kwargs = call.rebuild(tensors, constant=lambda constant: constant.tensor())
+        return graph, tensors, function(*args, **kwargs)
+
+
+def compile_call(
+    function: Callable[..., Any],
+    call: Call,
+    varying: frozenset[tuple[int, int]] = frozenset(),
+    preference: Preference | None = None,
+    rewrite: Callable[[Graph], None] | None = None,
+) -> Compiled:
+    """Trace a call and lower it."""
+    graph, tensors, returned = trace(function, call, varying)
+    positions = {id(tensor): index for index, tensor in enumerate(tensors)}
+    owners = [
+        tensor if tensor.base is None else tensor.base
+        for node in graph.nodes
+        if not isinstance(node.primitive, Viewed)
+        for tensor in node.outputs
+    ]
+    if any(tensor.view.buffer.data is not None for tensor in owners):
+        raise ValueError("a constant cannot be updated in place: pass a writable array")
+    written = sorted({positions[id(tensor)] for tensor in owners if id(tensor) in positions})
+    results: list[View | int] = []
+
+    def describe(_: object, value: Any) -> Pattern:
+        if isinstance(value, tuple | list | dict):
+            return container(value, describe)
+        tensor = lift("the result", value, TREE)
+        if not isinstance(tensor, Tensor):
+            return Fixed(type(value), value)
+        if positions.get(id(tensor)) in written:
+            results.append(positions[id(tensor)])
+        else:
+            results.append(copy(tensor, None, tensor.view.order).view)
+        return ArrayOperand(np.ndarray, tensor.dtype, tensor.ndim)
+
+    with graph.recording():
+        returns = describe(None, returned)
+        if rewrite:
+            rewrite(graph)
+    arguments = [tensor.view for tensor in tensors]
+    external = {view.buffer for view in (*arguments, *results) if isinstance(view, View)}
+    return Compiled(graph, lower(graph, external, preference), arguments, written, results, returns)
+
+
+def store(result: Any, out: Tensor) -> Tensor:
+    """Put a function's result in `out`, under NumPy's "same_kind" rule."""
+    if not isinstance(result, Tensor):
+        raise TypeError("out is only for calls that return one array")
+    if out.shape != result.shape:
+        raise ValueError(f"out must have shape {result.shape}, not {out.shape}")
+    if out.dtype not in FLOATS and not np.can_cast(numpy_dtype(result.dtype), out.dtype, "same_kind"):
+        raise TypeError(f"out has dtype {out.dtype}, which cannot hold the {result.dtype} result")
+    assign(out, result)
+    return out
+
+
+def operand_patterns(pattern: Pattern) -> list[ArrayOperand | NumberOperand]:
+    """Return the operands in a pattern, in order."""
+    if isinstance(pattern, Container):
+        return [operand for item in pattern.items for operand in operand_patterns(item)]
+    return [pattern] if isinstance(pattern, ArrayOperand | NumberOperand) else []
+
+
+def _generalize(view: View, axes: Sequence[int], symbols: dict[int, Size], sizes: Sizes) -> View:
+    """Return the view with run-time lengths on `axes`. Equal lengths share a symbol."""
+    shape: list[Dim] = list(view.shape)
+    for axis in axes:
+        length = int(shape[axis])
+        if length > 1:  # 0 and 1 behave differently everywhere
+            if length not in symbols:
+                symbols[length] = sizes.symbol(length)
+                sizes.rely_on("at_most", 2, symbols[length])
+            shape[axis] = symbols[length]
+    strides = list(view.strides)
+    spans: dict[Dim, Dim] = {}  # a stride that steps over the whole of a faster axis grows with that axis
+    for axis in reversed(view.order if axes else ()):
+        if view.shape[axis] > 1:
+            strides[axis] = spans.get(view.strides[axis], strides[axis])
+            spans[view.strides[axis] * view.shape[axis]] = strides[axis] * shape[axis]
+    return view._replace(shape=tuple(shape), strides=tuple(strides))
+
+
+def _separate(operands: Sequence[Operand], written: Sequence[int], views: Sequence[View]) -> list[Operand]:
+    """Check the operands that will be written, and replace those that overlap them by copies."""
+    result = list(operands)
+    for index in written:
+        name, array, original = operands[index]
+        target = array if original is None else original
+        if not target.flags.writeable:
+            raise ValueError(f"{name} is written, so it must be a writable array")
+        if overlaps_itself(target):
+            raise ValueError(f"{name} is written, so its elements must not overlap: strides {target.strides}")
+        for position, other in enumerate(operands):
+            source = other.array if other.original is None else other.original
+            if position == index or not np.may_share_memory(target, source):
+                continue
+            if position in written:
+                if np.shares_memory(target, source):
+                    raise ValueError(f"{name} and {other.name} are both written, so they must not overlap")
+            elif views[position].buffer is not views[index].buffer:
+                result[position] = Operand(other.name, private_copy(other.array))
+    return result
+
+
+def overlaps_itself(array: Any) -> bool:
+    """Tell whether an array's strides may bring two indices to one address."""
+    reach = array.itemsize
+    for stride, size in sorted((abs(s), n) for s, n in zip(array.strides, array.shape, strict=True) if n > 1):
+        if stride < reach:
+            return bool(array.size)
+        reach += stride * (size - 1)
+    return False
+
+
+def private_copy(array: Any) -> Any:
+    """Return a copy with the same strides, since the plan was made for those."""
+    low, high = map(int, View.of(array).extent())
+    clone = np.ndarray(array.shape, array.dtype, np.empty(high - low, np.uint8), -low, array.strides)
+    np.copyto(clone, array)
+    return clone

@@ -1,0 +1,148 @@
+"""Kinds of operation, their implementations, and the ordered lists from which one is chosen."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, TypeVar
+
+from jitkern.generators.formula import Formula
+from jitkern.runtime import host
+from jitkern.runtime.plan import Callback, Plan
+from jitkern.runtime.views import Array, View
+from jitkern.x86 import REFERENCE, Isa
+
+if TYPE_CHECKING:
+    from jitkern.graph.tensor import Node, Tensor
+
+
+@dataclass(frozen=True)
+class Primitive:
+    """The attributes of one kind of operation. Subclasses are frozen dataclasses with a `dtype`."""
+
+    propagation: ClassVar[str] = "forward"  # or "backward_data", "backward_weights"
+
+    def reference(self, *arrays: Any) -> Any:
+        """Compute the outputs with NumPy: an array or a tuple. An in-place kind updates, and returns None."""
+        raise NotImplementedError(f"{type(self).__name__} has no reference")
+
+    def gradient(self, node: Node, grads: Sequence[Tensor | None], wanted: Sequence[bool]) -> Sequence[Any]:
+        """Return a gradient, or None, for each input, given those of the outputs."""
+        raise TypeError(f"{self} has no gradient")
+
+    def call(self, *tensors: Any, **named: Any) -> Any:
+        """Apply these attributes to tensors, as their kernel object does. Usually the public function."""
+        raise TypeError(f"{type(self).__name__} is only a step of other operations")
+
+    def example(self) -> tuple[Array | float, ...]:
+        """Return small arguments for `call`. A kernel object shows the code that runs on them."""
+        raise TypeError(f"{type(self).__name__} is only a step of other operations")
+
+
+class Epilogue(NamedTuple):
+    """Element-wise work on a result that is still in registers, which is the formula's input 0."""
+
+    formula: Formula
+    operands: tuple[View, ...]  # the further inputs, broadcast to the shape of the output
+
+
+P = TypeVar("P", bound=Primitive)
+
+
+class Implementation(Generic[P]):
+    """One way to run a primitive, bound to the memory of one use of it."""
+
+    family: ClassVar[str] = "jit"
+    dtypes: ClassVar[tuple[str, ...] | None] = None  # those of the attributes that it serves; None for any
+
+    def __init__(self, attrs: P, inputs: Sequence[View | None], outputs: Sequence[View], isa: Isa) -> None:
+        self.attrs = attrs
+        self.inputs: tuple[Any, ...] = tuple(inputs)  # views, and None for what was left out
+        self.outputs = tuple(outputs)
+        self.isa = isa
+        self.epilogue: Epilogue | None = None
+        self.declined: list[tuple[str, str]] = []  # the entries before this one, and their reasons
+
+    @property
+    def name(self) -> str:
+        """Such as "jit:avx512"."""
+        return f"{self.family}:{self.isa.name}"
+
+    @property
+    def reads(self) -> list[View]:
+        """Every view that is read."""
+        return [*filter(None, self.inputs), *(self.epilogue.operands if self.epilogue else ())]
+
+    def can_use(self) -> bool | str:
+        """Return True, or the reason for declining."""
+        return True
+
+    def accepts(self, epilogue: Epilogue, output: View) -> bool:
+        """Tell whether `lower` could apply this epilogue to the one output, and store in `output` instead."""
+        return False
+
+    def lower(self, plan: Plan) -> None:
+        """Add the steps that compute `outputs` from `inputs`."""
+        raise NotImplementedError
+
+
+class Composition(Implementation[P]):
+    """An implementation in terms of other operations, which then fuse with their neighbours."""
+
+    def expand(self, *tensors: Any) -> Tensor | Sequence[Tensor] | None:
+        """Return the outputs, computed from the input tensors. None means that it updated in place."""
+        raise NotImplementedError
+
+
+class Reference(Implementation[Primitive]):
+    """The end of every list."""
+
+    @property
+    def name(self) -> str:
+        return "reference"
+
+    def lower(self, plan: Plan) -> None:
+        plan.steps.append(Callback(self.attrs.reference, self.inputs, self.outputs))
+
+
+ImplementationType = TypeVar("ImplementationType", bound=type[Implementation[Any]])
+
+_lists: defaultdict[type[Primitive], list[type[Implementation[Any]]]] = defaultdict(list)
+
+
+def implements(
+    *kinds: type[Primitive], first: bool = False
+) -> Callable[[ImplementationType], ImplementationType]:
+    """Add the decorated class to the end of these kinds' lists, or to the front."""
+
+    def add(implementation: ImplementationType) -> ImplementationType:
+        for kind in kinds:
+            _lists[kind].insert(0 if first else len(_lists[kind]), implementation)
+        return implementation
+
+    return add
+
+
+def usable(
+    attrs: Primitive,
+    inputs: Sequence[View | None],
+    outputs: Sequence[View],
+    isas: Sequence[Isa] | None = None,
+) -> Iterator[Implementation[Any]]:
+    """Yield the implementations that accept this use, best first. The reference comes last."""
+    declined: list[tuple[str, str]] = []
+    dtype = getattr(attrs, "dtype", None)
+    for isa in host.usable_isas() if isas is None else isas:
+        for entry in _lists[type(attrs)]:
+            candidate = entry(attrs, inputs, outputs, isa)
+            serves = entry.dtypes is None or dtype in entry.dtypes
+            verdict = candidate.can_use() if serves else f"{dtype} is not one of its dtypes"
+            if verdict and not isinstance(verdict, str):
+                candidate.declined = list(declined)
+                yield candidate
+            else:
+                declined.append((candidate.name, verdict or "can_use is false"))
+    reference = Reference(attrs, inputs, outputs, REFERENCE)
+    reference.declined = declined
+    yield reference

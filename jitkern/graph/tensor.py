@@ -1,0 +1,197 @@
+"""Tensors, which stand for arrays while a call is traced, and the graph that records what is done to them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jitkern.graph.operators import Operators
+from jitkern.graph.primitive import Primitive
+from jitkern.runtime.sizes import Dim, Shape, Size, Sizes, larger, product
+from jitkern.runtime.views import Buffer, View
+
+MAX_NODES = 50_000
+
+
+class Node(NamedTuple):
+    """One use of a primitive. An in-place one lists a tensor among both its inputs and its outputs."""
+
+    primitive: Primitive
+    inputs: tuple[Any, ...]  # tensors, and None for what was left out
+    outputs: tuple[Tensor, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Viewed(Primitive):
+    """Marks a tensor as a view of another. It runs nothing, and is recorded for gradients."""
+
+    how: str  # "reshape", "transpose", "broadcast_to" or "narrow"
+    arguments: tuple[Any, ...]
+
+
+class Graph:
+    """The nodes of one call, in program order."""
+
+    def __init__(self, sizes: Sizes | None = None) -> None:
+        self.nodes: list[Node] = []
+        self.sizes = sizes or Sizes()
+        self.numbers: dict[Buffer, float] = {}  # this call's value of each number that is an argument
+        self.ranges: dict[tuple[Buffer, float, float], bool] = {}  # what the trace asked about them
+        self.constants: set[Any] = set()  # the `Constant`s that it used
+
+    @contextmanager
+    def recording(self) -> Iterator[Graph]:
+        """Make this the graph that operations add to."""
+        token = active_graph.set(self)
+        try:
+            yield self
+        finally:
+            active_graph.reset(token)
+
+
+active_graph: ContextVar[Graph | None] = ContextVar("active_graph", default=None)
+
+
+def current_graph() -> Graph:
+    """Return the graph that is being recorded."""
+    graph = active_graph.get()
+    if graph is None:
+        raise TypeError("a traced value was used after its function returned")
+    return graph
+
+
+class Tensor(Operators):
+    """A view of memory whose contents are not known yet. A weak one promotes as a Python number does."""
+
+    def __init__(self, view: View, weak: bool = False, base: Tensor | None = None) -> None:
+        self.view = view
+        self.weak = weak
+        self.base = base  # the tensor that owns the memory, if this one is a view
+
+    @property
+    def shape(self) -> Shape:
+        """The length of each axis."""
+        return self.view.shape
+
+    @property
+    def dtype(self) -> str:
+        """The name of the element type."""
+        return self.view.dtype
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return len(self.view.shape)
+
+    @property
+    def size(self) -> Dim:
+        """The number of elements."""
+        return self.view.size
+
+    def within(self, low: float, high: float) -> bool | None:
+        """Tell whether a number lies in [low, high], or None if it is only known when the plan runs.
+
+        The plan is then reused only for numbers that give the same answer.
+        """
+        buffer, graph = self.view.buffer, current_graph()
+        if buffer in graph.numbers:
+            return graph.ranges.setdefault((buffer, low, high), low <= graph.numbers[buffer] <= high)
+        return None if buffer.number is None else low <= float(buffer.number) <= high
+
+    def transpose(self, axes: Sequence[int] | None = None) -> Tensor:
+        """Return a view with the axes in this order; reversed by default."""
+        axes = tuple(reversed(range(self.ndim)) if axes is None else (axis % self.ndim for axis in axes))
+        return self._viewed(self.view.transpose(axes), "transpose", axes)
+
+    def move_axis(self, source: int, destination: int) -> Tensor:
+        """Return a view with one axis in another place."""
+        axes = list(range(self.ndim))
+        axes.insert(destination % self.ndim, axes.pop(source))
+        return self.transpose(axes)
+
+    def broadcast_to(self, shape: Sequence[Dim]) -> Tensor:
+        """Return a view that repeats the elements."""
+        if broadcast_shapes(self.shape, tuple(shape)) != tuple(shape):
+            raise ValueError(f"cannot broadcast shape {self.shape} to {tuple(shape)}")
+        return self._viewed(self.view.broadcast_to(shape), "broadcast_to", tuple(shape))
+
+    def narrow(self, axis: int, start: Dim, count: Dim, step: int = 1) -> Tensor:
+        """Return a view of `count` positions of one axis."""
+        axis %= self.ndim
+        return self._viewed(self.view.narrow(axis, start, count, step), "narrow", axis, start, count, step)
+
+    def reshape(self, shape: Sequence[Dim]) -> Tensor:
+        """Return the elements under another shape, in which one length may be -1. A view where possible."""
+        known = product(size for size in shape if size != -1)
+        full = tuple(self.size // larger(known, 1) if size == -1 else size for size in shape)
+        if product(full) != self.size or any(size < 0 for size in full):
+            raise ValueError(f"cannot reshape {self.shape} to {tuple(shape)}")
+        view = self.view.reshape(full)
+        return self._viewed(view, "reshape", full) if view else self.dense().reshape(full)
+
+    def _viewed(self, view: View, how: str, *arguments: Any) -> Tensor:
+        result = Tensor(view, self.weak, self if self.base is None else self.base)
+        record(Viewed(how, arguments), [self], [result])
+        return result
+
+    def __repr__(self) -> str:
+        return f"<traced {self.view!r}>"
+
+
+def empty(shape: Sequence[Dim], dtype: str, order: Sequence[int] | None = None) -> Tensor:
+    """Return a new dense tensor. `order` lists its axes from slowest to fastest."""
+    return Tensor(View.new(shape, dtype, order))
+
+
+def number(value: float | Dim) -> Tensor:
+    """Return a weak scalar. A Python number may become part of the code; a run-time size never does."""
+    if isinstance(value, Size):
+        view = View(Buffer(8), "int64", (), ())
+    else:
+        wide = isinstance(value, int) and not -(2**63) <= value < 2**63
+        view = View.of(np.array(float(value) if wide else value))
+    view.buffer.number = value
+    return Tensor(view, weak=True)
+
+
+def runtime_number(value: float | Dim) -> Tensor:
+    """Return a weak scalar that is never part of the code, such as the count that a mean divides by."""
+    return number(value) if isinstance(value, Size) else Tensor(View.of(np.array(value)), weak=True)
+
+
+def record(primitive: Primitive, inputs: Sequence[Tensor | None], outputs: Sequence[Tensor]) -> None:
+    """Add a node to the graph."""
+    nodes = current_graph().nodes
+    if len(nodes) >= MAX_NODES:
+        raise ValueError(f"the function is too long to compile: it has more than {MAX_NODES} operations")
+    nodes.append(Node(primitive, tuple(inputs), tuple(outputs)))
+
+
+def apply(
+    primitive: Primitive,
+    inputs: Sequence[Tensor | None],
+    shape: Sequence[Dim],
+    dtype: str,
+    order: Sequence[int] | None = None,
+) -> Tensor:
+    """Record a primitive with one new output, and return that."""
+    result = empty(shape, dtype, order)
+    record(primitive, inputs, [result])
+    return result
+
+
+def broadcast_shapes(*shapes: Shape) -> Shape:
+    """Return the shape that all of these broadcast to."""
+    result: list[Dim] = [1] * max(map(len, shapes), default=0)
+    for shape in shapes:
+        for axis, size in enumerate(shape, len(result) - len(shape)):
+            if result[axis] == 1:
+                result[axis] = size
+            elif size != 1 and size != result[axis]:
+                raise ValueError(f"shapes {' and '.join(map(str, shapes))} do not broadcast")
+    return tuple(result)

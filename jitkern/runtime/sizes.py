@@ -1,0 +1,206 @@
+"""Sizes that are read at run time, so that one plan serves every row count.
+
+A `Size` stands in for an int while a call is planned. It knows its value in this call, remembers how it was
+computed, and notes each question asked of it. The entry stub reuses the plan for any call that would have
+given the same answers. Anything that needs a real int, such as `range` or a code key, pins the value.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any, TypeAlias
+
+ARITHMETIC: dict[str, Callable[[int, int], int]] = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "divide": operator.floordiv,
+    "min": min,
+    "max": max,
+}
+
+
+class Sizes:
+    """The run-time sizes of one plan, and the facts about them that the plan relies on."""
+
+    def __init__(self) -> None:
+        self.facts: dict[tuple[object, ...], tuple[str, Dim, Dim]] = {}
+        self._known: dict[tuple[object, ...], Size] = {}
+
+    def symbol(self, value: int) -> Size:
+        """Return a size that something else supplies: an array's header, or a loop."""
+        return Size(self, value)
+
+    def compute(self, operation: str, left: Dim, right: Dim) -> Size:
+        """Return the result of an operation. The same computation gives the same object."""
+        key = (operation, _identity(left), _identity(right))
+        if key not in self._known:
+            value = ARITHMETIC[operation](now(left), now(right))
+            self._known[key] = Size(self, value, operation, (left, right))
+        return self._known[key]
+
+    def rely_on(self, relation: str, left: Dim, right: Dim) -> None:
+        """Note that "equal", "unequal", "at_most" or "less" must hold whenever the plan is reused."""
+        self.facts[relation, _identity(left), _identity(right)] = (relation, left, right)
+
+
+class Size:
+    """An integer that may differ the next time the plan runs."""
+
+    __slots__ = ("operands", "operation", "pinned", "sizes", "value")
+    __array_ufunc__ = None  # a NumPy integer on the left defers to us
+
+    def __init__(self, sizes: Sizes, value: int, operation: str = "", operands: tuple[Dim, ...] = ()) -> None:
+        self.sizes = sizes
+        self.value = value
+        self.operation = operation
+        self.operands = operands
+        self.pinned = False
+
+    def __index__(self) -> int:
+        self.pinned = True
+        self.sizes.rely_on("equal", self, self.value)
+        return self.value
+
+    def __add__(self, other: Dim) -> Dim:
+        return _combine("add", self, other)
+
+    def __sub__(self, other: Dim) -> Dim:
+        return _combine("subtract", self, other)
+
+    def __rsub__(self, other: Dim) -> Dim:
+        return _combine("subtract", other, self)
+
+    def __mul__(self, other: Dim) -> Dim:
+        return _combine("multiply", self, other)
+
+    def __floordiv__(self, other: Dim) -> Dim:
+        return _combine("divide", self, other)
+
+    def __rfloordiv__(self, other: Dim) -> Dim:
+        return _combine("divide", other, self)
+
+    def __mod__(self, other: Dim) -> Dim:
+        return self - self // other * other
+
+    def __rmod__(self, other: Dim) -> Dim:
+        return other - other // self * self
+
+    def __truediv__(self, other: float | Size) -> float:
+        return int(self) / float(other)
+
+    def __rtruediv__(self, other: float) -> float:
+        return other / int(self)
+
+    def __neg__(self) -> Dim:
+        return 0 - self
+
+    def __abs__(self) -> Dim:
+        return larger(self, -self)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Size | int):
+            return isinstance(other, float) and int(self) == other
+        left, right = _settled(self), _settled(other)
+        equal = now(left) == now(right)
+        if left is not right and (isinstance(left, Size) or isinstance(right, Size)):
+            self.sizes.rely_on("equal" if equal else "unequal", left, right)
+        return equal
+
+    def __le__(self, other: Dim) -> bool:
+        return _at_most(self, other)
+
+    def __ge__(self, other: Dim) -> bool:
+        return _at_most(other, self)
+
+    def __lt__(self, other: Dim) -> bool:
+        return not _at_most(other, self)
+
+    def __gt__(self, other: Dim) -> bool:
+        return not _at_most(self, other)
+
+    def __bool__(self) -> bool:
+        return self != 0
+
+    def __hash__(self) -> int:
+        return hash(int(self))
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+
+Dim: TypeAlias = int | Size
+Shape: TypeAlias = tuple[Dim, ...]
+
+
+def now(size: Dim) -> int:
+    """Return the value in this call without relying on it: for messages, and choices of speed alone."""
+    return size.value if isinstance(size, Size) else size
+
+
+def smaller(left: Dim, right: Dim) -> Dim:
+    """Return the minimum. Unlike `min`, this does not rely on which one it is."""
+    return _combine("min", left, right)
+
+
+def larger(left: Dim, right: Dim) -> Dim:
+    """Return the maximum. Unlike `max`, this does not rely on which one it is."""
+    return _combine("max", left, right)
+
+
+def ceil_div(size: Dim, divisor: Dim) -> Dim:
+    """Return how many groups of `divisor` hold `size`."""
+    return (size + (divisor - 1)) // divisor
+
+
+def product(sizes: Iterable[Dim]) -> Dim:
+    """Return the number of elements of a shape."""
+    result: Dim = math.prod(sizes)
+    return result
+
+
+def _identity(size: Dim) -> object:
+    return (id(size),) if isinstance(size, Size) else size
+
+
+def _settled(size: Any) -> Dim:
+    if isinstance(size, Size):
+        return size.value if size.pinned else size
+    return operator.index(size)
+
+
+def _combine(operation: str, left: Any, right: Any) -> Any:
+    if isinstance(left, float) or isinstance(right, float):
+        return ARITHMETIC[operation](*(int(x) if isinstance(x, Size) else x for x in (left, right)))
+    if not (hasattr(left, "__index__") and hasattr(right, "__index__")):
+        return NotImplemented
+    left, right = _settled(left), _settled(right)
+    if operation in ("add", "multiply") and not isinstance(left, Size):
+        left, right = right, left
+    symbolic = left if isinstance(left, Size) else right
+    if not isinstance(symbolic, Size):
+        return ARITHMETIC[operation](now(left), now(right))
+    if isinstance(right, int):
+        if (operation, right) in (("add", 0), ("subtract", 0), ("multiply", 1), ("divide", 1)):
+            return left
+        if (operation, right) == ("multiply", 0):
+            return 0
+    if operation == "divide" and right <= 0:  # the stub divides by positive numbers only
+        return int(left) // int(right)
+    return symbolic.sizes.compute(operation, left, right)
+
+
+def _at_most(left: Any, right: Any) -> bool:
+    if isinstance(left, float) or isinstance(right, float):
+        return float(left) <= float(right)
+    left, right = _settled(left), _settled(right)
+    holds = now(left) <= now(right)
+    symbolic = left if isinstance(left, Size) else right
+    if isinstance(symbolic, Size) and left is not right:
+        symbolic.sizes.rely_on(*(("at_most", left, right) if holds else ("less", right, left)))
+    return holds
