@@ -12,10 +12,15 @@ _EXPORTS = {
     # Weights
     "graph.constant": "Constant constant",
     # Element-wise
-    "primitives.eltwise": "Eltwise abs clip cos elu erf exp expm1 gelu hardsigmoid hardswish log log1p "
-    "log_sigmoid mish negative prelu relu round rsqrt sigmoid silu sin softplus sqrt square tanh",
-    "primitives.binary": "Binary add divide equal greater greater_equal less less_equal maximum minimum "
-    "multiply not_equal power subtract weighted_sum where",
+    "primitives.eltwise": "abs arccos arccosh arcsin arcsinh arctan arctanh cbrt ceil cos cosh erf exp "
+    "exp2 expm1 floor log log10 log1p log2 negative reciprocal rint round rsqrt sign sin sinh sqrt square "
+    "tan tanh trunc",
+    "primitives.activations": "Eltwise Prelu elu gelu hardsigmoid hardswish log_sigmoid mish prelu relu "
+    "sigmoid silu softplus",
+    "primitives.binary": "Binary WeightedSum add arctan2 clip copysign divide floor_divide fmax fmin hypot "
+    "logaddexp maximum minimum multiply power remainder subtract weighted_sum where",
+    "primitives.logic": "bitwise_and bitwise_or bitwise_xor equal greater greater_equal invert isfinite "
+    "isinf isnan less less_equal logical_and logical_not logical_or logical_xor not_equal signbit",
     "primitives.optimizers": "Adam Sgd adam adamw sgd",
     "primitives.crf": "CrfDecode crf_decode",
     # Reductions

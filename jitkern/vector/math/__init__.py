@@ -15,6 +15,7 @@ from jitkern.vector.math.activation import (
     silu,
     softplus,
 )
+from jitkern.vector.math.division import floor_divide, remainder
 from jitkern.vector.math.exponential import cosh, exp, exp2, exp_nonpositive, expm1, sinh, tanh
 from jitkern.vector.math.logarithm import arccosh, arcsinh, arctanh, log, log1p, log2, log10, logaddexp
 from jitkern.vector.math.powers import cbrt, hypot, power, rsqrt
@@ -37,6 +38,7 @@ __all__ = [
     "exp2",
     "exp_nonpositive",
     "expm1",
+    "floor_divide",
     "gelu",
     "gelu_tanh",
     "hypot",
@@ -48,6 +50,7 @@ __all__ = [
     "logaddexp",
     "mish",
     "power",
+    "remainder",
     "rsqrt",
     "sigmoid",
     "silu",

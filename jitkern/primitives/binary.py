@@ -1,0 +1,301 @@
+"""Element-wise functions of several operands, which broadcast.
+
+A derivative takes the gradient `g` of the result `z`, then the operands.
+"""
+
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import inf
+from typing import Any
+
+import numpy as np
+
+from jitkern import vector
+from jitkern.generators.formula import Operation
+from jitkern.graph.basic import computed_as, map_elements, promote
+from jitkern.graph.checks import choice, dtype_argument, integer
+from jitkern.graph.function import public
+from jitkern.graph.primitive import Primitive
+from jitkern.graph.tensor import Tensor, number
+from jitkern.primitives import logic
+from jitkern.primitives.define import check_integers, define, fits, like_numpy
+from jitkern.runtime.views import FLOATS, Array, numpy_dtype
+from jitkern.vector import Mask, Vec, math
+
+
+def _or_for_bools(operation: Operation, x: Tensor, y: Tensor) -> Tensor:
+    return logic.logical_or(x, y) if promote(x, y) == "bool" else like_numpy(operation, x, y)
+
+
+def _and_for_bools(operation: Operation, x: Tensor, y: Tensor) -> Tensor:
+    return logic.logical_and(x, y) if promote(x, y) == "bool" else like_numpy(operation, x, y)
+
+
+add = define(
+    np.add, operator.add, lambda g, z, x, y: (g, g), "Return x + y.", integers=True, record=_or_for_bools
+)
+subtract = define(np.subtract, operator.sub, lambda g, z, x, y: (g, -g), "Return x - y.", integers=True)
+multiply = define(
+    np.multiply,
+    operator.mul,
+    lambda g, z, x, y: (g * y, g * x),
+    "Return x * y.",
+    integers=True,
+    record=_and_for_bools,
+)
+divide = define(
+    np.divide, operator.truediv, lambda g, z, x, y: (g / y, -(g / y) * z), "Return x / y.", cost=6
+)
+
+
+def _extreme_derivative(g: Tensor, z: Tensor, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    """The operand that won takes the gradient, and a tie shares it."""
+    share = where(logic.equal(x, y), g * 0.5, g)
+    return where(logic.equal(x, z), share, 0.0), where(logic.equal(y, z), share, 0.0)
+
+
+maximum = define(
+    np.maximum,
+    vector.maximum,
+    _extreme_derivative,
+    "Return the larger, or NaN if either is.",
+    cost=2,
+    integers=True,
+    record=_or_for_bools,
+)
+minimum = define(
+    np.minimum,
+    vector.minimum,
+    _extreme_derivative,
+    "Return the smaller, or NaN if either is.",
+    cost=2,
+    integers=True,
+    record=_and_for_bools,
+)
+fmax = define(
+    np.fmax,
+    lambda x, y: vector.where(y.is_nan(), x, x.max(y)),
+    _extreme_derivative,
+    "Return the larger, ignoring a NaN.",
+    cost=2,
+)
+fmin = define(
+    np.fmin,
+    lambda x, y: vector.where(y.is_nan(), x, x.min(y)),
+    _extreme_derivative,
+    "Return the smaller, ignoring a NaN.",
+    cost=2,
+)
+copysign = define(
+    np.copysign,
+    lambda x, y: abs(x) | (y & -0.0),
+    lambda g, z, x, y: (where(logic.equal(x, z), g, -g), None),
+    "Return the magnitude of x with the sign of y.",
+    cost=3,
+)
+hypot = define(
+    np.hypot, math.hypot, lambda g, z, x, y: (g * (x / z), g * (y / z)), "Return sqrt(x^2 + y^2).", cost=30
+)
+remainder = define(
+    np.remainder,
+    math.remainder,
+    lambda g, z, x, y: (g, -g * floor_divide(x, y)),
+    "Return x % y, with the sign of y.",
+    cost=25,
+)
+floor_divide = define(
+    np.floor_divide, math.floor_divide, lambda g, z, x, y: (None, None), "Return x // y.", cost=30
+)
+
+
+def _arctan2_derivative(g: Tensor, z: Tensor, rise: Tensor, run: Tensor) -> tuple[Tensor, Tensor]:
+    scale = g / (rise * rise + run * run)
+    return scale * run, -scale * rise
+
+
+arctan2 = define(
+    np.arctan2, math.arctan2, _arctan2_derivative, "Return the angle whose tangent is x / y.", cost=30
+)
+
+# The derivatives below need these two, whose public forms are defined on top of this module.
+_EXP = Operation("exp", np.exp, math.exp, cost=12)
+_LOG = Operation("log", np.log, math.log, cost=16)
+
+logaddexp = define(
+    np.logaddexp,
+    math.logaddexp,
+    lambda g, z, x, y: (g * like_numpy(_EXP, x - z), g * like_numpy(_EXP, y - z)),
+    "Return log(e^x + e^y).",
+    cost=35,
+)
+
+
+def _power_derivative(g: Tensor, z: Tensor, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    """As in PyTorch, x^0 is flat in x and 0^y is flat in y."""
+    known = _quick_exponent(y)
+    if known is None:
+        slope = where(logic.equal(y, 0), 0.0, y * power(x, y - 1))
+    else:
+        slope = known * power(x, known - 1)
+    is_flat = logic.logical_and(logic.equal(x, 0), y >= 0)
+    return g * slope, where(is_flat, 0.0, g * z * like_numpy(_LOG, x.astype(z.dtype)))
+
+
+_POWER = Operation("power", np.power, math.power, _power_derivative, cost=70)
+_QUICK_POWERS = {
+    2: Operation("power 2", np.power, lambda x, _: x * x, _power_derivative, integers=True),
+    3: Operation("power 3", np.power, lambda x, _: x * x * x, _power_derivative, cost=2, integers=True),
+    4: Operation(
+        "power 4", np.power, lambda x, _: (x * x) * (x * x), _power_derivative, cost=3, integers=True
+    ),
+    1: Operation("power 1", np.power, lambda x, _: x, _power_derivative, integers=True),
+    0.5: Operation("power 0.5", lambda x, _: np.sqrt(x), lambda x, _: x.sqrt(), _power_derivative, cost=10),
+    -0.5: Operation(
+        "power -0.5",
+        np.power,
+        lambda x, _: vector.where(x == -inf, 0.0, math.rsqrt(x + 0.0)),
+        _power_derivative,
+        cost=10,
+    ),
+    -1: Operation("power -1", np.power, lambda x, _: 1.0 / x, _power_derivative, cost=6),
+}
+
+
+def _quick_exponent(y: Tensor) -> float | None:
+    return next((exponent for exponent in _QUICK_POWERS if y.within(exponent, exponent)), None)
+
+
+@public()
+def power(x: Tensor, y: Tensor) -> Tensor:
+    """Return x^y. A number among 2, 3, 4, 0.5, -0.5 and -1 as `y` takes a shorter way."""
+    if promote(x, y) not in FLOATS and y.within(0, inf) is False:
+        raise ValueError("y is a negative integer, so x must be a float")
+    known = _quick_exponent(y)
+    return like_numpy(_POWER if known is None else _QUICK_POWERS[known], x, y, ufunc=np.power)
+
+
+def _choose(condition: Mask, x: Any, y: Any) -> Vec | Mask:
+    return (condition & x) | (~condition & y) if isinstance(x, Mask) else vector.where(condition, x, y)
+
+
+_WHERE = Operation(
+    "where",
+    np.where,
+    _choose,
+    lambda g, z, c, x, y: (None, where(c, g, 0.0), where(c, 0.0, g)),
+    integers=True,
+)
+
+
+@public()
+def where(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    """Return `x` where the condition is true, and `y` elsewhere."""
+    dtype = promote(x, y)
+    check_integers(dtype, x, y)
+    return map_elements(_WHERE, condition, x, y, dtypes=("bool", dtype, dtype))
+
+
+def _pass_ties(g: Tensor, z: Tensor, x: Tensor, bound: Tensor) -> tuple[Tensor, Tensor]:
+    is_inside = logic.equal(x, z)
+    return where(is_inside, g, 0.0), where(is_inside, 0.0, g)
+
+
+_AT_LEAST = Operation("clip below", np.maximum, vector.maximum, _pass_ties, cost=2, integers=True)
+_AT_MOST = Operation("clip above", np.minimum, vector.minimum, _pass_ties, cost=2, integers=True)
+
+
+@public()
+def clip(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
+    """Return `x` held between `low` and `high`. None is no bound, and `high` wins if they cross."""
+    if promote(x, low, high) == "bool":
+        return minimum(maximum(x, False if low is None else low), True if high is None else high)
+    dtype = promote(x, low, high)
+    # An integer bound that lies outside the dtype, on its own side, bounds nothing.
+    if low is not None and (fits(low, dtype) or low.within(0, inf)):
+        x = like_numpy(_AT_LEAST, x.astype(dtype), low)
+    if high is not None and (fits(high, dtype) or high.within(-inf, 0)):
+        x = like_numpy(_AT_MOST, x.astype(dtype), high)
+    return x
+
+
+MULTIPLY_ADD = Operation(
+    "multiply_add",
+    lambda x, y, z: x * y + z,
+    vector.fma,
+    lambda g, _, x, y, z: (g * y, g * x, g),
+    integers=True,
+)
+
+
+@public(sequences=("arrays", "scales"))
+def weighted_sum(arrays: Sequence[Tensor] | Tensor, scales: Sequence[Tensor] | Tensor) -> Tensor:
+    """Return scales[0] * arrays[0] + scales[1] * arrays[1] + ... in one pass.
+
+    Float arrays keep their dtype.
+    """
+    terms, factors = _items("arrays", arrays), _items("scales", scales)
+    if not terms or len(terms) != len(factors):
+        raise ValueError(
+            f"arrays and scales must have one length, above 0, not {len(terms)} and {len(factors)}"
+        )
+    dtype = promote(*terms) if promote(*terms) in FLOATS else promote(*terms, *factors)
+    check_integers(dtype, *factors)
+    wide = "int32" if dtype == "bool" else computed_as(dtype)
+    total = number(-0.0 if wide in FLOATS else 0)
+    for term, factor in zip(terms, factors, strict=True):
+        total = map_elements(MULTIPLY_ADD, term, factor, total, dtypes=[wide] * 3)
+    return total.astype(dtype)
+
+
+def _items(name: str, sequence: Sequence[Tensor] | Tensor) -> Sequence[Tensor]:
+    if not isinstance(sequence, Tensor):
+        return sequence
+    if not sequence.ndim:
+        raise TypeError(f"{name} must be a sequence, not a single number")
+    return [sequence.narrow(0, i, 1).reshape(sequence.shape[1:]) for i in range(sequence.shape[0])]
+
+
+FUNCTIONS = {
+    function.__name__: function
+    for function in (
+        *(add, subtract, multiply, divide, power, maximum, minimum),
+        *(logic.equal, logic.not_equal, logic.less, logic.less_equal, logic.greater, logic.greater_equal),
+    )
+}
+
+
+@dataclass(frozen=True)
+class Binary(Primitive):
+    """The attributes of a binary function, such as "add". Its kernel is called as `kernel(x, y)`."""
+
+    function: str = "add"
+    dtype: str = "float32"
+
+    def __post_init__(self) -> None:
+        choice("function", self.function, list(FUNCTIONS))
+        object.__setattr__(self, "dtype", dtype_argument("dtype", self.dtype))
+
+    def call(self, *tensors: Any, **named: Any) -> Any:
+        return FUNCTIONS[self.function](*tensors, **named)
+
+    def example(self) -> tuple[Array, ...]:
+        return np.ones(1000, numpy_dtype(self.dtype)), np.ones(1000, numpy_dtype(self.dtype))
+
+
+@dataclass(frozen=True)
+class WeightedSum(Primitive):
+    """The attributes of `weighted_sum`. Its kernel takes `count` arrays, and then their scales."""
+
+    count: int = 2
+    dtype: str = "float32"
+
+    def __post_init__(self) -> None:
+        integer("count", self.count, 1)
+        object.__setattr__(self, "dtype", dtype_argument("dtype", self.dtype))
+
+    def call(self, *tensors: Any, **named: Any) -> Any:
+        return weighted_sum(tensors[: self.count], tensors[self.count :], **named)
+
+    def example(self) -> tuple[Array | float, ...]:
+        return *(np.ones(1000, numpy_dtype(self.dtype)) for _ in range(self.count)), *[0.5] * self.count

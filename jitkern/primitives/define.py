@@ -1,0 +1,102 @@
+"""Makes public element-wise functions, with the dtypes that NumPy would give them."""
+
+import sys
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from jitkern.generators.formula import Operation
+from jitkern.graph.basic import map_elements, promote
+from jitkern.graph.function import public
+from jitkern.graph.tensor import Tensor
+from jitkern.runtime.views import FLOATS
+
+
+class IntegerRangeError(OverflowError, ValueError):
+    """A Python integer does not fit the dtype of the array beside it."""
+
+
+def define(
+    reference: Callable[..., Any],
+    vector: Callable[..., Any] | None,
+    derivative: Callable[..., Any] | None,
+    summary: str,
+    *,
+    name: str = "",
+    cost: int = 1,
+    integers: bool = False,
+    record: Callable[..., Tensor] | None = None,
+) -> Callable[..., Tensor]:
+    """Return the public function of an operation, named after its `reference` by default.
+
+    It takes `x`, and also `y` if the reference is a ufunc of two. `record` chooses the dtypes.
+    """
+    operation = Operation(name or reference.__name__, reference, vector, derivative, cost, integers)
+    recorder = record or like_numpy
+
+    def unary(x: Tensor) -> Tensor:
+        return recorder(operation, x)
+
+    def binary(x: Tensor, y: Tensor) -> Tensor:
+        return recorder(operation, x, y)
+
+    body = binary if getattr(reference, "nin", 1) == 2 else unary
+    body.__name__ = body.__qualname__ = operation.name
+    body.__doc__ = summary
+    body.__module__ = sys._getframe(1).f_globals["__name__"]  # where pickle will look for the function
+    return public()(body)
+
+
+def like_numpy(operation: Operation, *operands: Tensor, ufunc: np.ufunc | None = None) -> Tensor:
+    """Record an operation with the dtypes of `ufunc`, which by default is its reference, or else `np.exp`."""
+    if ufunc is None:
+        ufunc = operation.reference if isinstance(operation.reference, np.ufunc) else np.exp
+    dtype, result = _signature(ufunc, promote(*operands))
+    check_integers(dtype, *operands)
+    return map_elements(operation, *operands, dtypes=[dtype] * len(operands), result=result)
+
+
+def compare(operation: Operation, x: Tensor, y: Tensor) -> Tensor:
+    """Record a comparison. Integers compare exactly, also where no dtype holds them both."""
+    common = promote(x, y)
+    dtypes = (common, common)
+    are_integers = x.dtype not in FLOATS and y.dtype not in FLOATS
+    if common == "bool":
+        dtypes = ("int32", "int32")
+    elif are_integers and (common in FLOATS or not (fits(x, common) and fits(y, common))):
+        dtypes = (_widest(x), _widest(y))
+    return map_elements(operation, x, y, dtypes=dtypes, result="bool")
+
+
+def fits(tensor: Tensor, dtype: str) -> bool:
+    """Tell whether a tensor is anything but a Python integer that an integer `dtype` cannot hold."""
+    if not tensor.weak or tensor.dtype != "int64" or dtype in (*FLOATS, "int64", "bool"):
+        return True
+    return tensor.within(np.iinfo(dtype).min, np.iinfo(dtype).max) is not False
+
+
+def check_integers(dtype: str, *operands: Tensor) -> None:
+    """Refuse a Python integer that would wrap around in `dtype`."""
+    for position, operand in enumerate(operands):
+        if not fits(operand, dtype):
+            raise IntegerRangeError(
+                f"operand {position} is a Python integer that is out of bounds for {dtype}"
+            )
+
+
+def _widest(tensor: Tensor) -> str:
+    return "uint64" if tensor.dtype == "uint64" else "int64"
+
+
+@cache
+def _signature(ufunc: np.ufunc, common: str) -> tuple[str, str]:
+    """Return the dtypes in which a ufunc takes operands of a common dtype, and gives its result."""
+    stand_in = "float16" if common == "bfloat16" else common
+    try:
+        first, *_, result = ufunc.resolve_dtypes((np.dtype(stand_in),) * ufunc.nin + (None,))
+    except TypeError:
+        raise TypeError(f"{ufunc.__name__} does not take operands of dtype {common}") from None
+    names = {stand_in: common}
+    return names.get(first.name, first.name), names.get(result.name, result.name)

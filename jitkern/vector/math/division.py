@@ -1,0 +1,41 @@
+"""Floored division and its remainder, as Python and NumPy define them for floats."""
+
+from math import inf, nan
+
+from jitkern.vector import Mask, Vec, fnma, where
+from jitkern.vector.math.common import layout, with_sign_of
+
+
+def _modulo(x: Vec, divisor: Vec) -> Vec:
+    """The exact remainder of magnitudes whose quotient is a whole number that a float holds."""
+    rest = fnma((x / divisor).floor(), divisor, x)
+    return where(x < divisor, x, where(rest < 0.0, rest + divisor, rest))
+
+
+def _truncated_remainder(x: Vec, y: Vec) -> tuple[Vec, Mask]:
+    """C's exact `fmod`, and the lanes where the floored remainder is `y` more."""
+    b, digits = x.b, layout(x).fraction_bits - 2
+    divisor = where(y == 0.0, nan, abs(y))
+    rest = b.var(where(abs(x) == inf, nan, abs(x)))
+    # Long division, for huge quotients: each round takes off the leading digits.
+    with b.while_(lambda: (rest > divisor * 2.0**digits).any()):
+        shift = (rest.exponent() - divisor.exponent() - digits).max(0.0)
+        rest.set(where(rest > divisor * 2.0**digits, _modulo(rest, divisor.scalef(shift)), rest))
+    truncated = with_sign_of(_modulo(rest, divisor), x)
+    return truncated, (truncated != 0.0) & ((x ^ y).as_int() < 0)
+
+
+def remainder(x: Vec, y: Vec) -> Vec:
+    """x % y, which has the sign of y."""
+    truncated, wraps = _truncated_remainder(x, y)
+    return with_sign_of(abs(where(wraps, truncated + y, truncated)), y)
+
+
+def floor_divide(x: Vec, y: Vec) -> Vec:
+    """x // y, consistent with `remainder`."""
+    truncated, wraps = _truncated_remainder(x, y)
+    quotient = (x - truncated) / y
+    quotient = where(wraps, quotient - 1.0, quotient)
+    whole = quotient.floor()
+    whole = where(quotient - whole > 0.5, whole + 1.0, whole)
+    return where(y == 0.0, x / y, with_sign_of(abs(whole), x ^ y))
