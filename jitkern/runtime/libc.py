@@ -1,13 +1,16 @@
 """The cffi handle, and calls to native code by address."""
 
+import ctypes
 import os
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 import _cffi_backend
 
 # The class behind cffi's out-of-line modules. It parses types in C, which keeps pycparser out of start-up.
 ffi: Any = _cffi_backend.FFI()
+
+Kept = TypeVar("Kept")
 
 _FUNCTIONS = [ffi.typeof(f"int64_t(*)({', '.join(['int64_t'] * count) or 'void'})") for count in range(7)]
 
@@ -31,3 +34,9 @@ def checked_call(symbol_name: str, *integers: int) -> int:
     if result & 0xFFFFFFFF == 0xFFFFFFFF:  # an int result fills only half of rax
         raise OSError(ffi.errno, f"{symbol_name}: {os.strerror(ffi.errno)}")
     return result
+
+
+def immortal(value: Kept) -> Kept:
+    """Keep an object through the interpreter's shutdown, during which native threads may still use it."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+    return value

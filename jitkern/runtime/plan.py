@@ -18,6 +18,9 @@ Argument: TypeAlias = View | Dim | float | None
 
 # A thread is worth its hand-off once it gets this much work, in nanoseconds.
 WORK_PER_THREAD = 2500
+# A thread's share is cut into chunks of about this much, which others can take over if it is held up.
+WORK_PER_CHUNK = 50_000
+MAX_CHUNKS = 4
 
 
 class Generator(Protocol):
@@ -34,6 +37,7 @@ class Launch(NamedTuple):
     arguments: tuple[View | Dim, ...]
     work: Dim
     threads: Dim
+    chunks: Dim  # for each thread
     scratch: View | None  # one row for each thread
     on_error: Callback | None
 
@@ -75,7 +79,7 @@ class Plan:
         arguments: Sequence[Argument],
         *,
         work: Dim = 1,
-        cost: Dim = 0,
+        cost: Dim | float = 0,
         scratch: Dim = 0,
         on_error: Callback | None = None,
     ) -> None:
@@ -85,14 +89,17 @@ class Plan:
         `cost` estimates the nanoseconds on one core, and `scratch` is the bytes that each thread needs.
         If the kernel fails, `on_error` is called to raise the exception that says why.
         """
-        threads = larger(smaller(smaller(cost // WORK_PER_THREAD, work), self.threads), 1)
-        if self.threads == 1:
-            threads = 1
+        cost = int(cost) if isinstance(cost, float) else cost
+        threads: Dim = 1
+        chunks: Dim = 1
+        if self.threads > 1:
+            threads = larger(smaller(smaller(cost // WORK_PER_THREAD, work), self.threads), 1)
+            chunks = smaller(cost // (self.threads * WORK_PER_CHUNK) + 1, MAX_CHUNKS)
         rows = None
         if isinstance(scratch, Size) or scratch:
             rows = View.new((threads, ceil_div(scratch, ALIGNMENT) * ALIGNMENT), "uint8")
         values = tuple(map(_as_integer_or_view, arguments))
-        self.steps.append(Launch(generator.build(self.isa), values, work, threads, rows, on_error))
+        self.steps.append(Launch(generator.build(self.isa), values, work, threads, chunks, rows, on_error))
         self.cost = self.cost + cost
 
     def temporary(self, shape: Sequence[Dim], dtype: str) -> View:
