@@ -1,0 +1,102 @@
+"""Copies columns of B into panels, whose rows are adjacent, aligned and padded with zeros."""
+
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+
+from jitkern.generators.brgemm.output import Place
+from jitkern.generators.brgemm.tile import Format
+from jitkern.generators.jitcode import JitCode
+from jitkern.runtime.views import ITEMSIZES
+from jitkern.vector import Builder, Int, IntLike, Vec, select, transpose, where
+
+
+@dataclass(frozen=True)
+class Packing:
+    """From a matrix stored as `dtype` to panels of `format.b` that are `width` columns wide."""
+
+    dtype: str
+    format: Format
+    width: int
+    transposed: bool  # whether the source's steps of k, not its columns, are adjacent
+
+    @property
+    def row_bytes(self) -> int:
+        """The bytes in one row of a panel, which holds a group of steps of k."""
+        return self.width * self.format.column_bytes
+
+    @property
+    def lane_dtype(self) -> str:
+        """The dtype in which elements pass through registers."""
+        return "int32" if self.format.b == "int8" else self.format.total
+
+    def pack(self, b: Builder, source: Place, target: Int, depth: IntLike, columns: Int) -> None:
+        """Fill one panel from the first `columns` columns at `source`, whose stride is the one that is not 1."""
+        if self.transposed:
+            self._transpose(b, source, target, b.int(depth), columns)
+        else:
+            self._copy(b, source, target, b.int(depth), columns)
+
+    def _copy(self, b: Builder, source: Place, target: Int, depth: Int, columns: Int) -> None:
+        group, lanes = self.format.group, self.format.lanes(b.isa)
+        starts = range(0, self.width, lanes)
+        counts = [columns - start for start in starts]
+        reading, writing = b.var(source.address), b.var(target)
+        with b.loop(depth, 0, -group) as left:
+            for start, count in zip(starts, counts, strict=True):
+                rows = Place(reading + start * ITEMSIZES[self.dtype], source.stride)
+                limits = [count, *(select(left > step, count, 0) for step in range(1, group))]
+                vectors = [self._load(b, rows.row(step), limit) for step, limit in enumerate(limits)]
+                self._store(b, writing + start * self.format.column_bytes, vectors)
+            reading.set(reading + b.int(source.stride) * group)
+            writing.set(writing + self.row_bytes)
+
+    def _transpose(self, b: Builder, source: Place, target: Int, depth: Int, columns: Int) -> None:
+        group, lanes = self.format.group, self.format.lanes(b.isa)
+        with b.loop(0, self.width, lanes) as start:
+            # Columns past the last read it again, and are then cleared.
+            first, last = source.row(start.min(columns - 1)), source.row(columns - 1)
+            kept = b.full(-1, "int32" if ITEMSIZES[self.lane_dtype] == 4 else "int64")
+            kept = where(b.first(columns - start, self.lane_dtype), kept, 0).bitcast(self.lane_dtype)
+            writing = b.var(target + start * self.format.column_bytes)
+            with b.loop(0, depth, lanes) as step:
+                left, offset = depth - step, step * ITEMSIZES[self.dtype]
+                count, row, rows = left.min(lanes), first, []
+                for _ in range(lanes):
+                    rows.append(self._load(b, row + offset, count))
+                    row = select(row == last, row, row + source.stride)
+                vectors = transpose(rows)
+                for index in range(0, lanes, group):
+                    b.break_if(left <= index)
+                    grouped = [x & kept for x in vectors[index : index + group]]
+                    self._store(b, writing + index // group * self.row_bytes, grouped)
+                writing.set(writing + lanes // group * self.row_bytes)
+
+    def _load(self, b: Builder, address: Int, count: Int) -> Vec:
+        return b.load(address, self.dtype, self.lane_dtype, lanes=self.format.lanes(b.isa), count=count)
+
+    def _store(self, b: Builder, address: Int, group: Sequence[Vec]) -> None:
+        if len(group) == 1:
+            b.store(address, group[0], self.format.b)
+        elif len(group) == 2:  # a bfloat16 is the upper half of its float32
+            b.store(address, group[0].as_int().shift_right_logical(16) | group[1].as_int())
+        else:
+            b.store(address, reduce(operator.or_, ((x & 0xFF) << 8 * step for step, x in enumerate(group))))
+
+
+@dataclass(frozen=True)
+class PackCode(JitCode):
+    """Packs whole matrices. A work item is one panel."""
+
+    packing: Packing
+
+    def gen_code(self, b: Builder) -> None:
+        source, target, matrix_stride, stride, depth, columns, panels, panel_bytes = b.args(8)
+        packing = self.packing
+        column_stride = stride if packing.transposed else ITEMSIZES[packing.dtype]
+        with b.loop(b.begin, b.end) as item:
+            matrix, panel = item.divmod(panels)
+            first = panel * packing.width
+            corner = Place(source + matrix * matrix_stride + first * column_stride, stride)
+            packing.pack(b, corner, target + item * panel_bytes, depth, (columns - first).min(packing.width))
