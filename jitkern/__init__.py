@@ -46,7 +46,7 @@ _EXPORTS = {
     "primitives.reorder": "Reorder broadcast_to copy reorder",
     "primitives.concat": "Concat concat",
     "primitives.shuffle": "ChannelShuffle channel_shuffle",
-    "primitives.pad": "Pad from_blocked pad to_blocked",
+    "primitives.pad": "FromBlocked Pad ToBlocked from_blocked pad to_blocked",
     # Whole functions
     "trace.jit": "jit",
     "trace.grad": "grad value_and_grad vjp",

@@ -126,7 +126,7 @@ def pack(x: Vec, storage: str) -> View:
         return whole.view if size >= 4 else _narrow(whole, storage)
     if size >= 4:
         return x.view if x.dtype == dtype else x.astype(dtype).view
-    single = x if x.dtype == "float32" else _to_float32_for_narrowing(x)
+    single = x if x.dtype == "float32" else to_float32_for_narrowing(x)
     if storage == "float16":
         return x.b.emit("vcvtps2ph", vector_kind(2 * x.lanes), single, 0)
     # The processor's own bfloat16 conversion would flush subnormals.
@@ -135,7 +135,7 @@ def pack(x: Vec, storage: str) -> View:
     return _narrow(single.is_nan().choose(bits | 0x400000, rounded).shift_right_logical(16), "uint16")
 
 
-def _to_float32_for_narrowing(x: Vec) -> Vec:
+def to_float32_for_narrowing(x: Vec) -> Vec:
     """Convert to float32 such that rounding on to 16 bits gives what a single rounding would."""
     if x.dtype == "int32" and x.lanes > x.b.lanes("float64"):
         return (abs(x).shift_right_logical(24) == 0).choose(x, _round_to_odd(x, 8)).astype("float32")

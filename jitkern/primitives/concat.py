@@ -1,0 +1,78 @@
+"""Joining arrays along an axis."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jitkern.graph.basic import assign, cast, promote
+from jitkern.graph.checks import axis_index
+from jitkern.graph.function import public
+from jitkern.graph.primitive import Composition, Primitive, implements
+from jitkern.graph.tensor import Node, Tensor, apply
+from jitkern.runtime.sizes import Dim
+from jitkern.runtime.views import Array, numpy_dtype
+
+
+@dataclass(frozen=True)
+class Concat(Primitive):
+    """Any number of arrays, joined along `axis` into one of `dtype`."""
+
+    axis: int = 0
+    dtype: str = "float32"
+
+    def reference(self, *arrays: Array) -> Array:
+        return np.concatenate([x.astype(numpy_dtype(self.dtype), copy=False) for x in arrays], self.axis)
+
+    def gradient(self, node: Node, grads: Sequence[Any], wanted: Sequence[bool]) -> Sequence[Any]:
+        return [cast(part, x.dtype) for part, x in _parts(grads[0], node.inputs, self.axis)]
+
+    def call(self, *tensors: Any, **named: Any) -> Tensor:
+        return concat(tensors, self.axis, **named)
+
+    def example(self) -> tuple[Array, ...]:
+        shape = (4,) * (self.axis + 1 if self.axis >= 0 else -self.axis)
+        return tuple(np.zeros(shape, numpy_dtype(self.dtype)) for _ in range(2))
+
+
+def _parts(whole: Tensor, arrays: Sequence[Tensor], axis: int) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yield the part of `whole` that each array fills, with that array."""
+    start: Dim = 0
+    for x in arrays:
+        yield whole.narrow(axis, start, x.shape[axis]), x
+        start = start + x.shape[axis]
+
+
+@implements(Concat)
+class Copied(Composition[Concat]):
+    """One copy for each array, which can convert, transpose, and fuse with what computes the array."""
+
+    def expand(self, *tensors: Tensor) -> None:
+        for part, x in _parts(Tensor(self.outputs[0]), tensors, self.attrs.axis):
+            assign(part, x)
+
+
+@public(static=["axis"], sequences=["arrays"])
+def concat(arrays: Sequence[Tensor], axis: int | None = 0) -> Tensor:
+    """Join arrays along `axis`, or flattened if it is None. The result has their memory order."""
+    if isinstance(arrays, Tensor):
+        raise TypeError(f"arrays must be a list or tuple of arrays, not one array of shape {arrays.shape}")
+    if not arrays:
+        raise ValueError("arrays is empty: there is nothing to concatenate")
+    if axis is None:
+        arrays, axis = [x.reshape([x.size]) for x in arrays], 0
+    first = arrays[0]
+    if first.ndim == 0:
+        raise ValueError("arrays[0] has no axes, so it cannot be concatenated")
+    axis = axis_index("axis", axis, first.ndim)
+    before, after = first.shape[:axis], first.shape[axis + 1 :]
+    for index, x in enumerate(arrays):
+        if x.ndim != first.ndim or x.shape[:axis] != before or x.shape[axis + 1 :] != after:
+            raise ValueError(
+                f"arrays[{index}] has shape {x.shape}, which must match {first.shape} except along axis {axis}"
+            )
+    shape = (*before, sum(x.shape[axis] for x in arrays), *after)
+    telling = next((x for x in arrays if x.shape[axis] > 1), first)  # an axis of length 1 shows no order
+    dtype = promote(*arrays)
+    return apply(Concat(axis, dtype), arrays, shape, dtype, telling.view.order)

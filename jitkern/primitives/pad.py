@@ -1,0 +1,181 @@
+"""Borders around arrays, and channels in zero-padded blocks."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jitkern.graph.basic import assign, cast, reduce
+from jitkern.graph.checks import has_ndim, in_range, integer
+from jitkern.graph.function import public
+from jitkern.graph.primitive import Composition, Primitive, implements
+from jitkern.graph.tensor import Node, Tensor, apply, number
+from jitkern.reference import movement
+from jitkern.runtime.sizes import Shape, ceil_div
+from jitkern.runtime.views import Array, numpy_dtype
+
+Widths = tuple[tuple[int, int], ...]
+
+
+@dataclass(frozen=True)
+class Pad(Primitive):
+    """A border of one value, with (before, after) `widths` for each axis."""
+
+    widths: Widths
+    dtype: str = "float32"
+
+    def reference(self, *arrays: Array) -> Array:
+        return movement.pad(arrays[0], self.widths, arrays[1])
+
+    def gradient(self, node: Node, grads: Sequence[Any], wanted: Sequence[bool]) -> Sequence[Any]:
+        x, value = node.inputs
+        *borders, inside = _regions(grads[0], x.shape, self.widths)
+        if not (wanted[1] and borders):
+            return inside, None
+        first, *others = (reduce("sum", border, range(x.ndim)).reshape(()) for border in borders)
+        return inside, cast(sum(others, first), value.dtype)
+
+    def call(self, *tensors: Any, **named: Any) -> Tensor:
+        return pad(tensors[0], self.widths, *tensors[1:], **named)
+
+    def example(self) -> tuple[Array]:
+        return (np.zeros((4,) * len(self.widths), numpy_dtype(self.dtype)),)
+
+
+def _regions(padded: Tensor, shape: Shape, widths: Widths) -> Iterator[Tensor]:
+    """Cut a padded tensor into its borders and, last, its inside. Slow axes get the long borders."""
+    for axis in padded.view.order:
+        (before, after), size = widths[axis], shape[axis]
+        for start, count in ((0, before), (before + size, after)):
+            if count:
+                yield padded.narrow(axis, start, count)
+        padded = padded.narrow(axis, before, size)
+    yield padded
+
+
+@implements(Pad)
+class Bordered(Composition[Pad]):
+    """A fill for each border, and a copy."""
+
+    def expand(self, *tensors: Tensor) -> None:
+        x, value = tensors
+        *borders, inside = _regions(Tensor(self.outputs[0]), x.shape, self.attrs.widths)
+        assign(inside, x)
+        for border in borders:
+            assign(border, value)
+
+
+def _width_pairs(widths: Any, ndim: int) -> Widths:
+    """Return a (before, after) for each axis, from any of the forms that `np.pad` takes."""
+    try:
+        pairs = np.broadcast_to(np.array(widths, object), (ndim, 2))
+    except ValueError:
+        raise ValueError(f"widths must be an integer, a pair, or {ndim} pairs, not {widths!r}") from None
+    return tuple((integer("widths", before, 0), integer("widths", after, 0)) for before, after in pairs)
+
+
+@public(static=["widths"])
+def pad(x: Tensor, widths: Any, value: Tensor = 0) -> Tensor:  # type: ignore[assignment]
+    """Surround `x` with `value`. `widths` is an integer, a (before, after) pair, or one pair for each axis."""
+    pairs = _width_pairs(widths, x.ndim)
+    has_ndim("value", value, 0)
+    if "int" in x.dtype:
+        in_range("value", value, np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
+    shape = [before + size + after for (before, after), size in zip(pairs, x.shape, strict=True)]
+    return apply(Pad(pairs, x.dtype), [x, value], shape, x.dtype, x.view.order)
+
+
+@dataclass(frozen=True)
+class ToBlocked(Primitive):
+    """From (N, C, *spatial) to (N, C / block, *spatial, block), with zeros past the last channel."""
+
+    block: int
+    dtype: str = "float32"
+
+    def reference(self, *arrays: Array) -> Array:
+        return movement.to_blocked(arrays[0], self.block)
+
+    def gradient(self, node: Node, grads: Sequence[Any], wanted: Sequence[bool]) -> Sequence[Any]:
+        return [from_blocked(grads[0], int(node.inputs[0].shape[1]))]
+
+    def call(self, *tensors: Any, **named: Any) -> Tensor:
+        return to_blocked(*tensors, block=self.block, **named)
+
+    def example(self) -> tuple[Array]:
+        return (np.zeros((1, self.block, 4, 4), numpy_dtype(self.dtype)),)
+
+
+@dataclass(frozen=True)
+class FromBlocked(Primitive):
+    """From (N, C / block, *spatial, block) to (N, `channels`, *spatial)."""
+
+    channels: int
+    dtype: str = "float32"
+
+    def reference(self, *arrays: Array) -> Array:
+        return movement.from_blocked(arrays[0], self.channels)
+
+    def gradient(self, node: Node, grads: Sequence[Any], wanted: Sequence[bool]) -> Sequence[Any]:
+        return [to_blocked(grads[0], int(node.inputs[0].shape[-1]))]
+
+    def call(self, *tensors: Any, **named: Any) -> Tensor:
+        return from_blocked(*tensors, channels=self.channels, **named)
+
+    def example(self) -> tuple[Array]:
+        return (np.zeros((1, -(-self.channels // 16), 4, 4, 16), numpy_dtype(self.dtype)),)
+
+
+def _same_channels(plain: Tensor, blocked: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yield views of one shape into both layouts: of the whole blocks, and of the partial one."""
+    (batch, channels, *spatial), block = plain.shape, int(blocked.shape[-1])
+    whole, rest = divmod(int(channels), block)
+    for first, blocks, width in ((0, whole, block), (whole, 1, rest)):
+        if blocks * width:
+            split = plain.narrow(1, first * block, blocks * width).reshape([batch, blocks, width, *spatial])
+            yield split, blocked.narrow(1, first, blocks).narrow(-1, 0, width).move_axis(-1, 2)
+
+
+@implements(ToBlocked)
+class Blocked(Composition[ToBlocked]):
+    """Copies of the channels, and a fill for the rest of the last block."""
+
+    def expand(self, *tensors: Tensor) -> None:
+        (x,), result, block = tensors, Tensor(self.outputs[0]), self.attrs.block
+        if rest := int(x.shape[1]) % block:
+            assign(result.narrow(1, result.shape[1] - 1, 1).narrow(-1, rest, block - rest), number(0))
+        for plain, blocked in _same_channels(x, result):
+            assign(blocked, plain)
+
+
+@implements(FromBlocked)
+class Unblocked(Composition[FromBlocked]):
+    """Copies of the channels."""
+
+    def expand(self, *tensors: Tensor) -> None:
+        for plain, blocked in _same_channels(Tensor(self.outputs[0]), tensors[0]):
+            assign(plain, blocked)
+
+
+@public(static=["block"])
+def to_blocked(x: Tensor, block: int) -> Tensor:
+    """Return (N, C, *spatial) as (N, ceil(C / block), *spatial, block), with zeros past the last channel."""
+    block = integer("block", block, 1)
+    if x.ndim < 2:
+        raise ValueError(f"x must have the axes (N, C, ...), not shape {x.shape}")
+    batch, channels, *spatial = x.shape
+    return apply(ToBlocked(block, x.dtype), [x], (batch, ceil_div(channels, block), *spatial, block), x.dtype)
+
+
+@public(static=["channels"])
+def from_blocked(x: Tensor, channels: int) -> Tensor:
+    """Return (N, blocks, *spatial, block) as (N, channels, *spatial), in C order."""
+    channels = integer("channels", channels, 0)
+    if x.ndim < 3 or x.shape[-1] == 0:
+        raise ValueError(f"x must have the axes (N, blocks, ..., block), not shape {x.shape}")
+    batch, blocks, *spatial, block = x.shape
+    if ceil_div(channels, block) != blocks:
+        raise ValueError(
+            f"channels must reach into the last of {blocks} blocks of {block}, not be {channels}"
+        )
+    return apply(FromBlocked(channels, x.dtype), [x], (batch, channels, *spatial), x.dtype)

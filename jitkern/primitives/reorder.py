@@ -1,0 +1,167 @@
+"""Dense copies: in another memory order, another dtype, quantized, or broadcast."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from jitkern.generators.formula import Operation
+from jitkern.graph import basic
+from jitkern.graph.checks import choice, dtype_argument, integer
+from jitkern.graph.function import public
+from jitkern.graph.primitive import Composition, Primitive, implements
+from jitkern.graph.tensor import Node, Tensor, apply, broadcast_shapes, current_graph, number
+from jitkern.reference import movement
+from jitkern.runtime.sizes import Dim, Size
+from jitkern.runtime.views import FLOATS, Array, numpy_dtype
+from jitkern.vector import Vec, convert
+from jitkern.vector.dtypes import STORAGE
+
+ORDERS = ("C", "F", "channels_last")
+_PAST_FLOAT32 = {"float64", "int32", "uint32", "int64", "uint64"}  # the dtypes that it cannot hold
+
+QUANTIZE = Operation("quantize", movement.quantize, lambda x, scale, zero: (x / scale).round() + zero, cost=6)
+DEQUANTIZE = Operation("dequantize", movement.dequantize, lambda x, scale, zero: (x - zero) * scale, cost=2)
+ROUND_TO_ODD = Operation(
+    "round_to_odd", movement.round_to_odd, convert.to_float32_for_narrowing, cost=5, integers=True
+)
+
+
+@cache
+def _saturation(dtype: str) -> Operation:
+    def vector(x: Vec) -> Vec:
+        return convert.saturate(x, dtype)
+
+    def reference(x: Array) -> Array:
+        return movement.saturate(x, dtype)
+
+    return Operation(
+        f"saturate_{dtype}", reference, vector if dtype in STORAGE else None, cost=5, integers=True
+    )
+
+
+def _is_integer(dtype: str) -> bool:
+    return "int" in dtype
+
+
+@dataclass(frozen=True)
+class Reorder(Primitive):
+    """A dense copy of `dtype` elements as `target` (by default the same), in an order of `ORDERS`."""
+
+    dtype: str = "float32"
+    target: str | None = None
+    order: str = "C"
+
+    @property
+    def scaled_in(self) -> str:
+        """The dtype in which a scale is applied: one that holds both sides' values."""
+        return "float64" if {self.dtype, self.target} & _PAST_FLOAT32 else "float32"
+
+    def reference(self, *arrays: Any) -> Array:
+        x, scale, zero_point = arrays
+        if scale is not None:
+            function = movement.dequantize if _is_integer(self.dtype) else movement.quantize
+            x = function(*(each.astype(self.scaled_in) for each in (x, scale, zero_point)))
+        return movement.convert(x, numpy_dtype(self.target or self.dtype))
+
+    def gradient(self, node: Node, grads: Sequence[Any], wanted: Sequence[bool]) -> Sequence[Any]:
+        (x, scale, zero_point), (grad,) = node.inputs, grads
+        if scale is None:
+            return basic.cast(grad, x.dtype), None, None
+        if not _is_integer(self.dtype):
+            raise TypeError("quantizing has no gradient")
+        steps = basic.cast(x, grad.dtype) - zero_point
+        return None, _sum_to(grad * steps, scale), _sum_to(-grad * scale, zero_point)
+
+    def call(self, *tensors: Any, **named: Any) -> Tensor:
+        return reorder(*tensors, dtype=self.target, order=self.order, **named)
+
+    def example(self) -> tuple[Array]:
+        return (np.zeros((2, 16, 16), numpy_dtype(self.dtype)),)
+
+
+def _sum_to(grad: Tensor, operand: Tensor) -> Tensor:
+    """Return the gradient of an operand that was broadcast."""
+    padded = (1,) * (grad.ndim - operand.ndim) + operand.shape
+    axes = [axis for axis, size in enumerate(padded) if size == 1]
+    return (basic.reduce("sum", grad, axes) if axes else grad).reshape(operand.shape)
+
+
+@implements(Reorder)
+class Converted(Composition[Reorder]):
+    """Element-wise conversion. The copy into the result's order fuses with it, or transposes."""
+
+    def expand(self, *tensors: Any) -> Tensor:
+        x, scale, zero_point = tensors
+        target = self.outputs[0].dtype
+        if scale is not None:
+            operation = DEQUANTIZE if _is_integer(x.dtype) else QUANTIZE
+            x = basic.map_elements(operation, x, scale, zero_point, dtypes=[self.attrs.scaled_in] * 3)
+        if _is_integer(target) and not np.can_cast(numpy_dtype(x.dtype), target):
+            return basic.map_elements(_saturation(target), x, dtypes=[x.dtype], result=target)
+        if target in ("float16", "bfloat16") and x.dtype in _PAST_FLOAT32:
+            return basic.map_elements(ROUND_TO_ODD, x, dtypes=[x.dtype], result="float32")
+        result: Tensor = x
+        return result
+
+
+def _axes_in(order: str, x: Tensor) -> Sequence[int]:
+    if order == "channels_last" and x.ndim < 2:
+        raise ValueError(f"order 'channels_last' needs the axes (N, C, ...), not shape {x.shape}")
+    return {"C": range(x.ndim), "F": range(x.ndim)[::-1], "channels_last": (0, *range(2, x.ndim), 1)}[order]
+
+
+def _check_quantizing(x: Tensor, target: str, scale: Tensor, zero_point: Tensor) -> None:
+    if not any(_is_integer(a) and b in FLOATS for a, b in ((x.dtype, target), (target, x.dtype))):
+        raise TypeError(
+            f"scale and zero_point convert between a float and an integer dtype, not {x.dtype} and {target}"
+        )
+    for name, tensor in (("scale", scale), ("zero_point", zero_point)):
+        if broadcast_shapes(tensor.shape, x.shape) != x.shape:
+            raise ValueError(f"{name} has shape {tensor.shape}, which does not broadcast to {x.shape}")
+    if scale.within(5e-324, np.finfo(float).max) is False:
+        value = current_graph().numbers.get(scale.view.buffer, scale.view.buffer.number)
+        raise ValueError(f"scale must be positive and finite, not {value}")
+
+
+@public(static=["dtype", "order"])
+def reorder(
+    x: Tensor,
+    *,
+    dtype: Any = None,
+    order: str = "C",
+    scale: Tensor | None = None,
+    zero_point: Tensor | None = None,
+) -> Tensor:
+    """Return a dense copy of `x` as `dtype`, in `order`: "C", "F" or "channels_last".
+
+    Conversion rounds to nearest even. Integers saturate, and NaN becomes 0 in them. With `scale` or
+    `zero_point`, which broadcast to `x`, floats are quantized as `round(x / scale) + zero_point`, and
+    integers are dequantized (to float32 by default) as `(x - zero_point) * scale`.
+    """
+    scaled = scale is not None or zero_point is not None
+    default = "float32" if scaled and _is_integer(x.dtype) else x.dtype
+    target = default if dtype is None else dtype_argument("dtype", dtype)
+    axes = _axes_in(choice("order", order, ORDERS), x)
+    if scaled:
+        scale, zero_point = (
+            number(1) if scale is None else scale,
+            number(0) if zero_point is None else zero_point,
+        )
+        _check_quantizing(x, target, scale, zero_point)
+    return apply(Reorder(x.dtype, target, order), [x, scale, zero_point], x.shape, target, axes)
+
+
+@public()
+def copy(x: Tensor) -> Tensor:
+    """Return a dense copy of `x`, in its own memory order."""
+    return basic.copy(x, None, x.view.order)
+
+
+@public(static=["shape"])
+def broadcast_to(x: Tensor, shape: Dim | Sequence[Dim]) -> Tensor:
+    """Return `x` repeated to fill `shape`, as a dense and writable array in C order."""
+    sizes = shape if isinstance(shape, Sequence) else [shape]
+    return basic.copy(x.broadcast_to([n if isinstance(n, Size) else integer("shape", n, 0) for n in sizes]))

@@ -1,0 +1,49 @@
+import itertools
+
+import numpy as np
+import pytest
+
+from jitkern.generators.transpose import transposing_copy
+from jitkern.runtime import host
+from jitkern.runtime.execute import Execution
+from jitkern.runtime.plan import Plan
+from jitkern.runtime.sizes import Sizes
+from jitkern.runtime.views import Buffer, View
+from support import guarded
+
+
+def copy_into(target, source):
+    views = View.of(source, Buffer()), View.of(target, Buffer())
+    plan = Plan(host.isa(), 1, Sizes())
+    found = transposing_copy(*views, host.isa())
+    found.lower(plan)
+    Execution(plan, {views[0].buffer: source, views[1].buffer: target}).run()
+    return found.kernel()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "uint8", "float16"])
+def test_every_kind_of_tile_keeps_the_bits_and_stays_in_bounds(native, rng, dtype):
+    packings = set()
+    for rows, columns in itertools.product([2, 3, 6, 11, 16, 37], repeat=2):
+        noise = rng.integers(0, 256, (2, rows, columns * np.dtype(dtype).itemsize), np.uint8)
+        source = guarded(noise.view(dtype), at_end=rows % 2 == 1).swapaxes(1, 2)
+        target = guarded(np.zeros(source.shape, dtype))
+        packings.add(copy_into(target, source).packed)
+        assert target.tobytes() == source.tobytes()
+    assert packings == {"", "source", "target"}
+
+
+@pytest.mark.parametrize(
+    "shape", [(3, 2, 5, 40), (2, 3, 40, 3), (1, 2, 1100, 70), (900, 3, 9, 10), (1, 1, 3, 40000)]
+)
+def test_gaps_reversed_axes_conversion_and_many_work_items(native, rng, shape):
+    source = rng.standard_normal((*shape[:-1], shape[-1] + 2))[::-1, :, ::-1, 1:-1].transpose(1, 0, 3, 2)
+    frame = np.zeros((*source.shape[:-1], source.shape[-1] + 2), np.float32)
+    copy_into(frame[..., 1:-1], source)
+    np.testing.assert_array_equal(frame, np.pad(source.astype(np.float32), [(0, 0)] * 3 + [(1, 1)]))
+
+
+def test_other_copies_are_declined(native):
+    x = np.zeros((8, 8), np.float32)
+    for source in (x, x[::-1], np.broadcast_to(x[:, :1], x.shape), np.zeros((8, 16), np.float32)[:, ::2].T):
+        assert transposing_copy(View.of(source), View.of(x), host.isa()) is None
