@@ -1,0 +1,111 @@
+"""Reading the rows of a table, in order or by index."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from jitkern.generators.taps.columns import Piece
+from jitkern.runtime.plan import Argument
+from jitkern.runtime.sizes import Dim, now
+from jitkern.runtime.views import ITEMSIZES, View
+from jitkern.vector import Builder, Int, IntLike, Vec
+
+LINE = 64
+CACHED_BYTES = 1 << 20  # rows of a larger table are prefetched
+BYTES_AHEAD = 4096
+TABLE_ARGUMENTS = 7
+
+
+@dataclass(frozen=True)
+class TableLayout:
+    """What a kernel's code needs to know of its rows."""
+
+    width: int
+    dtype: str
+    spacing: str  # "dense"; "rows", at any distance; or "elements", at any distance in both directions
+    index_dtype: str | None
+    scaled: bool
+    prefetch: bool
+
+
+class Table(NamedTuple):
+    """Rows as a plan sees them: all those of `data` in order, or those that `indices` picks."""
+
+    data: View
+    indices: View | None = None
+    scales: View | None = None  # a float32 factor for each row of `data`
+
+    @property
+    def count(self) -> Dim:
+        """How many rows are read."""
+        return self.data.shape[0] if self.indices is None else self.indices.size
+
+    @property
+    def layout(self) -> TableLayout:
+        """The part that shapes the code."""
+        data, width = self.data, int(self.data.shape[1])
+        adjacent = width == 1 or data.strides[1] == 1
+        spacing = "elements" if not adjacent else "dense" if data.strides[0] == width else "rows"
+        prefetch = self.indices is not None and adjacent and now(data.size) * data.itemsize > CACHED_BYTES
+        index_dtype = None if self.indices is None else self.indices.dtype
+        return TableLayout(width, data.dtype, spacing, index_dtype, self.scales is not None, prefetch)
+
+    @property
+    def arguments(self) -> list[Argument]:
+        """The first arguments of a kernel that has a `TableReader`."""
+        return [self.data, self.data.shape[0], *self.data.byte_strides, self.indices, self.count, self.scales]
+
+    @property
+    def cost(self) -> Dim:
+        """The nanoseconds that reading takes."""
+        return self.count * (self.data.shape[1] * self.data.itemsize + 32) // 100
+
+
+class TableReader:
+    """Emits the reads of a `Table`. A position counts the rows that are read, and an index those stored."""
+
+    def __init__(self, b: Builder, layout: TableLayout) -> None:
+        self.b, self.layout, self.itemsize = b, layout, ITEMSIZES[layout.dtype]
+        self.data, self.height, rows, columns, self.indices, self.count, self.scales = b.args(TABLE_ARGUMENTS)
+        self.row_step: IntLike = layout.width * self.itemsize if layout.spacing == "dense" else rows
+        self.column_step: IntLike = columns if layout.spacing == "elements" else self.itemsize
+        self.last = self.count - 1
+
+    def lanes(self, dtype: str) -> int:
+        """Return how many columns one load can fetch as `dtype`."""
+        return 1 if self.layout.spacing == "elements" else self.b.lanes(dtype)
+
+    def index(self, position: Int) -> Int:
+        """Return the index at a position. It is checked again, as another thread may have changed it."""
+        if self.layout.index_dtype is None:
+            return position
+        index = self._read_index(position)
+        self.b.fail_if(index.not_below(self.height))
+        return index
+
+    def load(self, row: Int, piece: Piece, dtype: str) -> Vec:
+        """Read a piece of the tile that starts at the address `row`."""
+        address = row + piece.column * self.column_step
+        return self.b.load(address, self.layout.dtype, dtype, lanes=piece.lanes, count=piece.count)
+
+    def scale(self, index: Int, dtype: str, lanes: int) -> Vec | None:
+        """Return a row's factor, if rows have one."""
+        if not self.layout.scaled:
+            return None
+        return self.b.broadcast(self.scales + index * 4, "float32", dtype, lanes=lanes)
+
+    def prefetch(self, position: Int, tile: Int, pieces: list[Piece]) -> None:
+        """Start fetching the same tile of a row that is read soon."""
+        if not self.layout.prefetch:
+            return
+        size = (pieces[-1].column + pieces[-1].count) * self.itemsize
+        index = self._read_index((position + max(2, min(BYTES_AHEAD // size, 32))).min(self.last))
+        row = tile + index * self.row_step
+        for offset in (*range(0, size - 1, LINE), size - 1):
+            self.b.prefetch(row + offset)
+        if self.layout.scaled:
+            self.b.prefetch(self.scales + index * 4)
+
+    def _read_index(self, position: Int) -> Int:
+        dtype = self.layout.index_dtype
+        assert dtype is not None
+        return self.b.load_int(self.indices + position * ITEMSIZES[dtype], dtype)

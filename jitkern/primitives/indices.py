@@ -1,0 +1,83 @@
+"""Checks of indices and offsets. They run as generated code, before anything is written."""
+
+from dataclasses import dataclass
+
+from jitkern.generators.taps.checks import IndicesInRange, OffsetsInOrder
+from jitkern.graph.checks import has_ndim
+from jitkern.graph.primitive import Implementation, Primitive, implements
+from jitkern.graph.tensor import Tensor, number, record
+from jitkern.reference import bags
+from jitkern.runtime.plan import Callback, Plan
+from jitkern.runtime.sizes import Dim, smaller
+from jitkern.runtime.views import Array
+
+
+def check_indices(name: str, indices: Tensor, limit: Dim) -> Tensor:
+    """Return indices as dense int32 or int64. The call raises IndexError unless all are in [0, limit)."""
+    indices = _as_integers(name, indices)
+    record(CheckIndices(name), [indices, _bound(limit)], [])
+    return indices
+
+
+def check_offsets(name: str, offsets: Tensor, total: Dim) -> Tensor:
+    """Return offsets as dense int32 or int64. The call raises ValueError unless they rise from 0 to `total`."""
+    has_ndim(name, offsets, 1)
+    if offsets.shape[0] == 0:
+        raise ValueError(f"{name} must have one entry more than there are sequences, not shape (0,)")
+    offsets = _as_integers(name, offsets)
+    record(CheckOffsets(name), [offsets, _bound(total)], [])
+    return offsets
+
+
+def _as_integers(name: str, x: Tensor) -> Tensor:
+    if "int" not in x.dtype and x.size != 0:  # an empty list arrives as float64
+        raise TypeError(f"{name} must be integers, not {x.dtype}")
+    return (x if x.dtype in ("int32", "int64") else x.astype("int64")).dense()
+
+
+def _bound(length: Dim) -> Tensor:
+    """Return a tensor whose shape carries a length, which may be a run-time size, to the check."""
+    return number(0).broadcast_to((length,))
+
+
+@dataclass(frozen=True)
+class CheckIndices(Primitive):
+    """Raises IndexError for an index that is out of range."""
+
+    name: str
+
+    def reference(self, *arrays: Array) -> None:
+        bags.check_indices(self.name, arrays[0], len(arrays[1]))
+
+
+@dataclass(frozen=True)
+class CheckOffsets(Primitive):
+    """Raises ValueError for offsets that do not cut a length into pieces."""
+
+    name: str
+
+    def reference(self, *arrays: Array) -> None:
+        bags.check_offsets(self.name, arrays[0], len(arrays[1]))
+
+
+@implements(CheckIndices)
+class IndexCheck(Implementation[CheckIndices]):
+    """A vector of indices at a time. The reference then says what is wrong."""
+
+    def lower(self, plan: Plan) -> None:
+        indices, bound = self.inputs
+        explain, limit = Callback(self.attrs.reference, self.inputs), bound.shape[0]
+        highest = smaller(limit, 2**31) - 1 if indices.dtype == "int32" else limit - 1
+        code, count = IndicesInRange(indices.dtype), indices.size
+        plan.launch(code, [indices, highest], work=count, cost=count // 32, on_error=explain)
+
+
+@implements(CheckOffsets)
+class OffsetCheck(Implementation[CheckOffsets]):
+    """A vector of offsets at a time. The reference then says what is wrong."""
+
+    def lower(self, plan: Plan) -> None:
+        offsets, bound = self.inputs
+        explain, count = Callback(self.attrs.reference, self.inputs), offsets.size
+        arguments = [offsets, count - 1, bound.shape[0]]
+        plan.launch(OffsetsInOrder(offsets.dtype), arguments, work=count, cost=count // 32, on_error=explain)

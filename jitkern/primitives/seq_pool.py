@@ -1,0 +1,74 @@
+"""Pooling over sequences of rows."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jitkern.generators.taps.bags import MODES, Bags, pool_bags
+from jitkern.generators.taps.table import Table
+from jitkern.graph.checks import choice, has_ndim
+from jitkern.graph.function import public
+from jitkern.graph.primitive import Implementation, Primitive, implements
+from jitkern.graph.tensor import Tensor, apply
+from jitkern.primitives.indices import check_offsets
+from jitkern.reference import bags
+from jitkern.runtime.plan import Plan
+from jitkern.runtime.views import FLOATS, Array, numpy_dtype
+
+
+@public(static=["mode"])
+def seq_pool(x: Tensor, offsets: Tensor | None = None, mode: str = "sum") -> Tensor:
+    """Pool the rows of `x`, which is (rows, width), over each sequence.
+
+    Sequence i is `x[offsets[i]:offsets[i + 1]]`, and an empty one gives zeros. Without `offsets`, all rows
+    are one sequence and the result is (width,). `mode` is "sum", "mean", "sqrt" (sum / sqrt(count)) or "max".
+    """
+    has_ndim("x", x, 2)
+    rows, width = x.shape[0], int(x.shape[1])
+    attrs = SeqPool(width, mode, x.dtype)
+    dtype = pooled_dtype(x.dtype, mode)
+    if offsets is None:
+        return apply(attrs, [x, None], (1, width), dtype).reshape((width,))
+    offsets = check_offsets("offsets", offsets, rows)
+    return apply(attrs, [x, offsets], (offsets.shape[0] - 1, width), dtype)
+
+
+def pooled_dtype(dtype: str, mode: str) -> str:
+    """Return the dtype of pooled rows. Integers give what NumPy's `sum`, `mean` and `max` give."""
+    if dtype in FLOATS or mode == "max":
+        return dtype
+    return "float64" if mode != "sum" else "uint64" if dtype.startswith("uint") else "int64"
+
+
+@dataclass(frozen=True)
+class SeqPool(Primitive):
+    """The attributes of `seq_pool`. The height is not among them: one kernel serves every length."""
+
+    width: int
+    mode: str = "sum"
+    dtype: str = "float32"
+
+    def __post_init__(self) -> None:
+        choice("mode", self.mode, MODES)
+
+    def reference(self, *arrays: Any) -> Array:
+        x, offsets = arrays
+        return bags.seq_pool(x, np.array([0, len(x)]) if offsets is None else offsets, self.mode)
+
+    def call(self, x: Tensor, offsets: Tensor | None = None) -> Tensor:  # type: ignore[override]
+        return seq_pool(x, offsets, self.mode)
+
+    def example(self) -> tuple[Array]:
+        return (np.zeros((4, self.width), numpy_dtype(self.dtype)),)
+
+
+@implements(SeqPool)
+class GeneratedSeqPool(Implementation[SeqPool]):
+    """Each sequence is a bag of rows that follow one another."""
+
+    dtypes = FLOATS
+
+    def lower(self, plan: Plan) -> None:
+        (x, offsets), (y,) = self.inputs, self.outputs
+        pool_bags(plan, Table(x), Bags(offsets, length=x.shape[0]), self.attrs.mode, y)

@@ -1,0 +1,108 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import jitkern as jk
+from support import guarded, run
+
+MODES = ("sum", "mean", "sqrt", "max")
+
+
+def oracle(x, offsets, mode):
+    def pool(rows):
+        if not len(rows):
+            return np.zeros(x.shape[1])
+        return (
+            rows.max(0) if mode == "max" else rows.sum(0) / len(rows) ** {"mean": 1, "sqrt": 0.5}.get(mode, 0)
+        )
+
+    pooled = [pool(x[a:b].astype(np.float64)) for a, b in zip(offsets, offsets[1:], strict=False)]
+    return np.reshape(pooled, (len(offsets) - 1, x.shape[1]))
+
+
+def assert_close(actual, expected):
+    tolerance = {8: 1e-12, 4: 2e-5, 2: 1e-2}[actual.itemsize]
+    np.testing.assert_allclose(actual.astype(np.float64), expected, rtol=tolerance, atol=tolerance)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_every_width_stays_inside_its_array(native, rng, dtype):
+    offsets = np.array([0, 1, 1, 4, 23, 70], np.int32)
+    for width in (*range(1, 19), 31, 33, 50, 70, 400, 1000):
+        mode = MODES[width % 4]
+        x = rng.standard_normal((70, width)).astype(dtype) - 1
+        for at_end in (True, False):
+            y = run(jk.seq_pool, guarded(x, at_end), guarded(offsets, at_end), mode)
+            assert y.dtype == dtype
+            assert_close(y, oracle(x, offsets, mode))
+
+
+@given(
+    lengths=st.lists(st.sampled_from([0, 1, 2, 7, 64, 65, 300, 2100]), max_size=4),
+    width=st.sampled_from([1, 3, 8, 20, 64]),
+    mode=st.sampled_from(MODES),
+    dtype=st.sampled_from(["float32", "float64", "float16"]),
+    layout=st.sampled_from([np.copy, np.asfortranarray, lambda x: x[::-1], lambda x: np.tile(x, 2)[:, ::2]]),
+)
+def test_drawn_batches(level, lengths, width, mode, dtype, layout):
+    offsets = np.cumsum([0, *lengths])
+    x = layout(np.random.default_rng(0).standard_normal((offsets[-1], width)).astype(dtype))
+    assert_close(run(jk.seq_pool, x, offsets, mode), oracle(x, offsets, mode))
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("rows", [0, 1, 9, 30_001])
+def test_one_sequence(level, rng, mode, rows):
+    x = rng.random((rows, 7), np.float32)
+    y = run(jk.seq_pool, x, mode=mode)
+    assert y.shape == (7,)
+    assert_close(y, oracle(x, [0, rows], mode)[0])
+
+
+@pytest.mark.parametrize("offsets", [None, [0, 20_000_000, 20_000_000]])
+def test_long_sums_are_as_good_as_pairwise(native, offsets):
+    x = np.broadcast_to(np.float32([1, 0.1]), (20_000_000, 2))
+    np.testing.assert_allclose(jk.seq_pool(x, offsets, "mean").ravel()[:2], [1, 0.1], rtol=1e-6)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("width", [3, 40])
+def test_special_values(native, mode, width):
+    for row in (0, 5, 22):
+        x = np.ones((23, width), np.float32)
+        x[row, :2], x[:, 2] = (np.nan, np.inf), -np.inf
+        np.testing.assert_array_equal(run(jk.seq_pool, x, mode=mode)[:3], [np.nan, np.inf, -np.inf])
+
+
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+def test_integers_give_numpys_result(mode):
+    x = np.full((300, 2), 100, np.int8)
+    np.testing.assert_array_equal(jk.seq_pool(x, mode=mode), getattr(x, mode)(0), strict=True)
+
+
+@pytest.mark.parametrize(
+    ("offsets", "error", "message"),
+    [
+        ([0, 2, 0], ValueError, r"offsets\[2\] is 0 after 2"),
+        ([0, -(2**63), 4], ValueError, "never fall"),
+        ([0, 5, 4], ValueError, "never fall"),
+        ([1, 2, 4], ValueError, "start at 0, not 1"),
+        ([0, 2, 3], ValueError, "end at 4.* not 3"),
+        ([0], ValueError, "end at 4"),
+        ([], ValueError, "one entry more"),
+        ([0.0, 2.0, 4.0], TypeError, "offsets must be integers"),
+    ],
+)
+def test_bad_offsets_change_nothing(level, offsets, error, message):
+    out = np.full((max(len(offsets) - 1, 0), 3), 7.0)
+    with pytest.raises(error, match=message):
+        jk.seq_pool(np.ones((4, 3)), np.array(offsets), out=out)
+    assert (out == 7).all()
+
+
+def test_bad_arguments():
+    with pytest.raises(ValueError, match=r"mode must be one of .* not 'median'"):
+        jk.seq_pool(np.ones((4, 3)), mode="median")
+    with pytest.raises(ValueError, match="x must have 2 axes"):
+        jk.seq_pool(np.ones(4))
