@@ -1,0 +1,65 @@
+"""The fully connected layer, oneDNN's inner product."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jitkern.graph.checks import dtype_argument, has_ndim, has_shape, integer
+from jitkern.graph.function import public
+from jitkern.graph.primitive import Primitive
+from jitkern.graph.tensor import Tensor
+from jitkern.primitives.matmul import matmul, transposed
+from jitkern.runtime.views import Array, numpy_dtype
+
+
+@dataclass(frozen=True)
+class Linear(Primitive):
+    """A layer from `inputs` to `outputs` features, for any number of rows."""
+
+    inputs: int
+    outputs: int
+    dtype: str = "float32"
+
+    def __post_init__(self) -> None:
+        integer("inputs", self.inputs, 0)
+        integer("outputs", self.outputs, 0)
+        object.__setattr__(self, "dtype", dtype_argument("dtype", self.dtype))
+
+    def call(self, *tensors: Any, **named: Any) -> Any:
+        has_shape("weight", tensors[1], (self.outputs, self.inputs))
+        return linear(*tensors, **named)
+
+    def example(self) -> tuple[Array | float, ...]:
+        shapes = (64, self.inputs), (self.outputs, self.inputs), (self.outputs,)
+        return tuple(np.zeros(shape, numpy_dtype(self.dtype)) for shape in shapes)
+
+
+@public(static=["post"])
+def linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    residual: Tensor | None = None,
+    post: Callable[[Any], Any] | None = None,
+) -> Tensor:
+    """Return `post(x @ weight.T + bias + residual)`, for x of (..., in) and a weight of (out, in).
+
+    `post` is any element-wise function of one value. Wrap the weight in `jk.constant` to have it packed once.
+    """
+    has_ndim("weight", weight, 2)
+    if x.ndim == 0 or x.shape[-1] != weight.shape[1]:
+        raise ValueError(
+            f"x of shape {x.shape} does not match weight of shape {weight.shape}, which is (out, in)"
+        )
+    has_shape("bias", bias, weight.shape[:1])
+    result = matmul(x.reshape((1, *x.shape)) if x.ndim == 1 else x, transposed(weight))
+    has_shape("residual", residual, (*x.shape[:-1], weight.shape[0]))
+    for term in (bias, residual):
+        if term is not None:
+            result = result + term
+    if post is not None:
+        result = post(result)
+    return result.reshape(weight.shape[:1]) if x.ndim == 1 else result
