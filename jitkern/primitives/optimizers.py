@@ -1,0 +1,319 @@
+"""Steps of SGD and Adam, in place. Dense ones are maps that fuse; sparse ones visit the given rows."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from math import inf, nextafter
+from typing import Any
+
+import numpy as np
+
+from jitkern.generators.formula import Operation
+from jitkern.generators.jitcode import JitCode
+from jitkern.generators.sparse_update import MAX_POSITIONS, LinkRepeats, UpdateRows
+from jitkern.graph.basic import assign, computed_as, copy, map_elements, promote
+from jitkern.graph.checks import dtype_argument, flag, has_shape, in_range
+from jitkern.graph.function import public
+from jitkern.graph.primitive import Implementation, Primitive, implements
+from jitkern.graph.tensor import Tensor, apply, record
+from jitkern.primitives.indices import check_indices
+from jitkern.reference import optimizers as reference
+from jitkern.runtime.plan import Callback, Plan
+from jitkern.runtime.sizes import product
+from jitkern.runtime.views import FLOATS, ITEMSIZES, Array, numpy_dtype
+from jitkern.vector import Builder, Vec, fma, fnma, interleave, math, maximum, permute
+
+_BELOW_ONE = nextafter(1.0, 0.0)
+_BOUNDS = {
+    "step": (1.0, inf),
+    "lr": (0.0, inf),
+    "beta1": (0.0, _BELOW_ONE),
+    "beta2": (0.0, _BELOW_ONE),
+    "eps": (0.0, inf),
+    "weight_decay": (0.0, inf),
+}
+
+_DESCEND = Operation(
+    "descend",
+    lambda param, rate, step: param - rate * step,
+    lambda param, rate, step: fnma(rate, step, param),
+)
+_SCALE = Operation("scale", np.multiply, lambda x, y: x * y)
+_AVERAGE = Operation(
+    "moving average",
+    lambda old, beta, new, rest: beta * old + rest * new,
+    lambda old, beta, new, rest: fma(rest, new, beta * old),
+    cost=2,
+)
+_LARGEST = Operation("running maximum", np.maximum, maximum, cost=2)
+_NORMALIZE = Operation(
+    "normalize", lambda m, v, eps: m / (np.sqrt(v) + eps), lambda m, v, eps: m / (v.sqrt() + eps), cost=18
+)
+
+
+def _compute(operation: Operation, *operands: Any) -> Any:
+    """Apply an operation to vectors or to tensors, so that one rule serves sparse and dense updates."""
+    if isinstance(operands[0], Vec):
+        assert operation.vector is not None
+        return operation.vector(*operands)
+    return map_elements(operation, *operands, dtypes=[operands[0].dtype] * len(operands))
+
+
+def _sgd_rule(factors: Sequence[Any], grad: Any, param: Any) -> tuple[Any, ...]:
+    return (_compute(_DESCEND, param, factors[0], grad),)
+
+
+def _adam_rule(factors: Sequence[Any], grad: Any, param: Any, m: Any, v: Any, *v_max: Any) -> tuple[Any, ...]:
+    beta1, rest1, beta2, rest2, rate, eps, kept = factors
+    m = _compute(_AVERAGE, m, beta1, grad, rest1)
+    v = _compute(_AVERAGE, v, beta2, _compute(_SCALE, grad, rest2), grad)
+    v_max = tuple(_compute(_LARGEST, old, v) for old in v_max)
+    direction = _compute(_NORMALIZE, m, v_max[0] if v_max else v, eps)
+    return _compute(_DESCEND, _compute(_SCALE, param, kept), rate, direction), m, v, *v_max
+
+
+_RULES: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
+    "sgd": (_sgd_rule, reference.sgd_rule),
+    "adam": (_adam_rule, reference.adam_rule),
+}
+
+
+@public(out=False)
+def sgd(param: Tensor, grad: Tensor, lr: Tensor, rows: Tensor | None = None) -> None:
+    """Subtract `lr * grad` from `param`, in place.
+
+    With `rows`, `grad[i]` belongs to `param[rows[i]]`, and the gradients of a repeated row are summed first.
+    """
+    in_range("lr", lr, *_BOUNDS["lr"])
+    _update("sgd", [_readable(lr)], grad, {"param": param}, rows)
+
+
+@public(out=False)
+def adam(
+    param: Tensor,
+    grad: Tensor,
+    m: Tensor,
+    v: Tensor,
+    *,
+    step: Tensor,
+    lr: Any = 1e-3,
+    beta1: Any = 0.9,
+    beta2: Any = 0.999,
+    eps: Any = 1e-8,
+    v_max: Tensor | None = None,
+    rows: Tensor | None = None,
+) -> None:
+    """Take step number `step`, counted from 1, of Adam. `param` and the moments `m` and `v` change in place.
+
+    `v_max` turns on AMSGrad. `rows` is as in `sgd`: other rows, and their moments, stay as they are.
+    """
+    adamw(
+        param,
+        grad,
+        m,
+        v,
+        step=step,
+        lr=lr,
+        beta1=beta1,
+        beta2=beta2,
+        eps=eps,
+        weight_decay=0.0,
+        v_max=v_max,
+        rows=rows,
+    )
+
+
+@public(out=False)
+def adamw(
+    param: Tensor,
+    grad: Tensor,
+    m: Tensor,
+    v: Tensor,
+    *,
+    step: Tensor,
+    lr: Any = 1e-3,
+    beta1: Any = 0.9,
+    beta2: Any = 0.999,
+    eps: Any = 1e-8,
+    weight_decay: Any = 1e-2,
+    v_max: Tensor | None = None,
+    rows: Tensor | None = None,
+) -> None:
+    """Multiply `param` by `1 - lr * weight_decay`, and take a step of `adam`."""
+    numbers = [step, lr, beta1, beta2, eps, weight_decay]
+    for (name, bounds), number in zip(_BOUNDS.items(), numbers, strict=True):
+        in_range(name, number, *bounds)
+    factors = apply(AdamFactors(), [_readable(number) for number in numbers], (7,), "float64")
+    tables = {"param": param, "m": m, "v": v} | ({} if v_max is None else {"v_max": v_max})
+    _update("adam", [factors.narrow(0, i, 1).reshape(()) for i in range(7)], grad, tables, rows)
+
+
+def _readable(number: Tensor) -> Tensor:
+    return number if number.dtype in (*FLOATS, "int32", "int64") else number.astype("float64")
+
+
+def _update(
+    rule: str, factors: list[Tensor], grad: Tensor, named: dict[str, Tensor], rows: Tensor | None
+) -> None:
+    tables, shape = list(named.values()), named["param"].shape
+    for name, table in named.items():
+        if table.dtype not in FLOATS or table.weak:
+            raise TypeError(f"{name} is updated in place, so it must be a float array, not {table.view!r}")
+        has_shape(name, table, shape)
+    dtype = computed_as(promote(*tables))
+    if rows is not None:
+        _update_rows(rule, factors, grad.astype(dtype), tables, rows)
+        return
+    has_shape("grad", grad, shape)
+    results = _RULES[rule][0](factors, *(x.astype(dtype) for x in (grad, *tables)))
+    for table, result in zip(tables, results, strict=True):
+        assign(table, result)
+
+
+def _update_rows(rule: str, factors: list[Tensor], grad: Tensor, tables: list[Tensor], rows: Tensor) -> None:
+    if not tables[0].ndim:
+        raise ValueError("param must have at least one axis when rows is given, not shape ()")
+    height, *row_shape = tables[0].shape
+    has_shape("grad", grad, (*rows.shape, *row_shape))
+    rows, width = check_indices("rows", rows, height), int(product(row_shape))
+    is_shared = any(grad.view.buffer is table.view.buffer for table in tables)
+    grad = (copy(grad) if is_shared else grad.dense()).reshape((rows.size, width))
+    flat = [table.reshape((height, width)) for table in tables]
+    attrs = SparseUpdate(rule, len(factors), grad.dtype)
+    record(attrs, [rows.reshape((rows.size,)), grad, *factors, *flat], flat)
+    for table, updated in zip(tables, flat, strict=True):
+        if updated.view.buffer is not table.view.buffer:  # its rows have gaps, so the reshape made a copy
+            assign(table, updated.reshape(table.shape))
+
+
+@dataclass(frozen=True)
+class AdamFactors(Primitive):
+    """The scalar arithmetic of an Adam step, in float64. It also checks numbers that arrive in arrays."""
+
+    def reference(self, *arrays: Array) -> Any:
+        for (name, (low, high)), value in zip(_BOUNDS.items(), arrays, strict=True):
+            if not low <= float(value) <= high:
+                raise ValueError(f"{name} must be between {low:g} and {high:g}, not {value}")
+        return reference.adam_factors(*map(float, arrays))
+
+
+@dataclass(frozen=True)
+class _AdamFactorsCode(JitCode):
+    storages: tuple[str, ...]
+
+    def gen_code(self, b: Builder) -> None:
+        *addresses, output = b.args(len(self.storages) + 1)
+        numbers = [
+            b.broadcast(*source, "float64", lanes=2) for source in zip(addresses, self.storages, strict=True)
+        ]
+        for number, (low, high) in zip(numbers, _BOUNDS.values(), strict=True):
+            b.fail_if(~((number >= low) & (number <= high)).all())
+        step, lr, beta1, beta2, eps, weight_decay = numbers
+        corrections = 1.0 - math.power(interleave(beta1, beta2)[0], step)
+        root = permute(corrections, [1, 1]).sqrt()
+        factors = (
+            beta1,
+            1.0 - beta1,
+            beta2,
+            1.0 - beta2,
+            lr * root / corrections,
+            eps * root,
+            1.0 - lr * weight_decay,
+        )
+        for position, factor in enumerate(factors):
+            b.store(output + position * 8, factor.low(1))
+
+
+@implements(AdamFactors)
+class _GeneratedFactors(Implementation[AdamFactors]):
+    def lower(self, plan: Plan) -> None:
+        code = _AdamFactorsCode(tuple(view.dtype for view in self.inputs))
+        plan.launch(code, [*self.inputs, *self.outputs], on_error=Callback(self.attrs.reference, self.inputs))
+
+
+@dataclass(frozen=True)
+class SparseUpdate(Primitive):
+    """A rule, applied to some rows. Its inputs are the rows, their gradients, the factors and the tables."""
+
+    rule: str
+    factors: int
+    dtype: str
+
+    def reference(self, *arrays: Array) -> None:
+        rows, grad, *rest = arrays
+        reference.update(_RULES[self.rule][1], rest[: self.factors], grad, rest[self.factors :], rows)
+
+
+@implements(SparseUpdate)
+class _GeneratedSparseUpdate(Implementation[SparseUpdate]):
+    def can_use(self) -> bool | str:
+        return self.inputs[0].size <= MAX_POSITIONS or f"it takes at most {MAX_POSITIONS} rows at once"
+
+    def lower(self, plan: Plan) -> None:
+        rows, grad, *rest = self.inputs
+        factors, tables = rest[: self.attrs.factors], self.outputs
+        count, width = grad.shape[0], int(grad.shape[1])
+        links = plan.temporary((count,), "int32")
+        plan.launch(
+            LinkRepeats(rows.dtype),
+            [rows, count, links],
+            cost=count * 2,
+            scratch=LinkRepeats.scratch_bytes(count),
+        )
+        code = UpdateRows(
+            _RULES[self.attrs.rule][0],
+            width,
+            grad.dtype,
+            rows.dtype,
+            tuple(view.dtype for view in factors),
+            tuple(view.dtype for view in tables),
+            tuple(int(view.strides[1]) if width > 1 else 1 for view in tables),
+        )
+        arguments = [
+            rows,
+            links,
+            grad,
+            *factors,
+            *(x for view in tables for x in (view, view.byte_strides[0])),
+        ]
+        cost = count * len(tables) * (width // 16 + 2)
+        plan.launch(code, arguments, work=count, cost=cost, scratch=2 * width * ITEMSIZES[grad.dtype])
+
+
+@dataclass(frozen=True)
+class Sgd(Primitive):
+    """The attributes of `sgd`. Its kernel is called as that is."""
+
+    sparse: bool = False
+    dtype: str = "float32"
+
+    def __post_init__(self) -> None:
+        flag("sparse", self.sparse)
+        object.__setattr__(self, "dtype", dtype_argument("dtype", self.dtype))
+
+    def call(self, *tensors: Any, **named: Any) -> Any:
+        return sgd(*tensors, **named)
+
+    def example(self) -> tuple[Array | float, ...]:
+        return *_zeros(2, self.dtype), 0.1, *([np.arange(16)] if self.sparse else [])
+
+
+@dataclass(frozen=True)
+class Adam(Primitive):
+    """The attributes of `adam`, or of `adamw` if `decay` is set. Its kernel is called as those are."""
+
+    decay: bool = False
+    dtype: str = "float32"
+
+    def __post_init__(self) -> None:
+        flag("decay", self.decay)
+        object.__setattr__(self, "dtype", dtype_argument("dtype", self.dtype))
+
+    def call(self, param: Any, grad: Any, m: Any, v: Any, step: Any, **named: Any) -> Any:  # type: ignore[override]
+        return (adamw if self.decay else adam)(param, grad, m, v, step=step, **named)
+
+    def example(self) -> tuple[Array | float, ...]:
+        return *_zeros(4, self.dtype), 1
+
+
+def _zeros(count: int, dtype: str) -> list[Array]:
+    return [np.zeros((16, 64), numpy_dtype(dtype)) for _ in range(count)]
