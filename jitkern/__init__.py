@@ -24,7 +24,7 @@ _EXPORTS = {
     "primitives.optimizers": "Adam Sgd adam adamw sgd",
     "primitives.crf": "CrfDecode crf_decode",
     # Reductions
-    "primitives.reduction": "Reduction argmax logsumexp max mean min norm prod sum",
+    "primitives.reduction": "Reduction argmax argmin logsumexp max mean min norm prod std sum var",
     "primitives.softmax": "Softmax log_softmax softmax",
     "primitives.normalization": "BatchNorm GroupNorm LayerNorm batch_norm group_norm layer_norm rms_norm",
     # Products

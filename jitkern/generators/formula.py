@@ -51,6 +51,11 @@ class Formula:
     terms: tuple[Input | Literal | Term, ...]
     results: tuple[int, ...]
 
+    @property
+    def cost(self) -> int:
+        """Roughly the instructions for one vector."""
+        return sum(term.operation.cost for term in self.terms if isinstance(term, Term))
+
     def evaluate(self, b: Builder, inputs: Sequence[Vec | Mask], lanes: int) -> list[Any]:
         """Emit the computation on vectors of `lanes`, and return its results."""
         values: list[Any] = []

@@ -39,7 +39,10 @@ class Map(Primitive):
 
 @dataclass(frozen=True)
 class Reduce(Primitive):
-    """A "sum", "prod", "max", "min" or "argmax" over `axes`, which stay in the output with length 1."""
+    """A "sum", "prod", "max", "min" or "argmax" over `axes`, which stay in the output with length 1.
+
+    "fmax" is a quicker maximum, which passes over NaN.
+    """
 
     operation: str
     axes: tuple[int, ...]
@@ -49,9 +52,25 @@ class Reduce(Primitive):
         (x,) = arrays
         if self.operation == "argmax":
             return np.argmax(x, axis=self.axes[0], keepdims=True)
+        if self.operation == "fmax":
+            return np.fmax.reduce(x, axis=self.axes, keepdims=True, initial=-np.inf)
         wide = "float64" if self.dtype in FLOATS else self.dtype
         options = {"dtype": wide} if self.operation in ("sum", "prod") else {}
         return getattr(np, self.operation)(x, axis=self.axes, keepdims=True, **options)
+
+    def gradient(self, node: Node, grads: Sequence[Tensor | None], wanted: Sequence[bool]) -> Sequence[Any]:
+        (x,), (result,), (grad,) = node.inputs, node.outputs, grads
+        if grad is None or self.operation == "argmax":
+            return [None]
+        if self.operation == "sum":
+            return [grad.broadcast_to(x.shape)]
+        if self.operation == "prod":  # the product of the others, which a division misses at a zero
+            is_zero = (abs(x) <= 0).astype(x.dtype)
+            nonzero = x + is_zero
+            only_zero = (reduce("sum", is_zero, self.axes) <= is_zero).astype(x.dtype)
+            return [grad * reduce("prod", nonzero, self.axes) / nonzero * only_zero]
+        is_extreme = (x <= result if self.operation == "min" else x >= result).astype(grad.dtype)
+        return [is_extreme * (grad / reduce("sum", is_extreme, self.axes))]  # ties share it
 
     def __str__(self) -> str:
         return f"{self.operation} over {self.axes}"

@@ -1,0 +1,174 @@
+"""Chooses how one kernel runs some phases, and adds it to a plan."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from jitkern.generators.formula import Term
+from jitkern.generators.rows.kernel import RowsCode
+from jitkern.generators.rows.layouts import SUM_BLOCK
+from jitkern.generators.rows.nest import Axis, elements, loops, memory_order
+from jitkern.generators.rows.operands import STILL, STRIDED, UNIT, Operand
+from jitkern.generators.rows.phases import Phase, Port, ports
+from jitkern.generators.rows.statements import still_axes
+from jitkern.runtime.plan import Plan
+from jitkern.runtime.sizes import Dim, Size, ceil_div, now
+from jitkern.runtime.views import ITEMSIZES, View
+
+FLAT_ITEM = 256  # elements of a flat map in one work item
+LONG_ROW = 8192  # elements from which the rows of a map are shared among threads
+UNROLLED_INSTRUCTIONS = 100  # the size that unrolling may give a loop
+PACKED_INSTRUCTIONS = 500
+STREAM_BYTES = 24 << 20  # of all operands, from which the output would leave the caches unread anyway
+
+
+class Work(NamedTuple):
+    """Phases on views of one shape. Places past the views are caches, of the dtypes `caches`."""
+
+    phases: tuple[Phase, ...]
+    views: Sequence[View]
+    reduced: tuple[int, ...] = ()
+    caches: Sequence[str] = ()
+
+    def compacted(self) -> Work:
+        """Return the work without unused views, and with those that matter most to speed first."""
+        written = {port.place for phase in self.phases for port in phase.targets if not port.carried}
+        used = {
+            port.place for port in ports(self.phases) if not port.carried and port.place < len(self.views)
+        }
+        order = sorted(used, key=lambda i: (len(still_axes(self.views[i])), i not in written, i))
+        places = {old: new for new, old in enumerate(order)}
+        places |= {len(self.views) + i: len(order) + i for i in range(len(self.caches))}
+
+        def renumbered(old: tuple[Port, ...]) -> tuple[Port, ...]:
+            return tuple(port if port.carried else port._replace(place=places[port.place]) for port in old)
+
+        phases = [
+            p._replace(sources=renumbered(p.sources), targets=renumbered(p.targets)) for p in self.phases
+        ]
+        return self._replace(phases=tuple(phases), views=[self.views[i] for i in order])
+
+    @property
+    def passes(self) -> list[Phase]:
+        """The phases that go over the elements."""
+        return [phase for phase in self.phases if phase.on_elements]
+
+
+def launch(plan: Plan, work: Work) -> None:
+    """Add one kernel that does the work."""
+    work = work.compacted()
+    axes = loops(work.views, memory_order(work.views), work.reduced)
+    kept, inner = [axis for axis in axes if not axis.reduced], [axis for axis in axes if axis.reduced]
+    along = bool(inner) and axes[-1].reduced
+    if not any(phase.folds for phase in work.phases) and len(kept) > 1 and kept[-1].size < LONG_ROW:
+        along, inner = True, [kept.pop()]
+    single_row = not kept
+    kept = kept or [Axis(1, (0,) * len(work.views), False)]
+    axes = kept + inner
+
+    operands = tuple(
+        Operand(view.dtype, tuple(_step(axis.strides[i]) for axis in axes))
+        for i, view in enumerate(work.views)
+    )
+    code = RowsCode(work.phases, operands, "across", _lanes(plan, work), len(kept) - 1)
+    code = _along(code, work, axes, single_row) if along else _across(code, work, axes)
+    arguments: list[View | Dim] = [axis.size for axis in axes]
+    for i, (view, operand) in enumerate(zip(work.views, operands, strict=True)):
+        strides = zip(axes, operand.steps, strict=True)
+        arguments += [view, *(axis.strides[i] * view.itemsize for axis, step in strides if step == STRIDED)]
+    scratch: Dim = 0
+    for dtype in work.caches:
+        operand, cache_strides, size = _cache(code, dtype, inner)
+        code = replace(code, operands=(*code.operands, operand))
+        arguments += [scratch, *cache_strides]
+        scratch = scratch + size
+    items = elements(kept[:-1]) * ceil_div(kept[-1].size, code.item)
+    picoseconds = 80 * sum(phase.cost + 4 for phase in work.passes) // code.lanes  # for each element
+    plan.launch(code, arguments, work=items, cost=elements(axes) * picoseconds // 1000, scratch=scratch)
+
+
+def _step(stride: Dim) -> str:
+    return STRIDED if isinstance(stride, Size) or stride not in (0, 1) else UNIT if stride else STILL
+
+
+def _lanes(plan: Plan, work: Work) -> int:
+    """Return as many lanes as the widest value allows. A single number is narrowed before it is spread."""
+    dtypes = {port.dtype for port in ports(work.phases)}
+    for phase in work.phases:
+        dtypes.update(
+            dtype for term in phase.formula.terms if isinstance(term, Term) for dtype in term.dtypes
+        )
+        loaded = [port.place for port in phase.sources if not port.carried and port.place < len(work.views)]
+        dtypes.update(work.views[i].dtype for i in loaded if any(work.views[i].strides))
+    return plan.isa.vector_bytes // max(4, *(ITEMSIZES[dtype] for dtype in dtypes))
+
+
+def _unrolled(code: RowsCode, work: Work, lane_axis: int) -> RowsCode:
+    cost = sum(phase.cost for phase in work.passes)
+    if any(operand.steps[lane_axis] == STRIDED for operand in code.operands):
+        return code
+    unroll = next(count for count in (4, 2, 1) if count * cost <= UNROLLED_INSTRUCTIONS or count == 1)
+    return replace(code, unroll=unroll, cheap=cost <= 12)
+
+
+def _streams(work: Work) -> bool:
+    last = work.passes[-1]
+    output = last.targets[0]
+    if last.folds or any(port.place == output.place and not port.carried for port in last.sources):
+        return False
+    whole = [view for view in work.views if not still_axes(view)]
+    return sum(now(view.size) * view.itemsize for view in whole) >= STREAM_BYTES
+
+
+def _across(code: RowsCode, work: Work, axes: list[Axis]) -> RowsCode:
+    inner = axes[code.outer + 1 :]
+    if axes[code.outer].size == 1:
+        return code
+    code = _unrolled(code, work, code.outer)
+    if not inner:
+        return replace(code, item=FLAT_ITEM, stream=_streams(work))
+    return replace(code, item=code.unroll * code.lanes, blocked=elements(inner) > SUM_BLOCK, cheap=False)
+
+
+def _along(code: RowsCode, work: Work, axes: list[Axis], single_row: bool) -> RowsCode:
+    lanes, inner, width = code.lanes, axes[code.outer + 1 :], axes[-1].size
+    cost = sum(phase.cost for phase in work.passes)
+    code = _unrolled(replace(code, layout="along"), work, len(axes) - 1)
+    length = elements(inner)
+    if not single_row:
+        code = replace(code, tile=lanes if length <= 8 * lanes else 4 if length <= 64 * lanes else 1)
+    if single_row or isinstance(width, Size) or width > max(2 * code.unroll, 2) * lanes:
+        blocked = len(inner) > 1 or length > SUM_BLOCK * code.unroll * lanes
+        return replace(code, blocked=blocked, stream=_streams(work) and width >= 16 * lanes)
+    if len(inner) == 1 and width * cost <= PACKED_INSTRUCTIONS and _packs(work, axes, width, lanes):
+        return replace(code, layout="packed", width=width, item=lanes)
+    return replace(code, width=width, blocked=len(inner) > 1)
+
+
+def _packs(work: Work, axes: list[Axis], width: int, lanes: int) -> bool:
+    """Tell whether rows can lie end to end in vectors, and gain by it."""
+    for between, within in zip(axes[-2].strides, axes[-1].strides, strict=True):
+        if within != 0 and not (within == 1 and (between == 0 or between == width)):
+            return False
+    if width % lanes == 0 or width > 2 * lanes or axes[-2].size < lanes // 2:
+        return False
+    odd_part = width // (width & -width)  # separating so many vectors takes its square in instructions
+    return odd_part <= 7 or not any(phase.folds for phase in work.phases)
+
+
+def _cache(code: RowsCode, dtype: str, inner: list[Axis]) -> tuple[Operand, list[Dim], Dim]:
+    """Lay out a cache for one tile. Return it, its strides and its size in bytes."""
+    lanes, itemsize = code.lanes, ITEMSIZES[dtype]
+    if code.layout == "across":
+        steps, sizes = (UNIT, *[STRIDED] * len(inner)), [axis.size for axis in inner]
+        size: Dim = code.item * itemsize
+    else:
+        steps, sizes = (*[STRIDED] * len(inner), UNIT), [code.tile, *(axis.size for axis in inner[:-1])]
+        size = ceil_div(inner[-1].size, lanes) * (lanes * itemsize)
+    strides: list[Dim] = []
+    for length in reversed(sizes):
+        strides.insert(0, size)
+        size = size * length
+    return Operand(dtype, (STILL,) * code.outer + steps, cache=True), strides, size

@@ -1,0 +1,226 @@
+"""Reductions over any axes."""
+
+import builtins
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from math import inf
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from jitkern.generators.formula import Operation
+from jitkern.graph.basic import computed_as, float_dtype, full, map_elements, reduce
+from jitkern.graph.checks import axis_index, choice, dtype_argument, flag
+from jitkern.graph.function import public
+from jitkern.graph.primitive import Primitive
+from jitkern.graph.tensor import Tensor, number, runtime_number
+from jitkern.primitives import binary, eltwise, logic
+from jitkern.runtime.sizes import Dim, product
+from jitkern.runtime.views import FLOATS, Array, numpy_dtype
+from jitkern.vector import math, where
+
+AxisArgument: TypeAlias = int | Sequence[int] | None
+Axes: TypeAlias = tuple[int, ...]
+
+_reduction = public(static=["axis", "keepdims"])
+
+# A shift that cancels out, so no gradient flows through it. An infinite one would turn inf - inf into NaN.
+_FINITE_SHIFT = Operation(
+    "finite shift",
+    lambda x: np.where(np.isfinite(x), x, 0),
+    lambda x: where(abs(x) < inf, x, 0.0),
+    lambda g, z, x: (None,),
+    cost=3,
+)
+EXP_NONPOSITIVE = Operation("exp", np.exp, math.exp_nonpositive, lambda g, z, x: (g * z,), cost=10)
+# A norm is flat at zero, as in PyTorch.
+_ROOT = Operation(
+    "sqrt", np.sqrt, lambda x: x.sqrt(), lambda g, z, x: (binary.where(z > 0, g / (z + z), 0.0),), cost=10
+)
+
+
+def axes_of(x: Tensor, axis: AxisArgument) -> Axes:
+    """Return the axes that an `axis` argument names."""
+    if axis is None:
+        return tuple(range(x.ndim))
+    if not x.ndim and axis in (0, -1):  # as NumPy allows
+        return ()
+    given = axis if isinstance(axis, tuple | list) else [axis]
+    axes = tuple(sorted(axis_index("axis", each, x.ndim) for each in given))
+    if len(set(axes)) != len(axes):
+        raise ValueError(f"axis must not name an axis twice: {axis!r}")
+    return axes
+
+
+def count_of(x: Tensor, axes: Sequence[int]) -> Dim:
+    """Return how many elements go into each result."""
+    return product(x.shape[axis] for axis in axes)
+
+
+def widened(x: Tensor) -> Tensor:
+    """Return `x` as the floats that arithmetic on it uses."""
+    return x.astype(computed_as(float_dtype(x)))
+
+
+def fold(operation: str, x: Tensor, axes: Sequence[int], dtype: str | None = None) -> Tensor:
+    """Reduce, keeping the axes. Nothing adds up to 0, multiplies to 1, and has the maximum -inf."""
+    if count_of(x, axes) != 0:
+        return reduce(operation, x, axes, dtype)
+    shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
+    return full(shape, {"sum": 0, "prod": 1, "min": inf}.get(operation, -inf), dtype or x.dtype)
+
+
+def average(x: Tensor, axes: Sequence[int]) -> Tensor:
+    """Return the mean of floats, keeping the axes."""
+    return fold("sum", x, axes) / runtime_number(count_of(x, axes))
+
+
+def _finish(result: Tensor, axes: Axes, keepdims: bool) -> Tensor:
+    if flag("keepdims", keepdims):
+        return result
+    return result.reshape([size for axis, size in enumerate(result.shape) if axis not in axes])
+
+
+def _accumulate(operation: str, x: Tensor, axis: AxisArgument, keepdims: bool) -> Tensor:
+    axes = axes_of(x, axis)
+    dtype = x.dtype if x.dtype in FLOATS else "uint64" if x.dtype[0] == "u" else "int64"
+    if dtype == "uint64" and x.dtype in ("uint8", "uint16"):  # the same bits, in a dtype that vectors hold
+        return _finish(fold(operation, x, axes, "int64").astype(dtype), axes, keepdims)
+    return _finish(fold(operation, x, axes, dtype), axes, keepdims)
+
+
+def _nonempty_axes(name: str, x: Tensor, axis: AxisArgument) -> Axes:
+    axes = axes_of(x, axis)
+    if count_of(x, axes) == 0:
+        raise ValueError(f"{name} needs at least one element, but x has shape {x.shape} and axis is {axis}")
+    return axes
+
+
+@_reduction
+def sum(x: Tensor, axis: AxisArgument = None, keepdims: bool = False) -> Tensor:
+    """Return the sum over some axes; all of them by default."""
+    return _accumulate("sum", x, axis, keepdims)
+
+
+@_reduction
+def prod(x: Tensor, axis: AxisArgument = None, keepdims: bool = False) -> Tensor:
+    """Return the product over some axes."""
+    return _accumulate("prod", x, axis, keepdims)
+
+
+@_reduction
+def mean(x: Tensor, axis: AxisArgument = None, keepdims: bool = False) -> Tensor:
+    """Return the mean over some axes."""
+    axes = axes_of(x, axis)
+    return _finish(average(widened(x), axes).astype(float_dtype(x)), axes, keepdims)
+
+
+@_reduction
+def max(x: Tensor, axis: AxisArgument = None, keepdims: bool = False) -> Tensor:
+    """Return the largest element over some axes, or NaN if there is one."""
+    axes = _nonempty_axes("max", x, axis)
+    return _finish(reduce("max", x, axes), axes, keepdims)
+
+
+@_reduction
+def min(x: Tensor, axis: AxisArgument = None, keepdims: bool = False) -> Tensor:
+    """Return the smallest element over some axes, or NaN if there is one."""
+    axes = _nonempty_axes("min", x, axis)
+    return _finish(reduce("min", x, axes), axes, keepdims)
+
+
+@_reduction
+def argmax(x: Tensor, axis: int | None = None, keepdims: bool = False) -> Tensor:
+    """Return the position of the first maximum, or NaN, along one axis; by default in the flattened array."""
+    if isinstance(axis, tuple | list):
+        raise TypeError(f"axis must be an integer or None, not {axis!r}")
+    axes = _nonempty_axes("argmax", x, axis)
+    if len(axes) == 1:
+        return _finish(reduce("argmax", x, axes), axes, keepdims)
+    return _finish(reduce("argmax", x.reshape([x.size]), [0]).reshape([1] * x.ndim), axes, keepdims)
+
+
+@_reduction
+def argmin(x: Tensor, axis: int | None = None, keepdims: bool = False) -> Tensor:
+    """Return the position of the first minimum, or NaN, along one axis; by default in the flattened array."""
+    _nonempty_axes("argmin", x, axis)
+    return argmax(-x if x.dtype in FLOATS else logic.invert(x), axis, keepdims)
+
+
+def _variance(x: Tensor, axes: Axes, ddof: Tensor) -> Tensor:
+    wide = widened(x)
+    squares = fold("sum", eltwise.square(wide - average(wide, axes)), axes)
+    count = runtime_number(count_of(x, axes))
+    return squares / (count if ddof.within(0, 0) else binary.maximum(count - ddof, 0).astype(wide.dtype))
+
+
+@_reduction
+def var(x: Tensor, axis: AxisArgument = None, keepdims: bool = False, *, ddof: Any = 0) -> Tensor:
+    """Return the variance over some axes: the squared deviations, divided by their count less `ddof`."""
+    axes = axes_of(x, axis)
+    return _finish(_variance(x, axes, ddof).astype(float_dtype(x)), axes, keepdims)
+
+
+@_reduction
+def std(x: Tensor, axis: AxisArgument = None, keepdims: bool = False, *, ddof: Any = 0) -> Tensor:
+    """Return the standard deviation over some axes: the square root of `var`."""
+    axes = axes_of(x, axis)
+    return _finish(map_elements(_ROOT, _variance(x, axes, ddof)).astype(float_dtype(x)), axes, keepdims)
+
+
+@_reduction
+def logsumexp(x: Tensor, axis: AxisArgument = None, keepdims: bool = False) -> Tensor:
+    """Return log(sum(exp(x))) over some axes, without overflow."""
+    axes, wide = axes_of(x, axis), widened(x)
+    shift = map_elements(_FINITE_SHIFT, fold("fmax", wide, axes))
+    result = eltwise.log(fold("sum", eltwise.exp(wide - shift), axes)) + shift
+    return _finish(result.astype(float_dtype(x)), axes, keepdims)
+
+
+@public(static=["axis", "keepdims"])
+def norm(x: Tensor, p: Any = 2, axis: AxisArgument = None, keepdims: bool = False) -> Tensor:
+    """Return the vector `p`-norm over some axes. `p` may be any number, 0 and the infinities included."""
+    if p.ndim or p.within(-inf, inf) is not True:
+        raise ValueError(f"p must be a number that is known before the call runs, and not NaN: got {p}")
+    axes, wide = axes_of(x, axis), widened(x)
+    if p.within(2, 2):
+        result = map_elements(_ROOT, fold("sum", eltwise.square(wide), axes))
+    elif p.within(1, 1) or (p.within(inf, inf) and count_of(x, axes) == 0):
+        result = fold("sum", eltwise.abs(wide), axes)
+    elif p.within(inf, inf) or p.within(-inf, -inf):
+        result = fold("max" if p.within(0, inf) else "min", eltwise.abs(wide), axes)
+    elif p.within(0, 0):
+        result = fold("sum", logic.not_equal(wide, number(0)), axes, wide.dtype)
+    else:
+        power = p.astype(wide.dtype)
+        result = fold("sum", eltwise.abs(wide) ** power, axes) ** (1 / power)
+    return _finish(result.astype(float_dtype(x)), axes, keepdims)
+
+
+FUNCTIONS: dict[str, Callable[..., Tensor]] = {
+    function.__name__: function
+    for function in (sum, prod, mean, max, min, argmax, argmin, var, std, logsumexp, norm)
+}
+
+
+@dataclass(frozen=True)
+class Reduction(Primitive):
+    """The attributes of a reduction, such as "sum". Its kernel is called as `kernel(x)`."""
+
+    function: str = "sum"
+    axis: int | Axes | None = None
+    keepdims: bool = False
+    dtype: str = "float32"
+
+    def __post_init__(self) -> None:
+        choice("function", self.function, list(FUNCTIONS))
+        flag("keepdims", self.keepdims)
+        object.__setattr__(self, "dtype", dtype_argument("dtype", self.dtype))
+
+    def call(self, *tensors: Any, **named: Any) -> Any:
+        return FUNCTIONS[self.function](*tensors, axis=self.axis, keepdims=self.keepdims, **named)
+
+    def example(self) -> tuple[Array, ...]:
+        axes = self.axis if isinstance(self.axis, tuple) else (self.axis or 0,)
+        ndim = builtins.max([2, *(axis + 1 if axis >= 0 else -axis for axis in axes)])
+        return (np.ones((2,) * (ndim - 2) + (8, 200), numpy_dtype(self.dtype)),)

@@ -1,0 +1,159 @@
+"""The rows generator and fusion, on drawn programs, layouts and sizes."""
+
+import numpy as np
+import pytest
+
+import jitkern as jk
+from jitkern.graph.basic import assign, copy, reduce
+from jitkern.graph.function import Function
+from support import guarded, implementations, run
+
+
+def laid_out(rng, array):
+    """Return the same values with drawn strides."""
+    kind = rng.integers(6)
+    if kind == 0:
+        return np.asfortranarray(array)
+    if kind == 1 and array.ndim:
+        return np.flip(np.flip(array, -1).copy(), -1)
+    if kind == 2 and array.ndim:
+        return np.concatenate([array, array], -1)[..., : array.shape[-1]]
+    return guarded(array, at_end=kind != 3)
+
+
+def drawn_shape(rng):
+    return tuple(int(rng.choice([1, 2, 3, 5, 8, 10, 16, 19, 33, 70])) for _ in range(rng.integers(1, 4)))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_broadcast_maps(native, seed):
+    rng = np.random.default_rng(seed)
+    function = Function(lambda x, y, z: jk.where(x > y, x * y - z, z + 2))
+    for _ in range(12):
+        shape = drawn_shape(rng)
+        shapes = [shape] + [[size if rng.random() < 0.6 else 1 for size in shape] for _ in range(2)]
+        dtypes = rng.choice(["float32", "float32", "float32", "float64", "int16"], 3)
+        x, y, z = (
+            laid_out(rng, rng.integers(-9, 9, s).astype(t)) for s, t in zip(shapes, dtypes, strict=True)
+        )
+        result, expected = run(function, x, y, z), np.where(x > y, x * y - z, z + 2)
+        np.testing.assert_array_equal(result, expected, strict=True)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_several_passes_over_any_axes(native, seed):
+    def program(x, w, axes, fold, exp):
+        e = exp(x - fold("max", x, axes))
+        total = fold("sum", e * w, axes)
+        return e / total + w, total
+
+    rng = np.random.default_rng(seed)
+    for _ in range(8):
+        shape = drawn_shape(rng)
+        axes = tuple(axis for axis in range(len(shape)) if rng.random() < 0.5) or (len(shape) - 1,)
+        dtype = rng.choice(["float32", "float64"])
+        x = laid_out(rng, rng.standard_normal(shape).astype(dtype))
+        w = laid_out(rng, rng.random([size if rng.random() < 0.6 else 1 for size in shape]).astype(dtype) + 1)
+        results = run(Function(lambda x, w: program(x, w, axes, reduce, jk.exp)), x, w)  # noqa: B023
+        in_numpy = lambda name, x, axes: getattr(np, name)(x, axes, keepdims=True)  # noqa: E731
+        for result, expected in zip(
+            results, program(x.astype(float), w, axes, in_numpy, np.exp), strict=True
+        ):
+            np.testing.assert_allclose(result, expected, rtol=2e-6 if dtype == "float32" else 1e-14)
+
+
+@pytest.mark.parametrize(
+    ("shape", "axes"),
+    [
+        ((600_001,), (0,)),
+        ((3, 40_000), (1,)),
+        ((9000, 3), (0,)),
+        ((2, 2200, 70), (1,)),
+        ((700, 2, 900), (0, 2)),
+    ],
+)
+def test_long_reductions_run_in_blocks(native, rng, shape, axes):
+    x = rng.integers(-4, 9, shape).astype("float32")
+    w = rng.integers(1, 4, shape[-1]).astype("float32")
+    np.testing.assert_array_equal(run(jk.sum, x, axes), x.sum(axes))
+    result = run(Function(lambda x, w: reduce("min", x * w - reduce("max", x, axes), axes) + x), x, w)
+    expected = (x * w - x.max(axes, keepdims=True)).min(axes, keepdims=True) + x
+    np.testing.assert_array_equal(result, expected)
+
+
+def test_every_length_and_alignment(native, rng):
+    memory = rng.standard_normal(400).astype("float32")
+    for length in (*range(1, 20), 63, 64, 65, 127, 128, 129, 255, 300):
+        x, out = guarded(memory[:length]), np.zeros(400, "float32")
+        jk.add(x, x, out=out[length % 16 :][:length])
+        np.testing.assert_array_equal(out, np.pad(x + x, (length % 16, 400 - length - length % 16)))
+
+
+@pytest.mark.parametrize(
+    "source", ["float64", "float32", "float16", "int64", "int32", "int8", "uint16", "bool"]
+)
+def test_casts_match_numpy(native, source):
+    x = np.array([0, 1, 2.5, 3.75, 100.3, 127, 77.7] * 3).astype(source)
+    targets = ["float64", "float32", "float16", "int64", "int32", "int8", "uint8", "bool"]
+    results = run(Function(lambda x: [copy(x, target) for target in targets]), x)
+    for result, target in zip(results, targets, strict=True):
+        np.testing.assert_array_equal(result, x.astype(target), strict=True)
+
+
+def test_narrow_values_round_and_wrap_within_a_chain(native, rng):
+    x = rng.standard_normal(50) * 100
+    result = run(Function(lambda x: x.astype("float16").astype("float64") - x), x)
+    np.testing.assert_array_equal(result, x.astype("float16").astype("float64") - x)
+    small = rng.integers(-128, 128, 50).astype("int8")
+    np.testing.assert_array_equal(run(Function(lambda x: (x * x) > x), small), small * small > small)
+
+
+def test_chains_fuse_through_reshapes_and_reductions(native, rng):
+    def program(x, scale):
+        total = jk.sum(jk.exp(x * (scale + 1)).reshape([6, 4, 50]), axis=2)
+        return x / jk.sqrt(total).reshape([24, 1])
+
+    x = rng.standard_normal((24, 50))
+    assert len(implementations(Function(program), x, 0.5)) == 2  # the number, and the loop
+    expected = x / np.sqrt(np.exp(x * 1.5).sum(1, keepdims=True))
+    np.testing.assert_allclose(run(Function(program), x, 0.5), expected, rtol=1e-14)
+
+
+def test_updates_in_place_keep_program_order(native, rng):
+    def program(a, b):
+        old = a * 2
+        assign(a, a + b)
+        shifted = a.narrow(0, 1, 39) + old.narrow(0, 0, 39)
+        assign(b, a - reduce("max", a, [0]) + old)
+        assign(a, b.narrow(0, 39, 40, -1))
+        return shifted
+
+    a, b = rng.integers(0, 99, (2, 40)).astype("float32")
+    new_b = a + b - (a + b).max() + 2 * a
+    expected = (a + b)[1:] + 2 * a[:-1]
+    np.testing.assert_array_equal(Function(program)(a, b), expected)
+    np.testing.assert_array_equal(b, new_b)
+    np.testing.assert_array_equal(a, new_b[::-1])
+
+
+def test_a_row_value_that_is_used_as_a_column_waits_for_all_rows(native, rng):
+    x = rng.integers(0, 9, (20, 20)).astype("float32")
+    np.testing.assert_array_equal(run(Function(lambda x: x - jk.sum(x, 1)), x), x - x.sum(1))
+
+
+def test_maps_become_epilogues(native, rng):
+    a, b, bias = (rng.standard_normal(shape) for shape in ((12, 9), (9, 20), (4, 5)))
+    function = Function(lambda a, b, bias: jk.relu((a @ b).reshape([12, 4, 5]) + bias))
+    assert "relu" not in jk.explain(function, a, b, bias).splitlines()[-2].split(":")[0]
+    np.testing.assert_allclose(run(function, a, b, bias), np.maximum((a @ b).reshape(12, 4, 5) + bias, 0))
+
+
+def test_hundreds_of_terms(native, rng):
+    def polynomial(x):
+        total = x
+        for power in range(200):
+            total = total * x + power % 7
+        return total
+
+    x = rng.random(40)
+    np.testing.assert_array_equal(run(Function(polynomial), x), polynomial(x))
