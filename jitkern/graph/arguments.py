@@ -32,6 +32,11 @@ class Operand(NamedTuple):
     array: Array
     original: Array | None = None  # what `array` is a readable copy of
 
+    @property
+    def passed(self) -> Array:
+        """The caller's own memory."""
+        return self.array if self.original is None else self.original
+
 
 class Reader:
     """Reads the arguments of one call."""

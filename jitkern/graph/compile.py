@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -12,10 +13,12 @@ from jitkern.graph.arguments import TREE, Operand, container, lift, rebuild
 from jitkern.graph.basic import assign, copy
 from jitkern.graph.lower import Lowered, Preference, lower
 from jitkern.graph.tensor import Graph, Tensor, Viewed
+from jitkern.runtime.entry import write_program
 from jitkern.runtime.execute import Execution, new_array
-from jitkern.runtime.patterns import ArrayOperand, Container, Fixed, NumberOperand, Pattern
+from jitkern.runtime.patterns import ArrayOperand, Container, Fixed, NumberOperand, Pattern, operand_patterns
+from jitkern.runtime.program import Interface, Program
 from jitkern.runtime.sizes import Dim, Size, Sizes
-from jitkern.runtime.views import FLOATS, Buffer, View, numpy_dtype
+from jitkern.runtime.views import FLOATS, Array, Buffer, View, address, numpy_dtype
 
 
 class Call(NamedTuple):
@@ -24,7 +27,14 @@ class Call(NamedTuple):
     pattern: Container  # the positional arguments, then those that `names` names
     names: tuple[str, ...]
     operands: list[Operand]
-    twins: tuple[int, ...]  # for each operand, the first one that is the very same memory
+
+    def twins(self) -> tuple[int, ...]:
+        """Return, for each operand, the first one that is the very same memory."""
+        seen: dict[object, int] = {}
+        return tuple(
+            seen.setdefault((address(x), x.dtype, x.shape, x.strides) if x.size else index, index)
+            for index, (_, x, _) in enumerate(self.operands)
+        )
 
     def rebuild(self, operands: Sequence[Any], **options: Any) -> tuple[list[Any], dict[str, Any]]:
         """Return the positional and keyword arguments, with other values for the operands."""
@@ -35,33 +45,37 @@ class Call(NamedTuple):
 
 @dataclass(eq=False)
 class Compiled:
-    """A plan, and how it meets a call."""
+    """A plan, how it meets a call, and its program for the entry stub if it can have one."""
 
-    graph: Graph
     lowered: Lowered
-    arguments: list[View]  # one for each operand
-    written: list[int]  # the operands that the plan changes
-    results: list[View | int]  # a new array, or the operand that was passed as `out`
-    returns: Pattern
+    interface: Interface
+    program: Program | None
 
     def suits(self, operands: Sequence[Operand]) -> bool:
         """Tell whether the numbers among the operands answer the trace's questions as the first ones did."""
-        arrays = {view.buffer: operand.array for view, operand in zip(self.arguments, operands, strict=True)}
-        ranges = self.graph.ranges.items()
+        arrays, ranges = self._arrays(operands), self.interface.ranges.items()
         return all((low <= arrays[buffer].item() <= high) == answer for (buffer, low, high), answer in ranges)
 
-    def run(self, operands: Sequence[Operand]) -> Any:
-        """Run the plan from Python, on operands of the shapes that it was traced for."""
-        operands = _separate(operands, self.written, self.arguments)
-        arrays = {view.buffer: operand.array for view, operand in zip(self.arguments, operands, strict=True)}
-        arrays |= {view.buffer: new_array(view) for view in self.results if isinstance(view, View)}
+    def run(self, operands: Sequence[Operand], rehearsal: bool = False) -> Any:
+        """Run the plan from Python, on operands of the shapes that it was traced for.
+
+        A rehearsal writes to copies: it is only for the error that it raises.
+        """
+        _, _, arguments, written, _, results, returns = self.interface
+        operands = _separate(operands, written, arguments)
+        arrays = self._arrays(operands)
+        if rehearsal:
+            arrays |= {arguments[index].buffer: private_copy(operands[index].array) for index in written}
+        arrays |= {view.buffer: new_array(view) for view in results if isinstance(view, View)}
         Execution(self.lowered.plan, arrays).run()
-        targets = [x.array if x.original is None else x.original for x in operands]
-        for index in self.written:
+        for index in written:
             if operands[index].original is not None:
-                np.copyto(targets[index], operands[index].array)
-        results = (arrays[x.buffer] if isinstance(x, View) else targets[x] for x in self.results)
-        return rebuild(self.returns, results)
+                np.copyto(operands[index].passed, operands[index].array)
+        values = (arrays[x.buffer] if isinstance(x, View) else operands[x].passed for x in results)
+        return rebuild(returns, values)
+
+    def _arrays(self, operands: Sequence[Operand]) -> dict[Buffer, Array]:
+        return {view.buffer: x.array for view, x in zip(self.interface.arguments, operands, strict=True)}
 
 
 def trace(
@@ -74,10 +88,10 @@ def trace(
     graph = Graph()
     symbols: dict[int, Size] = {}
     tensors: list[Tensor] = []
-    for index, pattern in enumerate(operand_patterns(call.pattern)):
+    for index, (pattern, twin) in enumerate(zip(operand_patterns(call.pattern), call.twins(), strict=True)):
         array = call.operands[index].array
-        if call.twins[index] != index:
-            view = tensors[call.twins[index]].view
+        if twin != index:
+            view = tensors[twin].view
         else:
             axes = [axis for axis in range(array.ndim) if (index, axis) in varying]
             view = _generalize(View.of(array, Buffer()), axes, symbols, graph.sizes)
@@ -108,6 +122,9 @@ def compile_call(
     if any(tensor.view.buffer.data is not None for tensor in owners):
         raise ValueError("a constant cannot be updated in place: pass a writable array")
     written = sorted({positions[id(tensor)] for tensor in owners if id(tensor) in positions})
+    for view in (tensors[index].view for index in written):  # a longer axis must not run into the next
+        for inner, outer in itertools.pairwise(axis for axis in view.order[::-1] if view.shape[axis] != 1):
+            _ = abs(view.strides[inner]) * view.shape[inner] <= abs(view.strides[outer])
     results: list[View | int] = []
 
     def describe(_: object, value: Any) -> Pattern:
@@ -128,7 +145,10 @@ def compile_call(
             rewrite(graph)
     arguments = [tensor.view for tensor in tensors]
     external = {view.buffer for view in (*arguments, *results) if isinstance(view, View)}
-    return Compiled(graph, lower(graph, external, preference), arguments, written, results, returns)
+    lowered = lower(graph, external, preference)
+    interface = Interface(call.pattern, call.names, arguments, written, graph.ranges, results, returns)
+    program = write_program(lowered.plan, interface, lambda *arrays: rebuild(returns, iter(arrays)))
+    return Compiled(lowered, interface, program)
 
 
 def store(result: Any, out: Tensor) -> Tensor:
@@ -143,13 +163,6 @@ def store(result: Any, out: Tensor) -> Tensor:
     return out
 
 
-def operand_patterns(pattern: Pattern) -> list[ArrayOperand | NumberOperand]:
-    """Return the operands in a pattern, in order."""
-    if isinstance(pattern, Container):
-        return [operand for item in pattern.items for operand in operand_patterns(item)]
-    return [pattern] if isinstance(pattern, ArrayOperand | NumberOperand) else []
-
-
 def _generalize(view: View, axes: Sequence[int], symbols: dict[int, Size], sizes: Sizes) -> View:
     """Return the view with run-time lengths on `axes`. Equal lengths share a symbol."""
     shape: list[Dim] = list(view.shape)
@@ -158,7 +171,10 @@ def _generalize(view: View, axes: Sequence[int], symbols: dict[int, Size], sizes
         if length > 1:  # 0 and 1 behave differently everywhere
             if length not in symbols:
                 symbols[length] = sizes.symbol(length)
-                sizes.rely_on("at_most", 2, symbols[length])
+                # Choices of speed follow today's length, so the plan serves lengths of its magnitude only.
+                magnitude = 8 ** ((length.bit_length() - 1) // 3)
+                sizes.rely_on("at_most", max(magnitude, 2), symbols[length])
+                sizes.rely_on("less", symbols[length], 8 * magnitude)
             shape[axis] = symbols[length]
     strides = list(view.strides)
     spans: dict[Dim, Dim] = {}  # a stride that steps over the whole of a faster axis grows with that axis
@@ -173,14 +189,13 @@ def _separate(operands: Sequence[Operand], written: Sequence[int], views: Sequen
     """Check the operands that will be written, and replace those that overlap them by copies."""
     result = list(operands)
     for index in written:
-        name, array, original = operands[index]
-        target = array if original is None else original
+        name, target = operands[index].name, operands[index].passed
         if not target.flags.writeable:
             raise ValueError(f"{name} is written, so it must be a writable array")
         if overlaps_itself(target):
             raise ValueError(f"{name} is written, so its elements must not overlap: strides {target.strides}")
         for position, other in enumerate(operands):
-            source = other.array if other.original is None else other.original
+            source = other.passed
             if position == index or not np.may_share_memory(target, source):
                 continue
             if position in written:
@@ -191,7 +206,7 @@ def _separate(operands: Sequence[Operand], written: Sequence[int], views: Sequen
     return result
 
 
-def overlaps_itself(array: Any) -> bool:
+def overlaps_itself(array: Array) -> bool:
     """Tell whether an array's strides may bring two indices to one address."""
     reach = array.itemsize
     for stride, size in sorted((abs(s), n) for s, n in zip(array.strides, array.shape, strict=True) if n > 1):
@@ -201,7 +216,7 @@ def overlaps_itself(array: Any) -> bool:
     return False
 
 
-def private_copy(array: Any) -> Any:
+def private_copy(array: Array) -> Array:
     """Return a copy with the same strides, since the plan was made for those."""
     low, high = map(int, View.of(array).extent())
     clone = np.ndarray(array.shape, array.dtype, np.empty(high - low, np.uint8), -low, array.strides)

@@ -11,15 +11,18 @@ from typing import Any, TypeVar
 from jitkern.graph.arguments import OPERAND, OPTIONAL, SEQUENCE, STATIC, Reader, lift
 from jitkern.graph.compile import Call, Compiled, compile_call, store
 from jitkern.graph.lower import Preference
+from jitkern.graph.plans import Plans
 from jitkern.graph.tensor import Graph, active_graph
-from jitkern.runtime import host
-from jitkern.runtime.patterns import Container
-from jitkern.runtime.views import address
+from jitkern.runtime import entry
+from jitkern.runtime.entry import Entry
+from jitkern.runtime.patterns import Container, NumberOperand, operand_patterns
 
 Result = TypeVar("Result")
 
+MAX_FAMILIES = 512  # of calls whose recent shapes one function remembers
 
-class Function:
+
+class Function(Entry):
     """Runs `body`, a function of tensors, on arrays. Inside a trace it adds to that trace instead."""
 
     varies = True  # whether lengths that keep changing become run-time sizes
@@ -28,7 +31,8 @@ class Function:
         self.body = body
         self.preference = preference
         self.takes_out = True
-        self._plans: dict[object, list[Compiled]] = {}
+        self._plans = Plans(self)
+        self._recent: dict[object, tuple[dict[tuple[int, int], int], ...]] = {}
 
     def role(self, parameter: int | str) -> tuple[str, str]:
         """Return the name of a parameter, given by position or keyword, and how its argument is read."""
@@ -55,28 +59,48 @@ class Function:
         for parameter, value in (*enumerate(args), *kwargs.items()):
             name, role = self.role(parameter)
             items.append(reader.read(name, value, role))
-        seen: dict[object, int] = {}
-        twins = tuple(
-            seen.setdefault((address(x), x.dtype, x.shape, x.strides) if x.size else index, index)
-            for index, (_, x, _) in enumerate(reader.operands)
-        )
-        return Call(Container(tuple, tuple(items)), tuple(kwargs), reader.operands, twins), reader.converted
+        return Call(Container(tuple, tuple(items)), tuple(kwargs), reader.operands), reader.converted
 
     def compile(self, call: Call) -> Compiled:
-        """Return the plan for a call."""
-        layouts = tuple((x.array.shape, x.array.strides) for x in call.operands)
-        plans = self._plans.setdefault((call.pattern, call.names, call.twins, layouts, host.isa()), [])
-        for compiled in plans:
-            if compiled.suits(call.operands):
-                return compiled
-        plans.append(compile_call(self.trace, call, frozenset(), self.preference, self.rewrite))
-        return plans[-1]
+        """Return the plan for a call, and let the entry stub serve such calls from now on."""
+        family = (call.pattern, call.names, call.twins())
+        key = (family, tuple((x.array.shape, x.array.strides) for x in call.operands))
+        compiled = next((plan for plan in self._plans.find(key) if plan.suits(call.operands)), None)
+        if compiled is None:
+            varying = self._varying(family, call) if self.varies else frozenset()
+            compiled = compile_call(self.trace, call, varying, self.preference, self.rewrite)
+            self._plans.add(key, compiled)
+        else:
+            entry.count_hit()
+        self._plans.install(key, compiled)
+        return compiled
+
+    def _varying(self, family: object, call: Call) -> frozenset[tuple[int, int]]:
+        """Return the (operand, axis) lengths that have changed between the last few plans of such calls."""
+        if len(self._recent) > MAX_FAMILIES:
+            self._recent.clear()
+        lengths = {(i, axis): n for i, x in enumerate(call.operands) for axis, n in enumerate(x.array.shape)}
+        earlier = self._recent.get(family, ())
+        self._recent[family] = (*earlier[-2:], lengths)
+        if len(earlier) < 2:  # fixed shapes make the quickest plans, and most callers have few
+            return frozenset()
+        return frozenset(place for place, n in lengths.items() if any(n != old[place] for old in earlier))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if active_graph.get() is not None:
             return self.trace(*args, **kwargs)
-        call, _ = self.read(args, kwargs)
+        call, converted = self.read(args, kwargs)
+        if converted and all(operand.original is None for operand in call.operands):
+            forms = zip(operand_patterns(call.pattern), call.operands, strict=True)
+            plain = [form.kind(x.array) if isinstance(form, NumberOperand) else x.array for form, x in forms]
+            plain_args, plain_kwargs = call.rebuild(plain)
+            return self(*plain_args, **plain_kwargs)  # now the entry stub can read them
         return self.compile(call).run(call.operands)
+
+    def raise_failure(self, /, *args: Any, **kwargs: Any) -> Any:
+        call, _ = self.read(args, kwargs)
+        self.compile(call).run(call.operands, rehearsal=True)
+        raise RuntimeError("a kernel refused its data, which changed before the cause could be found")
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)

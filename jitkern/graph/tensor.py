@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -12,6 +13,7 @@ import numpy as np
 
 from jitkern.graph.operators import Operators
 from jitkern.graph.primitive import Primitive
+from jitkern.runtime import stub
 from jitkern.runtime.sizes import Dim, Shape, Size, Sizes, larger, product
 from jitkern.runtime.views import Buffer, View
 
@@ -49,9 +51,11 @@ class Graph:
         """Make this the graph that operations add to."""
         token = active_graph.set(self)
         try:
+            stub.tracing.append(threading.get_ident())
             yield self
         finally:
             active_graph.reset(token)
+            stub.tracing.remove(threading.get_ident())
 
 
 active_graph: ContextVar[Graph | None] = ContextVar("active_graph", default=None)

@@ -5,7 +5,7 @@ import os
 import platform
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
@@ -26,6 +26,7 @@ _CAPS = {
     "avx512": _EVERYTHING,
 }
 _temporary_caps: list[set[str]] = []
+on_change: list[Callable[[], None]] = []  # called when `capped` changes the instruction set
 
 
 class CacheSizes(NamedTuple):
@@ -58,12 +59,18 @@ def usable_isas() -> tuple[Isa, ...]:
 def capped(name: str) -> Iterator[None]:
     """Lower the cap for the whole process, as JITKERN_MAX_ISA does, until the block ends. For tests."""
     _temporary_caps.append(_allowed_by(name))
-    usable_isas.cache_clear()
+    _changed()
     try:
         yield
     finally:
         _temporary_caps.pop()
-        usable_isas.cache_clear()
+        _changed()
+
+
+def _changed() -> None:
+    usable_isas.cache_clear()
+    for callback in on_change:
+        callback()
 
 
 @cache

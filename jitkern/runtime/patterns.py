@@ -35,15 +35,16 @@ class Same:
 
     def __init__(self, value: Any) -> None:
         self.identity = id(value)
+        self.reference: weakref.ref[Any] | None = None
         try:
-            self._get: Any = weakref.ref(value)
+            self.reference = weakref.ref(value)
         except TypeError:  # a ufunc has no weak references
-            self._get = lambda: value
+            self._value = value
 
     @property
     def value(self) -> Any:
         """The object."""
-        return self._get()
+        return self._value if self.reference is None else self.reference()
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Same) and self.identity == other.identity and self.value is other.value
@@ -61,3 +62,15 @@ class Container(NamedTuple):
 
 
 Pattern: TypeAlias = ArrayOperand | NumberOperand | Fixed | Same | Container
+
+
+def leaves(pattern: Pattern) -> list[Pattern]:
+    """Return what a pattern holds at the ends of its containers, in order."""
+    if isinstance(pattern, Container):
+        return [leaf for item in pattern.items for leaf in leaves(item)]
+    return [pattern]
+
+
+def operand_patterns(pattern: Pattern) -> list[ArrayOperand | NumberOperand]:
+    """Return the operands in a pattern, in order."""
+    return [leaf for leaf in leaves(pattern) if isinstance(leaf, ArrayOperand | NumberOperand)]

@@ -123,6 +123,7 @@ class Plan:
         outer, cost = self.steps, self.cost
         self.steps, self.cost = loop.steps, 0
         yield loop.counter
+        assert not loop.counter.pinned, "the counter of a repeat was used as an int"
         self.steps, self.cost = [*outer, loop], cost + count * now(self.cost)
 
     def place_temporaries(self, external: set[Buffer]) -> None:

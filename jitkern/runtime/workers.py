@@ -102,6 +102,8 @@ def _futex(asm: Assembler, seat: Reg, operation: int, value: int) -> None:
 def _share(asm: Assembler, take_chunks: Label) -> None:
     """Run the job at rsi on the pool at rdi, or on this thread alone if another caller has the pool."""
     alone, reset, post, posted, collect, collected, wait = (Label() for _ in range(7))
+    asm.CMP(word(rsi, THREADS), 1)
+    asm.JE(alone)
     asm.MOV(eax, 1)
     asm.XCHG(word(rdi, BUSY), rax)
     asm.TEST(eax, eax)

@@ -1,0 +1,49 @@
+"""The public settings: the cache, the instruction set and threads."""
+
+from jitkern.graph import plans
+from jitkern.graph.checks import integer
+from jitkern.runtime import entry, host, pool
+from jitkern.runtime.cache import CacheInfo, code_cache
+from jitkern.runtime.workers import MAX_THREADS
+
+
+def cache_info() -> CacheInfo:
+    """Return the `hits`, `misses`, `entries` and `code_bytes` of the code cache.
+
+    A miss generates a kernel. A hit finds one, or finds a whole plan.
+    """
+    info = code_cache.info()
+    return info._replace(hits=info.hits + entry.hits())
+
+
+def cache_clear() -> None:
+    """Drop all cached code, plans and packed weights, and reset the counts. Running calls finish."""
+    plans.clear()
+    code_cache.clear()
+    entry.reset_hits()
+
+
+def set_cache_limit(entries: int | None = None, code_bytes: int | None = None) -> None:
+    """Bound the cache. The least recently used code goes first; `entries` bounds the plans too."""
+    code_cache.set_limit(entries, code_bytes)
+    plans.clear()
+
+
+def isa() -> str:
+    """Return the instruction set in use: "avx512", "avx2" or "reference"."""
+    return host.isa().name
+
+
+def set_num_threads(n: int) -> None:
+    """Set how many threads a call may use. Results do not depend on it."""
+    count = integer("n", n, 1)
+    if count > MAX_THREADS:
+        raise ValueError(f"n must be at most {MAX_THREADS}, not {count}")
+    if count != pool.thread_count():
+        pool.set_thread_count(count)
+        plans.clear()
+
+
+def get_num_threads() -> int:
+    """Return how many threads a call may use."""
+    return pool.thread_count()

@@ -1,0 +1,97 @@
+"""Callables that go straight to machine code when their arguments have been seen before."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from jitkern.runtime import cpython, host, stub
+from jitkern.runtime.cache import map_code
+from jitkern.runtime.diagnostics import log
+from jitkern.runtime.libc import immortal
+from jitkern.runtime.plan import Plan
+from jitkern.runtime.program import BeyondStub, Interface, Program, Writer
+
+MAX_PROGRAMS = 256  # for one function
+
+
+class Entry:
+    """A callable with an inline cache. Calls that none of its `programs` accept reach `__call__`."""
+
+    __slots__ = ("__dict__", "__weakref__", "programs")
+    programs: tuple[Program, ...]  # the stub reads this slot; it is replaced whole, so it is never half made
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        is_final = cls.__flags__ & cpython.HAS_VECTORCALL or not cpython.is_plain_cpython()
+        entry = super().__new__(cls if is_final else cpython.with_vectorcall(cls))
+        entry.programs = ()
+        return entry
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
+
+    def raise_failure(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Raise the error that made a kernel refuse these arguments."""
+        raise NotImplementedError
+
+    def install(self, program: Program) -> None:
+        """Let the stub serve calls with this program."""
+        if not any(other is program for other in self.programs):
+            self.programs = (*self.programs[1 - MAX_PROGRAMS :], program)
+            ctypes.c_int64.from_address(id(self) + type(self).__basicsize__ - 16).value = _stub()[0]
+
+    def uninstall(self, program: Program | None) -> None:
+        """Stop using a program. Calls that are running it finish."""
+        self.programs = tuple(other for other in self.programs if other is not program)
+
+
+def write_program(plan: Plan, interface: Interface, arrange: Callable[..., Any]) -> Program | None:
+    """Return the program for a plan, or None if only Python can run it."""
+    if not host.usable_isas() or not cpython.layouts_are_known():
+        return None
+    try:
+        return Writer(plan, interface, _stub()[1]).write(arrange)
+    except BeyondStub as reason:
+        log.debug("a plan stays on the Python path: %s", reason)
+        return None
+
+
+def hits() -> int:
+    """Return how many calls have found their plan."""
+    return int(stub.shared[stub.HITS // 8])
+
+
+def count_hit() -> None:
+    """Count a call that found its plan in Python."""
+    stub.shared[stub.HITS // 8] += 1
+
+
+def reset_hits() -> None:
+    """Start counting from 0."""
+    stub.shared[stub.HITS // 8] = 0
+
+
+def free_spare_arena() -> None:
+    """Give back the memory that is kept for the next call's temporaries."""
+    index, words = stub.SPARE_ARENA // 8, stub.shared
+    arena, words[index] = words[index], 0  # no call in between, so no other thread runs
+    ctypes.pythonapi.Py_DecRef(ctypes.c_void_p(int(arena)))
+
+
+def _on_miss(entry: Entry, /, *args: Any, **kwargs: Any) -> Any:
+    return entry.__call__(*args, **kwargs)
+
+
+def _on_failure(entry: Entry, /, *args: Any, **kwargs: Any) -> Any:
+    return entry.raise_failure(*args, **kwargs)
+
+
+@cache
+def _stub() -> tuple[int, dict[str, int]]:
+    """Return the address of the stub, and those of its handlers."""
+    immortal((stub.shared, stub.tracing, _on_miss, _on_failure))
+    generated = stub.Stub(_on_miss, _on_failure)
+    start = immortal(map_code("entry_stub", generated.code)).address
+    return start, {name: start + offset for name, offset in generated.handlers.items()}
