@@ -70,7 +70,7 @@ def concat(arrays: Sequence[Tensor], axis: int | None = 0) -> Tensor:
     for index, x in enumerate(arrays):
         if x.ndim != first.ndim or x.shape[:axis] != before or x.shape[axis + 1 :] != after:
             raise ValueError(
-                f"arrays[{index}] has shape {x.shape}, which must match {first.shape} except along axis {axis}"
+                f"arrays[{index}] has shape {x.shape}, which must match {first.shape} but for axis {axis}"
             )
     shape = (*before, sum(x.shape[axis] for x in arrays), *after)
     telling = next((x for x in arrays if x.shape[axis] > 1), first)  # an axis of length 1 shows no order

@@ -77,7 +77,7 @@ def _width_pairs(widths: Any, ndim: int) -> Widths:
 
 @public(static=["widths"])
 def pad(x: Tensor, widths: Any, value: Tensor = 0) -> Tensor:  # type: ignore[assignment]
-    """Surround `x` with `value`. `widths` is an integer, a (before, after) pair, or one pair for each axis."""
+    """Surround `x` with `value`. `widths` is an integer, a (before, after) pair, or a pair per axis."""
     pairs = _width_pairs(widths, x.ndim)
     has_ndim("value", value, 0)
     if "int" in x.dtype:

@@ -10,7 +10,7 @@ Array = NDArray[Any]
 
 def saturate(x: Array, dtype: DTypeLike) -> Array:
     """Return the nearest values of an integer dtype, ties to even; 0 for NaN."""
-    limits = np.iinfo(np.dtype(dtype))
+    limits = np.iinfo(np.dtype(dtype).name)
     if x.dtype.kind not in "iub":
         x = np.nan_to_num(np.rint(x.astype(np.float64)))
     elif x.dtype.kind == "b":
