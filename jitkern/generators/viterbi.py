@@ -6,7 +6,7 @@ from math import inf
 
 from jitkern.generators.jitcode import JitCode
 from jitkern.runtime.views import ITEMSIZES
-from jitkern.vector import Builder, Int, IntLike, Mask, Vec, fma, permute, where
+from jitkern.vector import Builder, Int, Mask, Vec, fma, permute, where
 from jitkern.x86 import Isa
 
 _INDICES = {"float32": "int32", "float64": "int64"}
@@ -97,14 +97,14 @@ class _Decoder:
             return sequence * self.length
         return self.b.load_int(self.offsets + sequence * ITEMSIZES[self.code.offsets], self.code.offsets)
 
-    def _load(self, address: Int, count: IntLike | None, storage: str = "") -> Vec:
+    def _load(self, address: Int, count: Int | int | None, storage: str = "") -> Vec:
         dtype = self.code.dtype
         return self.b.load(address, storage or dtype, dtype, lanes=self.lanes, count=count)
 
-    def _emission(self, row: Int, tag: IntLike, count: int | None) -> Vec:
+    def _emission(self, row: Int, tag: Int | int, count: int | None) -> Vec:
         return self._load(row + tag * ITEMSIZES[self.code.emissions], count, self.code.emissions)
 
-    def _first_scores(self, row: Int, tag: IntLike, count: int | None) -> Vec:
+    def _first_scores(self, row: Int, tag: Int | int, count: int | None) -> Vec:
         scores = self._emission(row, tag, count)
         return scores + self._load(self.start + tag * self.size, count) if self.code.has_start else scores
 
@@ -129,7 +129,7 @@ class _Decoder:
             b.store(trail, previous, self.code.tag_storage)
         b.store(self.scores, scores)
 
-    def _each_group(self, vectors: int, emit: Callable[[list[tuple[IntLike, int | None]]], None]) -> None:
+    def _each_group(self, vectors: int, emit: Callable[[list[tuple[Int | int, int | None]]], None]) -> None:
         """Cover the tags with groups of vectors. `emit` takes each vector's first tag and partial count."""
         tags, span = self.code.tags, vectors * self.lanes
         whole = tags // span * span
@@ -147,11 +147,11 @@ class _Decoder:
             self._watch(scores)
             b.store(address, scores)
 
-        def begin(group: list[tuple[IntLike, int | None]]) -> None:
+        def begin(group: list[tuple[Int | int, int | None]]) -> None:
             for tag, count in group:
                 keep(self.scores + tag * self.size, self._first_scores(row, tag, count))
 
-        def advance(group: list[tuple[IntLike, int | None]]) -> None:
+        def advance(group: list[tuple[Int | int, int | None]]) -> None:
             for (tag, count), (best, previous) in zip(group, self._best_moves(group, careful), strict=True):
                 keep(self.next_scores + tag * self.size, best + self._emission(row, tag, count))
                 b.store(trail + tag * self.tag_size, previous, self.code.tag_storage)
@@ -165,7 +165,7 @@ class _Decoder:
             self.scores.set(self.next_scores)
             self.next_scores.set(swapped)
 
-    def _best_moves(self, group: list[tuple[IntLike, int | None]], careful: bool) -> list[tuple[Vec, Vec]]:
+    def _best_moves(self, group: list[tuple[Int | int, int | None]], careful: bool) -> list[tuple[Vec, Vec]]:
         """For each vector of tags, the best score of a move into it, and the tag that the move is from."""
         b, dtype = self.b, self.code.dtype
         found = [(b.var(b.full(-inf, dtype, self.lanes)), b.var(self._tag(0))) for _ in group]

@@ -19,7 +19,7 @@ from jitkern.graph.function import public
 from jitkern.graph.primitive import Primitive
 from jitkern.graph.tensor import Tensor, number
 from jitkern.primitives import logic
-from jitkern.primitives.define import check_integers, define, fits, like_numpy
+from jitkern.primitives.define import Elementwise, check_integers, define, fits, like_numpy
 from jitkern.runtime.views import FLOATS, Array, numpy_dtype
 from jitkern.vector import Mask, Vec, math
 
@@ -47,6 +47,25 @@ multiply = define(
 divide = define(
     np.divide, operator.truediv, lambda g, z, x, y: (g / y, -(g / y) * z), "Return x / y.", cost=6
 )
+
+
+def _choose(condition: Mask, x: Any, y: Any) -> Vec | Mask:
+    return (condition & x) | (~condition & y) if isinstance(x, Mask) else vector.where(condition, x, y)
+
+
+def _where_derivative(g: Tensor, z: Tensor, condition: Tensor, x: Tensor, y: Tensor) -> tuple[Any, ...]:
+    return None, where(condition, g, 0.0), where(condition, 0.0, g)
+
+
+_WHERE = Operation("where", np.where, _choose, _where_derivative, integers=True)
+
+
+@public()
+def where(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    """Return `x` where the condition is true, and `y` elsewhere."""
+    dtype = promote(x, y)
+    check_integers(dtype, x, y)
+    return map_elements(_WHERE, condition, x, y, dtypes=("bool", dtype, dtype))
 
 
 def _extreme_derivative(g: Tensor, z: Tensor, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
@@ -104,7 +123,7 @@ remainder = define(
     "Return x % y, with the sign of y.",
     cost=25,
 )
-floor_divide = define(
+floor_divide: Elementwise = define(
     np.floor_divide, math.floor_divide, lambda g, z, x, y: (None, None), "Return x // y.", cost=30
 )
 
@@ -173,27 +192,6 @@ def power(x: Tensor, y: Tensor) -> Tensor:
         raise ValueError("y is a negative integer, so x must be a float")
     known = _quick_exponent(y)
     return like_numpy(_POWER if known is None else _QUICK_POWERS[known], x, y, ufunc=np.power)
-
-
-def _choose(condition: Mask, x: Any, y: Any) -> Vec | Mask:
-    return (condition & x) | (~condition & y) if isinstance(x, Mask) else vector.where(condition, x, y)
-
-
-_WHERE = Operation(
-    "where",
-    np.where,
-    _choose,
-    lambda g, z, c, x, y: (None, where(c, g, 0.0), where(c, 0.0, g)),
-    integers=True,
-)
-
-
-@public()
-def where(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
-    """Return `x` where the condition is true, and `y` elsewhere."""
-    dtype = promote(x, y)
-    check_integers(dtype, x, y)
-    return map_elements(_WHERE, condition, x, y, dtypes=("bool", dtype, dtype))
 
 
 def _pass_ties(g: Tensor, z: Tensor, x: Tensor, bound: Tensor) -> tuple[Tensor, Tensor]:

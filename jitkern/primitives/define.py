@@ -13,6 +13,8 @@ from jitkern.graph.function import public
 from jitkern.graph.tensor import Tensor
 from jitkern.runtime.views import FLOATS
 
+Elementwise = Callable[..., Tensor]
+
 
 class IntegerRangeError(OverflowError, ValueError):
     """A Python integer does not fit the dtype of the array beside it."""
@@ -28,7 +30,7 @@ def define(
     cost: int = 1,
     integers: bool = False,
     record: Callable[..., Tensor] | None = None,
-) -> Callable[..., Tensor]:
+) -> Elementwise:
     """Return the public function of an operation, named after its `reference` by default.
 
     It takes `x`, and also `y` if the reference is a ufunc of two. `record` chooses the dtypes.

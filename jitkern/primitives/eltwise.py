@@ -15,7 +15,7 @@ from jitkern.generators.formula import Operation
 from jitkern.graph.basic import copy
 from jitkern.graph.tensor import Tensor
 from jitkern.primitives.binary import hypot
-from jitkern.primitives.define import define, like_numpy
+from jitkern.primitives.define import Elementwise, define, like_numpy
 from jitkern.reference import eltwise as reference
 from jitkern.runtime.views import FLOATS
 from jitkern.vector import Vec, math
@@ -47,7 +47,7 @@ abs = define(
     record=_unless_bool,
 )
 negative = define(np.negative, operator.neg, lambda g, y, x: (-g,), "Return -x.", integers=True)
-sign = define(np.sign, _sign, _flat, "Return -1, 0, 1 or NaN.", cost=5, integers=True)
+sign: Elementwise = define(np.sign, _sign, _flat, "Return -1, 0, 1 or NaN.", cost=5, integers=True)
 square = define(np.square, lambda x: x * x, lambda g, y, x: (g * (x + x),), "Return x^2.", integers=True)
 reciprocal = define(np.reciprocal, lambda x: 1.0 / x, lambda g, y, x: (-g * y * y,), "Return 1 / x.", cost=6)
 sqrt = define(np.sqrt, Vec.sqrt, lambda g, y, x: (g / (y + y),), "Return the square root.", cost=12)
@@ -73,7 +73,7 @@ log10 = define(np.log10, math.log10, lambda g, y, x: (g / (x * ln(10)),), "Retur
 log1p = define(np.log1p, math.log1p, lambda g, y, x: (g / (1 + x),), "Return log(1 + x).", cost=20)
 
 sin = define(np.sin, math.sin, lambda g, y, x: (g * cos(x),), "Return the sine.", cost=18)
-cos = define(np.cos, math.cos, lambda g, y, x: (-g * sin(x),), "Return the cosine.", cost=18)
+cos: Elementwise = define(np.cos, math.cos, lambda g, y, x: (-g * sin(x),), "Return the cosine.", cost=18)
 tan = define(np.tan, math.tan, lambda g, y, x: (g * (1 + y * y),), "Return the tangent.", cost=25)
 arcsin = define(
     np.arcsin,
@@ -94,7 +94,9 @@ arctan = define(
 )
 
 sinh = define(np.sinh, math.sinh, lambda g, y, x: (g * cosh(x),), "Return the hyperbolic sine.", cost=28)
-cosh = define(np.cosh, math.cosh, lambda g, y, x: (g * sinh(x),), "Return the hyperbolic cosine.", cost=20)
+cosh: Elementwise = define(
+    np.cosh, math.cosh, lambda g, y, x: (g * sinh(x),), "Return the hyperbolic cosine.", cost=20
+)
 tanh = define(
     np.tanh, math.tanh, lambda g, y, x: (g * (1 - y * y),), "Return the hyperbolic tangent.", cost=16
 )

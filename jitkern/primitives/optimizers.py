@@ -308,7 +308,7 @@ class Adam(Primitive):
         flag("decay", self.decay)
         object.__setattr__(self, "dtype", dtype_argument("dtype", self.dtype))
 
-    def call(self, param: Any, grad: Any, m: Any, v: Any, step: Any, **named: Any) -> Any:  # type: ignore[override]
+    def call(self, param: Any, grad: Any, m: Any, v: Any, step: Any, **named: Any) -> Any:
         return (adamw if self.decay else adam)(param, grad, m, v, step=step, **named)
 
     def example(self) -> tuple[Array | float, ...]:

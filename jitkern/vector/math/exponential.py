@@ -62,16 +62,23 @@ def _clamp_to_exp_range(x: Vec) -> Vec:
     return clamp(x, -layout(x).underflow * LN2, (layout(x).bias + 3) * LN2)
 
 
+def steps_per_octave(x: Vec) -> int:
+    """How finely `combine` wants its n rounded."""
+    return len(_SIXTEENTHS) if x.b.avx512 else 1
+
+
+def combine(n: Vec, r: Vec, biased: Vec) -> Vec:
+    """2^n e^r, where `biased` has n in its low bits, in `steps_per_octave`."""
+    if steps_per_octave(r) == 1:
+        return polynomial(r, exp_series(r)).scalef(n, moderate=True)
+    root = lookup(_SIXTEENTHS, biased.as_int(), r.dtype)
+    near_one = fma(root * r, polynomial(r, coefficients.NARROW_EXP[r.dtype][1:]), root)
+    return near_one.scalef(n)  # The AVX-512 instruction rounds n down.
+
+
 def exp(x: Vec) -> Vec:
     """e^x."""
-    x = _clamp_to_exp_range(x)
-    if not x.b.avx512:
-        n, r, _ = _reduce(x)
-        return polynomial(r, exp_series(x)).scalef(n, moderate=True)
-    n, r, biased = _reduce(x, steps=16)
-    root = lookup(_SIXTEENTHS, biased.as_int(), x.dtype)
-    near_one = fma(root * r, polynomial(r, coefficients.NARROW_EXP[x.dtype][1:]), root)
-    return near_one.scalef(n)  # The AVX-512 instruction rounds n down.
+    return combine(*_reduce(_clamp_to_exp_range(x), steps=steps_per_octave(x)))
 
 
 def exp_nonpositive(x: Vec, precise: bool = False) -> Vec:

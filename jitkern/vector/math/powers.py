@@ -9,38 +9,39 @@ from jitkern.vector.math import coefficients, exponential, logarithm
 from jitkern.vector.math.common import LOG2_E, full, layout, polynomial, with_sign_of
 
 
-def _long_log(x: Vec) -> tuple[Vec, Vec]:
-    """log(x) as a sum of two floats, since `power` multiplies its error by up to the exponent range."""
+def _long_log(x: Vec) -> tuple[Vec, Vec, Vec]:
+    """log(x) as a sum of three ever smaller floats, since `power` multiplies its error many times over."""
     form = layout(x)
     e, m = logarithm.split(x, lowest=0.71875)
     # With c the nearest multiple of 1/8, log m = log c + 2 atanh(s), where s = (m - c) / (m + c).
     biased = m + form.rounder / 8
     c = biased - form.rounder / 8
-    gap = m - c
-    inverse = 1.0 / (m + c)
-    s = gap * inverse
-    s_error = fnma(s, gap, fnma(s, c + c, gap)) * inverse
-    square = s * s
-    series = [2 / k for k in range(3, 7 if x.dtype == "float32" else 15, 2)]
+    gap, total = m - c, m + c
+    s = gap / total
     head, rest = (
         fma(e, ln2_word, lookup(table, biased.as_int(), x.dtype))
         for ln2_word, table in zip(form.ln2, coefficients.LOG_OF_EIGHTHS, strict=True)
     )
-    rest = fma(s * square, polynomial(square, series), fma(s_error, 2.0, rest))
-    total = fma(s, 2.0, head)
-    return total, rest + fma(s, 2.0, head - total)
+    square = s * s
+    series = [2 / k for k in range(3, 7 if x.dtype == "float32" else 15, 2)]
+    first = fma(s, 2.0, head)
+    residual = fnma(s, gap, fnma(s, c + c, gap))
+    rounding_errors = fma(residual, 2.0 / total, fma(s, 2.0, head - first))
+    return first, fma(s * square, polynomial(square, series), rest), rounding_errors
 
 
 def power(x: Vec, y: Vec) -> Vec:
     """x^y, with the special cases of C's `pow`."""
-    b = x.b
-    head, rest = _long_log(abs(x))
-    form = layout(x)
-    n = fma(y * LOG2_E, head + rest, form.rounder) - form.rounder
-    r = fms(y, head, n * form.ln2[0]) + fms(y, rest, n * form.ln2[1])
-    result = b.var(polynomial(r, exponential.exp_series(x, precise=True)).scalef(n, moderate=True))
+    b, form = x.b, layout(x)
+    first, second, third = _long_log(abs(x))
+    rounder = form.rounder / exponential.steps_per_octave(x)
+    biased = fma(y * LOG2_E, first + second, rounder)
+    n, product = biased - rounder, y * first
+    rest = fma(y, second + third, fms(y, first, product))
+    r = fnma(n, form.ln2[0], product) + fnma(n, form.ln2[1], rest)
+    result = b.var(exponential.combine(n, r, biased))
     in_range = abs(n) <= form.underflow
-    with b.if_((~in_range | (x < 0.0)).any(), rare=True):
+    with b.if_(~(in_range & (x >= 0.0)).all(), rare=True):
         magnitude = where(in_range, result, _saturated_power(abs(x), y))
         is_whole = y.floor() == y
         is_odd = is_whole & ((y * 0.5).floor() != y * 0.5)
