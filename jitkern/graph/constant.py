@@ -1,15 +1,23 @@
-"""Weights: immutable snapshots that kernels may pack once."""
+"""Weights: immutable snapshots that kernels may pack once, and that may be stored narrow."""
 
 from __future__ import annotations
 
 import itertools
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jitkern.graph.arrays import as_array
-from jitkern.graph.tensor import Tensor, current_graph
+from jitkern.graph.basic import promote
+from jitkern.graph.checks import choice, dtype_argument
+from jitkern.graph.primitive import Composition, Primitive, implements
+from jitkern.graph.tensor import Tensor, current_graph, record
+from jitkern.reference import narrowing
+from jitkern.runtime.sizes import product
 from jitkern.runtime.views import Array, View, aligned_bytes
+
+NARROW = ("bfloat16", "float16", "int8")
 
 _serial_numbers = itertools.count(1)
 
@@ -37,6 +45,11 @@ class Constant:
         """The element type."""
         return self._array.dtype
 
+    @property
+    def nbytes(self) -> int:
+        """The memory that the elements take."""
+        return self._array.nbytes
+
     def tensor(self) -> Tensor:
         """Return the tensor that stands for it in the graph that is being recorded."""
         current_graph().constants.add(self)
@@ -49,6 +62,123 @@ class Constant:
         return Constant, (self._array,)
 
 
-def constant(array: Any) -> Constant:
-    """Return an immutable snapshot of an array, which kernels may pack once and keep."""
-    return array if isinstance(array, Constant) else Constant(as_array("array", array))
+class NarrowConstant(Constant):
+    """float32 numbers that are stored in fewer bits: bfloat16 as its bit patterns, and int8 with row scales."""
+
+    def __init__(self, storage: str, values: Array, scales: Array | None = None) -> None:
+        super().__init__(np.asarray(values, order="C"))
+        self.storage = storage
+        self._scales = None if scales is None else Constant(scales)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype("float32")
+
+    def tensor(self) -> Tensor:
+        scales = self._scales and self._scales.tensor()
+        values = super().tensor()
+        result = _Widened(values.view._replace(dtype=self.storage), None if scales is None else scales.view)
+        record(Widen(self.storage), [values, scales], [result])
+        return result
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.asarray(narrowing.widen(self.storage, self._array, self._scale_array()), dtype)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return NarrowConstant, (self.storage, self._array, self._scale_array())
+
+    def _scale_array(self) -> Array | None:
+        return None if self._scales is None else np.asarray(self._scales)
+
+
+def constant(array: Any, dtype: Any = None) -> Constant:
+    """Return an immutable snapshot of an array, which kernels may pack once and keep.
+
+    A `dtype` of "bfloat16", "float16" or "int8" stores it narrow, the last with a scale for each index of the
+    first axis. It then stands for the rounded numbers, and products with it may round their other operand too.
+    """
+    if dtype is None and isinstance(array, Constant):
+        return array
+    values = as_array("array", array)
+    if dtype is None:
+        return Constant(values)
+    storage = choice("dtype", dtype_argument("dtype", dtype), (*NARROW, "float32", "float64"))
+    if storage not in NARROW or values.dtype == np.int8 and storage == "int8":
+        return Constant(values.astype(storage, copy=False))
+    with np.errstate(all="ignore"):  # what is too large becomes infinite
+        return NarrowConstant(storage, *narrowing.narrow(storage, values))
+
+
+@dataclass(frozen=True)
+class Widen(Primitive):
+    """The float32 numbers of a narrow constant. It is dead code where they are only read as `stored`."""
+
+    storage: str
+
+    def reference(self, *arrays: Any) -> Array:
+        return narrowing.widen(self.storage, *arrays)
+
+    def __str__(self) -> str:
+        return f"widen {self.storage}"
+
+
+@implements(Widen)
+class Generated(Composition[Widen]):
+    """A conversion, and for int8 a product."""
+
+    def expand(self, *tensors: Any) -> Tensor:
+        values, scales = tensors
+        wide = Tensor(values.view._replace(dtype=self.attrs.storage)).astype("float32")
+        return wide if scales is None else wide * scales
+
+
+class _Widened(Tensor):
+    """The output of `Widen`, which is laid out as the stored values are."""
+
+    def __init__(self, values: View, scales: View | None) -> None:
+        super().__init__(View.new(values.shape, "float32"))
+        self.values, self.scales = values, scales
+
+
+class Stored(NamedTuple):
+    """A view of a narrow constant as it lies in memory."""
+
+    values: Tensor  # bfloat16, float16 or int8
+    scales: (
+        Tensor | None
+    )  # for int8: float32 that broadcasts to the values, of length 1 where it does not vary
+
+
+def stored(x: Tensor) -> Stored | None:
+    """Return what `x` is widened from, if it is a narrow constant or a view of one."""
+    owner = x if x.base is None else x.base
+    if not isinstance(owner, _Widened) or x.size == 0:
+        return None
+    values = Tensor(x.view._replace(buffer=owner.values.buffer, dtype=owner.values.dtype))
+    if owner.scales is None:
+        return Stored(values, None)
+    row = product(owner.shape) // owner.scales.size
+    steps = [stride // row if stride % row == 0 else 0 for stride in x.view.strides]
+    shape = tuple(size if step else 1 for size, step in zip(x.shape, steps, strict=True))
+    within = [
+        (size - 1) * stride for size, stride in zip(x.shape, x.view.strides, strict=True) if stride % row
+    ]
+    start = x.view.offset % row
+    if start + sum(min(r, 0) for r in within) < 0 or start + sum(max(r, 0) for r in within) >= row:
+        return None  # an axis crosses from one row to the next
+    return Stored(
+        values, Tensor(View(owner.scales.buffer, "float32", shape, tuple(steps), x.view.offset // row))
+    )
+
+
+def is_constant(x: Tensor) -> bool:
+    """Tell whether `x` depends on constants alone, so that work on it is done only once."""
+    return x.view.buffer.recipe is not None or isinstance(x if x.base is None else x.base, _Widened)
+
+
+def result_dtype(*tensors: Tensor | None) -> str:
+    """Return the common dtype, in which narrow constants have no say unless the rest are not floats."""
+    others = [x for x in tensors if x is not None and stored(x) is None]
+    if others and promote(*others) in ("float16", "bfloat16"):
+        return promote(*others)
+    return promote(*tensors)

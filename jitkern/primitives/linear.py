@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from jitkern.graph.checks import dtype_argument, has_ndim, has_shape, integer
+from jitkern.graph.constant import result_dtype
 from jitkern.graph.function import public
 from jitkern.graph.primitive import Primitive
 from jitkern.graph.tensor import Tensor
@@ -59,7 +60,7 @@ def linear(
     has_shape("residual", residual, (*x.shape[:-1], weight.shape[0]))
     for term in (bias, residual):
         if term is not None:
-            result = result + term
+            result = (result + term).astype(result_dtype(result, term))
     if post is not None:
         result = post(result)
     return result.reshape(weight.shape[:1]) if x.ndim == 1 else result

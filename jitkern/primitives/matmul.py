@@ -6,16 +6,22 @@ from typing import Any
 
 import numpy as np
 
-from jitkern.generators.brgemm import Format, tile_shape
-from jitkern.graph.basic import computed_as, full, promote, reduce
+from jitkern.generators.brgemm import Format
+from jitkern.graph.basic import computed_as, full, reduce
 from jitkern.graph.checks import dtype_argument, has_ndim, integer
+from jitkern.graph.constant import Stored, is_constant, result_dtype, stored
 from jitkern.graph.function import public
 from jitkern.graph.primitive import Composition, Primitive, implements
 from jitkern.graph.tensor import Node, Tensor, apply, broadcast_shapes
 from jitkern.primitives.binary import where
 from jitkern.primitives.logic import equal
-from jitkern.primitives.panels import pack_panels
-from jitkern.primitives.products import Dots, Product, Tiles
+from jitkern.primitives.narrow_products import (
+    LONGEST_QUANTIZED,
+    bfloat16_product,
+    integer_product,
+    quantized_product,
+)
+from jitkern.primitives.products import adjacent, dot_product, tiled_product
 from jitkern.reference import matmul as reference
 from jitkern.runtime.sizes import Dim, Size, product
 from jitkern.runtime.views import FLOATS, Array, numpy_dtype
@@ -78,7 +84,7 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
         batch = broadcast_shapes(left.shape[:-2], right.shape[:-2])
     except ValueError:
         raise ValueError(f"the leading axes of a {a.shape} and b {b.shape} do not broadcast") from None
-    dtype = promote(a, b)
+    dtype = "int32" if _is_bytes(a, b) else result_dtype(a, b)
     result = apply(MatMul(fixed(n), fixed(k), dtype), [left, right], (*batch, m, n), dtype)
     if a.ndim > 1 and b.ndim > 1:
         return result
@@ -121,9 +127,37 @@ class Generated(Composition[MatMul]):
         if self.outputs[0].size == 0 or a.shape[-1] == 0:
             return full(self.outputs[0].shape, 0, self.attrs.dtype)
         total = computed_as(self.attrs.dtype)
-        if a.shape[-1] >= 4 * LONG_SUM and a.shape[-2] * b.shape[-1] <= LONG_SUM:
-            return _long_product(a, b, total, self.isa)
-        return _float_product(a, b, total, self.isa)
+        narrow = stored(b) if total == "float32" else None
+        if narrow:
+            return _narrow_product(a, narrow, self.isa)
+        if a.dtype == b.dtype == "bfloat16" and self.isa.bf16 and _suits_groups(a, b):
+            return bfloat16_product(a, b, self.isa)
+        return _wide_product(a, b, total, self.isa)
+
+
+def _suits_groups(a: Tensor, b: Tensor) -> bool:
+    """Tell whether packing B for the dot-product instructions pays."""
+    return b.shape[-1] >= 8 and (is_constant(b) or a.shape[-2] > 4)
+
+
+def _narrow_product(a: Tensor, weight: Stored, isa: Isa) -> Tensor:
+    """Multiply by a narrow constant as it is stored, and round `a` too where that is faster."""
+    b, scales = weight
+    a = a if a.dtype in FLOATS else a.astype("float32")
+    if scales is not None and scales.shape[-2] != 1:  # they vary along k
+        a, scales = a * transposed(scales), None
+    if b.dtype == "bfloat16" and isa.bf16 and _suits_groups(a, b):
+        return bfloat16_product(a, b, isa)
+    if b.dtype == "int8" and isa.vnni and _suits_groups(a, b) and b.shape[-2] <= LONGEST_QUANTIZED:
+        result = quantized_product(a, b, isa)
+    else:
+        result = _wide_product(a, b, "float32", isa)
+    return result if scales is None else result * scales
+
+
+def _wide_product(a: Tensor, b: Tensor, total: str, isa: Isa) -> Tensor:
+    long = a.shape[-1] >= 4 * LONG_SUM and a.shape[-2] * b.shape[-1] <= LONG_SUM
+    return (_long_product if long else _float_product)(a, b, total, isa)
 
 
 def _long_product(a: Tensor, b: Tensor, total: str, isa: Isa) -> Tensor:
@@ -143,38 +177,42 @@ def _float_product(a: Tensor, b: Tensor, total: str, isa: Isa) -> Tensor:
     m = product(a.shape[:-1]) if b.ndim == 2 else a.shape[-2]
     lanes = Format(total, total).lanes(isa)
     narrow = n <= lanes // 2 and a.shape[-2] > n
-    if narrow and (n == 1 or not _adjacent(a, -1) and a.view.strides[-2] == 1 and a.shape[-2] >= lanes):
+    if narrow and (n == 1 or not adjacent(a, -1) and a.view.strides[-2] == 1 and a.shape[-2] >= lanes):
         return _oriented_product(transposed(b), transposed(a), n, total, isa, swapped=True)
-    if n <= lanes // 2 and k >= 2 * lanes and _adjacent(a, -1) and m >= 16:
+    if n <= lanes // 2 and k >= 2 * lanes and adjacent(a, -1) and m >= 16:
         b = transposed(transposed(b).dense())
     return _oriented_product(a, b, m, total, isa, swapped=False)
 
 
 def _oriented_product(a: Tensor, b: Tensor, m: Dim, total: str, isa: Isa, swapped: bool) -> Tensor:
-    a, b = a.astype(total), b if b.dtype in FLOATS else b.astype(total)
+    widens = b.dtype in (total, "float32", "float16", "bfloat16", "int8")
+    a, b = a.astype(total), b if widens else b.astype(total)
     k, n = b.shape[-2:]
     format = Format(total, b.dtype)
     lanes = format.lanes(isa)
-    if not _adjacent(b, -2) and not _adjacent(b, -1):
-        b = b.dense()
-    constant = b.view.buffer.recipe is not None and not swapped
+    constant = is_constant(b) and not swapped
     few_columns = n == 1 or (n <= lanes // 2 and k >= 2 * lanes)
     few_rows = not constant and (m <= 2 or m <= min(k // lanes, 16))
-    if _adjacent(b, -2) and k != 1 and (few_columns or few_rows):
-        return record_product(Dots(format, swapped), a if _adjacent(a, -1) else a.dense(), b)
-    if constant:
-        width = tile_shape(isa, format, int(n)).width
-        return record_product(Tiles(format, swapped, width), a, b, pack_panels(b, format, width))
-    return record_product(Tiles(format if m <= 12 else Format(total, total), swapped), a, b)
+    if adjacent(b, -2) and k != 1 and (few_columns or few_rows):
+        return dot_product(a, b, format, swapped)
+    if not constant and (m > 12 or not adjacent(b, -1)):  # packing widens it once
+        format = Format(total, total)
+    return tiled_product(a, b, format, isa, swapped)
 
 
-def record_product(step: Product, a: Tensor, b: Tensor, panels: Tensor | None = None) -> Tensor:
-    """Record a step that multiplies `a` by `b`, or by the `panels` that were packed from it."""
-    batch, m, n = broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]
-    shape = (*batch, n, m) if step.swapped else (*batch, m, n)
-    order = [*range(len(batch)), len(batch) + 1, len(batch)] if step.swapped else None
-    return apply(step, [a, b if panels is None else panels], shape, step.format.total, order)
+@implements(MatMul)
+class Bytes(Composition[MatMul]):
+    """uint8 or int8 by int8."""
+
+    def can_use(self) -> bool | str:
+        return _is_bytes(*self.inputs) or "it needs uint8 or int8 by int8"
+
+    def expand(self, *tensors: Any) -> Tensor:
+        a, b = tensors
+        if self.outputs[0].size == 0 or a.shape[-1] == 0:
+            return full(self.outputs[0].shape, 0, "int32")
+        return integer_product(a, b, self.isa)
 
 
-def _adjacent(x: Tensor, axis: int) -> bool:
-    return x.shape[axis] == 1 or x.view.strides[axis] == 1
+def _is_bytes(a: Tensor, b: Tensor) -> bool:
+    return a.dtype in ("uint8", "int8") and b.dtype == "int8"

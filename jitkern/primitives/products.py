@@ -3,18 +3,20 @@
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from jitkern.generators.brgemm import Format, Output, tile_shape
 from jitkern.generators.brgemm.dots import DotsCode
 from jitkern.generators.brgemm.pack import Packing
 from jitkern.generators.brgemm.problem import Late, Matrix, Problem, template
 from jitkern.generators.brgemm.tiled import PARTIAL_TILES, Blocks, TiledCode
 from jitkern.graph.primitive import Epilogue, Implementation, Primitive, implements
+from jitkern.graph.constant import is_constant
+from jitkern.graph.tensor import Tensor, apply, broadcast_shapes
+from jitkern.primitives.panels import pack_panels
 from jitkern.runtime import host
 from jitkern.runtime.plan import WORK_PER_THREAD, Plan
 from jitkern.runtime.sizes import Dim, Size, ceil_div, larger, now, product, smaller
-from jitkern.runtime.views import ITEMSIZES, Array, View
+from jitkern.runtime.views import ITEMSIZES, View
+from jitkern.x86 import Isa
 
 BLOCK_STEPS = 512  # the most multiply-adds that one register sums before a fresh sum starts
 STREAM_STEPS = 32  # the same where B is read once: few enough rows for the processor to fetch them all ahead
@@ -27,11 +29,6 @@ class Product(Primitive):
 
     format: Format
     swapped: bool  # whether the output is the transpose, so that the caller's rows lie along the vectors
-
-    def reference(self, *arrays: Array) -> Array:
-        a, b = (x.astype(self.format.total) for x in arrays)
-        result: Array = np.matmul(a[..., : b.shape[-2]], b)
-        return result.swapaxes(-1, -2) if self.swapped else result
 
 
 @dataclass(frozen=True)
@@ -50,6 +47,31 @@ class Dots(Product):
 
     def __str__(self) -> str:
         return f"{self.format.a} by {self.format.b} product in dot products"
+
+
+def tiled_product(a: Tensor, b: Tensor, format: Format, isa: Isa, swapped: bool = False) -> Tensor:
+    """Record a product in tiles. A constant B is packed beforehand."""
+    if is_constant(b) and not swapped:
+        width = tile_shape(isa, format, int(b.shape[-1])).width
+        return _record(Tiles(format, swapped, width), a, b, pack_panels(b, format, width))
+    return _record(Tiles(format, swapped), a, b, b if adjacent(b, -2) or adjacent(b, -1) else b.dense())
+
+
+def dot_product(a: Tensor, b: Tensor, format: Format, swapped: bool) -> Tensor:
+    """Record a product in dot products."""
+    return _record(Dots(format, swapped), a if adjacent(a, -1) else a.dense(), b, b)
+
+
+def adjacent(x: Tensor, axis: int) -> bool:
+    """Tell whether the elements along an axis follow one another in memory."""
+    return x.shape[axis] == 1 or x.view.strides[axis] == 1
+
+
+def _record(step: Product, a: Tensor, b: Tensor, prepared: Tensor) -> Tensor:
+    batch, m, n = broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]
+    shape = (*batch, n, m) if step.swapped else (*batch, m, n)
+    order = [*range(len(batch)), len(batch) + 1, len(batch)] if step.swapped else None
+    return apply(step, [a, prepared], shape, step.format.total, order)
 
 
 class _Generated(Implementation[Any]):

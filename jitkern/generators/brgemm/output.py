@@ -46,8 +46,9 @@ class Output:
         computed = {dtype for term in formula.terms if isinstance(term, Term) for dtype in term.dtypes}
         varying = [x for x in (view, *operands) if _varies(x, axis)]
         return (
-            computed <= {*FLOATS, "bool"}
-            and view.dtype in FLOATS
+            computed <= {*FLOATS, "bool", total}
+            and view.dtype in (*FLOATS, total)
+            and (total != "int32" or all(x.dtype != "int64" for x in operands))
             and all(x.dtype in STORAGE for x in operands)
             and all(x.strides[axis] == 1 for x in varying)
             and all(ITEMSIZES[each] <= ITEMSIZES[total] for each in (*computed, *(x.dtype for x in varying)))
