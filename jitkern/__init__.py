@@ -38,7 +38,7 @@ _EXPORTS = {
     "primitives.rnn": "Rnn gru gru_cell lstm lstm_cell rnn",
     # Pooling
     "primitives.seq_pool": "SeqPool seq_pool",
-    "primitives.embedding": "EmbeddingBag embedding embedding_bag",
+    "primitives.embedding": "Embedding EmbeddingBag embedding embedding_bag",
     "primitives.pooling": "Pool avg_pool max_pool",
     "primitives.resample": "Resample resample",
     "primitives.lrn": "Lrn lrn",

@@ -15,17 +15,17 @@ from jitkern.runtime.views import Array
 def check_indices(name: str, indices: Tensor, limit: Dim) -> Tensor:
     """Return indices as dense int32 or int64. The call raises IndexError unless all are in [0, limit)."""
     indices = _as_integers(name, indices)
-    record(CheckIndices(name), [indices, _bound(limit)], [])
+    record(CheckIndices(name), [indices, length_tensor(limit)], [])
     return indices
 
 
 def check_offsets(name: str, offsets: Tensor, total: Dim) -> Tensor:
-    """Return offsets as dense int32 or int64. The call raises ValueError unless they rise from 0 to `total`."""
+    """Return offsets as dense int32 or int64. The call raises ValueError unless they go from 0 to `total`."""
     has_ndim(name, offsets, 1)
     if offsets.shape[0] == 0:
         raise ValueError(f"{name} must have one entry more than there are sequences, not shape (0,)")
     offsets = _as_integers(name, offsets)
-    record(CheckOffsets(name), [offsets, _bound(total)], [])
+    record(CheckOffsets(name), [offsets, length_tensor(total)], [])
     return offsets
 
 
@@ -35,8 +35,8 @@ def _as_integers(name: str, x: Tensor) -> Tensor:
     return (x if x.dtype in ("int32", "int64") else x.astype("int64")).dense()
 
 
-def _bound(length: Dim) -> Tensor:
-    """Return a tensor whose shape carries a length, which may be a run-time size, to the check."""
+def length_tensor(length: Dim) -> Tensor:
+    """Return a tensor whose shape carries a length, which may be a run-time size, to a primitive."""
     return number(0).broadcast_to((length,))
 
 

@@ -1,5 +1,6 @@
 """Pooling over sequences of rows."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,8 +11,9 @@ from jitkern.generators.taps.table import Table
 from jitkern.graph.checks import choice, has_ndim
 from jitkern.graph.function import public
 from jitkern.graph.primitive import Implementation, Primitive, implements
-from jitkern.graph.tensor import Tensor, apply
+from jitkern.graph.tensor import Node, Tensor, apply
 from jitkern.primitives.indices import check_offsets
+from jitkern.primitives.seq_pool_grad import rows_gradient
 from jitkern.reference import bags
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.views import FLOATS, Array, numpy_dtype
@@ -55,6 +57,10 @@ class SeqPool(Primitive):
     def reference(self, *arrays: Any) -> Array:
         x, offsets = arrays
         return bags.seq_pool(x, np.array([0, len(x)]) if offsets is None else offsets, self.mode)
+
+    def gradient(self, node: Node, grads: Sequence[Any], wanted: Sequence[bool]) -> Sequence[Any]:
+        x, offsets = node.inputs
+        return rows_gradient(grads[0], x, offsets, node.outputs[0], self.mode), None
 
     def call(self, x: Tensor, offsets: Tensor | None = None) -> Tensor:  # type: ignore[override]
         return seq_pool(x, offsets, self.mode)

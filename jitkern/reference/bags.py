@@ -42,6 +42,7 @@ def seq_pool(x: Array, offsets: Array, mode: str) -> Array:
 
 def embedding(table: Array, indices: Array, scales: Array | None = None) -> Array:
     """Return the rows that `indices` picks, each times its scale."""
+    check_indices("indices", indices, len(table))
     return table[indices] if scales is None else table[indices] * scales[indices][..., None]
 
 
@@ -50,8 +51,33 @@ def embedding_bag(
 ) -> Array:
     """Pool `rows`, which `indices` picked."""
     if weights is not None:
-        rows = rows * weights[:, None]
+        rows = rows * weights.reshape(-1, 1)
     if padding_idx is not None:
         kept = indices != padding_idx
         rows, offsets = rows[kept], np.concatenate([[0], np.cumsum(kept)])[offsets]
     return seq_pool(rows, offsets, mode)
+
+
+def bag_offsets(offsets: Array | None, rows: int, bags: int) -> Array:
+    """Return `offsets`, or without them those of bags of equal length."""
+    return np.arange(bags + 1) * (rows // max(bags, 1)) if offsets is None else offsets
+
+
+def seq_pool_gradient(grad: Array, offsets: Array, mode: str, x: Array | None) -> Array:
+    """Return the gradient of the rows. "max" needs them as `x`, and favours the first largest."""
+    counts = np.diff(offsets)
+    if x is None:
+        power = {"sum": 0.0, "mean": 1.0, "sqrt": 0.5}[mode]
+        return np.repeat(grad.astype(np.float64) / np.maximum(counts, 1)[:, None] ** power, counts, axis=0)
+    result = np.zeros(x.shape, grad.dtype)
+    for bag in np.flatnonzero(counts):
+        winners = offsets[bag] + x[offsets[bag] : offsets[bag + 1]].argmax(axis=0)
+        result[winners, np.arange(x.shape[1])] = grad[bag]
+    return result
+
+
+def add_rows(rows: Array, values: Array, height: int) -> Array:
+    """Return a table of zeros with `values` added at `rows`."""
+    table = np.zeros((height, values.shape[1]))
+    np.add.at(table, rows, values)
+    return table

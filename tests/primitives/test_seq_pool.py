@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -17,7 +19,7 @@ def oracle(x, offsets, mode):
             rows.max(0) if mode == "max" else rows.sum(0) / len(rows) ** {"mean": 1, "sqrt": 0.5}.get(mode, 0)
         )
 
-    pooled = [pool(x[a:b].astype(np.float64)) for a, b in zip(offsets, offsets[1:], strict=False)]
+    pooled = [pool(x[a:b].astype(np.float64)) for a, b in pairwise(offsets)]
     return np.reshape(pooled, (len(offsets) - 1, x.shape[1]))
 
 

@@ -1,0 +1,97 @@
+"""Kernels that move whole rows: out of a table, back into one, and from each bag to its members."""
+
+from dataclasses import dataclass
+
+from jitkern.generators.jitcode import JitCode
+from jitkern.generators.taps.bags import bag_bounds, divisor
+from jitkern.generators.taps.columns import register_for, tiles
+from jitkern.generators.taps.table import TABLE_ARGUMENTS, TableLayout, TableReader
+from jitkern.runtime.views import ITEMSIZES
+from jitkern.vector import Builder, where
+from jitkern.vector.dtypes import STORAGE
+
+
+@dataclass(frozen=True)
+class GatherRows(JitCode):
+    """Arguments: a table, then the dense result. A work item is an index."""
+
+    table: TableLayout
+    dtype: str
+
+    def gen_code(self, b: Builder) -> None:
+        table, out = TableReader(b, self.table), b.arg(TABLE_ARGUMENTS)
+        register, width = STORAGE[self.dtype][1], self.table.width
+        with b.loop(b.begin, b.end) as position:
+            index = table.index(position)
+            for column, pieces in tiles(b, width, table.lanes(register), 12):
+                tile = table.data + column * table.column_step
+                table.prefetch(position, tile, pieces)
+                row, scale = tile + index * table.row_step, table.scale(index, register, pieces[0].lanes)
+                target = out + (position * width + column) * ITEMSIZES[self.dtype]
+                for piece in pieces:
+                    x = table.load(row, piece, register)
+                    piece.store(target, x if scale is None else x * scale.low(piece.lanes), self.dtype)
+
+
+@dataclass(frozen=True)
+class ScatterRows(JitCode):
+    """Adds dense rows into a zeroed table. A work item is a band of the table, so no two threads meet.
+
+    Arguments: the table, its height, the rows in a band, indices, their count, values.
+    """
+
+    width: int
+    dtype: str
+    index_dtype: str
+
+    def gen_code(self, b: Builder) -> None:
+        table, height, band, indices, count, values = b.args(6)
+        size, lanes = ITEMSIZES[self.dtype], b.lanes(self.dtype)
+        low, high = (b.begin * band).min(height), (b.end * band).min(height)
+        span, stop = high - low, high * self.width
+        with b.loop(low * self.width, stop - (lanes - 1), lanes) as element:
+            b.store(table + element * size, b.zeros(self.dtype))
+        b.store(table + element * size, b.zeros(self.dtype), count=stop - element)
+        with b.loop(count) as position:
+            index = b.load_int(indices + position * ITEMSIZES[self.index_dtype], self.index_dtype)
+            with b.if_((index - low).below(span)):
+                for column, pieces in tiles(b, self.width, lanes, 8):
+                    row = table + (index * self.width + column) * size
+                    source = values + (position * self.width + column) * size
+                    sums = [p.load(b, row, self.dtype) + p.load(b, source, self.dtype) for p in pieces]
+                    for piece, total in zip(pieces, sums, strict=True):
+                        piece.store(row, total, self.dtype)
+
+
+@dataclass(frozen=True)
+class SpreadBags(JitCode):
+    """Gives each row its share of its bag's gradient. For "max", the first largest row gets all of it.
+
+    Arguments, all dense: offsets, bag length, row count, the bags' gradient, the result, rows, their maxima.
+    """
+
+    width: int
+    mode: str
+    dtype: str
+    offset_dtype: str | None
+
+    def gen_code(self, b: Builder) -> None:
+        *bags, total, grad, out, rows, maxima = b.args(7)
+        dtype, register, size = self.dtype, register_for(self.dtype), ITEMSIZES[self.dtype]
+        with b.loop(b.begin, b.end) as bag:
+            start, stop = bag_bounds(b, bag, self.offset_dtype, bags, total)
+            by = divisor(stop - start, self.mode, register)
+            for column, pieces in tiles(b, self.width, b.lanes(register), 8 if b.avx512 else 4):
+                here = (bag * self.width + column) * size
+                shares = [piece.load(b, grad + here, dtype) for piece in pieces]
+                shares = [b.var(share if by is None else share / by.low(share.lanes)) for share in shares]
+                with b.loop(start, stop) as row:
+                    there = (row * self.width + column) * size
+                    for piece, share in zip(pieces, shares, strict=True):
+                        if self.mode != "max":
+                            piece.store(out + there, share, dtype)
+                            continue
+                        x = piece.load(b, rows + there, dtype)
+                        wins = (x == piece.load(b, maxima + here, dtype)) | x.is_nan()
+                        piece.store(out + there, where(wins, share, 0.0), dtype)
+                        share.set(where(wins, 0.0, share))

@@ -1,0 +1,186 @@
+"""Rows of a table picked by index, as they are or pooled in bags."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jitkern.generators.taps.bags import MODES, Bags, pool_bags
+from jitkern.generators.taps.moves import GatherRows
+from jitkern.generators.taps.table import Table
+from jitkern.graph.basic import computed_as, promote, reduce
+from jitkern.graph.checks import choice, has_ndim, has_shape, integer
+from jitkern.graph.function import public
+from jitkern.graph.primitive import Implementation, Primitive, implements
+from jitkern.graph.tensor import Node, Tensor, apply
+from jitkern.primitives.binary import maximum, where
+from jitkern.primitives.eltwise import sqrt
+from jitkern.primitives.embedding_grad import table_gradient
+from jitkern.primitives.indices import check_indices, check_offsets
+from jitkern.primitives.logic import not_equal
+from jitkern.primitives.seq_pool import SeqPool, pooled_dtype
+from jitkern.primitives.seq_pool_grad import rows_gradient
+from jitkern.reference import bags
+from jitkern.runtime.plan import Plan
+from jitkern.runtime.views import FLOATS, Array, numpy_dtype
+
+# Rows that are only copied move as these, by item size, and keep every bit.
+_BITS = {1: "uint8", 2: "uint16", 4: "float32", 8: "float64"}
+
+
+@public()
+def embedding(table: Tensor, indices: Tensor) -> Tensor:
+    """Return `table[indices]` for a (rows, width) table. A negative index is an IndexError."""
+    has_ndim("table", table, 2)
+    return _pick(table, check_indices("indices", indices, table.shape[0]))
+
+
+@public(static=["mode", "padding_idx"])
+def embedding_bag(
+    table: Tensor,
+    indices: Tensor,
+    offsets: Tensor | None = None,
+    mode: str = "sum",
+    weights: Tensor | None = None,
+    padding_idx: int | None = None,
+) -> Tensor:
+    """Pool rows of a (rows, width) table over bags of indices: `seq_pool(table[indices], offsets, mode)`.
+
+    Each row of 2-D `indices` is a bag. 1-D ones are cut by `offsets`, or are one bag with a (width,) result.
+    `weights` scale the rows, one for each index. Entries equal to `padding_idx` are not pooled or counted.
+    """
+    has_ndim("table", table, 2)
+    has_ndim("indices", indices, *((1, 2) if offsets is None else (1,)))
+    has_shape("weights", weights, indices.shape)
+    if weights is not None and mode == "max":
+        raise ValueError("weights cannot be used with mode 'max'")
+    width = int(table.shape[1])
+    attrs = EmbeddingBag(width, mode, promote(table, weights), _padding_row(padding_idx, table))
+    dtype = pooled_dtype(attrs.dtype, mode)
+    indices = check_indices("indices", indices, table.shape[0])
+    if weights is not None:
+        weights = weights.astype(computed_as(dtype)).dense()
+    if offsets is None:
+        result = apply(attrs, [table, indices, None, weights], (*(indices.shape[:-1] or (1,)), width), dtype)
+        return result.reshape((*indices.shape[:-1], width))
+    offsets = check_offsets("offsets", offsets, indices.size)
+    return apply(attrs, [table, indices, offsets, weights], (offsets.shape[0] - 1, width), dtype)
+
+
+def _pick(table: Tensor, indices: Tensor) -> Tensor:
+    width = int(table.shape[1])
+    return apply(Embedding(width, table.dtype), [table, indices], (*indices.shape, width), table.dtype)
+
+
+def _padding_row(padding_idx: int | None, table: Tensor) -> int | None:
+    if padding_idx is None:
+        return None
+    row, height = integer("padding_idx", padding_idx), table.shape[0]
+    if not -height <= row < height:
+        raise IndexError(f"padding_idx is {row}, which is out of range for {height} rows")
+    return row if row >= 0 else row + int(height)
+
+
+@dataclass(frozen=True)
+class Embedding(Primitive):
+    """The attributes of `embedding`."""
+
+    width: int
+    dtype: str = "float32"
+
+    def reference(self, *arrays: Any) -> Array:
+        return bags.embedding(*arrays)
+
+    def gradient(self, node: Node, grads: Sequence[Any], wanted: Sequence[bool]) -> Sequence[Any]:
+        return table_gradient(node.inputs[0], node.inputs[1], grads[0]), None
+
+    def call(self, table: Tensor, indices: Tensor) -> Tensor:  # type: ignore[override]
+        return embedding(table, indices)
+
+    def example(self) -> tuple[Array, Array]:
+        return np.zeros((4, self.width), numpy_dtype(self.dtype)), np.arange(3)
+
+
+@dataclass(frozen=True)
+class EmbeddingBag(Primitive):
+    """The attributes of `embedding_bag`."""
+
+    width: int
+    mode: str = "sum"
+    dtype: str = "float32"
+    padding_idx: int | None = None
+
+    def __post_init__(self) -> None:
+        choice("mode", self.mode, MODES)
+
+    def reference(self, *arrays: Any) -> Array:
+        table, indices, offsets, weights = arrays
+        offsets = bags.bag_offsets(offsets, indices.size, len(np.atleast_2d(indices)))
+        rows = bags.embedding(table, indices.ravel())
+        return bags.embedding_bag(rows, indices.ravel(), offsets, self.mode, weights, self.padding_idx)
+
+    def gradient(self, node: Node, grads: Sequence[Any], wanted: Sequence[bool]) -> Sequence[Any]:
+        (table, indices, offsets, weights), (pooled,), (grad,) = node.inputs, node.outputs, grads
+        flat, mode = indices.reshape((indices.size,)), self.mode
+        rows = _pick(table, flat)  # dropped as dead code unless its values are needed
+        if self.padding_idx is None:
+            values = rows_gradient(grad, rows, offsets, pooled, mode)
+        else:
+            kept = not_equal(flat, self.padding_idx).reshape((indices.size, 1))
+            if mode in ("mean", "sqrt"):
+                counts = maximum(_count_kept(kept.astype(computed_as(pooled.dtype)), indices, offsets), 1)
+                grad, mode = grad / (counts if mode == "mean" else sqrt(counts)), "sum"
+            rows = where(kept, rows, -np.inf if mode == "max" else 0)
+            values = where(kept, rows_gradient(grad, rows, offsets, pooled, mode), 0)
+        if weights is None:
+            return table_gradient(table, flat, values), None, None, None
+        of_weights = reduce("sum", values * rows, [1]).reshape(weights.shape)
+        return (
+            table_gradient(table, flat, values * weights.reshape((indices.size, 1))),
+            None,
+            None,
+            of_weights,
+        )
+
+    def call(  # type: ignore[override]
+        self, table: Tensor, indices: Tensor, offsets: Tensor | None = None, weights: Tensor | None = None
+    ) -> Tensor:
+        return embedding_bag(table, indices, offsets, self.mode, weights, self.padding_idx)
+
+    def example(self) -> tuple[Array, Array, Array]:
+        return np.zeros((4, self.width), numpy_dtype(self.dtype)), np.arange(3), np.array([0, 1, 3])
+
+
+def _count_kept(kept: Tensor, indices: Tensor, offsets: Tensor | None) -> Tensor:
+    """Return the sum over each bag of a column of ones and zeros."""
+    if offsets is None:
+        return reduce("sum", kept.reshape((*(indices.shape[:-1] or (1,)), indices.shape[-1])), [1])
+    return apply(SeqPool(1, "sum", kept.dtype), [kept, offsets], (offsets.shape[0] - 1, 1), kept.dtype)
+
+
+@implements(Embedding)
+class GeneratedEmbedding(Implementation[Embedding]):
+    """A row at a time."""
+
+    def lower(self, plan: Plan) -> None:
+        (data, indices), (y,) = self.inputs, self.outputs
+        table = Table(data._replace(dtype=_BITS[data.itemsize]), indices)
+        if self.attrs.width:
+            code = GatherRows(table.layout, table.data.dtype)
+            plan.launch(code, [*table.arguments, y], work=table.count, cost=2 * table.cost)
+
+
+@implements(EmbeddingBag)
+class GeneratedEmbeddingBag(Implementation[EmbeddingBag]):
+    """Rows go from the table straight into each bag's totals."""
+
+    dtypes = FLOATS
+
+    def can_use(self) -> bool | str:
+        return self.inputs[0].dtype in FLOATS or "the table must hold floats"
+
+    def lower(self, plan: Plan) -> None:
+        (data, indices, offsets, weights), (y,), attrs = self.inputs, self.outputs, self.attrs
+        groups = Bags(offsets, length=indices.shape[-1])
+        pool_bags(plan, Table(data, indices), groups, attrs.mode, y, weights, attrs.padding_idx)
