@@ -10,7 +10,8 @@ from jitkern.graph.basic import assign, cast, reduce
 from jitkern.graph.checks import has_ndim, in_range, integer
 from jitkern.graph.function import public
 from jitkern.graph.primitive import Composition, Primitive, implements
-from jitkern.graph.tensor import Node, Tensor, apply, number
+from jitkern.graph.tensor import Node, Tensor, apply, number, record
+from jitkern.primitives.concat import Concat
 from jitkern.reference import movement
 from jitkern.runtime.sizes import Shape, ceil_div
 from jitkern.runtime.views import Array, numpy_dtype
@@ -56,12 +57,20 @@ def _regions(padded: Tensor, shape: Shape, widths: Widths) -> Iterator[Tensor]:
 
 @implements(Pad)
 class Bordered(Composition[Pad]):
-    """A fill for each border, and a copy."""
+    """A concatenation along the fastest axis that is padded, and a fill for each other border."""
 
     def expand(self, *tensors: Tensor) -> None:
-        x, value = tensors
-        *borders, inside = _regions(Tensor(self.outputs[0]), x.shape, self.attrs.widths)
-        assign(inside, x)
+        (x, value), result, widths = tensors, Tensor(self.outputs[0]), list(self.attrs.widths)
+        axis = next((axis for axis in reversed(result.view.order) if any(widths[axis])), None)
+        if axis is None:
+            assign(result, x)
+            return
+        ends, widths[axis] = widths[axis], (0, 0)
+        shape = (*x.shape[:axis], result.shape[axis], *x.shape[axis + 1 :])
+        *borders, rows = _regions(result, shape, tuple(widths))
+        fill = cast(value, x.dtype)
+        before, after = (fill.broadcast_to((*shape[:axis], count, *shape[axis + 1 :])) for count in ends)
+        record(Concat(axis, x.dtype), [before, x, after], [rows])
         for border in borders:
             assign(border, value)
 

@@ -1,5 +1,7 @@
 """Dense copies: in another memory order, another dtype, quantized, or broadcast."""
 
+import math
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -121,7 +123,7 @@ def _check_quantizing(x: Tensor, target: str, scale: Tensor, zero_point: Tensor)
     for name, tensor in (("scale", scale), ("zero_point", zero_point)):
         if broadcast_shapes(tensor.shape, x.shape) != x.shape:
             raise ValueError(f"{name} has shape {tensor.shape}, which does not broadcast to {x.shape}")
-    if scale.within(5e-324, np.finfo(float).max) is False:
+    if scale.within(math.ulp(0.0), sys.float_info.max) is False:
         value = current_graph().numbers.get(scale.view.buffer, scale.view.buffer.number)
         raise ValueError(f"scale must be positive and finite, not {value}")
 

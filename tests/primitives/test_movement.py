@@ -99,6 +99,22 @@ def test_quantizing_by_channel_and_back(level, rng, target):
     )
 
 
+def test_pixels_to_planes(level):
+    pixels = counting((2, 5, 9, 3), "uint8").transpose(0, 3, 1, 2)
+    for scale in (0.5, 0.25):
+        assert_same(run(jk.reorder, pixels, scale=scale), pixels.astype("float32") * scale)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "float16", "float32", "uint64"])
+def test_short_runs_of_every_length(native, dtype):
+    for width in (1, 2, 3, 7, 16, 23, 70, 300):
+        x = counting((19, 3, width), dtype)
+        assert_same(run(jk.reorder, x.swapaxes(0, 1)), x.swapaxes(0, 1))
+        assert_same(run(jk.concat, [x, x[::-1, :, :1], x], 2), np.concatenate([x, x[::-1, :, :1], x], 2))
+        widths = [(0, 0), (1, 0), (width, 1)]
+        assert_same(run(jk.pad, x, widths, 201), np.pad(x, widths, constant_values=201))
+
+
 def test_copy_and_broadcast(level):
     x = counting((2, 3, 4, 5), last=True)
     assert run(jk.copy, x).strides == x.strides
