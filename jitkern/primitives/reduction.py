@@ -3,6 +3,7 @@
 import builtins
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from math import inf
 from typing import Any, TypeAlias
 
@@ -17,7 +18,7 @@ from jitkern.graph.tensor import Tensor, number, runtime_number
 from jitkern.primitives import binary, eltwise, logic
 from jitkern.runtime.sizes import Dim, product
 from jitkern.runtime.views import FLOATS, Array, numpy_dtype
-from jitkern.vector import math, where
+from jitkern.vector import where
 
 AxisArgument: TypeAlias = int | Sequence[int] | None
 Axes: TypeAlias = tuple[int, ...]
@@ -32,7 +33,6 @@ _FINITE_SHIFT = Operation(
     lambda g, z, x: (None,),
     cost=3,
 )
-EXP_NONPOSITIVE = Operation("exp", np.exp, math.exp_nonpositive, lambda g, z, x: (g * z,), cost=10)
 # A norm is flat at zero, as in PyTorch.
 _ROOT = Operation(
     "sqrt", np.sqrt, lambda x: x.sqrt(), lambda g, z, x: (binary.where(z > 0, g / (z + z), 0.0),), cost=10
@@ -64,10 +64,23 @@ def widened(x: Tensor) -> Tensor:
 
 def fold(operation: str, x: Tensor, axes: Sequence[int], dtype: str | None = None) -> Tensor:
     """Reduce, keeping the axes. Nothing adds up to 0, multiplies to 1, and has the maximum -inf."""
-    if count_of(x, axes) != 0:
+    if count_of(x, axes) == 0:
+        shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
+        return full(shape, {"sum": 0, "prod": 1, "min": inf}.get(operation, -inf), dtype or x.dtype)
+    fast = short_fast_axes(x, axes)
+    if not fast:
         return reduce(operation, x, axes, dtype)
-    shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
-    return full(shape, {"sum": 0, "prod": 1, "min": inf}.get(operation, -inf), dtype or x.dtype)
+    slow = [axis for axis in axes if axis not in fast]
+    partial = reduce(operation, x, slow, computed_as(dtype or x.dtype))
+    return reduce(operation, partial, fast, dtype or x.dtype)
+
+
+def short_fast_axes(x: Tensor, axes: Sequence[int]) -> list[int]:
+    """Return the fastest of `axes` if they would fill vectors badly, and are better reduced after the rest."""
+    order = [axis for axis in reversed(x.view.order) if x.shape[axis] != 1]
+    fast = list(takewhile(lambda axis: axis in axes, order))
+    slow = [axis for axis in axes if axis not in fast]
+    return fast if fast and count_of(x, slow) >= 8 and count_of(x, fast) < 64 else []
 
 
 def average(x: Tensor, axes: Sequence[int]) -> Tensor:
@@ -119,14 +132,14 @@ def mean(x: Tensor, axis: AxisArgument = None, keepdims: bool = False) -> Tensor
 def max(x: Tensor, axis: AxisArgument = None, keepdims: bool = False) -> Tensor:
     """Return the largest element over some axes, or NaN if there is one."""
     axes = _nonempty_axes("max", x, axis)
-    return _finish(reduce("max", x, axes), axes, keepdims)
+    return _finish(fold("max", x, axes), axes, keepdims)
 
 
 @_reduction
 def min(x: Tensor, axis: AxisArgument = None, keepdims: bool = False) -> Tensor:
     """Return the smallest element over some axes, or NaN if there is one."""
     axes = _nonempty_axes("min", x, axis)
-    return _finish(reduce("min", x, axes), axes, keepdims)
+    return _finish(fold("min", x, axes), axes, keepdims)
 
 
 @_reduction

@@ -142,7 +142,8 @@ def _in_parts(plan: Plan, work: Work, axis: int, block: Dim, interleaved: bool) 
     for port in phase.folds:
         partial = partials[port.place]
         total = views[port.place]._replace(shape=partial.shape)
-        combine = _copying(Port(0, port.dtype), port._replace(place=1))
+        wide = "float64" if port.dtype == "float32" else port.dtype  # there are few, so precision is free
+        combine = _copying(Port(0, wide), Port(1, wide, fold=port.fold))
         _fold(plan, Work(combine, [partial, total], (axis,)))
 
 

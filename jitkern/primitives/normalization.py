@@ -1,0 +1,295 @@
+"""Layer, RMS, group and batch normalization: one operation, over different axes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jitkern.graph.basic import computed_as, copy, float_dtype, full, map_elements
+from jitkern.graph.checks import dtype_argument, flag, has_shape, in_range, integer
+from jitkern.graph.function import public
+from jitkern.graph.primitive import Composition, Primitive, implements
+from jitkern.graph.tensor import Node, Tensor, broadcast_shapes, empty, number, record, runtime_number
+from jitkern.primitives import binary, eltwise
+from jitkern.primitives.reduction import average, count_of, short_fast_axes
+from jitkern.reference import normalization as reference
+from jitkern.runtime.sizes import Dim
+from jitkern.runtime.views import Array, numpy_dtype
+
+Result = Tensor | tuple[Tensor, Tensor, Tensor]
+
+
+@dataclass(frozen=True)
+class Normalize(Primitive):
+    """From x, weight, bias and eps, which broadcast, to the result, the mean and the variance."""
+
+    axes: tuple[int, ...]
+    centered: bool
+    dtype: str
+
+    def reference(self, *arrays: Any) -> Any:
+        x, weight, bias, eps = arrays
+        return reference.normalize(x, weight, bias, eps, self.axes, self.centered)
+
+    def gradient(self, node: Node, grads: Sequence[Any], wanted: Sequence[bool]) -> Sequence[Any]:
+        (x, weight, _, eps), (_, mean, variance) = node.inputs, node.outputs
+        dtype, axes = mean.dtype, self.axes
+        grad = full(x.shape, 0, dtype, x.view.order) if grads[0] is None else grads[0].astype(dtype)
+
+        def spread(statistic: Tensor) -> Tensor:
+            return _spread(statistic, x, axes)
+
+        def standardized() -> tuple[Tensor, Tensor]:
+            scale = spread(_inverse_deviation(variance, eps))
+            return (x.astype(dtype) - spread(mean) if self.centered else x.astype(dtype)) * scale, scale
+
+        unit, scale = standardized()
+        weighted = _scaled(grad, weight, None)
+        along = average(weighted * unit, axes)
+        direct = weighted - spread(average(weighted, axes)) if self.centered else weighted
+        x_grad = (direct - unit * spread(along)) * scale
+        count = runtime_number(count_of(x, axes))
+        if grads[1] is not None:
+            x_grad = x_grad + grads[1] / count
+        if grads[2] is not None:
+            x_grad = x_grad + (x.astype(dtype) - mean) * (2 * grads[2] / count)
+        # The weight's gradient is summed over other axes, so it cannot share the loop that made `unit`.
+        weight_grad = grad * standardized()[0] if wanted[1] else None
+        eps_grad = along * count / (-2 * (variance + eps.astype(dtype))) if wanted[3] else None
+        return [x_grad, weight_grad, grad if wanted[2] else None, eps_grad]
+
+
+def _spread(statistic: Tensor, x: Tensor, axes: Sequence[int]) -> Tensor:
+    """Repeat a statistic in memory along short, fast axes, such as a group's channels when those are last."""
+    fast = short_fast_axes(x, axes)
+    shape = [x.shape[axis] if axis in fast else size for axis, size in enumerate(statistic.shape)]
+    return copy(statistic.broadcast_to(shape), None, x.view.order) if fast else statistic
+
+
+def _scaled(x: Tensor, scale: Tensor | None, shift: Tensor | None) -> Tensor:
+    """Return x * scale + shift in the dtype of `x`."""
+    if scale is None and shift is None:
+        return x
+    terms = number(1) if scale is None else scale, number(-0.0) if shift is None else shift
+    return map_elements(binary.MULTIPLY_ADD, x, *terms, dtypes=[x.dtype] * 3)
+
+
+@implements(Normalize)
+class FromMoments(Composition[Normalize]):
+    """The mean, the deviations from it and the result, which fuse into one kernel."""
+
+    def expand(self, *tensors: Any) -> Sequence[Tensor]:
+        axes, dtype = self.attrs.axes, computed_as(self.attrs.dtype)
+        x, (weight, bias, eps) = tensors[0].astype(dtype), tensors[1:]
+        if not self.attrs.centered:
+            variance = average(x * x, axes)
+            y = x * _inverse_deviation(variance, eps)
+            return _scaled(y, weight, bias), full(variance.shape, 0, dtype), variance
+        rough = average(x, axes)
+        spread = _spread(rough, x, axes)
+        deviation = x - spread
+        # What rounding left of the mean matters where the mean dwarfs the deviations.
+        residue = average(deviation, axes)
+        variance = binary.maximum(average(deviation * deviation, axes) - residue * residue, 0)
+        scale = _inverse_deviation(variance, eps)
+        scale, shift = _spread(scale, x, axes), _spread(-residue * scale, x, axes)
+        if all(
+            each is None or broadcast_shapes(each.shape, scale.shape) == scale.shape
+            for each in (weight, bias)
+        ):
+            scale, shift, weight, bias = (
+                _scaled(scale, weight, None),
+                _scaled(shift, weight, bias),
+                None,
+                None,
+            )
+        return _scaled(_scaled(x - spread, scale, shift), weight, bias), rough + residue, variance
+
+
+def _normalize(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: Tensor, axes: Sequence[int], centered: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    in_range("eps", eps, 0)
+    dtype, order = float_dtype(x), x.view.order
+    shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
+    y, mean, variance = empty(x.shape, dtype, order), *(empty(shape, computed_as(dtype)) for _ in range(2))
+    record(Normalize(tuple(axes), centered, dtype), [x, weight, bias, eps], [y, mean, variance])
+    return y, mean, variance
+
+
+def _inverse_deviation(variance: Tensor, eps: Tensor) -> Tensor:
+    return eltwise.rsqrt(variance + (eps if eps.weak else eps.astype(variance.dtype)))
+
+
+def _result(y: Tensor, mean: Tensor, variance: Tensor, shape: Sequence[Dim], return_stats: bool) -> Result:
+    return (y, mean.reshape(shape), variance.reshape(shape)) if flag("return_stats", return_stats) else y
+
+
+def _over_last_axis(x: Tensor, **parameters: Tensor | None) -> list[int]:
+    if not x.ndim:
+        raise ValueError("x must have at least 1 axis, not shape ()")
+    for name, parameter in parameters.items():
+        has_shape(name, parameter, x.shape[-1:])
+    return [x.ndim - 1]
+
+
+def _per_channel(x: Tensor, channels: Sequence[Dim], **parameters: Tensor | None) -> list[Any]:
+    """Check parameters with one value a channel, and shape them to broadcast against the images."""
+    for name, parameter in parameters.items():
+        has_shape(name, parameter, x.shape[1:2])
+    shape = [*channels, *[1] * (x.ndim - 2)]
+    return [None if parameter is None else parameter.reshape(shape) for parameter in parameters.values()]
+
+
+def _channels(x: Tensor) -> Dim:
+    if x.ndim < 2:
+        raise ValueError(f"x must have shape (batch, channels, ...), not {x.shape}")
+    return x.shape[1]
+
+
+@public(static=["return_stats"])
+def layer_norm(
+    x: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: Any = 1e-5,
+    return_stats: bool = False,
+) -> Result:
+    """Return `x` at mean 0 and variance 1 along its last axis, times `weight`, plus `bias`.
+
+    `return_stats` adds each row's mean and variance.
+    """
+    axes = _over_last_axis(x, weight=weight, bias=bias)
+    return _result(*_normalize(x, weight, bias, eps, axes, True), x.shape[:-1], return_stats)
+
+
+@public(static=["return_stats"])
+def rms_norm(x: Tensor, weight: Tensor | None = None, eps: Any = 1e-6, return_stats: bool = False) -> Result:
+    """Return `x` divided by its root mean square along the last axis, times `weight`.
+
+    `return_stats` adds, for each row, the mean that was assumed, 0, and the mean square.
+    """
+    axes = _over_last_axis(x, weight=weight)
+    return _result(*_normalize(x, weight, None, eps, axes, False), x.shape[:-1], return_stats)
+
+
+@public(static=["groups", "return_stats"])
+def group_norm(
+    x: Tensor,
+    groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: Any = 1e-5,
+    return_stats: bool = False,
+) -> Result:
+    """Normalize each image's `groups` of channels, then scale and shift each channel.
+
+    `return_stats` adds the means and variances, of shape (batch, groups).
+    """
+    channels, groups = _channels(x), integer("groups", groups, 1)
+    if channels % groups != 0:
+        raise ValueError(f"groups must divide the {channels} channels of x, which {groups} does not")
+    grouping = [groups, channels // groups]
+    weight, bias = _per_channel(x, grouping, weight=weight, bias=bias)
+    grouped = x.reshape([x.shape[0], *grouping, *x.shape[2:]])
+    y, mean, variance = _normalize(grouped, weight, bias, eps, range(2, grouped.ndim), True)
+    return _result(y.reshape(x.shape), mean, variance, [x.shape[0], groups], return_stats)
+
+
+@public(static=["return_stats"])
+def batch_norm(
+    x: Tensor,
+    mean: Tensor | None = None,
+    var: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: Any = 1e-5,
+    return_stats: bool = False,
+) -> Result:
+    """Normalize each channel by `mean` and `var`, or without them by the batch's own; then scale and shift.
+
+    `return_stats` adds the means and the (biased) variances that were used.
+    """
+    channels = [_channels(x)]
+    if (mean is None) != (var is None):
+        raise ValueError(
+            f"mean and var must be given together, but {'var' if var is None else 'mean'} is None"
+        )
+    center, variance, weight, bias = _per_channel(x, channels, mean=mean, var=var, weight=weight, bias=bias)
+    if center is None:
+        y, center, variance = _normalize(x, weight, bias, eps, [0, *range(2, x.ndim)], True)
+    else:
+        in_range("eps", eps, 0)
+        dtype = computed_as(float_dtype(x))
+        scale = _scaled(_inverse_deviation(variance.astype(dtype), eps), weight, None)
+        y = _scaled(x.astype(dtype) - center.astype(dtype), scale, bias).astype(float_dtype(x))
+    return _result(y, center, variance, channels, return_stats)
+
+
+@dataclass(frozen=True)
+class LayerNorm(Primitive):
+    """The attributes of `layer_norm`, or with `rms` of `rms_norm`. Its kernel takes their arguments."""
+
+    width: int
+    rms: bool = False
+    dtype: str = "float32"
+
+    def __post_init__(self) -> None:
+        integer("width", self.width, 1)
+        flag("rms", self.rms)
+        object.__setattr__(self, "dtype", dtype_argument("dtype", self.dtype))
+
+    def call(self, x: Tensor, *tensors: Any, **named: Any) -> Any:
+        has_shape("x", x, (*x.shape[:-1], self.width))
+        return (rms_norm if self.rms else layer_norm)(x, *tensors, **named)
+
+    def example(self) -> tuple[Array, ...]:
+        x = np.ones((8, self.width), numpy_dtype(self.dtype))
+        return (x, x[0]) if self.rms else (x, x[0], x[1])
+
+
+@dataclass(frozen=True)
+class GroupNorm(Primitive):
+    """The attributes of `group_norm`. Its kernel is called as `kernel(x, weight, bias)`."""
+
+    channels: int
+    groups: int = 1
+    dtype: str = "float32"
+
+    def __post_init__(self) -> None:
+        if integer("channels", self.channels, 1) % integer("groups", self.groups, 1):
+            raise ValueError(f"groups must divide the {self.channels} channels, which {self.groups} does not")
+        object.__setattr__(self, "dtype", dtype_argument("dtype", self.dtype))
+
+    def call(self, x: Tensor, *tensors: Any, **named: Any) -> Any:
+        has_shape("x", x, (*x.shape[:1], self.channels, *x.shape[2:]))
+        return group_norm(x, self.groups, *tensors, **named)
+
+    def example(self) -> tuple[Array, ...]:
+        return _example_images(self.channels, self.dtype, parameters=2)
+
+
+@dataclass(frozen=True)
+class BatchNorm(Primitive):
+    """The attributes of `batch_norm`. Its kernel takes that function's arguments."""
+
+    channels: int
+    dtype: str = "float32"
+
+    def __post_init__(self) -> None:
+        integer("channels", self.channels, 1)
+        object.__setattr__(self, "dtype", dtype_argument("dtype", self.dtype))
+
+    def call(self, x: Tensor, *tensors: Any, **named: Any) -> Any:
+        has_shape("x", x, (*x.shape[:1], self.channels, *x.shape[2:]))
+        return batch_norm(x, *tensors, **named)
+
+    def example(self) -> tuple[Array, ...]:
+        return _example_images(self.channels, self.dtype, parameters=4)
+
+
+def _example_images(channels: int, dtype: str, parameters: int) -> tuple[Array, ...]:
+    return np.ones((2, channels, 14, 14), numpy_dtype(dtype)), *np.ones(
+        (parameters, channels), numpy_dtype(dtype)
+    )

@@ -1,0 +1,99 @@
+"""Reductions against NumPy in float64."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import array_shapes, valid_tuple_axes
+
+import jitkern as jk
+from support import assert_gradient, guarded, run
+
+ORACLES = {
+    **{name: getattr(np, name) for name in ("sum", "prod", "mean", "max", "min", "var", "std")},
+    "logsumexp": lambda x, **options: np.log(np.sum(np.exp(x), **options)),
+    "norm": lambda x, **options: np.sqrt(np.sum(x * x, **options)),
+}
+
+
+@pytest.mark.parametrize("name", ORACLES)
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("float64", 1e-13), ("float16", 1e-3)])
+def test_matches_numpy(level, rng, name, dtype, tolerance):
+    x = guarded((1 + rng.standard_normal((9, 21, 5)) / 50).astype(dtype))
+    for axis, keepdims in ((None, False), (1, True), ((0, -1), False)):
+        result = run(getattr(jk, name), x, axis=axis, keepdims=keepdims)
+        expected = ORACLES[name](x.astype(float), axis=axis, keepdims=keepdims)
+        assert (result.shape, result.dtype) == (expected.shape, dtype)
+        np.testing.assert_allclose(result, expected, rtol=tolerance)
+
+
+@given(st.data())
+def test_any_axes_of_any_shape(data):
+    shape = data.draw(array_shapes(min_dims=0, max_dims=4, min_side=0, max_side=12))
+    axis = data.draw(valid_tuple_axes(len(shape)))
+    x = np.random.default_rng(0).integers(-9, 9, shape).astype("float32")
+    x = x.transpose(data.draw(st.permutations(range(x.ndim))))
+    np.testing.assert_array_equal(run(jk.sum, x, axis), x.sum(axis), strict=True)
+
+
+@pytest.mark.parametrize("shape", [(37, 3), (20, 10), (5, 19), (3, 300)])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_extremes_with_ties_and_special_values(native, rng, shape, dtype):
+    x = rng.integers(-3, 3, shape).astype(dtype)
+    x[0], x[1, -2:], x[2, 1] = -np.inf, np.nan, np.inf
+    for name in ("max", "argmax", "argmin"):
+        for axis in (0, 1, None):
+            np.testing.assert_array_equal(
+                run(getattr(jk, name), guarded(x), axis), getattr(np, name)(x, axis)
+            )
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int8", "uint8", "int32", "int64", "uint64"])
+def test_integers_follow_numpy(native, rng, dtype):
+    x = rng.integers(0, 256, (6, 40)).astype(dtype)
+    for name in ("sum", "max", "argmin", "mean"):
+        np.testing.assert_array_equal(getattr(jk, name)(x, 1), getattr(np, name)(x, 1), strict=True)
+
+
+def test_long_sums_stay_accurate(native):
+    ones = np.broadcast_to(np.ones((1, 2), "float32"), (20_000_000, 2))
+    np.testing.assert_array_equal(jk.mean(ones, axis=0), [1, 1])
+    for shape, axis in (((2_000_000,), 0), ((1_000_000, 2), 0), ((20_000, 100), 0), ((70, 30_000), 1)):
+        np.testing.assert_allclose(jk.mean(np.full(shape, 0.1, "float32"), axis), 0.1, rtol=1e-6)
+
+
+def test_logsumexp_at_extremes(level):
+    x = np.array([[1000, 1000], [-np.inf, -np.inf], [np.inf, 0], [np.nan, 0]], "float32")
+    np.testing.assert_allclose(run(jk.logsumexp, x, 1), [1000 + np.log(2), -np.inf, np.inf, np.nan])
+
+
+@pytest.mark.parametrize("p", [0, 1, 3, 0.5, -1.5, np.inf, -np.inf])
+def test_norm_orders(native, rng, p):
+    x = rng.standard_normal((4, 30))
+    np.testing.assert_allclose(run(jk.norm, x, p, 1), np.linalg.norm(x, p, 1), rtol=1e-13)
+
+
+def test_empty_arrays(level):
+    x = np.zeros((3, 0), "float32")
+    assert [f(x, axis=1)[0] for f in (jk.sum, jk.prod, jk.logsumexp, jk.norm)] == [0, 1, -np.inf, 0]
+    assert np.isnan(jk.mean(x))
+    assert jk.max(x, 0).shape == (0,)
+    with pytest.raises(ValueError, match=r"max needs at least one element.*\(3, 0\)"):
+        jk.max(x, 1)
+
+
+def test_bad_arguments():
+    x = np.ones((2, 3))
+    with pytest.raises(ValueError, match="axis 2 is out of bounds"):
+        jk.sum(x, 2)
+    with pytest.raises(ValueError, match="twice"):
+        jk.sum(x, (1, -1))
+    with pytest.raises(TypeError, match="axis must be an integer"):
+        jk.argmax(x, (0, 1))
+    with pytest.raises(ValueError, match="p must be a number"):
+        jk.norm(x, np.nan)
+
+
+@pytest.mark.parametrize("name", ORACLES)
+def test_gradients(rng, name):
+    assert_gradient(lambda x: getattr(jk, name)(x, axis=1), rng.standard_normal((3, 5)))
