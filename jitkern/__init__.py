@@ -35,7 +35,8 @@ _EXPORTS = {
     "primitives.conv_transpose": "ConvTranspose conv_transpose",
     # Sequences
     "primitives.attention": "Attention attention",
-    "primitives.rnn": "Rnn gru gru_cell lstm lstm_cell rnn",
+    "primitives.rnn": "Rnn gru lstm rnn",
+    "primitives.rnn_cell": "gru_cell lstm_cell",
     # Pooling
     "primitives.seq_pool": "SeqPool seq_pool",
     "primitives.embedding": "Embedding EmbeddingBag embedding embedding_bag",

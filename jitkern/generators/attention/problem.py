@@ -1,0 +1,163 @@
+"""What the attention kernels share: their attributes, their arguments and the running softmax."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from jitkern.runtime.views import ITEMSIZES
+from jitkern.vector import Builder, Int, IntLike, Vec, fma, where
+from jitkern.vector.dtypes import INTEGER
+from jitkern.vector.math import exp_nonpositive
+
+KEY_BLOCK = 96  # keys whose scores are kept at a time: a multiple of every tile's height and vector's length
+
+
+@dataclass(frozen=True)
+class Problem:
+    """What shapes an attention kernel. The counts of heads, queries and keys do not."""
+
+    dtype: str  # of the arithmetic
+    depth: int
+    value_depth: int
+    key_stride: int  # in bytes, as is the next
+    value_stride: int
+    axes: int  # before those of the tokens
+    arrays: tuple[tuple[str, str], ...]  # names and dtypes, in the order of the arguments
+    scale: str  # its dtype
+    causal: bool
+    mask_per_query: bool
+    mask_per_key: bool
+
+    @property
+    def itemsize(self) -> int:
+        """The bytes in a score."""
+        return ITEMSIZES[self.dtype]
+
+    def rows_of(self, name: str) -> tuple[int, int]:
+        """Return the length and the stride of the rows of "k" or "v"."""
+        return (self.depth, self.key_stride) if name == "k" else (self.value_depth, self.value_stride)
+
+
+class Matrix(NamedTuple):
+    """Rows of adjacent elements."""
+
+    start: Int
+    row_stride: Int
+    storage: str
+
+    def at(self, row: IntLike, column: IntLike = 0) -> Int:
+        """Return the address of an element."""
+        return self.start + self.row_stride * row + self.start.coerce(column) * ITEMSIZES[self.storage]
+
+
+class Call:
+    """Reads a kernel's arguments.
+
+    They are the counts of queries and keys, the last key that a causal query 0 sees, the address of the scale and
+    the lengths of the leading axes. Then each array has its address, its strides on those, and that of its rows.
+    """
+
+    def __init__(self, b: Builder, problem: Problem) -> None:
+        self.b, self.problem = b, problem
+        self.queries, self.keys, self.diagonal, self._scale, *self.lengths = b.args(4 + problem.axes)
+        self.storage = dict(problem.arrays)
+        self.positions = INTEGER[problem.itemsize]  # the integers with as many lanes as the scores
+
+    def scale(self) -> Vec:
+        """Return the scale in every lane."""
+        return self.b.spread(self.b.load(self._scale, self.problem.scale, lanes=1).astype(self.problem.dtype))
+
+    def matrices(self, head: Int) -> dict[str, Matrix]:
+        """Return each array's matrix for a head, which counts through all the leading axes."""
+        b, axes, indices = self.b, self.problem.axes, []
+        for length in reversed(self.lengths[1:]):
+            head, index = head.divmod(length)
+            indices.append(index)
+        indices = [head, *reversed(indices)][:axes]
+        result = {}
+        for position, (name, storage) in enumerate(self.problem.arrays):
+            start, *strides = map(
+                b.arg, range(4 + axes + position * (axes + 2), 4 + axes + (position + 1) * (axes + 2))
+            )
+            for index, stride in zip(indices, strides, strict=False):
+                start = start + index * stride
+            result[name] = Matrix(start, strides[-1], storage)
+        return result
+
+    def key_blocks(self, query_end: Int) -> Iterator[tuple[Int, Int]]:
+        """Loop over the blocks of keys that the queries before `query_end` see, as first key and count."""
+        end = self.keys.min(query_end + self.diagonal) if self.problem.causal else self.keys
+        with self.b.loop(0, end, KEY_BLOCK) as first:
+            yield first, (end - first).min(KEY_BLOCK)
+
+    def load_mask(self, row: Int, key: Int, count: Int | None) -> Vec:
+        """Return what the mask adds to one query's scores, for a vector of keys of which `count` exist."""
+        b, storage, dtype = self.b, self.storage["mask"], self.problem.dtype
+        if self.problem.mask_per_key:
+            values = b.load(row + key * ITEMSIZES[storage], storage, dtype, count=count)
+        else:
+            values = b.broadcast(row, storage, dtype)
+        return where(values == 0.0, b.full(-np.inf, dtype), 0.0) if storage == "bool" else values
+
+    def hide(self, scores: Vec, positions: list[int], limit: Vec) -> Vec:
+        """Return the scores, with minus infinity in the lanes whose position is above `limit`."""
+        return where(self.b.vector(positions, self.positions) > limit, -np.inf, scores)
+
+
+class RunningSoftmax:
+    """Each lane's largest score so far, and its sum of exp(score - largest)."""
+
+    def __init__(self, b: Builder, dtype: str) -> None:
+        # A finite start keeps a lane whose scores are all minus infinity free of NaN.
+        self.largest = b.var(b.full(float(np.finfo(dtype).min), dtype))
+        self.total = b.var(b.zeros(dtype))
+
+    def raise_to(self, largest: Vec) -> Vec:
+        """Take a new largest score, and return the factor by which earlier sums shrink."""
+        shrink = exp_nonpositive(self.largest - largest)
+        self.largest.set(largest)
+        return shrink
+
+    def weigh(self, scores: Vec) -> Vec:
+        """Return exp(scores - largest)."""
+        return exp_nonpositive(scores - self.largest)
+
+    def add(self, shrink: Vec, block_total: Vec) -> None:
+        """Count a block's weights."""
+        self.total.set(fma(self.total, shrink, block_total))
+
+
+def reciprocal(total: Vec) -> Vec:
+    """Return 1 / total, or 0 for a query that saw no key."""
+    return where(total == 0.0, 0.0, 1.0 / total)
+
+
+def normalized(values: Vec, factor: Vec) -> Vec:
+    """Return values times such a reciprocal. Its zeros stay zeros, whatever the hidden values were."""
+    return where(factor == 0.0, 0.0, values * factor)
+
+
+def pieces(b: Builder, count: int, size: int) -> Iterator[tuple[Int, int]]:
+    """Loop over `count` things, `size` at a time and then the rest, as first and count."""
+    whole = count - count % size
+    if whole == size:
+        yield b.int(0), size
+    elif whole:
+        with b.loop(0, whole, size) as first:
+            yield first, size
+    if count % size:
+        yield b.int(whole), count % size
+
+
+class Scratch:
+    """Hands out a thread's scratch memory in whole cache lines."""
+
+    def __init__(self, b: Builder) -> None:
+        self.b, self.used = b, 0
+
+    def take(self, size: int) -> Int:
+        """Return the address of `size` bytes."""
+        start, self.used = self.used, self.used + -(-size // 64) * 64
+        return self.b.scratch + start

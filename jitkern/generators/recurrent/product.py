@@ -1,0 +1,150 @@
+"""A stage's product for one chunk of units: register tiles, whose sums wait on the stack for the cell."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from jitkern.generators.brgemm import Format, Tile, tile_shape
+from jitkern.runtime.views import ITEMSIZES
+from jitkern.vector import Builder, Int, IntLike, select
+from jitkern.x86 import Isa
+
+SUMS_IN_FLIGHT = 8  # two FMA units, four cycles each
+
+
+@dataclass(frozen=True)
+class Chunks:
+    """How a stage's units are cut up, so that all of a unit's gates are summed together.
+
+    A whole chunk has one panel of weights for each gate. In the last chunk, the gates' columns follow one
+    another without padding, which matters when the layer is small.
+    """
+
+    isa: Isa
+    format: Format
+    units: int
+    gates: int
+    single: bool  # whether there is only one sequence
+
+    @cached_property
+    def width(self) -> int:
+        """The units in a whole chunk."""
+        return tile_shape(self.isa, self.format).width
+
+    @property
+    def rows(self) -> int:
+        """The most sequences in a tile."""
+        return 1 if self.single else tile_shape(self.isa, self.format).rows
+
+    @property
+    def whole(self) -> int:
+        """The chunks before the last."""
+        return (self.units - 1) // self.width
+
+    @property
+    def last_units(self) -> int:
+        """The units in the last chunk."""
+        return self.units - self.whole * self.width
+
+    @property
+    def last_width(self) -> int:
+        """The columns in a panel of the last chunk. One sequence has registers for all of them at once."""
+        lanes = self.format.lanes(self.isa)
+        return min(-(-self.gates * self.last_units // lanes) * lanes, self.width * (4 if self.single else 1))
+
+    @property
+    def row_bytes(self) -> int:
+        """The size of one sequence's sums."""
+        return self.gates * self.width * ITEMSIZES[self.format.total]
+
+
+@dataclass
+class Multiplier:
+    """Writes the sums of `depth` products to `sums`, gate after gate, with a row for each sequence."""
+
+    b: Builder
+    chunks: Chunks
+    depth: int
+    source_stride: int
+    panels: Int  # of the whole chunks, as (gate, chunk)
+    last_panels: Int
+    sums: Int
+
+    def run(self, chunk: Int, source: Int, height: Int) -> None:
+        """Multiply `height` rows, from `source` on."""
+        if self.chunks.single:
+            self._run_single(chunk, source)
+            return
+        for rows in self.b.switch(height, range(self.chunks.rows, 0, -1)):
+            self._run_rows(chunk, source, rows)
+
+    def _panel_bytes(self, width: int) -> int:
+        return self.depth * width * self.chunks.format.column_bytes
+
+    def _run_single(self, chunk: Int, source: Int) -> None:
+        b, chunks = self.b, self.chunks
+        size = self._panel_bytes(chunks.width)
+        if chunks.whole:
+            with b.if_(chunk < chunks.whole):
+                self._panels(source, 1, self.panels + chunk * size, chunks.whole * size, chunks.gates)
+        with b.if_(not chunks.whole or chunk == chunks.whole):
+            self._tile(source, 1, self.last_panels, chunks.last_width, chunks.last_width, self.sums)
+
+    def _run_rows(self, chunk: Int, source: Int, rows: int) -> None:
+        b, chunks = self.b, self.chunks
+        size = self._panel_bytes(chunks.width)
+        full, rest = divmod(chunks.gates * chunks.last_units, chunks.width)
+        last = chunk == chunks.whole
+        if chunks.whole:
+            first = select(last, self.last_panels, self.panels + chunk * size)
+            self._panels(
+                source, rows, first, select(last, size, chunks.whole * size), select(last, full, chunks.gates)
+            )
+        elif full:
+            self._panels(source, rows, self.last_panels, size, full)
+        if rest:
+            with b.if_(not chunks.whole or last):
+                sums = self.sums + full * chunks.row_bytes // chunks.gates
+                self._tile(source, rows, self.last_panels + full * size, chunks.last_width, rest, sums)
+
+    def _panels(self, source: Int, rows: int, first: Int, stride: IntLike, count: IntLike) -> None:
+        chunks = self.chunks
+        with self.b.loop(count) as index:
+            sums = self.sums + index * (chunks.row_bytes // chunks.gates)
+            self._tile(source, rows, first + index * stride, chunks.width, chunks.width, sums)
+
+    def _tile(self, source: Int, rows: int, panel: Int, width: int, columns: int, sums: Int) -> None:
+        b, format = self.b, self.chunks.format
+        step = width * format.column_bytes
+        if self.chunks.single:
+            tile = self._sum_one_row(source, panel, step, columns)
+        else:
+            tile = Tile(b, format, rows, columns)
+            starts = [source + row * self.source_stride for row in range(rows)]
+            tile.accumulate(starts, panel, self.depth, step, unroll=2 if rows > 3 else 1)
+        for row, totals in enumerate(tile.totals):
+            for index, total in enumerate(totals):
+                b.store(sums + (row * self.chunks.row_bytes + index * b.isa.vector_bytes), total)
+
+    def _sum_one_row(self, source: Int, panel: Int, step: int, columns: int) -> Tile:
+        """One narrow row has too few sums to hide an FMA's latency, so several tiles share the steps of k."""
+        b, format = self.b, self.chunks.format
+        itemsize, vectors = ITEMSIZES[format.a], -(-columns // format.lanes(b.isa))
+        ways = min(-(-SUMS_IN_FLIGHT // vectors), self.depth)
+        tiles = [Tile(b, format, 1, columns) for _ in range(ways)]
+        unroll = ways * 2
+        element, row = b.var(source), b.var(panel)
+
+        def advance(count: int) -> None:
+            for k in range(count):
+                tiles[k % ways].step([element + k * itemsize], row + k * step)
+            element.set(element + count * itemsize)
+            row.set(row + count * step)
+
+        with b.loop(self.depth // unroll, 0, -1):
+            advance(unroll)
+        advance(self.depth % unroll)
+        for index in range(1, ways):  # adds up in a tree
+            into, other = tiles[(ways - index - 1) // 2], tiles[ways - index]
+            for total, part in zip(into.totals[0], other.totals[0], strict=True):
+                total.set(total + part)
+        return tiles[0]

@@ -1,0 +1,205 @@
+"""Scaled dot-product attention: checks, attributes and gradient."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+import numpy as np
+
+from jitkern.graph.basic import computed_as, float_dtype, full, reduce
+from jitkern.graph.checks import choice, dtype_argument, flag, has_ndim, integer
+from jitkern.graph.function import public
+from jitkern.graph.primitive import Composition, Implementation, Primitive, implements
+from jitkern.graph.tensor import Node, Tensor, apply, broadcast_shapes, empty, record, runtime_number
+from jitkern.primitives.attention_launch import Heads, few_rows, readable
+from jitkern.primitives.training import keep_for_gradient
+from jitkern.reference import attention as reference
+from jitkern.runtime.plan import Plan
+from jitkern.runtime.sizes import Dim, Shape
+from jitkern.runtime.views import FLOATS, Array, numpy_dtype
+
+
+@dataclass(frozen=True)
+class Attention(Primitive):
+    """Heads whose queries and keys are `depth` long. In `training` it also gives the softmax's statistics."""
+
+    depth: int
+    dtype: str = "float32"
+    causal: bool | str = False
+    training: bool = False
+
+    def __post_init__(self) -> None:
+        integer("depth", self.depth, 0)
+        object.__setattr__(self, "dtype", dtype_argument("dtype", self.dtype))
+        object.__setattr__(self, "causal", _causal(self.causal))
+
+    def reference(self, *arrays: Any) -> Any:
+        result = reference.attention(*_widened(arrays, self.dtype), self.causal)
+        return (result, 0, 0) if self.training else result
+
+    def gradient(self, node: Node, grads: Sequence[Any], wanted: Sequence[bool]) -> Sequence[Any]:
+        wide, out, (*_, mask, scale) = computed_as(self.dtype), node.outputs[0], node.inputs
+        *batch, queries, _ = out.shape
+        kept = keep_for_gradient(node, replace(self, training=True), [((*batch, 1, queries), wide)] * 2)
+        q, k, v, grad = (readable(x.astype(wide)) for x in (*node.inputs[:3], grads[0]))
+        delta = reduce("sum", grad * out, [-1]).dense().reshape(kept[0].shape)
+        key_batch = [*batch[:-1], _key_heads(k.shape, v.shape)][: len(batch)]
+        results = [empty((*batch, queries, self.depth), wide)]
+        results += [full((*key_batch, *x.shape[-2:]), 0, wide) for x in (k, v)]
+        if wanted[3]:
+            results.append(full((*batch, queries, k.shape[-2]), 0, wide))
+        inputs = [q, k, v, mask, scale, grad, delta, *kept, *results[1:]]
+        record(AttentionBackward(self.causal, wide), inputs, results)
+        d_q, d_k, d_v, d_mask = [*results, None][:4]
+        d_scale = reduce("sum", d_q * q, range(d_q.ndim)).reshape(()) if wanted[4] else None
+        return d_q * scale.astype(wide), d_k * scale.astype(wide), d_v, d_mask, d_scale
+
+    def call(self, *tensors: Any, **named: Any) -> Tensor:
+        return attention(*tensors, **named, causal=self.causal)
+
+    def example(self) -> tuple[Array, ...]:
+        return tuple(np.zeros((2, 32, self.depth), numpy_dtype(self.dtype)) for _ in range(3))
+
+
+@dataclass(frozen=True)
+class AttentionBackward(Primitive):
+    """Gives the gradients of q and k without the scale, of v, and perhaps of the scores."""
+
+    propagation: ClassVar[str] = "backward_data"
+    causal: bool | str
+    dtype: str
+
+    def reference(self, *arrays: Any) -> tuple[Array, ...]:
+        grad, targets = arrays[5], arrays[9:]
+        d_q, *others = reference.attention_backward(*_widened(arrays[:5], self.dtype), self.causal, grad)
+        for index, target in enumerate(targets[:2] if grad.ndim > 2 and grad.shape[-3] else ()):
+            groups = (*target.shape[:-2], grad.shape[-3] // target.shape[-3], *target.shape[-2:])
+            others[index] = others[index].reshape(groups).sum(-3)
+        return d_q, *others[: len(targets)]
+
+
+def _widened(arrays: Sequence[Any], dtype: str) -> list[Any]:
+    return [x if x is None or x.dtype == bool else x.astype(computed_as(dtype), copy=False) for x in arrays]
+
+
+@public(static=["causal"])
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None = None,
+    *,
+    causal: bool | str = False,
+    scale: Tensor | None = None,
+) -> Tensor:
+    """Return softmax(scale * q @ k.T + mask) @ v for arrays of shape (..., heads, tokens, d).
+
+    Leading axes broadcast, and each key head may serve several adjacent query heads. `mask` broadcasts to
+    (..., heads, queries, keys); it is added, or, if it is bool, True attends. With `causal`, query i sees the keys up
+    to i; with "bottom_right", the last query sees them all. A query that sees no key gives zeros. `scale` is
+    1 / sqrt(d) by default. The result has the memory order of `q`.
+    """
+    batch = _check(q, k, v, mask)
+    depth = int(q.shape[-1])
+    scale = runtime_number(max(depth, 1) ** -0.5) if scale is None else scale
+    has_ndim("scale", scale, 0)
+    dtype = float_dtype(q, k, v, None if mask is None or mask.dtype == "bool" else mask)
+    q, k, v = (readable(x.astype(dtype)) for x in (q, k, v))
+    if mask is not None:
+        mask = readable(mask if mask.dtype == "bool" else mask.astype(dtype), repeats=True)
+    shape = (*batch, q.shape[-2], v.shape[-1])
+    order = (
+        [*(axis for axis in q.view.order if axis != q.ndim - 1), q.ndim - 1] if q.ndim == len(shape) else None
+    )
+    inputs = [q, k, v, mask, scale if scale.dtype in FLOATS else scale.astype("float64")]
+    return apply(Attention(depth, dtype, causal), inputs, shape, dtype, order)
+
+
+def _causal(value: Any) -> bool | str:
+    if isinstance(value, str):
+        return choice("causal", value, ("top_left", "bottom_right")) == "top_left" or value
+    return flag("causal", value)
+
+
+def _key_heads(k: Shape, v: Shape) -> Dim:
+    return (1, *broadcast_shapes(k[:-2], v[:-2]))[-1]
+
+
+def _check(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Shape:
+    """Return the result's leading axes."""
+    shapes = f"q has shape {q.shape}, k {k.shape} and v {v.shape}"
+    if min(q.ndim, k.ndim, v.ndim) < 2:
+        raise ValueError(f"q, k and v must be (..., tokens, d): {shapes}")
+    if q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2]:
+        raise ValueError(f"k must have the last axis of q, and as many tokens as v: {shapes}")
+    try:
+        keys, heads = broadcast_shapes(k.shape[:-2], v.shape[:-2]), (1, *q.shape[:-2])[-1]
+        grouped = keys and 1 < keys[-1] < heads and heads % keys[-1] == 0
+        batch = broadcast_shapes(q.shape[:-2], (*keys[:-1], 1) if grouped else keys)
+    except ValueError:
+        raise ValueError(f"leading axes must broadcast, or key heads divide query heads: {shapes}") from None
+    if mask is not None:
+        scores = (*batch, q.shape[-2], k.shape[-2])
+        if mask.dtype not in (*FLOATS, "bool"):
+            raise TypeError(f"mask must be bool or float, not {mask.dtype}")
+        pairs = zip(reversed(mask.shape), reversed(scores), strict=False)
+        if mask.ndim > len(scores) or any(mine != 1 and mine != theirs for mine, theirs in pairs):
+            raise ValueError(f"mask must broadcast to {scores}, and has shape {mask.shape}")
+    return batch
+
+
+@implements(Attention)
+class FewQueries(Implementation[Attention]):
+    """Decoding, where there are too few queries to fill the lanes."""
+
+    family = "jit:few"
+
+    def _heads(self) -> Heads:
+        q, k, v, mask, scale = self.inputs
+        views = dict(zip(("out", "largest", "reciprocal"), self.outputs, strict=False))
+        return Heads({**views, "q": q, "k": k, "v": v, "mask": mask}, scale, self.attrs.causal, self.isa)
+
+    def can_use(self) -> bool | str:
+        return (not self.attrs.training and few_rows(self._heads()) > 0) or "it is for a few short queries"
+
+    def lower(self, plan: Plan) -> None:
+        self._heads().launch_few(plan)
+
+
+@implements(Attention)
+class Widened(Composition[Attention]):
+    """Converts narrow keys and values once, since every block of queries reads them all."""
+
+    def can_use(self) -> bool | str:
+        return self.inputs[1].itemsize < 4 or "the keys are not narrow"
+
+    def expand(self, *tensors: Any) -> None:
+        q, k, v, *rest = tensors
+        record(
+            self.attrs, [q, k.astype("float32"), v.astype("float32"), *rest], list(map(Tensor, self.outputs))
+        )
+
+
+@implements(Attention)
+class ManyQueries(FewQueries):
+    """Blocks of queries along the lanes."""
+
+    family = "jit"
+
+    def can_use(self) -> bool | str:
+        return self.inputs[1].itemsize >= 4 or "the keys are narrow"
+
+    def lower(self, plan: Plan) -> None:
+        self._heads().launch_many(plan)
+
+
+@implements(AttentionBackward)
+class Backward(Implementation[AttentionBackward]):
+    """Recomputes the weights a block at a time."""
+
+    def lower(self, plan: Plan) -> None:
+        names = ("q", "k", "v", "mask", "scale", "d_out", "delta", "largest", "reciprocal")
+        views = dict(zip(names, self.inputs, strict=False))
+        views |= dict(zip(("d_q", "d_k", "d_v", "d_mask"), self.outputs, strict=False))
+        scale = views.pop("scale")
+        Heads(views, scale, self.attrs.causal, self.isa).launch_backward(plan)

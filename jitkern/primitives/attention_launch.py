@@ -1,0 +1,133 @@
+"""Arranges attention's arrays as heads, and launches the kernels on them."""
+
+from collections.abc import Mapping
+
+from jitkern.generators.attention.block import MOST_VECTORS
+from jitkern.generators.attention.few import MOST_DEPTH, FewQueriesCode
+from jitkern.generators.attention.many import BackwardCode, ManyQueriesCode
+from jitkern.generators.attention.problem import Problem
+from jitkern.graph.basic import computed_as, copy
+from jitkern.graph.tensor import Tensor
+from jitkern.runtime.plan import Argument, Plan
+from jitkern.runtime.sizes import Dim, Size, ceil_div, larger, product, smaller
+from jitkern.runtime.views import ITEMSIZES, View
+from jitkern.x86 import Isa
+
+
+def readable(x: Tensor, repeats: bool = False) -> Tensor:
+    """Return `x`, or a copy if the elements of its rows are apart.
+
+    A mask's rows may be `repeats` of one element. Other rows' stride goes into the code, so it must not vary.
+    """
+    if x.ndim == 0 or x.shape[-1] == 1 or (repeats and x.view.strides[-1] == 0):
+        adjacent = True
+    else:
+        adjacent = x.view.strides[-1] == 1
+    if not repeats:
+        int(x.shape[-1])  # pins the stride of dense rows
+        stride = x.view.strides[-2] + 0
+        adjacent = adjacent and not (isinstance(stride, Size) and not stride.pinned)
+    return x if adjacent else copy(x)
+
+
+class Heads:
+    """Views with the same leading axes: those of the batch, the key heads, and the query heads of each."""
+
+    def __init__(self, views: Mapping[str, View | None], scale: View, causal: bool | str, isa: Isa) -> None:
+        given = {name: view for name, view in views.items() if view is not None}
+        *batch, self.queries, _ = given["out" if "out" in given else "d_out"].shape
+        self.keys, self.scale, self.isa = given["k"].shape[-2], scale, isa
+        self.causal = bool(causal)
+        self.diagonal = self.keys - self.queries if causal == "bottom_right" else 0
+        self.dtype = computed_as(given["q"].dtype)
+        self.lanes = isa.vector_bytes // ITEMSIZES[self.dtype]
+        if "mask" in given:
+            mask = given["mask"]
+            given["mask"] = mask.broadcast_to((*mask.shape[:-2], self.queries, self.keys))
+        heads = batch.pop() if batch else 1
+        key_heads = max(1, *((1, *given[name].shape[:-2])[-1] for name in "kv"))
+        self.lengths = [*batch, key_heads, heads // key_heads]
+        self.views = {name: self._split_heads(view, heads) for name, view in given.items()}
+        if self.queries == 1 and "largest" not in given:
+            self._use_heads_as_queries()
+
+    def _split_heads(self, view: View, heads: Dim) -> View:
+        *batch, key_heads, group = self.lengths
+        own = (1, *view.shape[:-2])[-1]
+        view = view.broadcast_to((*batch, own, *view.shape[-2:]))
+        *outer, head, row, column = view.strides
+        strides = (head * group, head) if own == heads else (head, 0)
+        shape = (*self.lengths, *view.shape[-2:])
+        return view._replace(shape=shape, strides=(*outer, *strides, row, column))
+
+    def _use_heads_as_queries(self) -> None:
+        """With one query each, the heads that share their keys are done together."""
+        if self.causal:
+            self.keys, self.causal = smaller(self.keys, self.diagonal + 1), False
+        *outer, group = range(len(self.lengths))
+        for name in self.views.keys() - {"k", "v"}:
+            self.views[name] = self.views[name].transpose((*outer, group + 1, group, group + 2))
+        self.queries, self.lengths[-1] = self.lengths[-1], 1
+
+    def _describe(self, keep_group: bool = False) -> tuple[Problem, list[Argument]]:
+        axes = [axis for axis, length in enumerate(self.lengths) if length != 1]
+        if keep_group and self.lengths[-1] == 1:
+            axes.append(len(self.lengths) - 1)
+        k, v, mask = self.views["k"], self.views["v"], self.views.get("mask")
+        problem = Problem(
+            self.dtype,
+            int(k.shape[-1]),
+            int(v.shape[-1]),
+            int(k.byte_strides[-2]),
+            int(v.byte_strides[-2]),
+            len(axes),
+            tuple((name, view.dtype) for name, view in self.views.items()),
+            self.scale.dtype,
+            self.causal,
+            mask_per_query=mask is not None and mask.strides[-2] != 0,
+            mask_per_key=mask is not None and mask.strides[-1] != 0,
+        )
+        arguments: list[Argument] = [self.queries, self.keys, self.diagonal, self.scale]
+        arguments += [self.lengths[axis] for axis in axes]
+        for view in self.views.values():
+            arguments += [view, *(view.byte_strides[axis] for axis in (*axes, -2))]
+        return problem, arguments
+
+    def _cost(self, queries: Dim) -> Dim:
+        """Return the nanoseconds of the two products, if they ran for so many queries."""
+        depths = int(self.views["k"].shape[-1]) + int(self.views["v"].shape[-1]) + 16
+        return (
+            product(self.lengths)
+            * queries
+            * (self.keys + 8)
+            * depths
+            // (self.lanes * (14 if self.causal else 7))
+        )
+
+    def launch_few(self, plan: Plan) -> None:
+        """Add the kernel for a few queries."""
+        problem, arguments = self._describe()
+        code = FewQueriesCode(problem, few_rows(self))
+        work = product(self.lengths) * ceil_div(self.queries, code.rows)
+        plan.launch(code, arguments, work=work, cost=self._cost(self.queries + 2), scratch=code.scratch)
+
+    def launch_many(self, plan: Plan) -> None:
+        """Add the kernel for many queries."""
+        problem, arguments = self._describe()
+        code = ManyQueriesCode(problem)
+        work = product(self.lengths) * ceil_div(self.queries, MOST_VECTORS * self.lanes)
+        cost = self._cost(larger(self.queries, self.lanes))
+        plan.launch(code, arguments, work=work, cost=cost, scratch=code.scratch)
+
+    def launch_backward(self, plan: Plan) -> None:
+        """Add the kernel for the gradients."""
+        problem, arguments = self._describe(keep_group=True)
+        code, cost = BackwardCode(problem), 3 * self._cost(larger(self.queries, self.lanes))
+        plan.launch(code, arguments, work=product(self.lengths[:-1]), cost=cost, scratch=code.scratch)
+
+
+def few_rows(heads: Heads) -> int:
+    """Return how many queries the kernel for a few should take at once, or 0 if it does not suit."""
+    if heads.queries > heads.lanes // 2 or max(heads.views[name].shape[-1] for name in "kv") > MOST_DEPTH:
+        return 0
+    return 1 if heads.queries <= 1 else 2 if heads.queries == 2 else 4

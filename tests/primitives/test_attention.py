@@ -1,0 +1,165 @@
+"""Attention against a float64 oracle."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import jitkern as jk
+from jitkern.reference import attention as reference
+from support import assert_gradient, guarded, run
+
+
+def oracle(q, k, v, mask=None, causal=False, scale=None):
+    q, k, v = (np.asarray(x, np.float64) for x in (q, k, v))
+    with np.errstate(all="ignore"):
+        return reference.attention(q, k, v, mask, q.shape[-1] ** -0.5 if scale is None else scale, causal)
+
+
+def draw(rng, dtype, heads, key_heads, queries, keys, depth, value_depth):
+    shapes = (2, heads, queries, depth), (2, key_heads, keys, depth), (2, key_heads, keys, value_depth)
+    return [rng.standard_normal(shape).astype(dtype) for shape in shapes]
+
+
+def check(*arrays, tolerance=None, **options):
+    result = run(jk.attention, *arrays, **options)
+    assert result.dtype == arrays[0].dtype
+    tolerance = tolerance or (3e-6 if result.dtype == np.float32 else 1e-14)
+    np.testing.assert_allclose(
+        result.astype(float), oracle(*arrays, **options), rtol=tolerance, atol=tolerance
+    )
+    return result
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("causal", [False, True, "bottom_right"])
+def test_lengths_and_groups(level, rng, dtype, causal):
+    for queries, keys in [(1, 1), (1, 203), (2, 5), (3, 100), (7, 3), (16, 16), (45, 211), (110, 37)]:
+        for at_end in (True, False):
+            check(*(guarded(x, at_end) for x in draw(rng, dtype, 6, 2, queries, keys, 21, 19)), causal=causal)
+
+
+@pytest.mark.parametrize("queries", [1, 2, 37])
+@pytest.mark.parametrize(
+    ("kind", "shape"), [("bool", (2, 4, -1, 101)), ("float32", (2, 1, 1, 101)), ("bool", (-1, 1))]
+)
+def test_masks(native, rng, queries, kind, shape):
+    shape = [queries if size == -1 else size for size in shape]
+    mask = rng.random(shape) < 0.7 if kind == "bool" else rng.standard_normal(shape).astype(kind)
+    check(*draw(rng, "float32", 4, 2, queries, 101, 16, 16), guarded(mask))
+
+
+@given(st.data())
+def test_drawn_shapes(data):
+    key_heads, group, queries, keys, depth, value_depth = (
+        data.draw(st.integers(1, most)) for most in (3, 10, 40, 200, 70, 140)
+    )
+    rng = np.random.default_rng(0)
+    queries = data.draw(st.sampled_from([1, queries]))
+    arrays = draw(rng, "float32", key_heads * group, key_heads, queries, keys, depth, value_depth)
+    mask = data.draw(st.sampled_from([None, rng.random((queries, keys)) < 0.5]))
+    check(*arrays, mask, causal=data.draw(st.sampled_from([False, True, "bottom_right"])))
+
+
+@pytest.mark.parametrize("queries", [3, 20])
+def test_hidden_and_nan_rows(level, rng, queries):
+    q, k, v = draw(rng, "float32", 1, 1, queries, 120, 16, 16)
+    mask = np.zeros((queries, 120), np.float32)
+    mask[0], mask[2], q[..., 1, 3] = -np.inf, np.finfo(np.float32).min, np.nan
+    result = run(jk.attention, q, k, v, mask)
+    assert (result[..., 0, :] == 0).all() and np.isnan(result[..., 1, :]).all()
+    np.testing.assert_allclose(result[..., 2, :], v.mean(-2), atol=1e-6)
+    assert np.isfinite(result[..., 2:, :]).all()
+
+
+def test_large_scores_and_scale(level, rng):
+    for scale in (40.0, -3, np.float32(0)):
+        check(*draw(rng, "float64", 2, 2, 20, 300, 8, 8), scale=scale, tolerance=1e-12)
+
+
+def test_broadcasting_and_layouts(level, rng):
+    q, k, v = draw(rng, "float32", 4, 4, 18, 9, 16, 16)
+    check(q[0, 0], k[0, 0], v[0, 0])
+    check(q, k[0], v[:, :1])
+    check(q[0, :1], k, v)
+    check(q[:, :, ::-1], np.asfortranarray(k), v[:, ::-1, ::-1])
+
+
+def test_heads_of_one_array_are_not_copied(native, rng):
+    q, k, v = rng.standard_normal((20, 3, 4, 16), np.float32).transpose(1, 2, 0, 3)
+    assert check(q, k, v).swapaxes(0, 1).flags.c_contiguous
+    assert "copy" not in str(jk.explain(jk.attention, q, k, v))
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        (2, 2, 0, 5, 4, 4),
+        (2, 2, 20, 0, 4, 4),
+        (2, 2, 1, 0, 4, 4),
+        (0, 0, 3, 3, 4, 4),
+        (2, 1, 20, 3, 0, 4),
+        (2, 1, 1, 3, 4, 0),
+    ],
+)
+def test_empty(level, rng, shape):
+    check(*draw(rng, "float32", *shape), scale=1.0)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_narrow(level, rng, dtype):
+    pytest.importorskip("ml_dtypes")
+    for queries, keys in [(1, 50), (40, 111)]:
+        check(*draw(rng, dtype, 2, 2, queries, keys, 24, 20), tolerance=1e-2 if dtype == "bfloat16" else 1e-3)
+
+
+def test_a_growing_cache_generates_no_code(native, rng):
+    q, k, v = draw(rng, "float32", 4, 2, 1, 300, 16, 16)
+    jk.attention(q, k[:, :, :2], v[:, :, :2], causal="bottom_right")
+    misses = jk.cache_info().misses
+    for keys in range(3, 300, 7):
+        result = jk.attention(q, k[:, :, :keys], v[:, :, :keys], causal="bottom_right")
+        np.testing.assert_allclose(result, oracle(q, k[:, :, :keys], v[:, :, :keys]), atol=2e-6)
+    assert jk.cache_info().misses == misses
+
+
+@pytest.mark.parametrize(
+    ("shapes", "options", "error", "message"),
+    [
+        ([(4,), (3, 4), (3, 4)], {}, ValueError, r"\(4,\)"),
+        ([(2, 4), (3, 5), (3, 4)], {}, ValueError, r"\(2, 4\).*\(3, 5\)"),
+        ([(5, 2, 4), (2, 3, 4), (2, 3, 4)], {}, ValueError, "divide"),
+        ([(2, 4)] * 3, {"mask": np.ones((3, 2), bool)}, ValueError, r"mask.*\(3, 2\)"),
+        ([(2, 4)] * 3, {"mask": np.ones((2, 2), int)}, TypeError, "mask.*int64"),
+        ([(2, 4)] * 3, {"causal": "left"}, ValueError, "causal.*left"),
+        ([(2, 4)] * 3, {"scale": np.ones(2)}, ValueError, "scale"),
+    ],
+)
+def test_bad_input(shapes, options, error, message):
+    with pytest.raises(error, match=message):
+        jk.attention(*map(np.ones, shapes), **options)
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "causal"), [(1, 7, False), (21, 110, "bottom_right"), (19, 13, True)]
+)
+def test_gradient(level, rng, queries, keys, causal):
+    arrays = draw(rng, "float64", 4, 2, queries, keys, 11, 37)
+    bias, scale = rng.standard_normal((4, 1, keys)), np.array(0.4)
+    assert_gradient(
+        lambda q, k, v, m, s: jk.attention(q, k, v, m, causal=causal, scale=s), *arrays, bias, scale
+    )
+
+
+def test_against_pytorch(rng):
+    torch = pytest.importorskip("torch")
+    arrays = draw(rng, "float32", 6, 2, 50, 70, 16, 16)
+    for options in ({"is_causal": True}, {"attn_mask": torch.tensor(rng.random((50, 70)) < 0.05)}):
+        tensors = [torch.tensor(x, requires_grad=True) for x in arrays]
+        expected = torch.nn.functional.scaled_dot_product_attention(*tensors, enable_gqa=True, **options)
+        expected.sum().backward()
+        mask = jk.constant(options["attn_mask"].numpy()) if "attn_mask" in options else None
+        result, pull_back = jk.vjp(lambda *x, m=mask: jk.attention(*x, m, causal=m is None), *arrays)
+        np.testing.assert_allclose(result, expected.detach(), atol=1e-5)
+        for ours, theirs in zip(pull_back(np.ones_like(result)), tensors, strict=True):
+            np.testing.assert_allclose(ours, theirs.grad, atol=1e-4)
