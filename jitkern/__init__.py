@@ -6,8 +6,8 @@ from typing import Any
 # Modules load when one of their names is first used, which keeps start-up short.
 _EXPORTS = {
     "graph.explain": "explain",
-    "graph.kernel": "Kernel candidates kernel kernel_for",
-    "graph.custom": "JitCode register",
+    "graph.kernel": "Kernel candidates kernel",
+    "graph.custom": "JitCode Kind register unregister",
     "graph.settings": "cache_clear cache_info get_num_threads isa set_cache_limit set_num_threads",
     # Weights
     "graph.constant": "Constant constant",

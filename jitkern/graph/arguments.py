@@ -43,6 +43,7 @@ class Reader:
 
     def __init__(self) -> None:
         self.operands: list[Operand] = []
+        self.snapshots: list[object] = []  # of functions, which patterns hold only weakly
         self.converted = False  # whether anything was not in a form that the entry stub reads
 
     def read(self, name: str, value: Any, role: str) -> Pattern:
@@ -87,6 +88,7 @@ class Reader:
         if callable(value) and not isinstance(value, type):
             frozen = snapshot(value)
             self.converted |= frozen is not value
+            self.snapshots.append(frozen)
             return Same(frozen)
         try:
             hash(value)

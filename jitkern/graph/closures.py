@@ -1,9 +1,91 @@
-"""Functions that are passed as arguments, as with `post=`, and traced as part of a plan."""
+"""Functions that are passed as arguments, as with `post=`, and traced as part of a plan.
 
-from collections.abc import Callable
+A plan holds what the function captured when it was traced. So it is keyed on that, and not on the function
+object: a new lambda of the same code finds its plan, and one whose captured number has changed does not.
+"""
+
+import functools
+import types
+from collections.abc import Callable, Iterator
 from typing import Any
+
+import numpy as np
+
+from jitkern.graph.constant import Constant
+from jitkern.runtime.entry import Entry
+from jitkern.runtime.patterns import Same
+
+MAX_SNAPSHOTS = 256
+_MAX_DEPTH = 8
+_VALUES = (bool, int, float, str, bytes, type(None), np.generic, np.dtype)
+_UNCHANGING = (Entry, Constant, np.ufunc, types.BuiltinFunctionType, type(np.where))
+
+
+class Snapshot:
+    """Stands for any function with this code and these captured values."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
+
+
+class _Opaque(Exception):
+    """A function captures something that could change unseen."""
+
+
+_snapshots: dict[object, Snapshot] = {}
 
 
 def snapshot(function: Callable[..., Any]) -> Callable[..., Any]:
     """Return the object that stands for a function and for what it captures now."""
-    return function
+    if isinstance(function, (Snapshot, *_UNCHANGING)):
+        return function
+    try:
+        key = _describe(function, 0)
+    except _Opaque:
+        return Snapshot(function)  # it is traced again in every call
+    if len(_snapshots) >= MAX_SNAPSHOTS:
+        _snapshots.clear()
+    frozen = _snapshots.setdefault(key, Snapshot(function))
+    frozen.function = function  # the earlier one may have changed since
+    return frozen
+
+
+def _describe(value: Any, depth: int) -> object:
+    if isinstance(value, _VALUES):
+        return type(value), repr(value)
+    if isinstance(value, _UNCHANGING) or _is_library(value):
+        return Same(value)
+    if depth > _MAX_DEPTH:
+        raise _Opaque
+    if isinstance(value, tuple | list):
+        return tuple(_describe(item, depth + 1) for item in value)
+    if isinstance(value, dict):
+        return _describe(list(value.items()), depth)
+    if isinstance(value, functools.partial):
+        return _describe((value.func, value.args, value.keywords), depth)
+    if isinstance(value, types.FunctionType):
+        return value.__code__, _describe(list(_captured(value)), depth)
+    raise _Opaque
+
+
+def _is_library(value: Any) -> bool:
+    """Tell whether this is a module, class or function whose attributes nobody assigns to."""
+    name = value.__name__ if isinstance(value, types.ModuleType) else getattr(value, "__module__", None)
+    is_definition = isinstance(value, types.ModuleType | type | types.FunctionType)
+    return is_definition and str(name).partition(".")[0] in ("jitkern", "numpy", "math", "builtins")
+
+
+def _captured(function: types.FunctionType) -> Iterator[object]:
+    yield function.__defaults__
+    yield function.__kwdefaults__
+    try:
+        yield from [cell.cell_contents for cell in function.__closure__ or ()]
+    except ValueError:  # a variable that is not assigned yet
+        raise _Opaque from None
+    codes = [function.__code__]
+    for code in codes:
+        codes += [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
+        yield from (function.__globals__.get(name) for name in code.co_names)

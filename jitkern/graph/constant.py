@@ -103,7 +103,7 @@ def constant(array: Any, dtype: Any = None) -> Constant:
     if dtype is None:
         return Constant(values)
     storage = choice("dtype", dtype_argument("dtype", dtype), (*NARROW, "float32", "float64"))
-    if storage not in NARROW or values.dtype == np.int8 and storage == "int8":
+    if storage not in NARROW or (values.dtype == np.int8 and storage == "int8"):
         return Constant(values.astype(storage, copy=False))
     with np.errstate(all="ignore"):  # what is too large becomes infinite
         return NarrowConstant(storage, *narrowing.narrow(storage, values))

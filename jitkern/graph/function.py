@@ -59,7 +59,8 @@ class Function(Entry):
         for parameter, value in (*enumerate(args), *kwargs.items()):
             name, role = self.role(parameter)
             items.append(reader.read(name, value, role))
-        return Call(Container(tuple, tuple(items)), tuple(kwargs), reader.operands), reader.converted
+        call = Call(Container(tuple, tuple(items)), tuple(kwargs), reader.operands, reader.snapshots)
+        return call, reader.converted
 
     def compile(self, call: Call) -> Compiled:
         """Return the plan for a call, and let the entry stub serve such calls from now on."""

@@ -6,6 +6,7 @@ import os
 import threading
 import weakref
 from collections import OrderedDict
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -21,6 +22,7 @@ MAX_PLANS = 1024
 # Every plan, the least recently planned or looked up first. Only single dict operations change these tables,
 # so they need no lock, which a fork or the collector's callbacks could find held.
 _ages: OrderedDict[int, tuple[weakref.ref[Plans], Any]] = OrderedDict()
+on_clear: list[Callable[[], None]] = []  # for caches of things that hold plans
 
 
 class Plans:
@@ -84,6 +86,8 @@ def clear() -> None:
     """Drop every plan."""
     for identity in list(_ages):
         _forget(identity)
+    for callback in on_clear:
+        callback()
     entry.free_spare_arena()
 
 

@@ -78,6 +78,11 @@ class Implementation(Generic[P]):
         """Return True, or the reason for declining."""
         return True
 
+    def check(self) -> bool | str:
+        """Return True, or the reason for declining: the dtype, or what `can_use` says."""
+        dtype = getattr(self.attrs, "dtype", None)
+        return self.can_use() if self.dtypes is None or dtype in self.dtypes else f"it does not take {dtype}"
+
     def accepts(self, epilogue: Epilogue, output: View) -> bool:
         """Tell whether `lower` could apply this epilogue to the one output, and store in `output` instead."""
         return False
@@ -124,6 +129,12 @@ def implements(
     return add
 
 
+def withdraw(implementation: type[Implementation[Any]]) -> None:
+    """Take a class out of every list."""
+    for entries in _lists.values():
+        entries[:] = [entry for entry in entries if entry is not implementation]
+
+
 def usable(
     attrs: Primitive,
     inputs: Sequence[View | None],
@@ -132,12 +143,10 @@ def usable(
 ) -> Iterator[Implementation[Any]]:
     """Yield the implementations that accept this use, best first. The reference comes last."""
     declined: list[tuple[str, str]] = []
-    dtype = getattr(attrs, "dtype", None)
     for isa in host.usable_isas() if isas is None else isas:
         for entry in _lists[type(attrs)]:
             candidate = entry(attrs, inputs, outputs, isa)
-            serves = entry.dtypes is None or dtype in entry.dtypes
-            verdict = candidate.can_use() if serves else f"{dtype} is not one of its dtypes"
+            verdict = candidate.check()
             if verdict and not isinstance(verdict, str):
                 candidate.declined = list(declined)
                 yield candidate
