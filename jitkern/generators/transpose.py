@@ -28,14 +28,16 @@ from jitkern.generators.splice import Source, Splicing
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.sizes import Dim, now, smaller
 from jitkern.runtime.views import View
-from jitkern.vector import Builder, Int, Vec, deinterleave, interleave, transpose
+from jitkern.vector import Builder, Int, Vec, deinterleave, interleave, select, transpose
 from jitkern.vector.dtypes import STORAGE
 from jitkern.x86 import Isa
 
 _TARGET, _SOURCE = range(2)  # the order of pointers and strides
 _MOST_ROWS = 1024  # in one work item
+_ALIGN_FROM = 256  # elements in a line
 _LONGEST_RUN, _RUNS_AT_ONCE = 512, 16  # for matrices whose elements are runs of bytes
-_LINE, _PAGE = 64, 4096
+_LINE = 64
+_CONFLICTING_STRIDE = 2048  # lines at multiples of this fall in one or two sets of the first cache
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,10 @@ class Transpose(JitCode):
     height: int  # of a tile; any other than `lanes` is the whole matrix's
     width: int
     packed: str = ""  # "source" or "target": on that side, a tile's short lines lie end to end
+    aligns: tuple[bool, bool] = (
+        False,
+        False,
+    )  # whether to shift the tiles so that stores, and loads, are aligned
 
     def gen_code(self, b: Builder) -> None:
         """Emit the loops over work items, matrices, strips and tiles."""
@@ -64,11 +70,22 @@ class Transpose(JitCode):
         """Go down one narrow strip of columns after another, so that few target lines are open at once."""
         down, across = rows.strides[_SOURCE], columns.strides[_TARGET]
         source_steps, target_steps = (down, down * 3), (across, across * 3)
+        if self.aligns[_TARGET]:
+            rows = self._shifted(rows, pointers[_TARGET] // STORAGE[self.target][0])
+        if self.aligns[_SOURCE]:
+            columns = self._shifted(columns, pointers[_SOURCE] // STORAGE[self.source][0])
         with self._strips(b, columns) as strip, self._tiles(b, rows, self.height) as row:
             source, target = pointers[_SOURCE] + row * down, pointers[_TARGET] + row * STORAGE[self.target][0]
             with self._tiles(b, strip, self.width) as column:
                 lines = self._read(b, source + column * STORAGE[self.source][0], source_steps)
                 self._write(b, target + column * across, target_steps, lines)
+
+    def _shifted(self, axis: Span, elements_from_zero: Int) -> Span:
+        """Move the borders between blocks back to where a vector starts in memory."""
+        shift = elements_from_zero % self.lanes
+        return axis._replace(
+            start=axis.start - shift, stop=select(axis.stop == axis.extent, axis.stop, axis.stop - shift)
+        )
 
     @contextmanager
     def _strips(self, b: Builder, columns: Span) -> Iterator[Span]:
@@ -85,7 +102,7 @@ class Transpose(JitCode):
             return
         last = axis.extent - side
         with b.loop(axis.start, axis.stop, side) as start:
-            yield start.min(last)
+            yield start.min(last).max(0) if any(self.aligns) else start.min(last)
 
     def _read(self, b: Builder, tile: Int, steps: tuple[Int, Int]) -> list[Vec]:
         """Return a tile as the vectors that the target takes."""
@@ -149,13 +166,20 @@ class Tiling(NamedTuple):
         if _worth_packing(height, width, across) and columns.strides[_TARGET] == height * target.itemsize:
             return Transpose(*dtypes, len(batch), across, height, width, "target")
         lanes = min(down, across)
-        return Transpose(*dtypes, len(batch), lanes, min(height, lanes), min(width, lanes))
+        # Aligning costs a tile in each line of tiles, and needs all lines to start alike.
+        stores, loads = (
+            now(along.extent) >= _ALIGN_FROM and now(step) % _LINE == 0 and min(height, width) == most
+            for along, step in ((rows, columns.strides[_TARGET]), (columns, rows.strides[_SOURCE]))
+        )
+        return Transpose(
+            *dtypes, len(batch), lanes, min(height, lanes), min(width, lanes), "", (stores, loads)
+        )
 
     def lower(self, plan: Plan) -> None:
         """Add the copy to a plan."""
         kernel, (rows, columns) = self.kernel(), self.axes[-2:]
         # Two lines of each source row at a time; one if the target's lines all compete for a cache set.
-        lines = 1 if now(columns.strides[_TARGET]) % _PAGE == 0 else 2
+        lines = 1 if now(columns.strides[_TARGET]) % _CONFLICTING_STRIDE == 0 else 2
         strip = max(kernel.lanes, lines * _LINE // self.source.itemsize)
         elements = BLOCK_BYTES // self.target.itemsize
         row_block = max(_MOST_ROWS, elements // now(columns.extent) // _LINE * _LINE)

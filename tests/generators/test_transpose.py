@@ -43,6 +43,14 @@ def test_gaps_reversed_axes_conversion_and_many_work_items(native, rng, shape):
     np.testing.assert_array_equal(frame, np.pad(source.astype(np.float32), [(0, 0)] * 3 + [(1, 1)]))
 
 
+@pytest.mark.parametrize("offset", [0, 1, 13])
+def test_tiles_shifted_for_alignment_cover_everything(native, rng, offset):
+    source = guarded(rng.standard_normal((1056, 272), "float32"), at_end=False)[5:, offset:].T
+    frame = guarded(np.zeros((272 - offset, 1056), np.float32))
+    assert copy_into(frame[:, 5:], source).aligns == (True, True)
+    np.testing.assert_array_equal(frame, np.pad(source, [(0, 0), (5, 0)]))
+
+
 def test_other_copies_are_declined(native):
     x = np.zeros((8, 8), np.float32)
     for source in (x, x[::-1], np.broadcast_to(x[:, :1], x.shape), np.zeros((8, 16), np.float32)[:, ::2].T):
