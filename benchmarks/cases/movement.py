@@ -37,7 +37,7 @@ def convert(data: Data, size: int, dtype: str) -> Work:
     x = data.normal(size)
     rivals = [
         peers.numpy(x.astype, dtype),
-        peers.torch(lambda t: partial(t.Tensor.to, dtype=getattr(t, dtype)), x),
+        peers.torch(lambda t: partial(t.Tensor.to, dtype=getattr(t, dtype), copy=True), x),
     ]
     written = size * np.dtype(dtype).itemsize
     return Work(

@@ -8,7 +8,7 @@ back to overlap its neighbour, so only a matrix smaller than one tile needs mask
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
@@ -33,7 +33,7 @@ from jitkern.vector.dtypes import STORAGE
 from jitkern.x86 import Isa
 
 _TARGET, _SOURCE = range(2)  # the order of pointers and strides
-_MOST_ROWS = 1024  # in one work item
+_STREAM_BYTES = 12 << 20  # from which the target would leave the caches unread anyway
 _ALIGN_FROM = 256  # elements in a line
 _LONGEST_RUN, _RUNS_AT_ONCE = 512, 16  # for matrices whose elements are runs of bytes
 _LINE = 64
@@ -55,16 +55,16 @@ class Transpose(JitCode):
     height: int  # of a tile; any other than `lanes` is the whole matrix's
     width: int
     packed: str = ""  # "source" or "target": on that side, a tile's short lines lie end to end
-    aligns: tuple[bool, bool] = (
-        False,
-        False,
-    )  # whether to shift the tiles so that stores, and loads, are aligned
+    aligns: tuple[bool, bool] = (False, False)  # whether tiles shift to align their stores; their loads
+    stream: bool = False  # whether aligned stores bypass the cache
 
     def gen_code(self, b: Builder) -> None:
         """Emit the loops over work items, matrices, strips and tiles."""
         with b.loop(b.begin, b.end) as item:
             *batch, rows, columns = spans(b, item, 3, self.batch_axes + 2, 2)
             walk(b, corner(b.args(2), batch), batch[-1:], lambda at: self._matrix(b, at, rows, columns))
+        if self.stream:
+            b.fence()
 
     def _matrix(self, b: Builder, pointers: Sequence[Int], rows: Span, columns: Span) -> None:
         """Go down one narrow strip of columns after another, so that few target lines are open at once."""
@@ -78,7 +78,12 @@ class Transpose(JitCode):
             source, target = pointers[_SOURCE] + row * down, pointers[_TARGET] + row * STORAGE[self.target][0]
             with self._tiles(b, strip, self.width) as column:
                 lines = self._read(b, source + column * STORAGE[self.source][0], source_steps)
-                self._write(b, target + column * across, target_steps, lines)
+                tile = target + column * across
+                if self.stream:  # the first and last tiles may be off a line, and so may a new stride
+                    with b.if_((tile | across) % _LINE == 0):
+                        self._write(b, tile, target_steps, lines, stream=True)
+                with b.else_() if self.stream else nullcontext():
+                    self._write(b, tile, target_steps, lines, stream=False)
 
     def _shifted(self, axis: Span, elements_from_zero: Int) -> Span:
         """Move the borders between blocks back to where a vector starts in memory."""
@@ -115,11 +120,11 @@ class Transpose(JitCode):
             return interleave(*rows)
         return transpose(rows + rows[:1] * (self.lanes - self.height))[: self.width]
 
-    def _write(self, b: Builder, tile: Int, steps: tuple[Int, Int], lines: list[Vec]) -> None:
+    def _write(self, b: Builder, tile: Int, steps: tuple[Int, Int], lines: list[Vec], stream: bool) -> None:
         pieces = ((at, self.height) for at in _line_starts(tile, steps, self.width))
         written = self._packed_pieces(tile, self.target, self.height) if self.packed == "target" else pieces
         for (at, count), line in zip(written, lines, strict=True):
-            b.store(at, line, self.target, count=count)
+            b.store(at, line, self.target, count=count, stream=stream)
 
     def _packed_pieces(self, tile: Int, storage: str, vectors: int) -> Iterator[tuple[Int, int]]:
         """Yield the address of each vector of a tile that lies in one piece, and the elements left there."""
@@ -171,18 +176,25 @@ class Tiling(NamedTuple):
             now(along.extent) >= _ALIGN_FROM and now(step) % _LINE == 0 and min(height, width) == most
             for along, step in ((rows, columns.strides[_TARGET]), (columns, rows.strides[_SOURCE]))
         )
-        return Transpose(
-            *dtypes, len(batch), lanes, min(height, lanes), min(width, lanes), "", (stores, loads)
+        stream = (
+            stores
+            and lanes * target.itemsize == _LINE
+            and now(target.size) * target.itemsize >= _STREAM_BYTES
         )
+        tile = lanes, min(height, lanes), min(width, lanes)
+        return Transpose(*dtypes, len(batch), *tile, "", (stores, loads), stream)
 
     def lower(self, plan: Plan) -> None:
         """Add the copy to a plan."""
         kernel, (rows, columns) = self.kernel(), self.axes[-2:]
-        # Two lines of each source row at a time; one if the target's lines all compete for a cache set.
-        lines = 1 if now(columns.strides[_TARGET]) % _CONFLICTING_STRIDE == 0 else 2
+        # The cache lines of a source row in one strip, and the rows in one work item.
+        if now(columns.strides[_TARGET]) % _CONFLICTING_STRIDE == 0:
+            lines, most_rows = 2 if kernel.stream else 1, 1024
+        else:  # streaming leaves no target line open, so the source can be read along its rows
+            lines, most_rows = (32, 64) if kernel.stream else (2, 1024)
         strip = max(kernel.lanes, lines * _LINE // self.source.itemsize)
         elements = BLOCK_BYTES // self.target.itemsize
-        row_block = max(_MOST_ROWS, elements // now(columns.extent) // _LINE * _LINE)
+        row_block = max(most_rows, elements // now(columns.extent) // _LINE * _LINE)
         height = min(row_block, now(rows.extent))
         column_block = strip * max(1, elements // (height * strip))
         matrices = max(1, elements // (height * min(column_block, now(columns.extent))))

@@ -18,7 +18,7 @@ from jitkern.runtime.sizes import Dim, product
 from jitkern.runtime.views import Array, numpy_dtype
 
 _MOST_SOURCES = 12
-_LONGEST_ROW = 1 << 14  # bytes
+_LONGEST_ROW = 1 << 18  # bytes; threads share whole rows
 
 
 @dataclass(frozen=True)

@@ -51,6 +51,14 @@ def test_tiles_shifted_for_alignment_cover_everything(native, rng, offset):
     np.testing.assert_array_equal(frame, np.pad(source, [(0, 0), (5, 0)]))
 
 
+def test_a_large_transpose_streams_only_its_aligned_tiles(native):
+    source = np.arange(2000 * 1600, dtype=np.int32).reshape(2000, 1600)[3:].T
+    frame = guarded(np.zeros((1600, 2000), np.int32))
+    assert copy_into(frame[:, 3:], source).stream == (native == "avx512")
+    assert (frame[:, 3:] == source).all()
+    assert not frame[:, :3].any()
+
+
 def test_other_copies_are_declined(native):
     x = np.zeros((8, 8), np.float32)
     for source in (x, x[::-1], np.broadcast_to(x[:, :1], x.shape), np.zeros((8, 16), np.float32)[:, ::2].T):

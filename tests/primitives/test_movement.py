@@ -9,9 +9,10 @@ from numpy.testing import assert_array_equal
 import jitkern as jk
 from jitkern.reference import movement
 from jitkern.runtime.views import numpy_dtype
-from support import guarded, run
+from support import assert_gradient, guarded, run
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+STEPS = jk.constant(np.arange(6, dtype=np.int8).reshape(2, 3))
 sizes = st.sampled_from([0, 1, 2, 3, 5, 8, 17, 33])
 dtypes = st.sampled_from(["float32", "float64", "float16", "uint8"])
 
@@ -181,6 +182,39 @@ def test_blocked_layouts(level):
         assert_same(blocked, movement.to_blocked(x, block))
         assert channels == 0 or blocked[1, -1, 2, 3, (channels - 1) % block] == x[1, -1, 2, 3]
         assert_same(run(jk.from_blocked, guarded(blocked), channels), x)
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [
+        (lambda x: jk.reorder(x, order="F"), [(3, 4, 5)]),
+        (lambda s, z: jk.reorder(STEPS, dtype="float64", scale=s, zero_point=z), [(2, 1), (3,)]),
+        (lambda x: jk.broadcast_to(jk.copy(x), (2, 3, 4)), [(3, 1)]),
+        (lambda x, y: jk.concat([x, y, x], -1), [(3, 2), (3, 5)]),
+        (lambda x: jk.channel_shuffle(x, 2), [(2, 6, 3)]),
+        (lambda x, value: jk.pad(x, [(1, 0), (2, 3)], value), [(3, 4), ()]),
+        (lambda x: jk.to_blocked(x, 4), [(2, 6, 3)]),
+        (lambda x: jk.from_blocked(x, 6), [(2, 2, 3, 4)]),
+    ],
+)
+def test_gradients(rng, function, shapes):
+    assert_gradient(function, *(rng.uniform(1, 2, shape) for shape in shapes))
+
+
+def test_attribute_classes_run_every_candidate():
+    kinds = [
+        jk.Reorder(target="int8", order="F"),
+        jk.Concat(1),
+        jk.ChannelShuffle(3),
+        jk.Pad(((1, 0), (2, 2))),
+    ]
+    for attrs in (*kinds, jk.ToBlocked(8), jk.FromBlocked(20)):
+        arrays = [counting(x.shape) for x in attrs.example()]
+        *generated, reference = jk.candidates(attrs)
+        assert reference.name == "reference"
+        assert generated or jk.isa() == "reference"
+        for kernel in generated:
+            assert_same(kernel(*arrays), reference(*arrays))
 
 
 def test_new_lengths_stay_right(native):
