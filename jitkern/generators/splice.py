@@ -118,7 +118,7 @@ class Source(NamedTuple):
 
 
 class Splicing(NamedTuple):
-    """A use of `Splice`. `axes` number the rows, with strides for the target and each source that is copied."""
+    """A use of `Splice`. `axes` number the rows, with strides for the target and each copied source."""
 
     target: View
     sources: Sequence[Source]
