@@ -131,9 +131,9 @@ class _StageWriter:
             layout = self.layouts[product.source]
             stride = layout.gates * layout.units * self.itemsize
             source = self._rows(first).address(product.source, product.start)
-            Multiplier(b, self.chunks, product.depth, stride, *self.panels, self.sums).run(
-                chunk, source, height
-            )
+            places = *self.panels, self.sums
+            multiplier = Multiplier(b, self.chunks, product.depth, stride, *places, self.step.has_bit(0))
+            multiplier.run(chunk, source, height)
 
     def _finish(self, chunk: Int, sequence: IntLike, sums: Int) -> None:
         """Do the element-wise work on one sequence's chunk."""

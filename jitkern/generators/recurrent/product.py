@@ -5,7 +5,7 @@ from functools import cached_property
 
 from jitkern.generators.brgemm import Format, Tile, tile_shape
 from jitkern.runtime.views import ITEMSIZES
-from jitkern.vector import Builder, Int, IntLike, select
+from jitkern.vector import Builder, Condition, Int, IntLike, select
 from jitkern.x86 import Isa
 
 SUMS_IN_FLIGHT = 8  # two FMA units, four cycles each
@@ -47,9 +47,9 @@ class Chunks:
 
     @property
     def last_width(self) -> int:
-        """The columns in a panel of the last chunk. One sequence has registers for all of them at once."""
-        lanes = self.format.lanes(self.isa)
-        return min(-(-self.gates * self.last_units // lanes) * lanes, self.width * (4 if self.single else 1))
+        """The columns in a panel of the last chunk. One sequence has registers for all of a partial one."""
+        lanes, panels = self.format.lanes(self.isa), 4 if self.single and self.units % self.width else 1
+        return min(-(-self.gates * self.last_units // lanes) * lanes, panels * self.width)
 
     @property
     def row_bytes(self) -> int:
@@ -68,11 +68,12 @@ class Multiplier:
     panels: Int  # of the whole chunks, as (gate, chunk)
     last_panels: Int
     sums: Int
+    backwards: Condition  # whether to take the panels from the last to the first
 
     def run(self, chunk: Int, source: Int, height: Int) -> None:
         """Multiply `height` rows, from `source` on."""
         if self.chunks.single:
-            self._run_single(chunk, source)
+            self._run_rows(chunk, source, 1)
             return
         for rows in self.b.switch(height, range(self.chunks.rows, 0, -1)):
             self._run_rows(chunk, source, rows)
@@ -80,19 +81,12 @@ class Multiplier:
     def _panel_bytes(self, width: int) -> int:
         return self.depth * width * self.chunks.format.column_bytes
 
-    def _run_single(self, chunk: Int, source: Int) -> None:
-        b, chunks = self.b, self.chunks
-        size = self._panel_bytes(chunks.width)
-        if chunks.whole:
-            with b.if_(chunk < chunks.whole):
-                self._panels(source, 1, self.panels + chunk * size, chunks.whole * size, chunks.gates)
-        with b.if_(not chunks.whole or chunk == chunks.whole):
-            self._tile(source, 1, self.last_panels, chunks.last_width, chunks.last_width, self.sums)
-
     def _run_rows(self, chunk: Int, source: Int, rows: int) -> None:
         b, chunks = self.b, self.chunks
         size = self._panel_bytes(chunks.width)
         full, rest = divmod(chunks.gates * chunks.last_units, chunks.width)
+        if chunks.last_width > chunks.width:
+            full, rest = 0, chunks.gates * chunks.last_units
         last = chunk == chunks.whole
         if chunks.whole:
             first = select(last, self.last_panels, self.panels + chunk * size)
@@ -108,7 +102,8 @@ class Multiplier:
 
     def _panels(self, source: Int, rows: int, first: Int, stride: IntLike, count: IntLike) -> None:
         chunks = self.chunks
-        with self.b.loop(count) as index:
+        with self.b.loop(count) as done:
+            index = select(self.backwards, done.coerce(count) - 1 - done, done)
             sums = self.sums + index * (chunks.row_bytes // chunks.gates)
             self._tile(source, rows, first + index * stride, chunks.width, chunks.width, sums)
 
@@ -131,7 +126,6 @@ class Multiplier:
         itemsize, vectors = ITEMSIZES[format.a], -(-columns // format.lanes(b.isa))
         ways = min(-(-SUMS_IN_FLIGHT // vectors), self.depth)
         tiles = [Tile(b, format, 1, columns) for _ in range(ways)]
-        unroll = ways * 2
         element, row = b.var(source), b.var(panel)
 
         def advance(count: int) -> None:
@@ -140,9 +134,9 @@ class Multiplier:
             element.set(element + count * itemsize)
             row.set(row + count * step)
 
-        with b.loop(self.depth // unroll, 0, -1):
-            advance(unroll)
-        advance(self.depth % unroll)
+        with b.loop(self.depth // ways, 0, -1):
+            advance(ways)
+        advance(self.depth % ways)
         for index in range(1, ways):  # adds up in a tree
             into, other = tiles[(ways - index - 1) // 2], tiles[ways - index]
             for total, part in zip(into.totals[0], other.totals[0], strict=True):
