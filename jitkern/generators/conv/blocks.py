@@ -1,0 +1,150 @@
+"""The division of a result into blocks of pixels, and the way from a finished block to the result.
+
+A block is split along one axis, is one pixel thick before it, and whole after it. So the pixels that a
+block at the edge has left are the first ones of a full block, and one table of offsets serves every block.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from jitkern.generators.conv.move import ALONG_CHANNELS, Move, spacing
+from jitkern.generators.conv.parts import Part, Passed, Strided
+from jitkern.generators.conv.problem import Axis, Problem, is_open, typical
+from jitkern.runtime.sizes import Dim, ceil_div, product
+from jitkern.runtime.views import ALIGNMENT, Array, View
+from jitkern.vector import Builder, Int, IntLike
+
+Shape = tuple[int, ...]
+CYCLES_PER_NANOSECOND = 4
+
+
+def block_shapes(axes: Sequence[Axis], most_pixels: int) -> Iterator[tuple[Shape, list[tuple[Shape, int]]]]:
+    """Yield blocks worth considering, each with the shapes that it cuts the result into, and their numbers."""
+    lengths = [typical(axis.outputs) for axis in axes]
+    for split in reversed(range(len(axes))):
+        length, inner, outer = lengths[split], lengths[split + 1 :], math.prod(lengths[:split])
+        most = min(length, most_pixels // math.prod(inner))
+        even = {ceil_div(length, pieces) for pieces in (1, 2, 3, 4, 6, 8)}
+        round_ = {factor << shift for factor in (1, 3) for shift in range(12)}
+        for count in sorted(count for count in even | round_ if count <= most):
+            block, rest = (*[1] * split, count, *inner), (*[1] * split, length % count, *inner)
+            yield block, [(block, outer * (length // count)), *[(rest, outer)] * (length % count > 0)]
+        if is_open(axes[split].outputs):
+            return
+
+
+def imbalance(items: int, threads: int) -> float:
+    """Return how much longer equal items take because some threads have fewer."""
+    return ceil_div(items, threads) * threads / items
+
+
+def offsets(shape: Sequence[int], steps: Sequence[Dim]) -> Array:
+    """Return the offset of every position of a box, in C order."""
+    total = np.zeros(1, np.int64)
+    for count, step in zip(shape, steps, strict=True):
+        if count != 1:
+            total = np.add.outer(total, np.arange(count) * int(step)).ravel()
+    return total
+
+
+def dense_steps(shape: Sequence[int], last: int) -> Shape:
+    """Return the steps of a box without gaps, given that of its last axis."""
+    return tuple(last * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def aligned(size: int) -> int:
+    """Round bytes up to whole cache lines."""
+    return ceil_div(size, ALIGNMENT) * ALIGNMENT
+
+
+def odd_lines(size: int) -> int:
+    """Round a stride up to an odd number of cache lines, so that rows spread over the cache's sets."""
+    return aligned(size) | ALIGNMENT
+
+
+class Block(NamedTuple):
+    """Where a block starts in the result, and its lengths there."""
+
+    origin: list[Int]
+    counts: list[Int]
+
+    @property
+    def pixels(self) -> Int:
+        """The number of pixels."""
+        return math.prod(self.counts[1:], start=self.counts[0])
+
+
+@dataclass(frozen=True)
+class Grid(Part):
+    """The lengths of the result and of a block, and the number of blocks, on each axis."""
+
+    lengths: Passed
+    block: Passed
+    counts: Passed
+
+    @classmethod
+    def of(cls, axes: Sequence[Axis], block: Shape) -> Grid:
+        """Cut the result into blocks."""
+        lengths = tuple(axis.outputs for axis in axes)
+        return cls(lengths, block, tuple(map(ceil_div, lengths, block)))
+
+    @property
+    def size(self) -> Dim:
+        """The number of blocks."""
+        return product(self.counts)
+
+    def locate(self, index: Int) -> Block:
+        """Return the block with this number."""
+        places = []
+        for count in self.counts[:0:-1]:
+            index, place = index.divmod(count)
+            places.append(place)
+        origin = [place * size for place, size in zip([index, *places[::-1]], self.block, strict=True)]
+        ends = zip(self.lengths, origin, self.block, strict=True)
+        return Block(origin, [(length - start).min(size) for length, start, size in ends])
+
+
+def is_flat(view: View, block: Shape) -> bool:
+    """Tell whether the pixels of a block are evenly spaced in a view, by the stride of its last axis."""
+    expected = dense_steps(block, 1)
+    steps = zip(block, expected, view.strides[1:], strict=True)
+    return all(count == 1 or stride == pixels * view.strides[-1] for count, pixels, stride in steps)
+
+
+@dataclass(frozen=True)
+class Drain(Part):
+    """Takes sums from scratch memory through the epilogue to the result."""
+
+    sums: Strided  # its address is an offset into the scratch memory
+    targets: tuple[Strided, ...]
+    move: Move
+    flat: bool  # whether a block is one run of pixels in all of these
+
+    @classmethod
+    def of(cls, problem: Problem, block: Shape, sums: Strided, total: str, along_channels: bool) -> Drain:
+        """Plan it for sums whose channels, or else whose pixels, are adjacent."""
+        writes = ALONG_CHANNELS if problem.lane_axis == 0 else spacing(int(problem.outputs[0].strides[-1]))
+        move = Move(total, total, ALONG_CHANNELS if along_channels else 1, writes, problem.output)
+        steps = zip(block, sums.steps, dense_steps(block, sums.steps[-1]), strict=True)
+        gapless = all(count == 1 or step == dense for count, step, dense in steps)
+        flat = gapless and all(is_flat(view, block) for view in problem.outputs)
+        return cls(sums, tuple(map(Strided.of, problem.outputs)), move, flat)
+
+    def run(self, b: Builder, block: Block, first: IntLike, channels: IntLike) -> None:
+        """Finish so many channels of a block, from channel `first` of the result."""
+        images = [self.sums.within(b.scratch), *(image.at(first, block.origin) for image in self.targets)]
+        if self.flat:
+            images = [Strided(image.address, image.channel, image.steps[-1:]) for image in images]
+        self.move.copy(b, images, channels, [block.pixels] if self.flat else block.counts)
+
+
+def combinations(choices: Sequence[Sequence[int]]) -> Array:
+    """Return one row for each way to take one number from each list, in C order."""
+    return np.array(list(itertools.product(*choices)), np.int64)

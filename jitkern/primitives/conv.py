@@ -1,0 +1,77 @@
+"""Convolution in one to three dimensions."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from jitkern.graph.checks import has_shape
+from jitkern.graph.function import public
+from jitkern.graph.primitive import implements
+from jitkern.graph.tensor import Tensor
+from jitkern.primitives import conv_layer
+from jitkern.primitives.conv_choices import ENTRIES
+from jitkern.primitives.conv_layer import Layer, Phase
+from jitkern.primitives.windows import output_lengths, parse_windows
+from jitkern.reference import conv as reference
+from jitkern.runtime.sizes import Shape
+from jitkern.runtime.views import Array
+
+LAYOUT = "(out, in / groups, *window)"
+
+
+@dataclass(frozen=True)
+class Conv(Layer):
+    """A convolution from `inputs` to `outputs` channels, for images of any size."""
+
+    @property
+    def weight_shape(self) -> tuple[int, ...]:
+        return (self.outputs, self.inputs // self.groups, *self.size)
+
+    def reference(self, *arrays: Any) -> Array:
+        x, weight, bias = arrays
+        lengths = [int(window.output_length(n)) for window, n in zip(self.windows, x.shape[2:], strict=True)]
+        return reference.with_bias(reference.conv(x, weight, self.windows, self.groups, lengths), bias)
+
+    def phases(self, lengths: Shape) -> list[Phase]:
+        return [Phase(self.windows, (0,) * len(lengths), (1,) * len(lengths))]
+
+    def phase_weight(self, weight: Tensor, phase: Phase) -> Tensor | None:
+        return weight.reshape((self.groups, self.outputs // self.groups, *self.weight_shape[1:]))
+
+    def call(self, *tensors: Any, **named: Any) -> Any:
+        has_shape("weight", tensors[1], self.weight_shape)
+        return conv(*tensors, **self.options, **named)
+
+
+@public(static=["stride", "padding", "dilation", "groups", "post"])
+def conv(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+    residual: Tensor | None = None,
+    post: Callable[[Any], Any] | None = None,
+) -> Tensor:
+    """Return `post(convolution + bias + residual)`, for x of (N, C, *spatial) with 1 to 3 spatial axes.
+
+    The weight is (out, C / groups, *window); wrap it in `jk.constant` to have it packed once. `padding` is an
+    integer, "same", "valid", or an integer or a (before, after) pair for each axis. `post` is any element-wise
+    function of one value. The result has the memory order of `x`.
+    """
+    groups = conv_layer.check_weight(x, weight, groups, LAYOUT)
+    if x.shape[1] != weight.shape[1] * groups:
+        raise conv_layer.mismatch(x, weight, groups, LAYOUT)
+    windows = parse_windows(x, weight.shape[2:], stride, padding, dilation)
+    dtype = conv_layer.sum_dtype(x, weight, bias)
+    channels = int(x.shape[1]), int(weight.shape[0])
+    layer = Conv(*channels, **conv_layer.window_attributes(windows), groups=groups, dtype=dtype)
+    sums = conv_layer.record_layer(layer, x, weight, bias, output_lengths(x, windows))
+    return conv_layer.finish(sums, (x, weight, bias), residual, post)
+
+
+for entry in ENTRIES:
+    implements(Conv)(entry)

@@ -1,0 +1,169 @@
+"""What `conv` and `conv_transpose` share: their attributes, their checks, and their form as plain windows."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jitkern.graph.basic import computed_as
+from jitkern.graph.checks import has_shape, integer
+from jitkern.graph.constant import result_dtype
+from jitkern.graph.primitive import Primitive
+from jitkern.graph.tensor import Tensor, apply
+from jitkern.primitives.windows import Window, image_order, is_channels_last, per_axis, spatial_axes
+from jitkern.runtime.sizes import Dim, Shape
+from jitkern.runtime.views import FLOATS, Array, View, numpy_dtype
+
+
+class Phase(NamedTuple):
+    """An ordinary convolution that gives every `steps`-th pixel of the result, from `starts`."""
+
+    windows: tuple[Window, ...]
+    starts: tuple[int, ...]
+    steps: tuple[int, ...]
+
+    def of(self, image: View) -> View:
+        """Return its pixels of the result, or of an image of that shape."""
+        for axis, (start, step) in enumerate(zip(self.starts, self.steps, strict=True), 2):
+            image = image.narrow(axis, start, (image.shape[axis] - start + step - 1) // step, step)
+        return image
+
+
+@dataclass(frozen=True)
+class Layer(Primitive):
+    """A layer from `inputs` to `outputs` channels, for images of any size. A lone `size` means two axes.
+
+    Its node takes the image, the weight and the bias or None. The memory order of its output is free.
+    """
+
+    inputs: int
+    outputs: int
+    size: Any
+    stride: Any = 1
+    padding: Any = 0
+    dilation: Any = 1
+    groups: int = 1
+    dtype: str = "float32"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        axes = len(self.size) if isinstance(self.size, tuple | list) else 2
+        values: dict[str, Any] = {
+            name: per_axis(name, getattr(self, name), axes) for name in ("size", "stride", "dilation")
+        }
+        values |= {name: integer(name, getattr(self, name), 0) for name in ("inputs", "outputs")}
+        values |= {"groups": integer("groups", self.groups, 1)}
+        for name, value in (values | {"padding": _frozen(self.padding)}).items():
+            object.__setattr__(self, name, value)
+
+    @property
+    def windows(self) -> tuple[Window, ...]:
+        """The window of each axis. Only for a node, whose padding is in pairs."""
+        axes = zip(self.size, self.stride, self.dilation, self.padding, strict=True)
+        return tuple(Window(size, stride, dilation, *pair) for size, stride, dilation, pair in axes)
+
+    @property
+    def weight_shape(self) -> tuple[int, ...]:
+        """The shape of the weight."""
+        raise NotImplementedError
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The keywords of the public function."""
+        return {name: getattr(self, name) for name in ("stride", "padding", "dilation", "groups")}
+
+    def phases(self, lengths: Shape) -> list[Phase]:
+        """Return the convolutions that make up a result of these spatial lengths."""
+        raise NotImplementedError
+
+    def phase_weight(self, weight: Tensor, phase: Phase) -> Tensor | None:
+        """Return a view (groups, outputs, inputs, *taps) of a phase's weights; None if no tap reaches it."""
+        raise NotImplementedError
+
+    def example(self) -> tuple[Array | float, ...]:
+        lengths = [
+            (size - 1) * dilation + 16 for size, dilation in zip(self.size, self.dilation, strict=True)
+        ]
+        shapes = (1, self.inputs, *lengths), self.weight_shape, (self.outputs,)
+        return tuple(np.zeros(shape, numpy_dtype(self.dtype)) for shape in shapes)
+
+    def __str__(self) -> str:
+        window = "x".join(map(str, self.size))
+        return f"{type(self).__name__} {window} from {self.inputs} to {self.outputs} channels"
+
+
+def _frozen(value: Any) -> Any:
+    return tuple(map(_frozen, value)) if isinstance(value, tuple | list) else value
+
+
+def check_weight(x: Tensor, weight: Tensor, groups: Any, layout: str) -> int:
+    """Check the axes of an image and of its weight, and return `groups`."""
+    spatial_axes("x", x)
+    groups = integer("groups", groups, 1)
+    if weight.ndim != x.ndim or any(size == 0 for size in weight.shape[2:]):
+        raise mismatch(x, weight, groups, layout)
+    if weight.shape[0] % groups != 0:
+        raise ValueError(
+            f"groups of {groups} does not divide the first axis of weight of shape {weight.shape}"
+        )
+    return int(groups)
+
+
+def mismatch(x: Tensor, weight: Tensor, groups: int, layout: str) -> ValueError:
+    """Return the error for a weight that does not suit an image."""
+    return ValueError(
+        f"x of shape {x.shape} does not match weight of shape {weight.shape}, "
+        f"which is {layout} with groups={groups}"
+    )
+
+
+def window_attributes(windows: Sequence[Window]) -> dict[str, Any]:
+    """Return the attributes of a layer with these windows."""
+    size, stride, dilation, before, after = zip(*windows, strict=True)
+    return {
+        "size": size,
+        "stride": stride,
+        "dilation": dilation,
+        "padding": tuple(zip(before, after, strict=True)),
+    }
+
+
+def sum_dtype(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> str:
+    """Return the dtype of a layer's sums. As in `matmul`, bytes by int8 give int32."""
+    if x.dtype in ("uint8", "int8") and weight.dtype == "int8" and (bias is None or bias.dtype == "int32"):
+        return "int32"
+    return computed_as(result_dtype(x, weight, bias))
+
+
+def record_layer(
+    layer: Layer, x: Tensor, weight: Tensor, bias: Tensor | None, lengths: Sequence[Dim]
+) -> Tensor:
+    """Record a layer's node, with its result in the memory order of the image."""
+    has_shape("bias", bias, (layer.outputs,))
+    order = image_order(x.ndim, is_channels_last(x.view))
+    return apply(layer, [x, weight, bias], (x.shape[0], layer.outputs, *lengths), layer.dtype, order)
+
+
+def finish(
+    sums: Tensor,
+    operands: Sequence[Tensor | None],
+    residual: Tensor | None,
+    post: Callable[[Any], Any] | None,
+) -> Tensor:
+    """Apply `residual` and `post` to a layer's sums. Narrow floats are rounded once, at the end."""
+    if post is not None and not callable(post):
+        raise TypeError(f"post must be a function of one value, not {post!r}")
+    has_shape("residual", residual, sums.shape)
+    result = sums if residual is None else sums + residual
+    if post is not None:
+        result = post(result)
+        if not isinstance(result, Tensor) or result.shape != sums.shape:
+            raise TypeError(f"post must be an element-wise function of its argument, but returned {result!r}")
+    stored = result_dtype(*operands, residual)
+    return result.astype(stored) if stored in FLOATS and result.dtype == computed_as(stored) else result
+
+
+def per_channel(values: Tensor, ndim: int) -> Tensor:
+    """Return a view of one value for each channel that broadcasts to an image."""
+    return values.reshape((values.shape[0], *[1] * (ndim - 2)))

@@ -1,0 +1,67 @@
+"""The steps of a convolution that multiply. They take the image, and then the prepared weights of each phase."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TypeVar
+
+from jitkern.generators.brgemm import Format
+from jitkern.generators.conv.direct_plan import Planner
+from jitkern.generators.conv.problem import Problem
+from jitkern.graph.primitive import Epilogue, Implementation, Primitive, implements
+from jitkern.primitives.conv_layer import Phase
+from jitkern.runtime.plan import Plan
+from jitkern.runtime.views import View
+
+
+@dataclass(frozen=True)
+class Sums(Primitive):
+    """The sums of a layer, without its bias."""
+
+    phases: tuple[Phase, ...]
+    groups: int
+    format: Format
+
+
+S = TypeVar("S", bound=Sums)
+
+
+class Summing(Implementation[S]):
+    """Runs a kernel for each phase, with the maps that follow as its epilogue."""
+
+    def problems(self, epilogue: Epilogue | None, output: View) -> Iterator[Problem]:
+        """Yield each phase as the kernels see it."""
+        formula, operands = epilogue or (None, ())
+        for phase in self.attrs.phases:
+            outputs = [phase.of(view) for view in (output, *operands)]
+            yield Problem.of(self.inputs[0], outputs, phase.windows, self.attrs.groups, formula)
+
+    def accepts(self, epilogue: Epilogue, output: View) -> bool:
+        if not output.same_layout(self.outputs[0]):
+            return False
+        return all(
+            each.merged().can_finish(self.attrs.format.total) for each in self.problems(epilogue, output)
+        )
+
+
+@dataclass(frozen=True)
+class DirectSums(Sums):
+    """By the direct kernel."""
+
+    along_channels: bool
+    taps_first: bool
+
+    def __str__(self) -> str:
+        return f"direct convolution, with vectors along the {'channels' if self.along_channels else 'pixels'}"
+
+
+@implements(DirectSums)
+class DirectKernel(Summing[DirectSums]):
+    """Register tiles over staged blocks."""
+
+    def lower(self, plan: Plan) -> None:
+        attrs = self.attrs
+        for problem, weights in zip(
+            self.problems(self.epilogue, self.outputs[0]), self.inputs[1:], strict=True
+        ):
+            planner = Planner(problem.merged(), self.isa, attrs.format, attrs.along_channels)
+            planner.launch(plan, weights, attrs.taps_first)

@@ -1,0 +1,147 @@
+"""Transposed convolution, oneDNN's deconvolution.
+
+The pixels of the result with one remainder of the stride are an ordinary convolution with some of the taps, so
+no zeros are inserted into the image.
+"""
+
+import itertools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from jitkern.graph.checks import has_shape
+from jitkern.graph.function import public
+from jitkern.graph.primitive import implements
+from jitkern.graph.tensor import Tensor
+from jitkern.primitives import conv_layer
+from jitkern.primitives.conv_choices import ENTRIES
+from jitkern.primitives.conv_layer import Layer, Phase
+from jitkern.primitives.windows import Window, parse_windows, per_axis
+from jitkern.reference import conv as reference
+from jitkern.runtime.sizes import Dim, Shape, smaller
+from jitkern.runtime.views import Array
+
+LAYOUT = "(in, out / groups, *window)"
+
+
+@dataclass(frozen=True)
+class ConvTranspose(Layer):
+    """A transposed convolution from `inputs` to `outputs` channels, for images of any size."""
+
+    output_padding: Any = 0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(
+            self, "output_padding", per_axis("output_padding", self.output_padding, len(self.size), 0)
+        )
+
+    @property
+    def weight_shape(self) -> tuple[int, ...]:
+        return (self.inputs, self.outputs // self.groups, *self.size)
+
+    def lengths(self, inputs: Shape) -> list[Dim]:
+        """Return the spatial lengths of the result."""
+        axes = zip(inputs, self.windows, self.output_padding, strict=True)
+        return [(length - 1) * w.stride + (w.span - w.before - w.after + extra) for length, w, extra in axes]
+
+    def reference(self, *arrays: Any) -> Array:
+        x, weight, bias = arrays
+        lengths = [int(length) for length in self.lengths(x.shape[2:])]
+        return reference.with_bias(
+            reference.conv_transpose(x, weight, self.windows, self.groups, lengths), bias
+        )
+
+    def phases(self, lengths: Shape) -> list[Phase]:
+        starts = [range(smaller(stride, length)) for stride, length in zip(self.stride, lengths, strict=True)]
+        return [
+            Phase(tuple(map(_phase_window, self.windows, each)), each, self.stride)
+            for each in itertools.product(*starts)
+        ]
+
+    def phase_weight(self, weight: Tensor, phase: Phase) -> Tensor | None:
+        weight = weight.reshape((self.groups, self.inputs // self.groups, *self.weight_shape[1:])).move_axis(
+            1, 2
+        )
+        for axis, taps in enumerate(map(_taps, self.windows, phase.starts), 3):
+            if not taps:
+                return None
+            weight = weight.narrow(axis, taps.start, len(taps), taps.step)
+        return weight
+
+    def call(self, *tensors: Any, **named: Any) -> Any:
+        has_shape("weight", tensors[1], self.weight_shape)
+        return conv_transpose(*tensors, **self.options, output_padding=self.output_padding, **named)
+
+
+def _taps(window: Window, start: int) -> range:
+    """Return the taps that reach the outputs `start`, `start + stride` and so on, in the order of their inputs."""
+    step = window.stride // math.gcd(window.stride, window.dilation)
+    for last in reversed(range(max(window.size - step, 0), window.size)):
+        if (start + window.before - last * window.dilation) % window.stride == 0:
+            return range(last, -1, -step)
+    return range(0)
+
+
+def _phase_window(window: Window, start: int) -> Window:
+    taps = _taps(window, start)
+    if not taps:
+        return Window(1)
+    before = (taps[0] * window.dilation - start - window.before) // window.stride
+    return Window(len(taps), 1, -taps.step * window.dilation // window.stride, before)
+
+
+@public(static=["stride", "padding", "output_padding", "dilation", "groups", "post"])
+def conv_transpose(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    stride: Any = 1,
+    padding: Any = 0,
+    output_padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+    residual: Tensor | None = None,
+    post: Callable[[Any], Any] | None = None,
+) -> Tensor:
+    """Return `post(transposed convolution + bias + residual)`, for a weight of (C, out / groups, *window).
+
+    `padding` is cut from the ends of the result, and `output_padding` is added to its far end. With "same", each
+    length is multiplied by the stride. Otherwise as `conv`.
+    """
+    groups = conv_layer.check_weight(x, weight, groups, LAYOUT)
+    if x.shape[1] != weight.shape[0]:
+        raise conv_layer.mismatch(x, weight, groups, LAYOUT)
+    same = isinstance(padding, str) and padding == "same"
+    windows = parse_windows(x, weight.shape[2:], stride, 0 if same else padding, dilation)
+    extra = per_axis("output_padding", output_padding, len(windows), 0)
+    if any(count >= max(w.stride, w.dilation) for count, w in zip(extra, windows, strict=True)):
+        raise ValueError(f"output_padding must be less than the stride or the dilation, not {output_padding}")
+    if same:
+        extra = tuple(count + max(w.stride - w.span, 0) for count, w in zip(extra, windows, strict=True))
+        windows = tuple(_cut(window, max(window.span - window.stride, 0)) for window in windows)
+    layer = ConvTranspose(
+        int(x.shape[1]),
+        int(weight.shape[1]) * groups,
+        **conv_layer.window_attributes(windows),
+        groups=groups,
+        dtype=conv_layer.sum_dtype(x, weight, bias),
+        output_padding=extra,
+    )
+    lengths = layer.lengths(x.shape[2:])
+    if any(length < 1 for length in lengths):
+        raise ValueError(
+            f"padding {padding} leaves nothing of x of shape {x.shape} and weight of shape {weight.shape}"
+        )
+    sums = conv_layer.record_layer(layer, x, weight, bias, lengths)
+    return conv_layer.finish(sums, (x, weight, bias), residual, post)
+
+
+def _cut(window: Window, total: int) -> Window:
+    return window._replace(before=total // 2, after=total - total // 2)
+
+
+for entry in ENTRIES:
+    implements(ConvTranspose)(entry)
