@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jitkern.graph.basic import computed_as
-from jitkern.graph.checks import has_shape, integer
+from jitkern.graph.checks import dtype_argument, has_shape, integer
 from jitkern.graph.constant import result_dtype
 from jitkern.graph.primitive import Primitive
 from jitkern.graph.tensor import Tensor, apply
@@ -47,13 +47,12 @@ class Layer(Primitive):
     dtype: str = "float32"
 
     def __post_init__(self) -> None:
-        super().__post_init__()
         axes = len(self.size) if isinstance(self.size, tuple | list) else 2
         values: dict[str, Any] = {
             name: per_axis(name, getattr(self, name), axes) for name in ("size", "stride", "dilation")
         }
         values |= {name: integer(name, getattr(self, name), 0) for name in ("inputs", "outputs")}
-        values |= {"groups": integer("groups", self.groups, 1)}
+        values |= {"groups": integer("groups", self.groups, 1), "dtype": dtype_argument("dtype", self.dtype)}
         for name, value in (values | {"padding": _frozen(self.padding)}).items():
             object.__setattr__(self, name, value)
 
