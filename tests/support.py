@@ -1,12 +1,20 @@
 """Helpers for every test."""
 
 import mmap
+import os
+import subprocess
+import sys
+import textwrap
 from contextlib import contextmanager
+from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 
+import jitkern as jk
 from jitkern.graph.arguments import map_tree
+from jitkern.graph.compile import Compiled
 from jitkern.graph.explain import lowered_call
 from jitkern.runtime import host, libc
 
@@ -50,8 +58,6 @@ def guarded(array, at_end=True):
 
 def assert_gradient(function, *args, seed=0, tolerance=1e-6):
     """Compare `jk.vjp` of a function of float64 arrays with central differences along random directions."""
-    import jitkern as jk
-
     rng = np.random.default_rng(seed)
     result, pull_back = jk.vjp(function, *args)
     weights = rng.standard_normal(result.shape)
@@ -63,3 +69,32 @@ def assert_gradient(function, *args, seed=0, tolerance=1e-6):
         ]
         expected = np.sum((ends[0] - ends[1]) * weights) / 2e-6
         np.testing.assert_allclose(np.sum(gradient * direction), expected, rtol=tolerance, atol=tolerance)
+
+
+@contextmanager
+def threads(count):
+    """Use this many threads in the block."""
+    before = jk.get_num_threads()
+    jk.set_num_threads(count)
+    try:
+        yield
+    finally:
+        jk.set_num_threads(before)
+
+
+@contextmanager
+def python_calls():
+    """Collect the calls that run a plan from Python, and so were not served by the entry stub."""
+    calls, original = [], Compiled.run
+    spy = lambda *args, **kwargs: calls.append(None) or original(*args, **kwargs)  # noqa: E731
+    with mock.patch.object(Compiled, "run", spy):
+        yield calls
+
+
+def run_script(source, **environment):
+    """Run Python source in a new process, in the project's folder, and return what it printed."""
+    command = [sys.executable, "-c", textwrap.dedent(source)]
+    folder = Path(__file__).parents[1]
+    done = subprocess.run(command, cwd=folder, env=os.environ | environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout

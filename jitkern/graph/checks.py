@@ -1,14 +1,18 @@
 """Checks of arguments that many functions share."""
 
+from __future__ import annotations
+
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jitkern.graph.tensor import Tensor, current_graph
 from jitkern.runtime.sizes import Dim
 from jitkern.runtime.views import ITEMSIZES
+
+if TYPE_CHECKING:
+    from jitkern.graph.tensor import Tensor
 
 
 def integer(name: str, value: Any, low: int | None = None) -> int:
@@ -44,7 +48,10 @@ def axis_index(name: str, value: Any, ndim: int) -> int:
 
 def dtype_argument(name: str, value: Any) -> str:
     """Return the name of a supported dtype that is given in any of NumPy's ways."""
-    result = value if isinstance(value, str) and value in ITEMSIZES else np.dtype(value).name
+    try:
+        result = value if isinstance(value, str) and value in ITEMSIZES else np.dtype(value).name
+    except TypeError:
+        result = ""
     if result not in ITEMSIZES:
         raise TypeError(f"{name} must be a float, integer or bool dtype, not {value!r}")
     return result
@@ -66,5 +73,4 @@ def in_range(name: str, tensor: Tensor, low: float, high: float = float("inf")) 
     """Require a single number in [low, high]. One that the plan computes, or an array holds, passes."""
     has_ndim(name, tensor, 0)
     if tensor.within(low, high) is False:
-        value = current_graph().numbers.get(tensor.view.buffer, tensor.view.buffer.number)
-        raise ValueError(f"{name} must be between {low:g} and {high:g}, not {value}")
+        raise ValueError(f"{name} must be between {low:g} and {high:g}, not {tensor.value_now}")

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from functools import cache
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, TypeVar
 
 from jitkern.generators.formula import Formula
+from jitkern.graph.checks import dtype_argument, integer
 from jitkern.runtime import host
 from jitkern.runtime.plan import Callback, Plan
+from jitkern.runtime.sizes import Size
 from jitkern.runtime.views import Array, View
 from jitkern.x86 import REFERENCE, Isa
 
@@ -22,6 +25,15 @@ class Primitive:
     """The attributes of one kind of operation. Subclasses are frozen dataclasses with a `dtype`."""
 
     propagation: ClassVar[str] = "forward"  # or "backward_data", "backward_weights"
+
+    def __post_init__(self) -> None:
+        """Accept a dtype in any of NumPy's ways, and hold integer fields to their type."""
+        for name, kind in _field_types(type(self)):
+            value = getattr(self, name)
+            if name == "dtype" and value is not None:
+                object.__setattr__(self, name, dtype_argument(name, value))
+            elif kind in (int, "int") and not isinstance(value, Size):
+                object.__setattr__(self, name, integer(name, value))
 
     def reference(self, *arrays: Any) -> Any:
         """Compute the outputs with NumPy: an array or a tuple. An in-place kind updates, and returns None."""
@@ -38,6 +50,11 @@ class Primitive:
     def example(self) -> tuple[Array | float, ...]:
         """Return small arguments for `call`. A kernel object shows the code that runs on them."""
         raise TypeError(f"{type(self).__name__} is only a step of other operations")
+
+
+@cache
+def _field_types(kind: type[Primitive]) -> list[tuple[str, object]]:
+    return [(field.name, field.type) for field in fields(kind)]
 
 
 class Epilogue(NamedTuple):

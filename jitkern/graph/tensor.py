@@ -97,6 +97,11 @@ class Tensor(Operators):
         """The number of elements."""
         return self.view.size
 
+    @property
+    def value_now(self) -> float | Dim | None:
+        """A number's value in this call, for messages only: the plan does not rely on it."""
+        return current_graph().numbers.get(self.view.buffer, self.view.buffer.number)
+
     def within(self, low: float, high: float) -> bool | None:
         """Tell whether a number lies in [low, high], or None if it is only known when the plan runs.
 

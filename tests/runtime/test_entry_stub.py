@@ -1,0 +1,234 @@
+"""The entry stub serves exactly the calls that Python would have accepted in the same way."""
+
+import gc
+import sys
+import threading
+import weakref
+from collections import namedtuple
+
+import numpy as np
+import pytest
+
+import jitkern as jk
+from jitkern.graph.function import public
+from jitkern.runtime import cpython
+from support import python_calls
+
+pytestmark = pytest.mark.usefixtures("native")
+
+
+def warm(function, *args, **kwargs):
+    """Return the result of a call that the stub served."""
+    function(*args, **kwargs)
+    with python_calls() as calls:
+        result = function(*args, **kwargs)
+    assert not calls
+    return result
+
+
+def test_layouts_are_known():
+    assert cpython.layouts_are_known()
+
+
+@pytest.mark.parametrize("size", [0, 1, 7, 1023, 1024, 50_000])
+def test_results_are_new_writable_arrays(size):
+    x = np.arange(size, dtype=np.float32)
+    first, second = warm(jk.add, x, 1.5), warm(jk.add, x, 2)
+    np.testing.assert_array_equal(first, x + 1.5)
+    np.testing.assert_array_equal(second, x + 2)
+    assert first.flags.writeable and first.flags.c_contiguous and first.dtype == np.float32
+    assert first.nbytes < 4096 or first.ctypes.data % 64 == 0
+
+
+def test_a_result_keeps_its_inputs_order(rng):
+    for shape in ((2, 3, 4), (20, 30, 40)):
+        x = rng.standard_normal(shape).transpose(1, 2, 0)
+        result = warm(jk.negative, x)
+        assert result.strides == x.strides
+        np.testing.assert_array_equal(result, -x)
+
+
+def test_other_arrays_of_the_same_shape_are_told_apart(rng):
+    x = rng.standard_normal(12).astype(np.float32)
+    records = np.zeros(12, [("flag", "u1"), ("value", "f4")])
+    records["value"] = x
+    misaligned = np.frombuffer(b"\0" + x.tobytes(), np.float32, offset=1)
+    warm(jk.square, x)
+    variants = (
+        x[::-1],
+        records["value"],
+        x.astype(">f4"),
+        x.view(np.int32) // 2**20,
+        misaligned,
+        x.astype("f8"),
+    )
+    for variant in variants * 2:
+        np.testing.assert_array_equal(jk.square(variant), np.square(variant))
+    with pytest.raises(TypeError, match="masked"):
+        jk.square(np.ma.array(x))
+
+
+def test_an_unpickled_dtype_stays_on_the_stub():
+    x = np.ones(5, np.dtype("f4", copy=True))
+    assert warm(jk.add, x, x).tolist() == [2] * 5
+
+
+def test_out_is_checked_on_every_call():
+    x, out = np.arange(6.0), np.zeros(6)
+    assert warm(jk.add, x, 1.0, out=out) is out
+    out.flags.writeable = False
+    with pytest.raises(ValueError, match="out is written"):
+        jk.add(x, 1.0, out=out)
+    with pytest.raises(ValueError, match=r"out must have shape \(6,\)"):
+        jk.add(x, 1.0, out=np.zeros(5))
+    with pytest.raises(TypeError, match="int64"):
+        jk.add(x, 1.0, out=np.zeros(6, np.int64))
+    with pytest.raises(ValueError, match="must not overlap"):
+        jk.add(x, 1.0, out=np.lib.stride_tricks.as_strided(np.zeros(6), (6,), (0,)))
+
+
+@pytest.mark.parametrize("size", [9, 1000])
+def test_overlap_is_seen_after_a_call_without_it(size):
+    warm(jk.add, np.zeros(size - 1), 1, out=np.zeros(size - 1))
+    for source, target in ((np.s_[:-1], np.s_[1:]), (np.s_[1:], np.s_[:-1]), (np.s_[1:], np.s_[1:])) * 2:
+        ours, expected = np.arange(size, dtype=float), np.arange(size, dtype=float)
+        jk.add(ours[source], 1, out=ours[target])
+        np.add(expected[source], 1, out=expected[target])
+        np.testing.assert_array_equal(ours, expected)
+
+
+def test_a_plan_for_one_array_twice_is_not_used_for_two():
+    x, y = np.arange(4.0), np.ones(4)
+    warm(jk.multiply, x, x)
+    assert jk.multiply(x, y).tolist() == x.tolist()
+
+
+def test_numbers_are_read_on_every_call():
+    x = np.ones(3, np.float32)
+    for kind, dtype in ((float, "f4"), (int, "f4"), (np.float32, "f4"), (np.float64, "f8"), (bool, "f4")):
+        warm(jk.multiply, x, kind(0))
+        result = jk.multiply(x, kind(1))
+        assert result.dtype == dtype and result.tolist() == [1, 1, 1]
+    assert jk.multiply(x, 2**70)[0] == 2.0**70
+
+
+def test_a_number_out_of_range_is_refused_on_a_warm_call():
+    param, grad, m, v = np.ones((4, 5))
+    warm(jk.adam, param, grad, m, v, step=1)
+    before = param.copy()
+    with pytest.raises(ValueError, match="step"):
+        jk.adam(param, grad, m, v, step=0)
+    np.testing.assert_array_equal(param, before)
+
+
+def test_static_arguments_are_compared_with_their_types():
+    x = np.ones((2, 3, 4))
+    assert warm(jk.sum, x, axis=(0, 1)).shape == (4,)
+    assert warm(jk.sum, x, axis=(0, 2)).shape == (3,)
+    assert warm(jk.sum, x, **{"".join(["ax", "is"]): np.int64(1)}).shape == (2, 4)
+    with pytest.raises(TypeError):
+        jk.sum(x, axis=(0.0, 1.0))
+
+
+def test_new_lengths_stay_on_the_stub(rng):
+    rows = rng.standard_normal((5000, 8)).astype(np.float32)
+    with python_calls() as calls:
+        for height in range(1, 5001, 3):
+            offsets = np.linspace(0, height, 2 + height % 7).astype(np.int64)
+            pooled = jk.seq_pool(rows[:height], offsets)
+            np.testing.assert_allclose(pooled.sum(0), rows[:height].sum(0, np.float64), atol=1e-3)
+    assert len(calls) < 40
+
+
+def test_a_general_plan_still_checks_shapes():
+    for size in range(10, 20):
+        jk.add(np.ones(size), np.ones(size))
+    with pytest.raises(ValueError, match=r"\(20,\) and \(21,\)"):
+        jk.add(np.ones(20), np.ones(21))
+
+
+def test_a_longer_out_may_not_run_into_itself():
+    memory = np.zeros(400)
+    rows = lambda width: np.lib.stride_tricks.as_strided(memory, (3, width), (8 * 20, 8))  # noqa: E731
+    for width in range(10, 20):
+        jk.exp(np.zeros((3, width)), out=rows(width))
+    with pytest.raises(ValueError, match="must not overlap"):
+        jk.exp(np.zeros((3, 21)), out=rows(21))
+
+
+def test_bad_data_on_a_warm_call_raises_and_changes_nothing():
+    table, out = np.ones((10, 4), np.float32), np.zeros((2, 4), np.float32)
+    warm(jk.embedding, table, np.array([1, 2]), out=out)
+    out[:] = 7
+    with pytest.raises(IndexError, match="10"):
+        jk.embedding(table, np.array([1, 10]), out=out)
+    assert (out == 7).all()
+
+
+def test_nested_arguments_and_results():
+    pair = namedtuple("pair", "low high")
+    split = public(sequences=["arrays"])(
+        lambda arrays: {"both": pair(-arrays[0], [arrays[1] + 1]), "no": None}
+    )
+    arrays = [np.ones(2), np.zeros(3)]
+    split(arrays)
+    result = split(arrays)
+    assert len(split.programs) == 1
+    assert result["no"] is None and result["both"].low.tolist() == [-1, -1]
+    assert result["both"].high[0].tolist() == [1, 1, 1]
+
+
+def test_reference_counts_stay_flat():
+    x, out, bad = np.ones(2000, np.float32), np.ones(2000, np.float32), np.array([5000])
+    watched = (x, out, x.dtype, np.dtype("u1"), bad, jk.add)
+
+    def calls():
+        for _ in range(20_000):
+            jk.add(x, x), jk.add(x, x, out=out), jk.var(x)
+        for _ in range(20):
+            with pytest.raises(IndexError):
+                jk.embedding(x.reshape(-1, 2), bad)
+        gc.collect()
+        return [sys.getrefcount(value) for value in watched]
+
+    assert calls() == calls()
+
+
+def test_a_failed_allocation_leaves_the_library_usable():
+    outer = lambda size: jk.add(np.broadcast_to(1.0, (size, 1)), np.broadcast_to(2.0, (1, size)))  # noqa: E731
+    with pytest.raises(MemoryError):
+        outer(2**24)
+    with pytest.raises(MemoryError):
+        outer(2**24)
+    assert outer(2).tolist() == [[3, 3], [3, 3]]
+
+
+def test_plans_do_not_keep_constants_alive():
+    x = np.ones((2, 8), np.float32)
+    for value in range(5):  # a new constant often gets the address of the last
+        weight = jk.constant(np.full((3, 8), value, np.float32))
+        assert warm(jk.linear, x, weight)[0, 0] == 8 * value
+        alive = weakref.ref(weight)
+        del weight
+        assert alive() is None
+
+
+def test_it_runs_on_a_small_stack():
+    results = []
+    x = np.ones((64, 64), np.float32)
+    threading.stack_size(256 << 10)
+    try:
+        thread = threading.Thread(target=lambda: results.append(warm(jk.matmul, x, x)))
+        thread.start()
+    finally:
+        threading.stack_size(0)
+    thread.join()
+    assert (results[0] == 64).all()
+
+
+def test_python_serves_alone_where_layouts_differ(monkeypatch):
+    monkeypatch.setattr(cpython, "layouts_are_known", lambda: False)
+    x = np.arange(3.0)
+    with python_calls() as calls:
+        assert jk.add(x, 1).tolist() == jk.add(x, 1).tolist() == [1, 2, 3]
+    assert len(calls) == 2 and "jit:" in jk.explain(jk.add, x, 1)
