@@ -34,22 +34,23 @@ class LinkRepeats(JitCode):
     def gen_code(self, b: Builder) -> None:
         indices, count, links = b.args(3)
         size, slots = ITEMSIZES[self.indices], count * _SLOTS_PER_POSITION
-        with b.loop(0, slots + count, b.lanes("int32")) as slot:
-            b.store(b.scratch + slot * 4, b.full(-1, "int32"))
+        lanes = b.lanes("int32")
+        with b.loop(0, slots + count, lanes) as first:
+            b.store(b.scratch + first * 4, b.full(-1, "int32"))
+        with b.loop(0, count, lanes) as first:
+            b.store(links + first * 4, b.zeros("int32"), count=count - first)
         # Going backwards leaves each chain in the order of the positions.
         with b.loop(count - 1, -1, -1) as position:
             row = b.load_int(indices + position * size, self.indices)
             slot = b.var((row * _GOLDEN_RATIO).shift_right_logical(32) * slots >> 32)
-            b.store_int(links + position * 4, 0, "int32")
-            with b.forever():
-                later = b.load_int(b.scratch + slot * 4, "int32")
-                b.break_if(later < 0)
-                is_repeat = b.load_int(indices + later * size, self.indices) == row
-                with b.if_(is_repeat):
+            later = b.var(b.load_int(b.scratch + slot * 4, "int32"))
+            with b.while_(lambda: later >= 0):
+                with b.if_(b.load_int(indices + later * size, self.indices) == row):
                     b.store_int(links + position * 4, later * 2, "int32")
                     b.store_int(links + later * 4, b.load_int(links + later * 4, "int32") + 1, "int32")
                     b.break_if(True)
                 slot.set(slot + 1)
+                later.set(b.load_int(b.scratch + slot * 4, "int32"))
             b.store_int(b.scratch + slot * 4, position, "int32")
 
 

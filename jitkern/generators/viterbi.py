@@ -160,7 +160,7 @@ class _Decoder:
         with b.loop(1, steps):
             row.set(row + self.stride)
             trail.set(trail + self.trail_bytes)
-            self._each_group(1 if careful else b.isa.registers // 4, advance)
+            self._each_group(1 if careful else (b.isa.registers - 6) // 2, advance)
             swapped = b.var(self.scores)
             self.scores.set(self.next_scores)
             self.next_scores.set(swapped)
