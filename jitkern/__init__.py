@@ -50,7 +50,7 @@ _EXPORTS = {
     "primitives.pad": "FromBlocked Pad ToBlocked from_blocked pad to_blocked",
     # Whole functions
     "trace.jit": "jit",
-    "trace.grad": "grad value_and_grad vjp",
+    "trace.grad": "SparseRows grad stop_gradient value_and_grad vjp",
 }
 _MODULES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
 

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jitkern.graph.arrays import as_array, is_readable
-from jitkern.graph.closures import snapshot
+from jitkern.graph.closures import Snapshot, snapshot
 from jitkern.graph.constant import Constant
 from jitkern.graph.tensor import Tensor, number
+from jitkern.graph.users import captured_array, current_scope, on_tensors
 from jitkern.runtime.patterns import ArrayOperand, Container, Fixed, NumberOperand, Pattern, Same
 from jitkern.runtime.sizes import Size
 from jitkern.runtime.views import Array, View, dtype_name
@@ -132,7 +133,9 @@ def _like(kind: Any, keys: list[Any], items: list[Any]) -> Any:
 
 def lift(name: str, value: Any, role: str = OPERAND) -> Any:
     """Return an argument of a call inside a trace, with its operands as tensors."""
-    if role == STATIC or isinstance(value, Tensor):
+    if role == STATIC:
+        return on_tensors(value.function if isinstance(value, Snapshot) else value)
+    if isinstance(value, Tensor):
         return value
     if role == TREE:
         return map_tree(
@@ -153,7 +156,7 @@ def lift(name: str, value: Any, role: str = OPERAND) -> Any:
         return literal
     if isinstance(value, tuple | list):
         return Constant(array).tensor()
-    raise TypeError(
-        f"{name} is a plain array that the function captured, so a later change to it would be missed: "
-        "pass it as an argument, or wrap it in jk.constant"
-    )
+    scope = current_scope()
+    if scope is None or not isinstance(value, np.ndarray):
+        raise captured_array(name)
+    return scope.adopt(name, array)

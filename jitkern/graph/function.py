@@ -13,6 +13,7 @@ from jitkern.graph.compile import Call, Compiled, compile_call, store
 from jitkern.graph.lower import Preference
 from jitkern.graph.plans import Plans
 from jitkern.graph.tensor import Graph, active_graph
+from jitkern.graph.users import current_scope
 from jitkern.runtime import entry
 from jitkern.runtime.entry import Entry
 from jitkern.runtime.patterns import Container, NumberOperand, operand_patterns
@@ -43,6 +44,9 @@ class Function(Entry):
 
     def trace(self, *args: Any, **kwargs: Any) -> Any:
         """Add the function to the graph that is being recorded."""
+        scope = current_scope()
+        if scope is not None and scope.in_user_code:
+            return scope.call(self.trace, args, kwargs)
         out = kwargs.pop("out", None) if self.takes_out else None
         args = tuple(self._lift(position, value) for position, value in enumerate(args))
         result = self.body(*args, **{name: self._lift(name, value) for name, value in kwargs.items()})

@@ -1,0 +1,218 @@
+"""The array that a user's function sees while it is traced."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, NoReturn
+
+import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
+
+from jitkern.graph.arguments import map_tree
+from jitkern.graph.compile import store
+from jitkern.graph.tensor import Tensor, active_graph, current_graph
+from jitkern.graph.users import current_scope
+from jitkern.runtime.views import ITEMSIZES, numpy_dtype
+from jitkern.trace import functions, indexing
+from jitkern.trace.errors import UnsupportedAttributeError, needs_value, unsupported, user_line
+
+_METHODS = (
+    "all any argmax argmin astype clip conj copy dot max mean min prod ravel repeat round squeeze std sum "
+    "swapaxes take var"
+)
+
+
+def _in_place(ufunc: np.ufunc) -> Callable[[TracedArray, Any], Any]:
+    def method(self: TracedArray, other: Any) -> Any:
+        result = ufunc(self, other)
+        return result if self._is_scalar else self._overwrite(result)
+
+    return method
+
+
+class TracedArray(NDArrayOperatorsMixin):
+    """Stands for an array whose shape and dtype are known, and whose elements are not."""
+
+    def __init__(self, tensor: Tensor, is_argument: bool = False, base: TracedArray | None = None) -> None:
+        self._tensor = tensor
+        self._graph = current_graph()
+        self._is_argument: bool = is_argument or (base is not None and base._is_argument)
+        self._relatives: list[weakref.ref[TracedArray]] = [] if base is None else base._relatives
+        self._relatives.append(weakref.ref(self))  # the arrays on the same memory
+
+    def tensor(self) -> Tensor:
+        """Return the tensor behind it."""
+        if active_graph.get() is not self._graph:
+            raise TypeError(
+                f"a traced array was used outside the call that traced it ({user_line()}): "
+                "return it from the function instead of storing it"
+            )
+        return self._tensor
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The length of each axis."""
+        return tuple(map(int, self._tensor.shape))
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """The element type."""
+        return numpy_dtype(self._tensor.dtype)
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return self._tensor.ndim
+
+    @property
+    def size(self) -> int:
+        """The number of elements."""
+        return int(self._tensor.size)
+
+    @property
+    def itemsize(self) -> int:
+        """The bytes in one element."""
+        return ITEMSIZES[self._tensor.dtype]
+
+    @property
+    def T(self) -> Any:
+        """A view with the axes reversed."""
+        return self.transpose()
+
+    @property
+    def mT(self) -> Any:
+        """A view with the last two axes exchanged."""
+        return self.swapaxes(-1, -2)
+
+    def reshape(self, *shape: Any, **options: Any) -> Any:
+        """Return the elements under another shape; a view where possible."""
+        return self._numpy("reshape", self, shape[0] if len(shape) == 1 else shape, **options)
+
+    def transpose(self, *axes: Any) -> Any:
+        """Return a view with the axes in this order; reversed by default."""
+        return self._numpy("transpose", self, axes[0] if len(axes) == 1 else axes or None)
+
+    def flatten(self) -> Any:
+        """Return a copy with one axis."""
+        return self.ravel().copy()
+
+    def fill(self, value: Any) -> None:
+        """Set every element."""
+        self[...] = value
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _METHODS.split():
+            return partial(self._numpy, name, self)
+        if name.startswith("_") or not hasattr(np.ndarray, name):
+            raise AttributeError(f"a traced array has no attribute {name!r}")
+        raise unsupported(f"ndarray.{name}", kind=UnsupportedAttributeError)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        out = options.pop("out", (None,))[0]
+        return _stored(self._apply(functions.for_ufunc(ufunc, method), *inputs, **options), out)
+
+    def __array_function__(self, function: Any, types: Any, args: Sequence[Any], kwargs: Any) -> Any:
+        name = f"{function.__module__}.{function.__name__}".removeprefix("numpy.")
+        if name in ("shape", "ndim", "size") and len(args) == 1 and not kwargs:
+            return getattr(self, name)
+        return self._numpy(name, *args, **kwargs)
+
+    def _numpy(self, name: str, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
+        return _stored(self._apply(partial(functions.call, name), *args, **kwargs), out)
+
+    def _apply(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call a function of tensors. A result on the memory of an argument becomes a view of that."""
+        self.tensor()
+        arrays = {}
+
+        def unwrap(value: Any) -> Any:
+            if isinstance(value, TracedArray):
+                arrays[value._tensor.view.buffer] = value
+            return value.tensor() if hasattr(value, "tensor") else value
+
+        def wrap(value: Any) -> Any:
+            if not isinstance(value, Tensor):
+                return value
+            return TracedArray(value, base=arrays.get(value.view.buffer))
+
+        scope: Any = current_scope()
+        return map_tree(wrap, scope.run(function, map_tree(unwrap, args), map_tree(unwrap, kwargs)))
+
+    @property
+    def _is_scalar(self) -> bool:
+        """Whether NumPy would have a number here, which `+=` replaces and does not change."""
+        is_number = self._tensor.weak or self._tensor.view.buffer in self._graph.numbers
+        return not self.ndim and (is_number or not self._is_argument)
+
+    def _overwrite(self, result: TracedArray) -> TracedArray:
+        """Take new contents. If nothing else sees this memory, the old ones stay for gradients to use."""
+        new, old = result.tensor(), self.tensor()
+        if new.shape != old.shape and new.ndim <= old.ndim:
+            new = new.broadcast_to(old.shape)
+        is_alone = all(other() is None or other() is self for other in self._relatives)
+        is_fresh = not self._is_argument and old.view.buffer.data is None
+        if is_alone and is_fresh and new.view.same_layout(old.view) and new.dtype == old.dtype:
+            self._tensor = new
+        else:
+            store(new, old)
+        return self
+
+    __iadd__, __isub__, __imul__ = _in_place(np.add), _in_place(np.subtract), _in_place(np.multiply)
+    __itruediv__, __ifloordiv__ = _in_place(np.divide), _in_place(np.floor_divide)
+    __imod__, __ipow__, __imatmul__ = _in_place(np.remainder), _in_place(np.power), _in_place(np.matmul)
+    __iand__, __ior__ = _in_place(np.bitwise_and), _in_place(np.bitwise_or)
+    __ixor__ = _in_place(np.bitwise_xor)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._apply(indexing.read, self, key)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self._apply(indexing.write, self, key, value)
+
+    def __len__(self) -> int:
+        if not self.ndim:
+            raise TypeError("len() of an array without axes")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[index] for index in range(len(self)))
+
+    def __bool__(self) -> NoReturn:
+        raise needs_value("branch on", "use np.where, or name the argument in static_argnums")
+
+    def __index__(self) -> NoReturn:
+        raise needs_value("take a Python integer from")
+
+    def __float__(self) -> NoReturn:
+        raise needs_value("take a Python float from", "use NumPy's functions, or static_argnums")
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> NoReturn:
+        self.tensor()
+        raise needs_value(
+            "make a plain array (as np.array, np.asarray and a plain array's [] do) from",
+            "use it as it is or with np.stack; pass plain arrays as arguments, or wrap them in jk.constant",
+        )
+
+    def __repr__(self) -> str:
+        return repr(self._tensor)
+
+
+def from_constant(constant: Any) -> Any:
+    """Return the array that a constant stands for: a traced one in a trace, else a read-only copy."""
+    if current_scope() is not None:
+        return TracedArray(constant.tensor(), is_argument=True)
+    array = np.asarray(constant)
+    array.flags.writeable = False
+    return array
+
+
+def _stored(result: Any, out: Any) -> Any:
+    if out is None:
+        return result
+    if not isinstance(out, TracedArray):
+        raise unsupported(
+            "updating a plain array", "write a = a + b, make it with np.zeros_like, or pass it as an argument"
+        )
+    return out._overwrite(result)

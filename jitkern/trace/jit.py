@@ -1,0 +1,111 @@
+"""`jit`: a whole function as one plan."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jitkern.graph.arguments import STATIC, TREE, lift
+from jitkern.graph.checks import integer
+from jitkern.graph.compile import Call
+from jitkern.graph.function import Function
+from jitkern.runtime.patterns import Same
+from jitkern.trace.scope import run_user_function
+
+Positions = int | Sequence[int]
+
+
+class Jitted(Function):
+    """A user's function, traced once for each form of its arguments."""
+
+    varies = False  # the function sees lengths as plain ints
+
+    def __init__(
+        self, function: Callable[..., Any], static_argnums: Positions, static_argnames: str | Sequence[str]
+    ) -> None:
+        if not callable(function):
+            raise TypeError(f"fn must be a function, not {function!r}")
+        super().__init__(self._record)
+        functools.update_wrapper(self, function, updated=())
+        self.takes_out = False
+        self._function = function
+        self._options = (static_argnums, static_argnames)
+        self._is_method = False
+        self._positional = _positional_names(function)
+        names = [static_argnames] if isinstance(static_argnames, str) else static_argnames
+        self._static = {*names, *(self._name(i) for i in positions("static_argnums", static_argnums))}
+
+    def _record(self, /, *args: Any, **kwargs: Any) -> Any:
+        return run_user_function(self._function, args, kwargs)
+
+    def _name(self, parameter: int | str) -> str:
+        if isinstance(parameter, str):
+            return parameter
+        return self._positional[parameter] if parameter < len(self._positional) else f"argument {parameter}"
+
+    def role(self, parameter: int | str) -> tuple[str, str]:
+        name = self._name(parameter)
+        return name, STATIC if name in self._static or (self._is_method and parameter == 0) else TREE
+
+    def _lift(self, parameter: int | str, value: Any) -> Any:
+        name, role = self.role(parameter)
+        return value if role == STATIC else lift(name, value, role)
+
+    def read(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Call, bool]:
+        if not (self._is_method and args):
+            return super().read(args, kwargs)
+        # Each instance has its own plans, which go when it does.
+        call, converted = super().read((None, *args[1:]), kwargs)
+        pattern = call.pattern._replace(items=(Same(args[0]), *call.pattern.items[1:]))
+        return call._replace(pattern=pattern), converted
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._is_method = True
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        module, name = getattr(self, "__module__", ""), getattr(self, "__qualname__", "")
+        found = functools.reduce(
+            lambda x, part: getattr(x, part, None), name.split("."), sys.modules.get(module)
+        )
+        if found is self and (module != "__main__" or "cloudpickle" not in sys.modules):
+            return name  # a decorated function, which pickle cannot find under that name itself
+        return self._description()
+
+    def _description(self) -> tuple[Any, ...]:
+        return Jitted, (self._function, *self._options), {"_is_method": self._is_method}
+
+    def __repr__(self) -> str:
+        return f"<jitkern.jit of {self._function!r}>"
+
+
+def positions(name: str, value: Positions) -> tuple[int, ...]:
+    """Return an argument that is one position or several."""
+    return tuple(integer(name, item, 0) for item in (value if isinstance(value, Sequence) else [value]))
+
+
+def _positional_names(function: Callable[..., Any]) -> list[str]:
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:  # a builtin
+        return []
+    return [x.name for x in parameters if x.kind in (x.POSITIONAL_ONLY, x.POSITIONAL_OR_KEYWORD)]
+
+
+def jit(
+    fn: Callable[..., Any] | None = None,
+    /,
+    static_argnums: Positions = (),
+    static_argnames: str | Sequence[str] = (),
+) -> Callable[..., Any]:
+    """Return `fn`, a function written with NumPy and jitkern, compiled to run as one native call.
+
+    It is traced once for each combination of shapes and dtypes. Arguments and results may be nested tuples,
+    lists and dicts. Numbers are run-time values; strings, None, functions and the static arguments select a
+    specialization. Arrays must be arguments or `jk.constant`s. Without `fn`, this returns a decorator.
+    """
+    if fn is None:
+        return functools.partial(jit, static_argnums=static_argnums, static_argnames=static_argnames)
+    return Jitted(fn, static_argnums, static_argnames)

@@ -1,0 +1,113 @@
+"""Runs a user's function on traced arrays, and the package's functions on the tensors behind them."""
+
+from __future__ import annotations
+
+import gc
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from jitkern.graph.arguments import TREE, lift, map_tree
+from jitkern.graph.basic import copy
+from jitkern.graph.closures import Snapshot
+from jitkern.graph.constant import Constant
+from jitkern.graph.tensor import Tensor, current_graph
+from jitkern.graph.users import active_scope, captured_array
+from jitkern.runtime.views import Array, Buffer
+from jitkern.trace.array import TracedArray
+from jitkern.trace.captures import changeable_source
+from jitkern.trace.errors import user_line
+
+
+class Scope:
+    """One run of a user's function."""
+
+    def __init__(self) -> None:
+        self.graph = current_graph()
+        self.in_user_code = True
+        self.adopted: list[tuple[str, weakref.ref[Array]]] = []
+
+    def call(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Run a public function. As outside a trace, its results share memory with nothing but `out`."""
+        taken: set[Buffer] = set()
+
+        def note(value: Any) -> None:
+            if isinstance(value, TracedArray):
+                taken.add(value.tensor().view.buffer)
+
+        def present(value: Any) -> Any:
+            if callable(value):  # the pull-back of `vjp`
+                return lambda *arguments: self.call(value, arguments, {})
+            if not isinstance(value, Tensor):
+                return value
+            if value.view.buffer in taken:
+                value = copy(value, None, value.view.order)
+            taken.add(value.view.buffer)
+            return TracedArray(value)
+
+        result = self.run(function, args, kwargs)
+        if isinstance(result, Tensor) and isinstance(out := kwargs.get("out"), TracedArray):
+            return out
+        map_tree(note, (args, kwargs))
+        return map_tree(present, result)
+
+    def run(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Call a function of the package, in which public functions return tensors."""
+        before, self.in_user_code = self.in_user_code, False
+        try:
+            return function(*args, **kwargs)
+        finally:
+            self.in_user_code = before
+
+    def adopt(self, name: str, array: Array) -> Tensor:
+        """Return a snapshot of a plain array. `check_adopted` refuses it later if it was captured."""
+        owner = array
+        while isinstance(owner.base, np.ndarray):
+            owner = owner.base
+        place = f"{name}, of shape {array.shape} ({user_line()}),"
+        if owner.base is not None:  # a view of memory that something else owns
+            raise captured_array(place)
+        self.adopted.append((place, weakref.ref(owner)))
+        return Constant(array).tensor()
+
+    def check_adopted(self, function: Callable[..., Any], arguments: Any) -> None:
+        """Require that the plain arrays died with the function, and came from nothing that can change."""
+        if any(owner() is not None for _, owner in self.adopted):
+            gc.collect()
+        for place, owner in self.adopted:
+            if owner() is not None:
+                raise captured_array(place)
+        if self.adopted and (source := changeable_source(function, arguments)):
+            raise TypeError(
+                f"{self.adopted[0][0]} is a plain array that would be computed only once, and may come from "
+                f"{source}: pass it as an argument, or wrap it in jk.constant"
+            )
+
+
+def run_user_function(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Call a user's function with its tensors as traced arrays, and return its results as tensors."""
+    scope = Scope()
+    token = active_scope.set(scope)
+    try:
+        given = [_presented(value) for value in args]
+        named = {name: _presented(value) for name, value in kwargs.items()}
+        result = lift("the result", function(*given, **named), TREE)
+        scope.check_adopted(function, (given, named))
+    finally:
+        active_scope.reset(token)
+    return result
+
+
+def _presented(argument: Any) -> Any:
+    found: list[object] = []
+
+    def present(value: Any) -> Any:
+        if not isinstance(value, Tensor | Snapshot):
+            return value
+        found.append(value)
+        return TracedArray(value, is_argument=True) if isinstance(value, Tensor) else value.function
+
+    tree = map_tree(present, argument)
+    return tree if found else argument  # a static argument stays the very same object
