@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import os
 import threading
 import weakref
@@ -98,5 +99,6 @@ def _after_fork() -> None:
 
 
 host.on_change.append(clear)
+atexit.register(clear)  # so that no watcher calls into this module while it is torn down
 if hasattr(os, "register_at_fork"):  # Windows has no fork
     os.register_at_fork(after_in_child=_after_fork)
