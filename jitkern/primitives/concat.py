@@ -8,7 +8,7 @@ import numpy as np
 
 from jitkern.generators.blocks import merged_axes
 from jitkern.generators.splice import Source, Splicing
-from jitkern.graph.basic import assign, cast, promote
+from jitkern.graph.basic import assign, promote
 from jitkern.graph.checks import axis_index
 from jitkern.graph.function import public
 from jitkern.graph.primitive import Composition, Implementation, Primitive, implements
@@ -32,7 +32,7 @@ class Concat(Primitive):
         return np.concatenate([x.astype(numpy_dtype(self.dtype), copy=False) for x in arrays], self.axis)
 
     def gradient(self, node: Node, grads: Sequence[Any], wanted: Sequence[bool]) -> Sequence[Any]:
-        return [cast(part, x.dtype) for part, x in _parts(grads[0], node.inputs, self.axis)]
+        return [part for part, _ in _parts(grads[0], node.inputs, self.axis)]
 
     def call(self, *tensors: Any, **named: Any) -> Tensor:
         return concat(tensors, self.axis, **named)

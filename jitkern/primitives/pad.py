@@ -26,16 +26,20 @@ class Pad(Primitive):
     widths: Widths
     dtype: str = "float32"
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "widths", _width_pairs(self.widths, len(self.widths)))
+
     def reference(self, *arrays: Array) -> Array:
         return movement.pad(arrays[0], self.widths, arrays[1])
 
     def gradient(self, node: Node, grads: Sequence[Any], wanted: Sequence[bool]) -> Sequence[Any]:
-        x, value = node.inputs
+        x = node.inputs[0]
         *borders, inside = _regions(grads[0], x.shape, self.widths)
         if not (wanted[1] and borders):
             return inside, None
         first, *others = (reduce("sum", border, range(x.ndim)).reshape(()) for border in borders)
-        return inside, cast(sum(others, first), value.dtype)
+        return inside, sum(others, first)
 
     def call(self, *tensors: Any, **named: Any) -> Tensor:
         return pad(tensors[0], self.widths, *tensors[1:], **named)
@@ -102,6 +106,10 @@ class ToBlocked(Primitive):
     block: int
     dtype: str = "float32"
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        integer("block", self.block, 1)
+
     def reference(self, *arrays: Array) -> Array:
         return movement.to_blocked(arrays[0], self.block)
 
@@ -121,6 +129,10 @@ class FromBlocked(Primitive):
 
     channels: int
     dtype: str = "float32"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        integer("channels", self.channels, 0)
 
     def reference(self, *arrays: Array) -> Array:
         return movement.from_blocked(arrays[0], self.channels)

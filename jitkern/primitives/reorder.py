@@ -56,6 +56,12 @@ class Reorder(Primitive):
     target: str | None = None
     order: str = "C"
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        choice("order", self.order, ORDERS)
+        target = self.dtype if self.target is None else dtype_argument("target", self.target)
+        object.__setattr__(self, "target", target)
+
     @property
     def scaled_in(self) -> str:
         """The dtype in which a scale is applied: one that holds both sides' values."""
@@ -71,24 +77,16 @@ class Reorder(Primitive):
     def gradient(self, node: Node, grads: Sequence[Any], wanted: Sequence[bool]) -> Sequence[Any]:
         (x, scale, zero_point), (grad,) = node.inputs, grads
         if scale is None:
-            return basic.cast(grad, x.dtype), None, None
+            return grad, None, None
         if not _is_integer(self.dtype):
             raise TypeError("quantizing has no gradient")
-        steps = basic.cast(x, grad.dtype) - zero_point
-        return None, _sum_to(grad * steps, scale), _sum_to(-grad * scale, zero_point)
+        return None, grad * (basic.cast(x, grad.dtype) - zero_point), -grad * scale
 
     def call(self, *tensors: Any, **named: Any) -> Tensor:
         return reorder(*tensors, dtype=self.target, order=self.order, **named)
 
     def example(self) -> tuple[Array]:
         return (np.zeros((2, 16, 16), numpy_dtype(self.dtype)),)
-
-
-def _sum_to(grad: Tensor, operand: Tensor) -> Tensor:
-    """Return the gradient of an operand that was broadcast."""
-    padded = (1,) * (grad.ndim - operand.ndim) + operand.shape
-    axes = [axis for axis, size in enumerate(padded) if size == 1]
-    return (basic.reduce("sum", grad, axes) if axes else grad).reshape(operand.shape)
 
 
 @implements(Reorder)
@@ -146,14 +144,14 @@ def reorder(
     scaled = scale is not None or zero_point is not None
     default = "float32" if scaled and _is_integer(x.dtype) else x.dtype
     target = default if dtype is None else dtype_argument("dtype", dtype)
-    axes = _axes_in(choice("order", order, ORDERS), x)
+    attrs = Reorder(x.dtype, target, order)
     if scaled:
         scale, zero_point = (
             number(1) if scale is None else scale,
             number(0) if zero_point is None else zero_point,
         )
         _check_quantizing(x, target, scale, zero_point)
-    return apply(Reorder(x.dtype, target, order), [x, scale, zero_point], x.shape, target, axes)
+    return apply(attrs, [x, scale, zero_point], x.shape, target, _axes_in(order, x))
 
 
 @public()

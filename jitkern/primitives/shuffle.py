@@ -22,6 +22,10 @@ class ChannelShuffle(Primitive):
     groups: int
     dtype: str = "float32"
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        integer("groups", self.groups, 1)
+
     def reference(self, *arrays: Array) -> Array:
         return movement.channel_shuffle(arrays[0], self.groups)
 
