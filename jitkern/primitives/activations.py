@@ -11,7 +11,7 @@ import numpy as np
 
 from jitkern import vector
 from jitkern.generators.formula import Operation
-from jitkern.graph.checks import choice, dtype_argument
+from jitkern.graph.checks import choice
 from jitkern.graph.function import public
 from jitkern.graph.primitive import Primitive
 from jitkern.graph.tensor import Tensor
@@ -165,7 +165,7 @@ class Eltwise(Primitive):
 
     def __post_init__(self) -> None:
         choice("function", self.function, list(FUNCTIONS))
-        object.__setattr__(self, "dtype", dtype_argument("dtype", self.dtype))
+        super().__post_init__()
 
     def call(self, *tensors: Any, **named: Any) -> Any:
         return FUNCTIONS[self.function](*tensors, **named)
@@ -179,9 +179,6 @@ class Prelu(Primitive):
     """The attributes of `prelu`. Its kernel is called as `kernel(x, weight)`."""
 
     dtype: str = "float32"
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "dtype", dtype_argument("dtype", self.dtype))
 
     def call(self, *tensors: Any, **named: Any) -> Any:
         return prelu(*tensors, **named)

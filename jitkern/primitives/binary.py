@@ -14,7 +14,7 @@ import numpy as np
 from jitkern import vector
 from jitkern.generators.formula import Operation
 from jitkern.graph.basic import computed_as, map_elements, promote
-from jitkern.graph.checks import choice, dtype_argument, integer
+from jitkern.graph.checks import choice, integer
 from jitkern.graph.function import public
 from jitkern.graph.primitive import Primitive
 from jitkern.graph.tensor import Tensor, number
@@ -272,7 +272,7 @@ class Binary(Primitive):
 
     def __post_init__(self) -> None:
         choice("function", self.function, list(FUNCTIONS))
-        object.__setattr__(self, "dtype", dtype_argument("dtype", self.dtype))
+        super().__post_init__()
 
     def call(self, *tensors: Any, **named: Any) -> Any:
         return FUNCTIONS[self.function](*tensors, **named)
@@ -290,7 +290,7 @@ class WeightedSum(Primitive):
 
     def __post_init__(self) -> None:
         integer("count", self.count, 1)
-        object.__setattr__(self, "dtype", dtype_argument("dtype", self.dtype))
+        super().__post_init__()
 
     def call(self, *tensors: Any, **named: Any) -> Any:
         return weighted_sum(tensors[: self.count], tensors[self.count :], **named)

@@ -7,7 +7,7 @@ import numpy as np
 
 from jitkern.generators.viterbi import Viterbi
 from jitkern.graph.basic import computed_as, float_dtype
-from jitkern.graph.checks import dtype_argument, has_ndim, has_shape, integer
+from jitkern.graph.checks import has_ndim, has_shape, integer
 from jitkern.graph.function import public
 from jitkern.graph.primitive import Implementation, Primitive, implements
 from jitkern.graph.tensor import Tensor, apply
@@ -26,7 +26,7 @@ class CrfDecode(Primitive):
 
     def __post_init__(self) -> None:
         integer("tags", self.tags, 1)
-        object.__setattr__(self, "dtype", dtype_argument("dtype", self.dtype))
+        super().__post_init__()
 
     def reference(self, *arrays: Any) -> Any:
         emissions, transitions, start, end, offsets = arrays
@@ -42,10 +42,7 @@ class CrfDecode(Primitive):
         return path.reshape(sequences, steps)
 
     def call(self, *tensors: Any, **named: Any) -> Any:
-        path = crf_decode(*tensors, **named)
-        emissions = tensors[0] if tensors else named["emissions"]
-        has_shape("emissions", emissions, (*path.shape, self.tags))
-        return path
+        return crf_decode(*tensors, **named)
 
     def example(self) -> tuple[Array, ...]:
         dtype = numpy_dtype(self.dtype)

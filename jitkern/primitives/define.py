@@ -9,6 +9,7 @@ import numpy as np
 
 from jitkern.generators.formula import Operation
 from jitkern.graph.basic import map_elements, promote
+from jitkern.graph.checks import in_range
 from jitkern.graph.function import public
 from jitkern.graph.tensor import Tensor
 from jitkern.runtime.views import FLOATS
@@ -67,6 +68,8 @@ def compare(operation: Operation, x: Tensor, y: Tensor) -> Tensor:
     are_integers = x.dtype not in FLOATS and y.dtype not in FLOATS
     if common == "bool":
         dtypes = ("int32", "int32")
+    elif common in ("float16", "bfloat16"):  # a number compares as the narrow dtype would hold it
+        x, y = x.astype(common), y.astype(common)
     elif are_integers and (common in FLOATS or not (fits(x, common) and fits(y, common))):
         dtypes = (_widest(x), _widest(y))
     return map_elements(operation, x, y, dtypes=dtypes, result="bool")
@@ -81,11 +84,14 @@ def fits(tensor: Tensor, dtype: str) -> bool:
 
 def check_integers(dtype: str, *operands: Tensor) -> None:
     """Refuse a Python integer that would wrap around in `dtype`."""
-    for position, operand in enumerate(operands):
+    for operand in operands:
         if not fits(operand, dtype):
-            raise IntegerRangeError(
-                f"operand {position} is a Python integer that is out of bounds for {dtype}"
-            )
+            try:
+                in_range(
+                    f"a Python integer beside {dtype}", operand, np.iinfo(dtype).min, np.iinfo(dtype).max
+                )
+            except ValueError as error:
+                raise IntegerRangeError(*error.args) from None
 
 
 def _widest(tensor: Tensor) -> str:

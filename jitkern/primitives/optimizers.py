@@ -11,7 +11,7 @@ from jitkern.generators.formula import Operation
 from jitkern.generators.jitcode import JitCode
 from jitkern.generators.sparse_update import MAX_POSITIONS, LinkRepeats, UpdateRows
 from jitkern.graph.basic import assign, computed_as, copy, map_elements, promote
-from jitkern.graph.checks import dtype_argument, flag, has_shape, in_range
+from jitkern.graph.checks import flag, has_shape, in_range
 from jitkern.graph.function import public
 from jitkern.graph.primitive import Implementation, Primitive, implements
 from jitkern.graph.tensor import Tensor, apply, record
@@ -288,7 +288,7 @@ class Sgd(Primitive):
 
     def __post_init__(self) -> None:
         flag("sparse", self.sparse)
-        object.__setattr__(self, "dtype", dtype_argument("dtype", self.dtype))
+        super().__post_init__()
 
     def call(self, *tensors: Any, **named: Any) -> Any:
         return sgd(*tensors, **named)
@@ -306,7 +306,7 @@ class Adam(Primitive):
 
     def __post_init__(self) -> None:
         flag("decay", self.decay)
-        object.__setattr__(self, "dtype", dtype_argument("dtype", self.dtype))
+        super().__post_init__()
 
     def call(self, param: Any, grad: Any, m: Any, v: Any, step: Any, **named: Any) -> Any:
         return (adamw if self.decay else adam)(param, grad, m, v, step=step, **named)

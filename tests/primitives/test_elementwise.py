@@ -220,7 +220,8 @@ def test_broadcasting_and_promotion(name, shapes, data):
     assert_like_numpy(getattr(jk, name), getattr(np, name), x, 2.5)
 
 
-def test_unsigned_and_signed_compare_exactly():
+def test_comparisons_across_dtypes(level):
+    assert jk.equal(np.float16([0.1]), 0.1).all()
     assert jk.less(np.int64([2**63 - 1, -1]), np.uint64([2**63, 0])).all()
 
 
@@ -243,7 +244,7 @@ def test_bad_arguments():
         (partial(jk.weighted_sum, [x, x], [1.0]), ValueError, "2 and 1"),
         (partial(jk.weighted_sum, [x], 1.0), TypeError, "scales"),
         (partial(jk.add, x, np.ones(2)), ValueError, r"\(2, 3\) and \(2,\)"),
-        (partial(jk.add, np.int8([1]), 300), ValueError, "int8"),
+        (partial(jk.add, np.int8([1]), 300), ValueError, "int8.*300"),
         (partial(jk.invert, x), TypeError, "float64"),
         (partial(jk.Eltwise, "cube"), ValueError, "'cube'"),
     ):
@@ -263,7 +264,7 @@ def test_kernels():
         (jk.Eltwise("relu"), [x], [0, 1, 3]),
         (jk.Binary("multiply"), [x, x], [4, 1, 9]),
         (jk.Prelu(), [x, np.float32([0.5])], [-1, 1, 3]),
-        (jk.WeightedSum(2), [[x, x], [1.0, 2.0]], [-6, 3, 9]),
+        (jk.WeightedSum(2), [x, x, 1.0, 2.0], [-6, 3, 9]),
     ):
         for kernel in jk.candidates(attrs):
             np.testing.assert_array_equal(kernel(*operands), [wanted])
