@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise, zip_longest
 from typing import Any, NamedTuple
 
 from jitkern.vector import Builder, Mask, Vec, where
 from jitkern.vector.dtypes import STORAGE
+from jitkern.vector.ir import Instruction
 
 
 @dataclass(frozen=True)
@@ -58,18 +60,36 @@ class Formula:
 
     def evaluate(self, b: Builder, inputs: Sequence[Vec | Mask], lanes: int) -> list[Any]:
         """Emit the computation on vectors of `lanes`, and return its results."""
-        values: list[Any] = []
+        return self.evaluate_each(b, [inputs], lanes)[0]
+
+    def evaluate_each(
+        self, b: Builder, inputs: Sequence[Sequence[Vec | Mask]], lanes: int
+    ) -> list[list[Any]]:
+        """Emit the computation for several sets of inputs, side by side, and return the results of each."""
+        copies: list[list[Any]] = [[] for _ in inputs]
         for term in self.terms:
-            if isinstance(term, Input):
-                values.append(inputs[term.position])
-            elif isinstance(term, Literal):
-                values.append(term.value)
-            else:
-                assert term.operation.vector is not None
-                operands = zip(term.operands, term.dtypes, strict=True)
-                converted = [convert(b, values[index], dtype, lanes) for index, dtype in operands]
-                values.append(term.operation.vector(*converted))
-        return [values[index] for index in self.results]
+            starts = []
+            for given, values in zip(inputs, copies, strict=True):
+                starts.append(len(b.code))
+                if isinstance(term, Term):
+                    assert term.operation.vector is not None
+                    operands = zip(term.operands, term.dtypes, strict=True)
+                    converted = [convert(b, values[index], dtype, lanes) for index, dtype in operands]
+                    values.append(term.operation.vector(*converted))
+                else:
+                    values.append(given[term.position] if isinstance(term, Input) else term.value)
+            _alternate(b.code, starts)
+        return [[values[index] for index in self.results] for values in copies]
+
+
+def _alternate(code: list[Instruction], starts: Sequence[int]) -> None:
+    """Deal out the independent runs of vector instructions that end the code, one from each in turn.
+
+    A processor looks only so far ahead, and one long dependent chain would fill all that it sees.
+    """
+    if all(each.result is not None and each.result.kind != "r64" for each in code[starts[0] :]):
+        runs = [code[start:stop] for start, stop in pairwise([*starts, len(code)])]
+        code[starts[0] :] = [each for turn in zip_longest(*runs) for each in turn if each is not None]
 
 
 def convert(b: Builder, value: Vec | Mask | float, dtype: str, lanes: int) -> Vec | Mask:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from jitkern.generators.rows.folds import LAST_POSITION
 from jitkern.generators.rows.split import lower_statements
 from jitkern.generators.rows.statements import IDENTITY, Statement
 from jitkern.generators.transpose import TransposingCopy, transposing_copy
@@ -33,7 +34,11 @@ class Fusible(Implementation[Map | Reduce]):
             (x,) = self.inputs
             if x.size == 0 and output.size != 0:
                 return "there is nothing to reduce"
-            return attrs.operation != "argmax" or x.shape[attrs.axes[0]] < 2**31 or "positions need 64 bits"
+            return (
+                attrs.operation != "argmax"
+                or x.shape[attrs.axes[0]] < LAST_POSITION
+                or "positions need 64 bits"
+            )
         if attrs.operation.vector is None:
             return f"{attrs} has no vector form"
         on_floats = all(dtype in FLOATS for dtype in dtypes if dtype != "bool") and dtypes[-1] != "bool"
@@ -103,6 +108,6 @@ class Loop(Implementation[Any]):
         (source,), (target,) = self.inputs, self.outputs
         if any(s.operation is not IDENTITY or s.output.dtype != target.dtype for s in self.statements):
             return None
-        dtypes = {source.dtype, target.dtype}
-        converts_alike = len(dtypes) == 1 or ("float32" in dtypes and dtypes <= set(FLOATS))
+        converts_alike = source.dtype == target.dtype or target.dtype in ("float32", "float64")
+        converts_alike |= source.dtype == "float32" and target.dtype in FLOATS
         return transposing_copy(source, target, self.isa) if converts_alike else None

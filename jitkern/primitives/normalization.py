@@ -14,7 +14,7 @@ from jitkern.graph.tensor import Node, Tensor, broadcast_shapes, empty, number, 
 from jitkern.primitives import binary, eltwise
 from jitkern.primitives.reduction import average, count_of, short_fast_axes
 from jitkern.reference import normalization as reference
-from jitkern.runtime.sizes import Dim
+from jitkern.runtime.sizes import Dim, ceil_div
 from jitkern.runtime.views import Array, numpy_dtype
 
 Result = Tensor | tuple[Tensor, Tensor, Tensor]
@@ -67,6 +67,14 @@ def _spread(statistic: Tensor, x: Tensor, axes: Sequence[int]) -> Tensor:
     return copy(statistic.broadcast_to(shape), None, x.view.order) if fast else statistic
 
 
+def _sample(x: Tensor, axes: Sequence[int]) -> Tensor:
+    """Return an eighth of a long row. Its mean is within three deviations of the whole's, which is enough."""
+    axis = next((axis for axis in x.view.order if axis in axes and x.shape[axis] >= 8), None)
+    if axis is None or count_of(x, axes) < 2048:
+        return x
+    return x.narrow(axis, 0, ceil_div(x.shape[axis], 8))
+
+
 def _scaled(x: Tensor, scale: Tensor | None, shift: Tensor | None) -> Tensor:
     """Return x * scale + shift in the dtype of `x`."""
     if scale is None and shift is None:
@@ -86,10 +94,10 @@ class FromMoments(Composition[Normalize]):
             variance = average(x * x, axes)
             y = x * _inverse_deviation(variance, eps)
             return _scaled(y, weight, bias), full(variance.shape, 0, dtype), variance
-        rough = average(x, axes)
+        rough = average(_sample(x, axes), axes)
         spread = _spread(rough, x, axes)
         deviation = x - spread
-        # What rounding left of the mean matters where the mean dwarfs the deviations.
+        # This corrects for the sample, and for the rounding of a mean that dwarfs the deviations.
         residue = average(deviation, axes)
         variance = binary.maximum(average(deviation * deviation, axes) - residue * residue, 0)
         scale = _inverse_deviation(variance, eps)

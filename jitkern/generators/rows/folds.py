@@ -5,9 +5,11 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Sequence
-from functools import reduce as fold_left
 
-from jitkern.vector import Builder, IntLike, Mask, Vec, maximum, minimum, reduce, where
+from jitkern.vector import Builder, IntLike, Mask, Vec, maximum, minimum, reduce, reduce_each, where
+
+LAST_POSITION = 2**31 - 1024  # of an argmax, leaving room for the lanes of a step
+_SIGN = -(2**31)
 
 COMBINE: dict[str, Callable[[Vec, Vec], Vec]] = {
     "sum": operator.add,
@@ -68,34 +70,45 @@ class Accumulator:
 
 
 class Argmax(Accumulator):
-    """Also notes where each lane saw its first maximum, or its first NaN."""
+    """Notes where each lane saw its first maximum, and apart from that its first NaN.
+
+    The position of a NaN carries the sign bit, so the least of all candidates is the answer.
+    """
 
     def __init__(self, b: Builder, operation: str, dtype: str, lanes: int, count: int, blocked: bool) -> None:
         super().__init__(b, operation, dtype, lanes, count, blocked)
         self.positions = [b.var(b.zeros("int32", lanes)) for _ in range(count)]
-        self._spread: Vec
+        self.nans = [b.var(b.full(LAST_POSITION, "int32", lanes)) for _ in range(count)]
+        self._spread: tuple[Vec, Vec]
 
     def add(self, which: int, x: Vec, position: IntLike, mask: Mask | None = None) -> None:
-        best, found = self.running[which], self.positions[which]
+        best, found, nan = self.running[which], self.positions[which], self.nans[which]
         if which == 0:  # the others follow, with the same position
-            self._spread = self.b.full(position, "int32", x.lanes)
+            spread = self.b.full(position, "int32", x.lanes)
+            self._spread = spread, spread | _SIGN
         if mask is not None:
-            x = where(mask, x, best)
-        stays = (x <= best) | best.is_nan()
-        found.set(where(stays, found, self._spread))
-        best.set(where(stays, best, x))
+            x = where(mask, x, self.start)
+        found.set(where(x > best, self._spread[0], found))
+        nan.set(where(x.is_nan(), nan.min(self._spread[1]), nan))
+        best.set(x.max(best))
 
     def results(self) -> list[Vec]:
-        return self.positions
+        return [found.min(nan) & ~_SIGN for found, nan in zip(self.positions, self.nans, strict=True)]
 
     def merged(self) -> Vec:
         lanes = self.start.lanes
-        peak = reduce(tree("max", self.running), "max")
+        peak = reduce(tree("fmax", self.running), COMBINE["fmax"])
         candidates = []
-        for which, (best, found) in enumerate(zip(self.running, self.positions, strict=True)):
+        for which, (best, found, nan) in enumerate(zip(self.running, self.positions, self.nans, strict=True)):
             offsets = self.b.vector(range(which * lanes, (which + 1) * lanes), "int32")
-            candidates.append(where((best == peak) | best.is_nan(), found + offsets, 2**31 - 1))
-        return fold_left(minimum, candidates)
+            candidates.append(where(best == peak, found.min(nan), nan) + offsets)
+        return tree("argmax", candidates)
+
+
+def across_lanes(operation: str, merged: Sequence[Vec]) -> Vec:
+    """Return the vector whose lane i is the result of the row that gave `merged[i]`."""
+    results = reduce_each(merged, COMBINE[operation])
+    return results & ~_SIGN if operation == "argmax" else results
 
 
 def accumulator(b: Builder, operation: str, dtype: str, lanes: int, count: int, blocked: bool) -> Accumulator:

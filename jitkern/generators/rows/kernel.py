@@ -25,8 +25,7 @@ class RowsCode(JitCode):
     item: int = 1
     width: int = 0  # the length of the last axis, if it is part of the code
     tile: int = 1  # rows whose passes alternate, along the lanes
-    unroll: int = 1
-    cheap: bool = False  # whether one more copy of the loop's body is worth its code
+    prefetch: bool = False
     blocked: bool = False  # whether sums are long enough to need blocks
     stream: bool = False  # whether the first output goes past the caches
 

@@ -8,18 +8,19 @@ from typing import NamedTuple
 
 from jitkern.generators.formula import Term
 from jitkern.generators.rows.kernel import RowsCode
-from jitkern.generators.rows.layouts import SUM_BLOCK
+from jitkern.generators.rows.layouts import MAX_UNROLL, SUM_BLOCK
 from jitkern.generators.rows.nest import Axis, elements, loops, memory_order
 from jitkern.generators.rows.operands import STILL, STRIDED, UNIT, Operand
 from jitkern.generators.rows.phases import Phase, Port, ports
 from jitkern.generators.rows.statements import still_axes
+from jitkern.runtime import host
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.sizes import Dim, Size, ceil_div, now
 from jitkern.runtime.views import ITEMSIZES, View
 
 FLAT_ITEM = 256  # elements of a flat map in one work item
 LONG_ROW = 8192  # elements from which the rows of a map are shared among threads
-UNROLLED_INSTRUCTIONS = 100  # the size that unrolling may give a loop
+UNROLLED_INSTRUCTIONS = 250  # the size that writing out a whole row may give the code
 PACKED_INSTRUCTIONS = 500
 STREAM_BYTES = 24 << 20  # of all operands, from which the output would leave the caches unread anyway
 
@@ -105,42 +106,36 @@ def _lanes(plan: Plan, work: Work) -> int:
     return plan.isa.vector_bytes // max(4, *(ITEMSIZES[dtype] for dtype in dtypes))
 
 
-def _unrolled(code: RowsCode, work: Work, lane_axis: int) -> RowsCode:
-    cost = sum(phase.cost for phase in work.passes)
-    if any(operand.steps[lane_axis] == STRIDED for operand in code.operands):
-        return code
-    unroll = next(count for count in (4, 2, 1) if count * cost <= UNROLLED_INSTRUCTIONS or count == 1)
-    return replace(code, unroll=unroll, cheap=cost <= 12)
-
-
 def _streams(work: Work) -> bool:
     last = work.passes[-1]
     output = last.targets[0]
     if last.folds or any(port.place == output.place and not port.carried for port in last.sources):
         return False
-    whole = [view for view in work.views if not still_axes(view)]
-    return sum(now(view.size) * view.itemsize for view in whole) >= STREAM_BYTES
+    return work.views[output.place].itemsize >= 4 and _bytes(work) >= STREAM_BYTES
+
+
+def _bytes(work: Work) -> int:
+    return sum(now(view.size) * view.itemsize for view in work.views if not still_axes(view))
 
 
 def _across(code: RowsCode, work: Work, axes: list[Axis]) -> RowsCode:
     inner = axes[code.outer + 1 :]
-    if axes[code.outer].size == 1:
-        return code
-    code = _unrolled(code, work, code.outer)
     if not inner:
-        return replace(code, item=FLAT_ITEM, stream=_streams(work))
-    return replace(code, item=code.unroll * code.lanes, blocked=elements(inner) > SUM_BLOCK, cheap=False)
+        return replace(code, item=FLAT_ITEM, stream=_streams(work), prefetch=_bytes(work) >= STREAM_BYTES)
+    return replace(code, item=MAX_UNROLL * code.lanes, blocked=elements(inner) > SUM_BLOCK)
 
 
 def _along(code: RowsCode, work: Work, axes: list[Axis], single_row: bool) -> RowsCode:
     lanes, inner, width = code.lanes, axes[code.outer + 1 :], axes[-1].size
-    cost = sum(phase.cost for phase in work.passes)
-    code = _unrolled(replace(code, layout="along"), work, len(axes) - 1)
-    length = elements(inner)
-    if not single_row:
-        code = replace(code, tile=lanes if length <= 8 * lanes else 4 if length <= 64 * lanes else 1)
-    if single_row or isinstance(width, Size) or width > max(2 * code.unroll, 2) * lanes:
-        blocked = len(inner) > 1 or length > SUM_BLOCK * code.unroll * lanes
+    cost, length = sum(phase.cost for phase in work.passes), elements(inner)
+    tile = 1 if single_row or length > 64 * lanes else 4 if length > 8 * lanes else lanes
+    reused = len(work.passes) > 1 and length > 256 * lanes  # what is fetched would displace the row itself
+    code = replace(
+        code, layout="along", tile=tile, prefetch=_bytes(work) > host.cache_sizes().l1 and not reused
+    )
+    longest_written_out = min(max(UNROLLED_INSTRUCTIONS // cost, 2), 8) * lanes
+    if single_row or isinstance(width, Size) or width > longest_written_out:
+        blocked = len(inner) > 1 or length > SUM_BLOCK * 2 * lanes
         return replace(code, blocked=blocked, stream=_streams(work) and width >= 16 * lanes)
     if len(inner) == 1 and width * cost <= PACKED_INSTRUCTIONS and _packs(work, axes, width, lanes):
         return replace(code, layout="packed", width=width, item=lanes)

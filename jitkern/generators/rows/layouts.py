@@ -11,8 +11,8 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from jitkern.generators.rows.folds import COMBINE, Accumulator, accumulator, tree
-from jitkern.generators.rows.operands import STILL, UNIT, Operands, Pointers
+from jitkern.generators.rows.folds import Accumulator, accumulator, across_lanes, tree
+from jitkern.generators.rows.operands import STILL, STRIDED, UNIT, Operands, Pointers
 from jitkern.generators.rows.phases import Phase, Port, ports
 from jitkern.vector import (
     Builder,
@@ -23,7 +23,6 @@ from jitkern.vector import (
     deinterleave,
     permute,
     permute2,
-    reduce_each,
     select,
 )
 from jitkern.vector.dtypes import STORAGE
@@ -33,6 +32,9 @@ if TYPE_CHECKING:
 
 SUM_BLOCK = 32  # additions to one running sum before it joins its total
 PEEL_FROM = 8  # vectors in a run, from which aligning its stores repays a partial vector
+CHEAP = 12  # instructions in a step, up to which one more copy of it is worth its code
+MAX_UNROLL = 4
+PREFETCH_BYTES = 4096
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,9 @@ class Span:
     def count_of(self, which: int) -> IntLike | None:
         """Return the lanes of one of the vectors, or None for all."""
         return self.count if which == self.vectors - 1 else None
+
+
+Step = Callable[[Int, Span], None]
 
 
 class Layout:
@@ -72,6 +77,12 @@ class Layout:
         """Emit all the phases for rows `start` to `stop`."""
         raise NotImplementedError
 
+    def columns(self) -> list[Port]:
+        """Return the operands that differ along the last axis alone, such as a bias."""
+        sources = {port for phase in self.code.phases for port in phase.sources if not port.carried}
+        moving = lambda port: [i for i in range(self.rows, self.last + 1) if self.memory.moves(port, i)]  # noqa: E731
+        return [port for port in sorted(sources) if moving(port) == [self.last]]
+
     def hoisted(self, phase: Phase, pointers: Pointers, axis: int) -> dict[Port, Vec]:
         """Load the operands that stand still along an axis."""
         still = [port for port in phase.sources if not port.carried and not self.memory.moves(port, axis)]
@@ -84,17 +95,18 @@ class Layout:
         self, phase: Phase, pointers: Pointers, span: Span, known: Callable[[Port, int], Vec | None]
     ) -> list[dict[Port, Vec]]:
         """Evaluate and store a phase on each vector of a span. Return the results that are not stored."""
-        results = []
-        for which in range(span.vectors):
-            inputs = []
-            for port in phase.sources:
-                value = known(port, which)
-                if value is None:
-                    value = self.memory.load(
-                        port, pointers, span.axis, which * self.lanes, span.count_of(which)
-                    )
-                inputs.append(value)
-            results.append(phase.formula.evaluate(self.b, inputs, self.lanes))
+
+        def read(port: Port, which: int) -> Vec:
+            value, offset = known(port, which), which * self.lanes
+            return (
+                self.memory.load(port, pointers, span.axis, offset, span.count_of(which))
+                if value is None
+                else value
+            )
+
+        self.prefetch(phase, pointers, span)
+        inputs = [[read(port, which) for port in phase.sources] for which in range(span.vectors)]
+        results = phase.formula.evaluate_each(self.b, inputs, self.lanes)
         kept: list[dict[Port, Vec]] = [{} for _ in results]
         for which, values in enumerate(results):
             for port, value in zip(phase.targets, values, strict=True):
@@ -106,21 +118,42 @@ class Layout:
                     self.memory.store(port, pointers, span.axis, value, offset, count, stream)
         return kept
 
+    def prefetch(self, phase: Phase, pointers: Pointers, span: Span) -> None:
+        """Ask for memory that will soon be needed, so that it arrives while this pass computes.
+
+        The second of several passes finds its own data in the cache, so it fetches the next tile's.
+        """
+        passes = [each for each in self.code.phases if each.on_elements]
+        if not self.code.prefetch or phase is not passes[:2][-1]:
+            return
+        wanted = [port for each in passes for port in each.sources]
+        if len(passes) > 1 and self.code.layout == "along":
+            ahead = self.memory.moved(pointers, self.rows, self.code.tile)
+        else:
+            ahead = [pointer + PREFETCH_BYTES for pointer in pointers]
+            wanted += () if span.stream else passes[-1].targets
+        for place in sorted({port.place for port in wanted if not port.carried and not port.fold}):
+            dtype, steps, cache = self.code.operands[place]
+            if steps[span.axis] == UNIT and steps[self.rows] != STILL and not cache:
+                for offset in range(0, span.vectors * self.lanes * STORAGE[dtype][0], 64):
+                    self.b.prefetch(ahead[place] + offset)
+
+    def unroll(self, phases: Sequence[Phase], axis: int) -> int:
+        """Return how many vectors a step along an axis takes."""
+        strided = any(operand.steps[axis] == STRIDED for operand in self.code.operands)
+        cost = sum(phase.cost for phase in phases)
+        return 1 if strided or cost > 100 else 2 if cost > 40 else MAX_UNROLL
+
     def sweep(
-        self,
-        axis: int,
-        start: IntLike,
-        stop: Int,
-        unroll: int,
-        head: Int | None,
-        step: Callable[[Int, Span], None],
+        self, phases: Sequence[Phase], axis: int, start: IntLike, stop: Int, head: Int | None, step: Step
     ) -> None:
         """Cover a run of positions. The first `head`, and the last few, share one partial step's code."""
         b, lanes = self.b, self.lanes
-        position = b.var(b.int(start))
+        position, unroll = b.var(b.int(start)), self.unroll(phases, axis)
+        singles = unroll == 1 or sum(phase.cost for phase in phases) <= CHEAP
 
         def whole_vectors() -> None:
-            for vectors in sorted({unroll, 1} if self.code.cheap else {unroll}, reverse=True):
+            for vectors in sorted({unroll, 1} if singles else {unroll}, reverse=True):
                 last = stop - vectors * lanes
                 with b.while_(lambda: position <= last):  # noqa: B023
                     step(position, Span(axis, vectors, stream=self.code.stream and head is not None))
@@ -132,25 +165,35 @@ class Layout:
                 step(position, Span(axis, 1, count))
                 position.set(position + count)
 
-        if head is None:
-            whole_vectors()
+        if head is not None:
+            limit = b.var((position + head).min(stop))
+            with b.forever():
+                partial_vectors(limit)
+                b.break_if(position >= stop)
+                whole_vectors()
+                b.break_if(position >= stop)
+                limit.set(stop)
+            return
+        whole_vectors()
+        if not singles:
             partial_vectors(stop)
             return
-        limit = b.var((position + head).min(stop))
-        with b.forever():
-            partial_vectors(limit)
-            b.break_if(position >= stop)
-            whole_vectors()
-            b.break_if(position >= stop)
-            limit.set(stop)
+        size = self.memory.sizes[axis]
+        with b.if_(position < stop):  # every row ends alike, so one mask serves the whole kernel
+            step(position, Span(axis, 1, b.derived(size, "tail", lambda: size & (lanes - 1))))
 
     def head(self, phase: Phase, pointers: Pointers, axis: int, length: Int) -> Int | None:
-        """Return how many elements come before the first aligned store, where that may be moved."""
-        target = self.code.operands[phase.targets[0].place] if not phase.folds else None
-        if target is None or target.steps[axis] != UNIT:
+        """Return how many elements come before the output, or else a wider input, is aligned.
+
+        A fold is never peeled, since its bits would then depend on an address.
+        """
+        candidates = phase.targets[:1] if self.code.stream else phase.targets[:1] + phase.sources
+        operands = {port.place: self.code.operands[port.place] for port in candidates if not port.carried}
+        sizes = {i: STORAGE[each.dtype][0] for i, each in operands.items() if each.steps[axis] == UNIT}
+        if phase.folds or not sizes:
             return None
-        size = STORAGE[target.dtype][0]
-        head = (-pointers[phase.targets[0].place] & (size * self.lanes - 1)) // size
+        place = max(sizes, key=sizes.__getitem__)
+        head = (-pointers[place] & (sizes[place] * self.lanes - 1)) // sizes[place]
         return head if self.code.stream else select(length >= PEEL_FROM * self.lanes, head, 0)
 
     @contextmanager
@@ -220,7 +263,7 @@ class Across(Layout):
             for phase in self.code.phases:
                 (self._on_elements if phase.on_elements else self.on_rows)(phase, here, span, carried)
 
-        self.sweep(rows, start, stop, self.code.unroll, head, step)
+        self.sweep(self.code.phases, rows, start, stop, head, step)
 
     def _on_elements(
         self, phase: Phase, pointers: Pointers, span: Span, carried: dict[int, list[Vec]]
@@ -256,6 +299,9 @@ class Along(Layout):
 
     def run(self, pointers: Pointers, start: Int, stop: Int) -> None:
         b, code = self.b, self.code
+        self._columns = (
+            {port: self._whole_row(port, pointers) for port in self.columns()} if code.width else {}
+        )
         if not any(port.carried or port.fold for port in ports(code.phases)):
             with b.loop(start, stop) as row:
                 self._pass(code.phases[0], self.memory.moved(pointers, self.rows, row), {})
@@ -290,19 +336,29 @@ class Along(Layout):
             vectors = [
                 b.load(partial[port] + row * size, vector.dtype, lanes=self.lanes) for row in range(tile)
             ]
-            self.deliver(port, [reduce_each(vectors, COMBINE[port.fold])], pointers, span, carried)
+            self.deliver(port, [across_lanes(port.fold, vectors)], pointers, span, carried)
+
+    def _whole_row(self, port: Port, pointers: Pointers) -> list[Vec]:
+        starts = range(0, self.code.width, self.lanes)
+        return [
+            self.memory.load(port, pointers, self.last, i, min(self.code.width - i, self.lanes))
+            for i in starts
+        ]
 
     def _pass(self, phase: Phase, pointers: Pointers, values: dict[Port, Vec]) -> dict[Port, Vec]:
         """Go over one row. Return, for each fold, a vector whose lanes remain to be combined."""
         b, code, lanes, last = self.b, self.code, self.lanes, self.last
-        unroll = -(-code.width // lanes) if code.width else code.unroll
+        unroll = -(-code.width // lanes) if code.width else self.unroll([phase], last)
         totals = self.accumulators(phase, unroll)
         with self.nested(pointers, range(self.rows + 1, last)) as line:
             fixed = values | self.hoisted(phase, line, last)
 
+            def known(port: Port, which: int) -> Vec | None:
+                return self._columns[port][which] if port in self._columns else fixed.get(port)
+
             def step(position: IntLike, span: Span) -> None:
                 here = self.memory.moved(line, last, position)
-                for which, results in enumerate(self.evaluate(phase, here, span, lambda p, _: fixed.get(p))):
+                for which, results in enumerate(self.evaluate(phase, here, span, known)):
                     count = span.count_of(which)
                     for port, value in results.items():
                         mask = None if count is None else b.first(count, port.dtype, lanes)
@@ -314,7 +370,7 @@ class Along(Layout):
                     total.flush()
             else:
                 with self.blocks(totals, SUM_BLOCK * unroll * lanes) as (start, stop):
-                    self.sweep(last, start, stop, unroll, self.head(phase, line, last, stop), step)
+                    self.sweep([phase], last, start, stop, self.head(phase, line, last, stop), step)
         return {port: total.merged() for port, total in totals.items()}
 
 
@@ -323,12 +379,7 @@ class Packed(Layout):
 
     def run(self, pointers: Pointers, start: Int, stop: Int) -> None:
         b, phases = self.b, self.code.phases
-        sources = {port for phase in phases for port in phase.sources if not port.carried}
-        self._columns = {
-            port: self._repeated(port, pointers)
-            for port in sorted(sources)
-            if self.memory.moves(port, self.last) and not self.memory.moves(port, self.rows)
-        }
+        self._columns = {port: self._repeated(port, pointers) for port in self.columns()}
         with b.loop(start, stop, self.lanes) as first:
             span = Span(self.rows, 1, (stop - first).min(self.lanes))
             here = self.memory.moved(pointers, self.rows, first, caches=False)
@@ -382,10 +433,13 @@ class Packed(Layout):
             if port not in self._elements:
                 self._elements[port] = self._read(port, pointers, span, carried)
         inputs = [self._elements[port] for port in phase.sources]
-        results = [
-            phase.formula.evaluate(self.b, [vectors[which] for vectors in inputs], self.lanes)
-            for which in range(self.code.width)
-        ]
+        self.prefetch(phase, pointers, Span(self.last, self.code.width))
+        width, results = self.code.width, []
+        batches = -(-width // MAX_UNROLL)
+        for batch in range(batches):
+            chosen = range(batch * width // batches, (batch + 1) * width // batches)
+            given = [[vectors[which] for vectors in inputs] for which in chosen]
+            results += phase.formula.evaluate_each(self.b, given, self.lanes)
         for port, *values in zip(phase.targets, *results, strict=True):
             if port.fold:
                 vectors = [self.memory.vector(value, port.dtype) for value in values]
