@@ -28,7 +28,7 @@ _EXPORTS = {
     "primitives.softmax": "Softmax log_softmax softmax",
     "primitives.normalization": "BatchNorm GroupNorm LayerNorm batch_norm group_norm layer_norm rms_norm",
     # Products
-    "primitives.matmul": "MatMul gemm matmul",
+    "primitives.matmul": "MatMul gemm matmul quantized_matmul",
     "primitives.linear": "Linear linear",
     # Convolutions
     "primitives.conv": "Conv conv",

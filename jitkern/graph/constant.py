@@ -12,7 +12,7 @@ from jitkern.graph.arrays import as_array
 from jitkern.graph.basic import promote
 from jitkern.graph.checks import choice, dtype_argument
 from jitkern.graph.primitive import Composition, Primitive, implements
-from jitkern.graph.tensor import Tensor, current_graph, record
+from jitkern.graph.tensor import Tensor, record
 from jitkern.reference import narrowing
 from jitkern.runtime.sizes import product
 from jitkern.runtime.views import Array, View, aligned_bytes
@@ -52,7 +52,6 @@ class Constant:
 
     def tensor(self) -> Tensor:
         """Return the tensor that stands for it in the graph that is being recorded."""
-        current_graph().constants.add(self)
         return Tensor(self._view)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
@@ -169,11 +168,6 @@ def stored(x: Tensor) -> Stored | None:
     return Stored(
         values, Tensor(View(owner.scales.buffer, "float32", shape, tuple(steps), x.view.offset // row))
     )
-
-
-def is_constant(x: Tensor) -> bool:
-    """Tell whether `x` depends on constants alone, so that work on it is done only once."""
-    return x.view.buffer.recipe is not None or isinstance(x if x.base is None else x.base, _Widened)
 
 
 def result_dtype(*tensors: Tensor | None) -> str:

@@ -44,7 +44,7 @@ class Graph:
         self.sizes = sizes or Sizes()
         self.numbers: dict[Buffer, float] = {}  # this call's value of each number that is an argument
         self.ranges: dict[tuple[Buffer, float, float], bool] = {}  # what the trace asked about them
-        self.constants: set[Any] = set()  # the `Constant`s that it used
+        self.derived: set[Buffer] = set()  # computed from constants alone
 
     @contextmanager
     def recording(self) -> Iterator[Graph]:
@@ -179,6 +179,14 @@ def record(primitive: Primitive, inputs: Sequence[Tensor | None], outputs: Seque
     if len(nodes) >= MAX_NODES:
         raise ValueError(f"the function is too long to compile: it has more than {MAX_NODES} operations")
     nodes.append(Node(primitive, tuple(inputs), tuple(outputs)))
+    given = [x for x in inputs if x is not None]
+    if any(x.ndim for x in given) and all(map(is_constant, given)):
+        current_graph().derived.update(x.view.buffer for x in outputs)
+
+
+def is_constant(x: Tensor) -> bool:
+    """Tell whether `x` depends on constants alone, so that work on it is done once. Only a hint for speed."""
+    return x.view.buffer.data is not None or x.view.buffer in current_graph().derived
 
 
 def apply(

@@ -6,12 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from jitkern.graph.checks import dtype_argument, has_ndim, has_shape, integer
-from jitkern.graph.constant import result_dtype
+from jitkern.graph.basic import computed_as
+from jitkern.graph.checks import has_ndim, has_shape, integer
 from jitkern.graph.function import public
 from jitkern.graph.primitive import Primitive
 from jitkern.graph.tensor import Tensor
-from jitkern.primitives.matmul import matmul, transposed
+from jitkern.primitives.float_products import transposed
+from jitkern.primitives.matmul import product_dtype, record_matmul
+from jitkern.primitives.post import finish
 from jitkern.runtime.views import Array, numpy_dtype
 
 
@@ -24,9 +26,9 @@ class Linear(Primitive):
     dtype: str = "float32"
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         integer("inputs", self.inputs, 0)
         integer("outputs", self.outputs, 0)
-        object.__setattr__(self, "dtype", dtype_argument("dtype", self.dtype))
 
     def call(self, *tensors: Any, **named: Any) -> Any:
         has_shape("weight", tensors[1], (self.outputs, self.inputs))
@@ -56,11 +58,5 @@ def linear(
             f"x of shape {x.shape} does not match weight of shape {weight.shape}, which is (out, in)"
         )
     has_shape("bias", bias, weight.shape[:1])
-    result = matmul(x.reshape((1, *x.shape)) if x.ndim == 1 else x, transposed(weight))
-    has_shape("residual", residual, (*x.shape[:-1], weight.shape[0]))
-    for term in (bias, residual):
-        if term is not None:
-            result = (result + term).astype(result_dtype(result, term))
-    if post is not None:
-        result = post(result)
-    return result.reshape(weight.shape[:1]) if x.ndim == 1 else result
+    sums = record_matmul(x, transposed(weight), computed_as(product_dtype(x, weight)))
+    return finish(sums if bias is None else sums + bias, (x, weight, bias), residual, post)

@@ -6,28 +6,22 @@ from typing import Any
 
 import numpy as np
 
-from jitkern.generators.brgemm import Format
-from jitkern.graph.basic import computed_as, full, reduce
-from jitkern.graph.checks import dtype_argument, has_ndim, integer
-from jitkern.graph.constant import Stored, is_constant, result_dtype, stored
+from jitkern.graph.basic import computed_as, full, promote, reduce
+from jitkern.graph.checks import has_ndim, has_shape, integer
+from jitkern.graph.constant import result_dtype
 from jitkern.graph.function import public
 from jitkern.graph.primitive import Composition, Primitive, implements
 from jitkern.graph.tensor import Node, Tensor, apply, broadcast_shapes
 from jitkern.primitives.binary import where
+from jitkern.primitives.float_products import float_product, transposed
 from jitkern.primitives.logic import equal
 from jitkern.primitives.narrow_products import (
-    LONGEST_QUANTIZED,
-    bfloat16_product,
     integer_product,
-    quantized_product,
 )
-from jitkern.primitives.products import adjacent, dot_product, tiled_product
+from jitkern.primitives.post import finish
 from jitkern.reference import matmul as reference
-from jitkern.runtime.sizes import Dim, Size, product
+from jitkern.runtime.sizes import Dim, Shape, Size, product
 from jitkern.runtime.views import FLOATS, Array, numpy_dtype
-from jitkern.x86 import Isa
-
-LONG_SUM = 8192  # a small product with a k of several times this is a sum of products, each of so many steps
 
 
 @dataclass(frozen=True)
@@ -39,7 +33,7 @@ class MatMul(Primitive):
     dtype: str = "float32"
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "dtype", dtype_argument("dtype", self.dtype))
+        super().__post_init__()
         for name, length in (("n", self.n), ("k", self.k)):
             if length is not None:
                 integer(name, length, 0)
@@ -73,6 +67,16 @@ class MatMul(Primitive):
 @public()
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     """Return the matrix product, as `numpy.matmul` does: leading axes broadcast, and either may be a vector."""
+    return record_matmul(a, b, product_dtype(a, b))
+
+
+def product_dtype(a: Tensor, b: Tensor) -> str:
+    """Return the dtype of a product."""
+    return "int32" if _is_bytes(a, b) else result_dtype(a, b)
+
+
+def record_matmul(a: Tensor, b: Tensor, dtype: str) -> Tensor:
+    """Check and record a product whose result has `dtype`."""
     if a.ndim == 0 or b.ndim == 0:
         raise ValueError(f"a and b must each have an axis, not shapes {a.shape} and {b.shape}")
     left = a.reshape((1, *a.shape)) if a.ndim == 1 else a
@@ -84,7 +88,6 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
         batch = broadcast_shapes(left.shape[:-2], right.shape[:-2])
     except ValueError:
         raise ValueError(f"the leading axes of a {a.shape} and b {b.shape} do not broadcast") from None
-    dtype = "int32" if _is_bytes(a, b) else result_dtype(a, b)
     result = apply(MatMul(fixed(n), fixed(k), dtype), [left, right], (*batch, m, n), dtype)
     if a.ndim > 1 and b.ndim > 1:
         return result
@@ -96,24 +99,59 @@ def gemm(a: Tensor, b: Tensor, c: Tensor | None = None, alpha: Any = 1.0, beta: 
     """Return `alpha * a @ b + beta * c`. As in BLAS, a `beta` of 0 ignores what `c` holds, even NaN."""
     has_ndim("alpha", alpha, 0)
     has_ndim("beta", beta, 0)
-    result = matmul(a, b)
-    if c is None:
-        return result * alpha
-    if c.ndim > result.ndim or any(
-        x != 1 and x != y for x, y in zip(c.shape[::-1], result.shape[::-1], strict=False)
-    ):
-        raise ValueError(f"c of shape {c.shape} does not broadcast to the product's shape {result.shape}")
-    return result * alpha + where(equal(beta, 0), 0, c * beta)
+    dtype = product_dtype(a, b)
+    result = record_matmul(a, b, computed_as(dtype)) * alpha
+    if c is not None:
+        if c.ndim > result.ndim or any(
+            x not in (1, y) for x, y in zip(c.shape[::-1], result.shape[::-1], strict=False)
+        ):
+            raise ValueError(f"c of shape {c.shape} does not broadcast to the product's shape {result.shape}")
+        result = result + where(equal(beta, 0), 0, c.astype(computed_as(promote(result, c))) * beta)
+    return finish(result, (a, b, c), None, None)
+
+
+@public()
+def quantized_matmul(
+    a: Tensor,
+    b: Tensor,
+    a_scale: Any = 1.0,
+    b_scale: Any = 1.0,
+    a_zero_point: Tensor | None = None,
+    b_zero_point: Tensor | None = None,
+) -> Tensor:
+    """Return `(a_scale * (a - a_zero_point)) @ (b_scale * (b - b_zero_point))` as float32.
+
+    `a` is uint8 or int8, and `b` int8. Scales and zero points are numbers, or one for each row of `a`, with
+    shape (m, 1), or for each column of `b`, with shape (n,). The integer part is exact.
+    """
+    if not _is_bytes(a, b):
+        raise TypeError(f"a must be uint8 or int8 and b int8, not {a.dtype} and {b.dtype}")
+    if a.ndim < 2 or b.ndim < 2:
+        raise ValueError(f"a and b must be matrices, not shapes {a.shape} and {b.shape}")
+    total = matmul(a, b)
+    rows, columns = (a.shape[-2], 1), (b.shape[-1],)
+    if a_zero_point is not None:
+        a_zero_point = _parameter("a_zero_point", a_zero_point, rows, "int32")
+        total = total - a_zero_point * reduce("sum", b, [-2], "int32")
+    if b_zero_point is not None:
+        sums = reduce("sum", a, [-1], "int32")
+        sums = sums if a_zero_point is None else sums - a_zero_point * a.shape[-1]
+        total = total - _parameter("b_zero_point", b_zero_point, columns, "int32") * sums
+    scaled = total.astype("float32") * _parameter("a_scale", a_scale, rows, "float32")
+    return scaled * _parameter("b_scale", b_scale, columns, "float32")
+
+
+def _parameter(name: str, value: Tensor, shape: Shape, dtype: str) -> Tensor:
+    if value.size != 1 or value.ndim > 2:
+        has_shape(name, value, shape)
+    if dtype == "int32" and value.dtype in FLOATS:
+        raise TypeError(f"{name} must be an integer, not {value.dtype}")
+    return value.astype(dtype)
 
 
 def fixed(length: Dim) -> int | None:
     """Return a length as an attribute: None if it is read at run time."""
     return None if isinstance(length, Size) else length
-
-
-def transposed(x: Tensor) -> Tensor:
-    """Return a view with the last two axes exchanged."""
-    return x.move_axis(-1, -2)
 
 
 @implements(MatMul)
@@ -126,78 +164,7 @@ class Generated(Composition[MatMul]):
         a, b = tensors
         if self.outputs[0].size == 0 or a.shape[-1] == 0:
             return full(self.outputs[0].shape, 0, self.attrs.dtype)
-        total = computed_as(self.attrs.dtype)
-        narrow = stored(b) if total == "float32" else None
-        if narrow:
-            return _narrow_product(a, narrow, self.isa)
-        if a.dtype == b.dtype == "bfloat16" and self.isa.bf16 and _suits_groups(a, b):
-            return bfloat16_product(a, b, self.isa)
-        return _wide_product(a, b, total, self.isa)
-
-
-def _suits_groups(a: Tensor, b: Tensor) -> bool:
-    """Tell whether packing B for the dot-product instructions pays."""
-    return b.shape[-1] >= 8 and (is_constant(b) or a.shape[-2] > 4)
-
-
-def _narrow_product(a: Tensor, weight: Stored, isa: Isa) -> Tensor:
-    """Multiply by a narrow constant as it is stored, and round `a` too where that is faster."""
-    b, scales = weight
-    a = a if a.dtype in FLOATS else a.astype("float32")
-    if scales is not None and scales.shape[-2] != 1:  # they vary along k
-        a, scales = a * transposed(scales), None
-    if b.dtype == "bfloat16" and isa.bf16 and _suits_groups(a, b):
-        return bfloat16_product(a, b, isa)
-    if b.dtype == "int8" and isa.vnni and _suits_groups(a, b) and b.shape[-2] <= LONGEST_QUANTIZED:
-        result = quantized_product(a, b, isa)
-    else:
-        result = _wide_product(a, b, "float32", isa)
-    return result if scales is None else result * scales
-
-
-def _wide_product(a: Tensor, b: Tensor, total: str, isa: Isa) -> Tensor:
-    long = a.shape[-1] >= 4 * LONG_SUM and a.shape[-2] * b.shape[-1] <= LONG_SUM
-    return (_long_product if long else _float_product)(a, b, total, isa)
-
-
-def _long_product(a: Tensor, b: Tensor, total: str, isa: Isa) -> Tensor:
-    """Sum the products of parts of k, which threads can share and which keeps the error small."""
-    k = a.shape[-1]
-    parts = (k - 1) // LONG_SUM
-    split = parts * LONG_SUM
-    left = a.narrow(-1, 0, split).reshape((*a.shape[:-1], parts, LONG_SUM)).move_axis(-2, -3)
-    right = b.narrow(-2, 0, split).reshape((*b.shape[:-2], parts, LONG_SUM, b.shape[-1]))
-    rest = _float_product(a.narrow(-1, split, k - split), b.narrow(-2, split, k - split), total, isa)
-    return reduce("sum", _float_product(left, right, total, isa), [-3]).reshape(rest.shape) + rest
-
-
-def _float_product(a: Tensor, b: Tensor, total: str, isa: Isa) -> Tensor:
-    """Return the product, summed and stored as `total`."""
-    k, n = b.shape[-2:]
-    m = product(a.shape[:-1]) if b.ndim == 2 else a.shape[-2]
-    lanes = Format(total, total).lanes(isa)
-    narrow = n <= lanes // 2 and a.shape[-2] > n
-    if narrow and (n == 1 or not adjacent(a, -1) and a.view.strides[-2] == 1 and a.shape[-2] >= lanes):
-        return _oriented_product(transposed(b), transposed(a), n, total, isa, swapped=True)
-    if n <= lanes // 2 and k >= 2 * lanes and adjacent(a, -1) and m >= 16:
-        b = transposed(transposed(b).dense())
-    return _oriented_product(a, b, m, total, isa, swapped=False)
-
-
-def _oriented_product(a: Tensor, b: Tensor, m: Dim, total: str, isa: Isa, swapped: bool) -> Tensor:
-    widens = b.dtype in (total, "float32", "float16", "bfloat16", "int8")
-    a, b = a.astype(total), b if widens else b.astype(total)
-    k, n = b.shape[-2:]
-    format = Format(total, b.dtype)
-    lanes = format.lanes(isa)
-    constant = is_constant(b) and not swapped
-    few_columns = n == 1 or (n <= lanes // 2 and k >= 2 * lanes)
-    few_rows = not constant and (m <= 2 or m <= min(k // lanes, 16))
-    if adjacent(b, -2) and k != 1 and (few_columns or few_rows):
-        return dot_product(a, b, format, swapped)
-    if not constant and (m > 12 or not adjacent(b, -1)):  # packing widens it once
-        format = Format(total, total)
-    return tiled_product(a, b, format, isa, swapped)
+        return float_product(a, b, computed_as(self.attrs.dtype), self.isa)
 
 
 @implements(MatMul)

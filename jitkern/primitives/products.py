@@ -1,16 +1,16 @@
-"""The two steps that matrix products are made of, and how each is cut up for the caches and the threads."""
+"""The steps that matrix products are made of, and how each is cut up for the caches and the threads."""
 
 from dataclasses import dataclass
 from typing import Any
 
 from jitkern.generators.brgemm import Format, Output, tile_shape
-from jitkern.generators.brgemm.dots import DotsCode
+from jitkern.generators.brgemm.dots import INDEPENDENT_SUMS, DotsCode
+from jitkern.generators.brgemm.flat import FlatCode
 from jitkern.generators.brgemm.pack import Packing
 from jitkern.generators.brgemm.problem import Late, Matrix, Problem, template
 from jitkern.generators.brgemm.tiled import PARTIAL_TILES, Blocks, TiledCode
 from jitkern.graph.primitive import Epilogue, Implementation, Primitive, implements
-from jitkern.graph.constant import is_constant
-from jitkern.graph.tensor import Tensor, apply, broadcast_shapes
+from jitkern.graph.tensor import Tensor, apply, broadcast_shapes, is_constant
 from jitkern.primitives.panels import pack_panels
 from jitkern.runtime import host
 from jitkern.runtime.plan import WORK_PER_THREAD, Plan
@@ -19,7 +19,7 @@ from jitkern.runtime.views import ITEMSIZES, View
 from jitkern.x86 import Isa
 
 BLOCK_STEPS = 512  # the most multiply-adds that one register sums before a fresh sum starts
-STREAM_STEPS = 32  # the same where B is read once: few enough rows for the processor to fetch them all ahead
+MOST_COLUMNS = 4096  # in a group
 VECTORS_PER_NANOSECOND = 8  # multiply-adds
 
 
@@ -49,6 +49,14 @@ class Dots(Product):
         return f"{self.format.a} by {self.format.b} product in dot products"
 
 
+@dataclass(frozen=True)
+class Flat(Product):
+    """With several rows to a vector: A is one dense matrix, and B one tiny matrix."""
+
+    def __str__(self) -> str:
+        return f"{self.format.a} product of short rows"
+
+
 def tiled_product(a: Tensor, b: Tensor, format: Format, isa: Isa, swapped: bool = False) -> Tensor:
     """Record a product in tiles. A constant B is packed beforehand."""
     if is_constant(b) and not swapped:
@@ -60,6 +68,11 @@ def tiled_product(a: Tensor, b: Tensor, format: Format, isa: Isa, swapped: bool 
 def dot_product(a: Tensor, b: Tensor, format: Format, swapped: bool) -> Tensor:
     """Record a product in dot products."""
     return _record(Dots(format, swapped), a if adjacent(a, -1) else a.dense(), b, b)
+
+
+def flat_product(a: Tensor, b: Tensor) -> Tensor:
+    """Record a product of short rows."""
+    return _record(Flat(Format(a.dtype, b.dtype), swapped=False), a, b, b)
 
 
 def adjacent(x: Tensor, axis: int) -> bool:
@@ -75,7 +88,7 @@ def _record(step: Product, a: Tensor, b: Tensor, prepared: Tensor) -> Tensor:
 
 
 class _Generated(Implementation[Any]):
-    """What the two share."""
+    """What the steps share."""
 
     def accepts(self, epilogue: Epilogue, output: View) -> bool:
         return Output.accepts(self.attrs.format.total, output, epilogue, -2 if self.attrs.swapped else -1)
@@ -147,59 +160,69 @@ class GeneratedTiles(_Generated):
         views = self._matrices(self._unpacked_shape() if prepacked else self.inputs[1])
         (m, n), k, right = views[2].shape[-2:], views[1].shape[-2], views[1]
         rows, width = tile_shape(self.isa, format, self.attrs.width or now(n))
-        few_rows, caches = m <= rows, host.cache_sizes()
-        right_bytes = k * n * right.itemsize
-        packing = None if prepacked else self._packing(right, m, width)
-        streams = few_rows and not prepacked and not packing and right_bytes > caches.l1
-        most_steps = (STREAM_STEPS if streams else BLOCK_STEPS) * format.group
+        one_tile = m <= rows
+        packing = None if prepacked else self._packing(right, one_tile, width)
+        streams = one_tile and not prepacked and not packing  # so B is read once, best in long stretches
+        if streams:
+            width = tile_shape(self.isa, format, now(n), int(m)).width
+        vectors = width // format.lanes(self.isa)
+        heights = (int(m),) if one_tile else _heights(m, rows, vectors)
+
+        l2, right_bytes = host.cache_sizes().l2, k * n * right.itemsize
+        most_steps = self._block_steps(m, n, right_bytes, packing)
         depth = ceil_div(ceil_div(k, ceil_div(k, most_steps)), 16) * 16
-        one_block = k <= most_steps
         cost, count = self._cost(m, n, k), product(views[2].shape[:-2])
-        panel_bytes = depth * width * ITEMSIZES[format.b]
-        whole = (
-            one_block and cost < 2 * WORK_PER_THREAD and ceil_div(n, width) * panel_bytes <= caches.l2 // 2
-        )
-        if whole:
-            panels = ceil_div(n, width)
-        elif prepacked and m * depth * views[0].itemsize <= caches.l2 // 2:
-            panels = 1  # A stays in the cache, and B streams through
-        else:
-            most = larger(caches.l2 // (4 if prepacked else 2) // panel_bytes, 1)
+        whole = k <= most_steps and cost < 2 * WORK_PER_THREAD and right_bytes <= l2 // 4
+        tiles, columns = ceil_div(m, heights[0]), ceil_div(n, width) * width
+        if not whole:
             shares = ceil_div(
                 plan.threads, count * ceil_div(m, 128)
-            )  # so that threads pack different columns
-            groups = larger(ceil_div(n, most * width), shares)
-            panels = ceil_div(n, groups * width)
-        groups, tiles = ceil_div(n, panels * width), ceil_div(m, rows)
-        blocks = Blocks(depth, panels * width, 1, 1 if few_rows else Late(tiles))
-        if not whole:
-            blocks = blocks._replace(columns=Late(blocks.columns), groups=Late(groups))
-        lowest = max(2, 8 * format.lanes(self.isa) // width)
+            )  # so that threads read different columns
+            columns = self._group_columns(views, depth, width, shares, streams)
+        groups = ceil_div(n, columns)
+        cut = (columns, 1) if whole else (Late(columns), Late(groups))
+
         arguments: list[View | Dim] = []
         code = TiledCode(
-            template(self._problem(views, few_rows), arguments),
-            template(blocks, arguments),
+            template(self._problem(views, one_tile), arguments),
+            template(Blocks(depth, *cut, 1 if one_tile else Late(tiles)), arguments),
             format,
             self._output(),
             width,
-            (int(m),)
-            if few_rows
-            else tuple(range(rows, min(lowest, rows) - 1, -2))
-            if rows % 2 == 0
-            else (rows,),
+            heights,
             packing,
             prepacked,
-            one_block,
-            whole,
-            distant=not few_rows and not whole and right_bytes > caches.l2 // 8,
+            one_block=k <= most_steps,
+            whole=whole,
+            distant=m != 1 and right_bytes > (l2 if one_tile else l2 // 4),
+            ways=min(-(-INDEPENDENT_SUMS // (heights[0] * vectors)), 4) if one_tile and k >= 32 else 1,
         )
-        scratch = panels * panel_bytes if packing else 0
+        scratch = depth * columns * ITEMSIZES[format.b] if packing else 0
         if code.has_partials_apart:
-            scratch = (
-                scratch + smaller(tiles, PARTIAL_TILES) * rows * panels * width * ITEMSIZES[format.total]
-            )
+            scratch = scratch + smaller(m, PARTIAL_TILES * rows) * columns * ITEMSIZES[format.total]
         work = count if whole else count * groups * tiles
         plan.launch(code, arguments, work=work, cost=count * cost, scratch=scratch)
+
+    def _block_steps(self, m: Dim, n: Dim, right_bytes: Dim, packing: Packing | None) -> int:
+        """Return the most steps of k in a block."""
+        format, caches = self.attrs.format, host.cache_sizes()
+        by_rows = self.attrs.width is None and not (packing and packing.transposed) and format.group == 1
+        if by_rows and m <= 32 and n > 256 and right_bytes > caches.l2 // 2:
+            # Reading B is most of the work, and the processor fetches ahead along only so many rows.
+            return 128 if m > 1 else 32 if right_bytes <= caches.l3 // 2 else 16
+        return BLOCK_STEPS * format.group
+
+    def _group_columns(self, views: list[View], depth: Dim, width: int, shares: Dim, streams: bool) -> Dim:
+        """Return how many columns of B the rows of A pass over at a time."""
+        left, n, l2 = views[0], views[2].shape[-1], host.cache_sizes().l2
+        left_stays = left.shape[-2] * depth * left.itemsize <= l2 // 2 and left.strides[-1] == 1
+        if left_stays and not streams and depth >= 64:
+            return width  # B passes through the cache, one panel ahead
+        panel_bytes = depth * width * ITEMSIZES[self.attrs.format.b]
+        room = l2 // 2 if self.attrs.width is None else l2 // 4  # for the next block too, where it is fetched
+        most = smaller(larger(room // panel_bytes, 1), MOST_COLUMNS // width) * width
+        groups = larger(ceil_div(n, most), shares)
+        return ceil_div(n, groups * width) * width
 
     def _unpacked_shape(self) -> View:
         """Return the panels as a (..., k, n) view, whose strides hold from one panel or group to the next."""
@@ -208,14 +231,24 @@ class GeneratedTiles(_Generated):
         strides = (*panels.strides[:-3], self.attrs.width, k)
         return View(panels.buffer, panels.dtype, (*panels.shape[:-3], k, n), strides, panels.offset)
 
-    def _packing(self, right: View, m: Dim, width: int) -> Packing | None:
+    def _packing(self, right: View, one_tile: bool, width: int) -> Packing | None:
         """Return how to pack B, or None if it is better read where it is."""
         format, (k, n) = self.attrs.format, right.shape[-2:]
-        transposed = n != 1 and right.strides[-1] != 1
-        small = k * abs(right.byte_strides[-2]) <= host.cache_sizes().l1
-        if transposed or format.group > 1 or right.dtype != format.b or not (small or m <= 12):
+        transposed, lanes = n != 1 and right.strides[-1] != 1, format.lanes(self.isa)
+        stays = k * abs(right.byte_strides[-2]) <= host.cache_sizes().l1 // 2
+        thin = right.itemsize < ITEMSIZES[format.total] or n <= lanes // 2  # so loads seldom cross lines
+        in_place = right.dtype == format.b and (one_tile or stays or thin)
+        if transposed or format.group > 1 or not in_place:
             return Packing(right.dtype, format, width, transposed)
         return None
+
+
+def _heights(m: Dim, rows: int, vectors: int) -> tuple[int, ...]:
+    """Return the heights of the tiles that cover `m` rows, of which one tile holds at most `rows`."""
+    if isinstance(m, Size):
+        return (rows, *(height for height in range(rows - 2, 0, -2) if height * vectors >= INDEPENDENT_SUMS))
+    height = ceil_div(m, ceil_div(m, rows))
+    return (height, m % height) if m % height else (height,)
 
 
 @implements(Dots)
@@ -226,15 +259,46 @@ class GeneratedDots(_Generated):
         views = self._matrices(self.inputs[1])
         (m, n), k = views[2].shape[-2:], views[1].shape[-2]
         lanes, sums = self.attrs.format.lanes(self.isa), self.isa.registers * 3 // 4
-        columns = min(lanes, 8) if m <= sums // 8 or n <= 8 else 4
-        columns = int(n) if n < columns else columns
+        if n <= min(lanes, sums // 2):
+            columns = int(n)
+        else:
+            columns = min(lanes, 8, sums // 2) if m <= sums // 8 else 4
         most = min(sums // columns, self.isa.registers // 5)
-        rows = most if m > 4 * most else int(ceil_div(m, ceil_div(m, most)))
+        rows = int(m) if m <= most else most
+        if m > most > 4 and columns >= 4:
+            rows = min(range(4, most + 1), key=lambda height: ceil_div(now(m), height) * (height + 0.5))
         by_rows = n == columns
         cost = m * n * (k // lanes + 8) // (VECTORS_PER_NANOSECOND // 2) + 1
         whole, count = cost < 2 * WORK_PER_THREAD, product(views[2].shape[:-2])
         arguments: list[View | Dim] = []
-        problem = template(self._problem(views, m == rows), arguments)
+        problem = template(self._problem(views, m <= most), arguments)
         code = DotsCode(problem, self.attrs.format, self._output(), rows, columns, by_rows, whole)
         tiles = 1 if whole else ceil_div(m, rows) if by_rows else ceil_div(n, columns)
         plan.launch(code, arguments, work=count * tiles, cost=count * cost)
+
+
+@implements(Flat)
+class GeneratedFlat(_Generated):
+    """Takes the epilogues whose operands are dense, or the same for every row."""
+
+    def accepts(self, epilogue: Epilogue, output: View) -> bool:
+        def suits(x: View) -> bool:
+            if any(
+                size != 1 and stride != 0 for size, stride in zip(x.shape[:-1], x.strides[:-1], strict=True)
+            ):
+                return x.is_dense() and (x is output or x.shape[-1] != 1)
+            return x.shape[-1] == 1 or x.strides[-1] == 0 or x.dtype == self.attrs.format.total
+
+        return super().accepts(epilogue, output) and all(map(suits, (output, *epilogue.operands)))
+
+    def lower(self, plan: Plan) -> None:
+        views, output, total = self._matrices(self.inputs[1]), self._output(), self.attrs.format.total
+        m, (k, n) = views[0].shape[0], views[1].shape
+        rows = self.attrs.format.lanes(self.isa) // max(int(n), int(k))
+        repeated = tuple(
+            varies and x.strides[0] == 0 for x, (_, varies) in zip(views[3:], output.operands, strict=True)
+        )
+        arguments: list[View | Dim] = []
+        problem = template(self._problem(views, exact_rows=False), arguments)
+        code = FlatCode(problem, total, output, rows, repeated)
+        plan.launch(code, arguments, work=ceil_div(m, rows), cost=m * (k + 2) // (6 * rows))

@@ -23,10 +23,16 @@ class NarrowCode(JitCode):
         source, target, scales, source_stride, length, padded = b.args(6)
         with b.loop(b.begin, b.end) as row:
             reading, writing = source + row * source_stride, target + row * padded * ITEMSIZES[self.target]
-            if self.target == "uint8" and self.source not in ("int8", "uint8"):
-                self._quantize(b, reading, writing, length, padded, scales + row * 4)
-            else:
-                self._convert(b, reading, writing, length, padded)
+            self.convert_row(b, reading, writing, length, padded, scales + row * 4)
+
+    def convert_row(
+        self, b: Builder, reading: Int, writing: Int, length: Int, padded: Int, scale_at: Int
+    ) -> None:
+        """Convert one row. `scale_at` gets its scale, if it is quantized."""
+        if self.target == "uint8" and self.source not in ("int8", "uint8"):
+            self._quantize(b, reading, writing, length, padded, scale_at)
+        else:
+            self._convert(b, reading, writing, length, padded)
 
     def _walk(
         self, reading: Int, length: Int, padded: Int, use: Callable[[Vec, Int, Int | None, int], None]

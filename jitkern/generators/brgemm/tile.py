@@ -1,7 +1,8 @@
 """The register tile: a few rows of C, a few vectors wide, summed from elements of A and rows of B."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple
 
 from jitkern.generators.brgemm.output import Output, Place
@@ -54,25 +55,29 @@ class TileShape(NamedTuple):
     width: int
 
 
-def tile_shape(isa: Isa, format: Format, columns: int | None = None) -> TileShape:
-    """Return the tile that fills the registers, for a C of so many columns; or of very many."""
+def tile_shape(isa: Isa, format: Format, columns: int | None = None, rows: int | None = None) -> TileShape:
+    """Return the tile that fills the registers, for a C of so many columns; or of very many.
+
+    Given `rows`, it is as wide as leaves room for that many.
+    """
     lanes = format.lanes(isa)
     widened = (format.group == 2 and not isa.bf16) or (format.group == 4 and not isa.vnni)
-    vectors = isa.registers // 8
+    free, for_b = (isa.registers - 4, 2) if widened else (isa.registers - 2, 1)
+    vectors = isa.registers // 8 if rows is None else max(free // (rows + for_b), 1)
     if columns is not None:
         needed = max(-(-columns // lanes), 1)
         panels = -(-needed // vectors)
         vectors = -(-needed // panels)  # so that the last panel is not much narrower than the rest
-    spare = 2 * vectors + 4 if widened else vectors + 2
-    return TileShape(min((isa.registers - spare) // vectors, MOST_ROWS), vectors * lanes)
+    return TileShape(min(free // vectors - for_b, MOST_ROWS), vectors * lanes)
 
 
 class Prefetch(NamedTuple):
-    """Memory to bring into the second-level cache while a tile is summed."""
+    """Memory to bring into a cache while a tile is summed."""
 
     address: Int  # a variable, which moves on by `advance` bytes with each step of k
     advance: IntLike
     lines: int = 1  # fetched in each step
+    level: int = 2
 
 
 class Tile:
@@ -90,7 +95,7 @@ class Tile:
 
     def accumulate(
         self,
-        rows: Sequence[Int],
+        rows: Sequence[Int] | Place,
         panel: Int,
         depth: IntLike,
         panel_step: IntLike,
@@ -98,52 +103,59 @@ class Tile:
         a_step: IntLike | None = None,
         padded: bool = True,
         unroll: int = 1,
+        ways: int = 1,
         prefetch: Prefetch | None = None,
+        copy_to: Place | None = None,
     ) -> None:
         """Add A B, for the rows of A that start at `rows`, over `depth` steps of k: a multiple of the group.
 
         The rows of B start at `panel`, and are `panel_step` bytes apart; a group counts as one row. A's
         elements are `a_step` bytes apart, adjacent by default. Unless B is `padded` to whole vectors, nothing
-        is read past its columns. `unroll` applies where `depth` is a number.
+        is read past its columns. With several `ways`, the steps take turns among so many sets of sums, which
+        keeps a small tile from waiting on itself. `copy_to` packs B on the way, as it is in registers.
         """
         b, group = self.b, self.format.group
-        a_step = ITEMSIZES[self.format.a] * group if a_step is None else a_step
-        steps = b.int(depth) // group
-        number = known(steps)
-        if number is None:
-            unroll = 1
-        elif number < 2 * unroll:
-            unroll = number + 1
-        offset, source = b.var(0), b.var(panel)
+        a_bytes = b.int(ITEMSIZES[self.format.a] * group if a_step is None else a_step)
+        if isinstance(rows, Place):  # with a stride in the code, one register points at every row
+            left, starts = b.var(rows.address), [b.int(rows.stride) * row for row in range(len(self.totals))]
+        else:
+            left, starts = b.var(0), list(rows)
+        right = Place(b.var(panel), panel_step)
+        copy = copy_to and Place(b.var(copy_to.address), copy_to.stride)
+        others = [[[b.var(b.zeros(x.dtype)) for x in row] for row in self.totals] for _ in range(ways - 1)]
 
         def advance(count: int) -> None:
             for step in range(count):
-                at = offset + b.int(a_step) * step
-                self.step([row + at for row in rows], source + b.int(panel_step) * step, padded=padded)
+                vectors = self._load(right.row(step), padded)
+                if copy:
+                    for index, vector in enumerate(vectors):
+                        b.store(copy.row(step) + index * b.isa.vector_bytes, vector)
+                at = left + a_bytes * step
+                self._multiply([at + start for start in starts], vectors, [self.totals, *others][step % ways])
                 if prefetch:
                     for line in range(prefetch.lines):
-                        b.prefetch(prefetch.address + line * LINE, 2)
+                        b.prefetch(prefetch.address + line * LINE, prefetch.level)
                     prefetch.address.set(prefetch.address + prefetch.advance)
-            offset.set(offset + b.int(a_step) * count)
-            source.set(source + b.int(panel_step) * count)
+            for place in filter(None, (Place(left, a_bytes), right, copy)):
+                place.address.set(place.row(count))
 
-        if number is None or number >= unroll:
-            with b.loop(steps if number is None else number // unroll, 0, -1):
-                advance(unroll)
-        advance((number or 0) % unroll)
+        _repeat(b.int(depth) // group, max(unroll, ways), advance)
+        for other in others:
+            for total, part in zip(chain(*self.totals), chain(*other), strict=True):
+                total.set(total + part)
 
-    def step(self, elements: Sequence[Int], source: Int, *, padded: bool = True) -> None:
-        """Add one step of k: the element of A at each address, times the row of B at `source`."""
-        b, format = self.b, self.format
-        vector_bytes = self.lanes * format.column_bytes
-        vectors = [
-            b.load(source + index * vector_bytes, *format.loaded(format.b), count=None if padded else count)
+    def _load(self, source: Int, padded: bool) -> list[Vec]:
+        vector_bytes, loaded = self.lanes * self.format.column_bytes, self.format.loaded(self.format.b)
+        return [
+            self.b.load(source + index * vector_bytes, *loaded, count=None if padded else count)
             for index, count in enumerate(self.counts)
         ]
-        for address, totals in zip(elements, self.totals, strict=True):
-            x = b.broadcast(address, *format.loaded(format.a))
+
+    def _multiply(self, elements: Sequence[Int], vectors: Sequence[Vec], sums: list[list[Vec]]) -> None:
+        for address, totals in zip(elements, sums, strict=True):
+            x = self.b.broadcast(address, *self.format.loaded(self.format.a))
             for total, y in zip(totals, vectors, strict=True):
-                total.set(format.multiply_add(total, x, y))
+                total.set(self.format.multiply_add(total, x, y))
 
     def add(self, place: Place) -> None:
         """Add partial sums from memory. A row stride of 0 adds the same row, such as a bias, to each."""
@@ -165,13 +177,28 @@ class Tile:
             rows_stored = len(self.totals) if rows is None else rows
             output.store_staged(self.b, self.stage(), self.format.total, places, rows_stored, self.counts)
 
-    def stage(self) -> Place:
+    def stage(self, first_row: int = 0) -> Place:
         """Put the sums on the stack, so that one loop can finish all the rows."""
         place = staging_place(self.b, len(self.counts))
-        for row, totals in enumerate(self.totals):
+        for row, totals in enumerate(self.totals, first_row):
             for index, total in enumerate(totals):
                 self.b.store(place.row(row) + index * self.b.isa.vector_bytes, total)
         return place
+
+
+def _repeat(count: Int, unroll: int, body: Callable[[int], None]) -> None:
+    """Emit `count` steps, given a `body` that emits several."""
+    b, number = count.b, known(count)
+    if number is not None and number < 2 * unroll:
+        body(number)
+        return
+    with b.loop(count // unroll if number is None else number // unroll, 0, -1):
+        body(unroll)
+    if number is None and unroll > 1:
+        with b.loop(count % unroll, 0, -1):
+            body(1)
+    elif number is not None and number % unroll:
+        body(number % unroll)
 
 
 def staging_place(b: Builder, vectors: int) -> Place:

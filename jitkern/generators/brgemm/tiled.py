@@ -10,11 +10,12 @@ from jitkern.generators.brgemm.problem import Problem, Run, bind, least, output_
 from jitkern.generators.brgemm.tile import LINE, Format, Prefetch, Tile, staging_place, vector_counts
 from jitkern.generators.jitcode import JitCode
 from jitkern.runtime.views import ITEMSIZES
-from jitkern.vector import Builder, Int
+from jitkern.vector import Builder, Int, select
 from jitkern.vector.scalar import known
 
 # A product whose C is too narrow to hold partial sums keeps them in scratch memory, for so many tiles.
 PARTIAL_TILES = 64
+PANEL_LEAD = 2048  # how many bytes ahead a lone tile fetches its panel
 
 
 class Blocks(NamedTuple):
@@ -35,12 +36,18 @@ class TiledCode(JitCode):
     format: Format
     output: Output
     width: int
-    heights: tuple[int, ...]  # falling by 2; the lower ones are for the last rows
+    heights: tuple[int, ...]  # falling; the lower ones are for the last rows
     packing: Packing | None  # how each block of B is copied to scratch memory; None reads it in place
     prepacked: bool  # whether B is in panels already
     one_block: bool  # whether k takes no more than one
     whole: bool  # whether a work item is a whole product, of one group
-    distant: bool  # whether B and C are expected to come from beyond the second-level cache
+    distant: bool  # whether B is expected to come from beyond the second-level cache
+    ways: int  # see `Tile.accumulate`
+
+    @property
+    def packs_in_first_tile(self) -> bool:
+        """Whether the first tile to use a panel packs it, which hides the copy behind arithmetic."""
+        return self.packing is not None and not self.packing.transposed and self.format.group == 1
 
     @property
     def has_partials_apart(self) -> bool:
@@ -63,6 +70,17 @@ class TiledCode(JitCode):
                     _Block(self, problem, blocks, run, start).emit()
 
 
+class _Lines(NamedTuple):
+    """The rows of a block of A, or the columns of a block of B."""
+
+    origin: Int  # where line 0 would start
+    line: Int  # the bytes from one to the next
+    step: Int  # the bytes from one step of k to the next
+
+    def at(self, index: Int) -> Int:
+        return self.origin + index * self.line
+
+
 class _Block:
     """Writes the code for one run of tiles, over the steps of k from `start`."""
 
@@ -74,50 +92,59 @@ class _Block:
         one_group = known(blocks.groups) == 1
         self.end_column = problem.n if one_group else least(self.first_column + blocks.columns, problem.n)
         self.end_row = problem.m if code.whole else least(run.stop * code.heights[0], problem.m)
-        right = problem.matrices[1]
-        # Column c of the block of B starts at `origin + c * column_bytes`.
-        self.origin = run.starts[1] + start * right.row
-        self.column_bytes, self.step_bytes = right.column, right.row
+        self.first_row = run.first * code.heights[0]
+        left, right = problem.matrices[:2]
+        self.source = self.panels = _Lines(run.starts[1] + start * right.row, right.column, right.row)
+        self.rows = _Lines(run.starts[0] + start * left.column, left.row, left.column)
+        self.free = self.b.scratch  # it holds the packed panels, and then partial sums
+        if code.packing:
+            size = ITEMSIZES[code.format.b]
+            origin = self.free - self.first_column * blocks.depth * size
+            self.panels = _Lines(origin, blocks.depth * size, self.b.int(code.width * size))
+            self.free += blocks.columns * blocks.depth * size
+        to_next_group = blocks.columns * right.column - start * right.row
+        last = start + self.depth >= problem.k
+        self.to_next_block = (
+            to_next_group if code.one_block else last.choose(to_next_group, self.depth * right.row)
+        )
+        self.prefetch_advance = (
+            self.b.int(code.width * code.format.column_bytes - 1) // (run.stop - run.first) + 1
+        )
 
     def emit(self) -> None:
         b, code = self.b, self.code
-        if code.packing:
+        if code.packing and not code.packs_in_first_tile:
             self._pack(code.packing)
-        if code.distant and code.prepacked:
-            self._plan_prefetch()
-        with steps(b, self.run.first * code.heights[0], self.end_row, code.heights[0]) as row:
+        with steps(b, self.first_row, self.end_row, code.heights[0]) as row:
             for column, columns, count in self._panels():
                 self._tile(row, column, columns, count)
 
     def _pack(self, packing: Packing) -> None:
-        b, size = self.b, ITEMSIZES[packing.format.b]
-        column_bytes = self.blocks.depth * size
-        origin = b.scratch - self.first_column * column_bytes
-        stride = self.column_bytes if packing.transposed else self.step_bytes
+        b, source = self.b, self.source
         with steps(b, self.first_column, self.end_column, packing.width) as column:
-            source = Place(self.origin + column * self.column_bytes, stride)
-            columns = least(self.end_column - column, packing.width)
-            if (known(self.problem.n) or 1) % packing.width == 0:
-                columns = b.int(packing.width)
-            packing.pack(b, source, origin + column * column_bytes, self.depth, columns)
-        self.origin, self.column_bytes, self.step_bytes = origin, column_bytes, b.int(packing.width * size)
+            corner = Place(source.at(column), source.line if packing.transposed else source.step)
+            full = (known(self.problem.n) or 1) % packing.width == 0
+            columns = b.int(packing.width) if full else least(self.end_column - column, packing.width)
+            packing.pack(b, corner, self.panels.at(column), self.depth, columns)
 
-    def _plan_prefetch(self) -> None:
-        """Each tile fetches its share of the panel that the next block will have in the place of its own."""
-        b, row_bytes = self.b, self.code.width * self.code.format.column_bytes
-        to_next_group = self.blocks.columns * self.column_bytes - self.start * self.step_bytes
-        last = self.start + self.depth >= self.problem.k
-        self.to_next_block = last.choose(to_next_group, self.depth * self.step_bytes)
-        self.prefetch_advance = (b.int(row_bytes - 1) // (self.run.stop - self.run.first)) + 1
-
-    def _prefetch(self, row: Int, panel: Int) -> Prefetch | None:
-        code = self.code
-        if not (code.distant and code.prepacked):
+    def _prefetch(self, row: Int, column: Int) -> Prefetch | None:
+        """Return what a tile fetches for those that follow it."""
+        b, code, source = self.b, self.code, self.source
+        lines = -(-code.width * code.format.column_bytes // LINE)
+        if known(self.rows.step) is None and not code.whole:  # the next rows of a transposed A
+            return Prefetch(b.var(self.rows.at(row) + LINE), self.rows.step * code.format.group)
+        if not code.distant or not (code.prepacked or code.packs_in_first_tile):
             return None
-        tile = (row * (2**32 // code.heights[0] + 1) >> 32) - self.run.first
-        share = self.depth // code.format.group * self.prefetch_advance
-        lines = -(-code.width * code.format.column_bytes // (2 * LINE))
-        return Prefetch(self.b.var(panel + self.to_next_block + tile * share), self.prefetch_advance, lines)
+        if known(self.blocks.tiles) == 1:
+            return Prefetch(b.var(source.at(column) + PANEL_LEAD), lines * LINE, lines, level=1)
+        # The tiles of a run share out the columns that the next block has in the place of these.
+        tile = (row * (2**32 // code.heights[0] + 1) >> 32) - self.run.first  # a division, by multiplying
+        following = source.at(column) + self.to_next_block
+        if code.prepacked:  # one stretch of memory
+            share = self.depth // code.format.group * self.prefetch_advance
+            return Prefetch(b.var(following + tile * share), self.prefetch_advance, -(-lines // 2))
+        advance = select(2 * tile > lines, 0, source.step)  # two lines of each row
+        return Prefetch(b.var(following + 2 * tile * LINE), advance, 2)
 
     def _panels(self) -> Iterator[tuple[Int, int, Int | None]]:
         """Yield the first column, the most columns and any run-time count: of full panels, then of the last."""
@@ -135,56 +162,47 @@ class _Block:
             with b.if_(self.end_column == n):
                 yield b.int(n - n % width), n % width, None
 
-    def _heights(self, row: Int) -> Iterator[int]:
-        """Yield each height, as the branch of the rows that are left for which it is the least that is enough."""
-        b, heights = self.b, self.code.heights
-        if len(heights) == 1:
-            yield heights[0]
-        else:
-            yield from b.switch(self._height(row), heights)
-
     def _height(self, row: Int) -> Int:
-        heights = self.code.heights
-        if len(heights) == 1:
-            return self.b.int(heights[0])
-        return ((self.problem.m + 1 - row) & -2).min(heights[0]).max(heights[-1])
+        """Return the least height that covers the rows that are left; or 0 for a full tile that packs."""
+        heights, left = self.code.heights, self.problem.m - row
+        height = self.b.int(heights[0])
+        for lower in heights[1:]:
+            height = select(left <= lower, lower, height)
+        return select(row == self.first_row, 0, height) if self.code.packs_in_first_tile else height
 
     def _tile(self, row: Int, column: Int, columns: int, count: Int | None) -> None:
-        b, code, left = self.b, self.code, self.problem.matrices[0]
+        b, code = self.b, self.code
         direct = code.one_block and code.output.is_short
-        panel = self.origin + column * self.column_bytes
-        depth = (self.depth + (code.format.group - 1)) & -code.format.group
-        if code.distant:
-            self._prefetch_output(row, column, columns)
-        for height in self._heights(row):
+        cases = (*code.heights, 0) if code.packs_in_first_tile else code.heights
+        for case in b.switch(self._height(row), cases) if len(cases) > 1 else cases:
+            height = case or code.heights[0]
             top = least(row, self.problem.m - height)  # a last tile reaches back, so as not to pass the end
-            rows = Place(self.run.starts[0] + top * left.row + self.start * left.column, left.row)
-            tile = Tile(b, code.format, height, columns, count)
-            tile.accumulate(
-                [rows.row(index) for index in range(height)],
-                panel,
-                depth,
-                self.step_bytes * code.format.group,
-                a_step=left.column * code.format.group,
-                padded=code.prepacked or code.packing is not None,
-                unroll=max(1, min(4, 32 // (height * len(tile.counts)))),
-                prefetch=self._prefetch(row, panel),
-            )
+            format = Format(code.format.a, code.packing.dtype) if code.packing and not case else code.format
+            tile = Tile(b, format, height, columns, count)
+            self._accumulate(tile, top, column, self._prefetch(row, column), packs=not case)
             if direct:
                 tile.store(code.output, output_places(self.problem, code.output, self.run, top, column))
             else:
-                tile.stage()
+                tile.stage(code.heights[0] - height)
         if not direct:
             self._finish(row, column, columns, count)
 
-    def _prefetch_output(self, row: Int, column: Int, columns: int) -> None:
-        b, code = self.b, self.code
-        place = output_places(self.problem, code.output, self.run, row, column)[0]
-        start = b.var(place.address)
-        with b.loop(code.heights[0], 0, -1):
-            for offset in range(0, columns * code.output.column_bytes[0] + LINE, LINE):
-                b.prefetch(start + offset, 2)
-            start.set(start + place.stride)
+    def _accumulate(self, tile: Tile, row: Int, column: Int, prefetch: Prefetch | None, packs: bool) -> None:
+        code, group = self.code, self.code.format.group
+        right = self.source if packs else self.panels
+        sums = len(tile.totals) * len(tile.counts)
+        tile.accumulate(
+            Place(self.rows.at(row), self.rows.line),
+            right.at(column),
+            (self.depth + (group - 1)) & -group,
+            right.step * group,
+            a_step=self.rows.step * group,
+            padded=code.prepacked or (code.packing is not None and not packs),
+            unroll=2 if sums <= 12 else 1,
+            ways=code.ways,
+            prefetch=prefetch,
+            copy_to=Place(self.panels.at(column), self.panels.step) if packs else None,
+        )
 
     def _finish(self, row: Int, column: Int, columns: int, count: Int | None) -> None:
         """Take a staged tile to the partial sums, or through the epilogue after the last block."""
@@ -192,7 +210,7 @@ class _Block:
         counts = vector_counts(columns, code.format.lanes(b.isa), count)
         staged = staging_place(b, len(counts))
         rows = least(self.problem.m - row, code.heights[0])
-        staged = staged._replace(address=staged.row(self._height(row) - rows))
+        staged = staged._replace(address=staged.row(code.heights[0] - rows))
         places = output_places(self.problem, code.output, self.run, row, column)
         if code.one_block:
             code.output.store_staged(b, staged, total, places, rows, counts)
@@ -217,7 +235,6 @@ class _Block:
     def _partials(self, row: Int, column: Int) -> Place:
         """Return a tile's place in the scratch memory that follows the packed block."""
         code, size = self.code, ITEMSIZES[self.code.format.total]
-        packed = self.blocks.depth * self.blocks.columns * ITEMSIZES[code.format.b] if code.packing else 0
-        first = self.b.scratch + packed + (column - self.first_column) * size
+        first = self.free + (column - self.first_column) * size
         block = Place(first, self.blocks.columns * size)
         return block._replace(address=block.row(row - self.run.first * code.heights[0]))

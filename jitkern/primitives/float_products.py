@@ -1,0 +1,107 @@
+"""Picks the steps of a floating-point product, by its dtypes, its shape and its memory order."""
+
+from jitkern.generators.brgemm import Format
+from jitkern.graph.basic import reduce
+from jitkern.graph.constant import Stored, stored
+from jitkern.graph.tensor import Tensor, is_constant
+from jitkern.primitives.narrow_products import LONGEST_QUANTIZED, bfloat16_product, quantized_product
+from jitkern.primitives.products import adjacent, dot_product, flat_product, tiled_product
+from jitkern.runtime.sizes import Dim, ceil_div, product
+from jitkern.runtime.views import FLOATS
+from jitkern.x86 import Isa
+
+LONG_SUM = 8192  # a small product with a k of several times this is a sum of products, each of so many steps
+
+
+def float_product(a: Tensor, b: Tensor, total: str, isa: Isa) -> Tensor:
+    """Return the product of (..., m, k) and (..., k, n), neither empty, summed and stored as `total`."""
+    if total == "float32" and (weight := stored(b)):
+        return _narrow_product(a, weight, isa)
+    if total == "float32" and (weight := stored(transposed(a))):
+        return transposed(_narrow_product(transposed(b), weight, isa))
+    if a.dtype == b.dtype == "bfloat16" and isa.bf16 and _suits_groups(a, b):
+        return bfloat16_product(a, b, isa)
+    return _wide_product(a, b, total, isa)
+
+
+def transposed(x: Tensor) -> Tensor:
+    """Return a view with the last two axes exchanged."""
+    return x.move_axis(-1, -2)
+
+
+def _suits_groups(a: Tensor, b: Tensor) -> bool:
+    """Tell whether packing B for the dot-product instructions pays."""
+    return b.shape[-1] >= 8 and (is_constant(b) or a.shape[-2] > 4)
+
+
+def _narrow_product(a: Tensor, weight: Stored, isa: Isa) -> Tensor:
+    """Multiply by a narrow constant as it is stored, and round `a` too where that is faster."""
+    b, scales = weight
+    a = a if a.dtype in FLOATS else a.astype("float32")
+    if scales is not None and scales.shape[-2] != 1:  # they vary along k
+        a, scales = a * transposed(scales), None
+    if b.dtype == "bfloat16" and isa.bf16 and _suits_groups(a, b):
+        return bfloat16_product(a, b, isa)
+    if b.dtype == "int8" and isa.vnni and _suits_groups(a, b) and b.shape[-2] <= LONGEST_QUANTIZED:
+        result = quantized_product(a, b, isa)
+    else:
+        result = _wide_product(a, b, "float32", isa)
+    return result if scales is None else result * scales
+
+
+def _wide_product(a: Tensor, b: Tensor, total: str, isa: Isa) -> Tensor:
+    long = a.shape[-1] >= 4 * LONG_SUM and a.shape[-2] * b.shape[-1] <= LONG_SUM
+    return (_long_product if long else _plain_product)(a, b, total, isa)
+
+
+def _long_product(a: Tensor, b: Tensor, total: str, isa: Isa) -> Tensor:
+    """Sum the products of parts of k, which threads can share and which keeps the error small."""
+    k = a.shape[-1]
+    parts = (k - 1) // LONG_SUM
+    split = parts * LONG_SUM
+    left = a.narrow(-1, 0, split).reshape((*a.shape[:-1], parts, LONG_SUM)).move_axis(-2, -3)
+    right = b.narrow(-2, 0, split).reshape((*b.shape[:-2], parts, LONG_SUM, b.shape[-1]))
+    rest = _plain_product(a.narrow(-1, split, k - split), b.narrow(-2, split, k - split), total, isa)
+    return reduce("sum", _plain_product(left, right, total, isa), [-3]).reshape(rest.shape) + rest
+
+
+def _plain_product(a: Tensor, b: Tensor, total: str, isa: Isa) -> Tensor:
+    """Return the product, summed and stored as `total`."""
+    k, n = b.shape[-2:]
+    m = product(a.shape[:-1]) if b.ndim == 2 else a.shape[-2]
+    lanes = Format(total, total).lanes(isa)
+    if b.ndim == 2 and max(n, k) <= lanes // 2 and m >= 64 and a.dtype == total and a.view.is_dense():
+        return flat_product(a, b.astype(total).dense(b.view.order))
+    down_columns = a.view.strides[-2] == 1 and not adjacent(a, -1) and a.shape[-2] >= lanes
+    if n < a.shape[-2] and (n == 1 or (n <= lanes // 2 and down_columns)):
+        return _oriented_product(transposed(b), transposed(a), n, total, isa, swapped=True)
+    if not adjacent(b, -1) and not is_constant(b) and _suits_swapping(a.shape[-2], n, k, lanes):
+        return _oriented_product(transposed(b), transposed(a), n, total, isa, swapped=True)
+    if _has_few_columns(n, k, lanes) and adjacent(a, -1) and (m >= 16 or is_constant(b)):
+        b = transposed(transposed(b).dense())
+    return _oriented_product(a, b, m, total, isa, swapped=False)
+
+
+def _suits_swapping(m: Dim, n: Dim, k: Dim, lanes: int) -> bool:
+    """Tell whether to leave a transposed B where it is, and transpose the smaller A and C instead."""
+    return lanes <= m <= 128 and n >= 4 * m and k >= 8 * m and -m % lanes <= min(m // 4, 6)
+
+
+def _has_few_columns(n: Dim, k: Dim, lanes: int) -> bool:
+    """Tell whether dot products, which each end in a sum across lanes, beat tiles with idle lanes."""
+    return n == 1 or (4 * n <= 3 * lanes and n * (ceil_div(k, lanes) + 3) <= k)
+
+
+def _oriented_product(a: Tensor, b: Tensor, m: Dim, total: str, isa: Isa, swapped: bool) -> Tensor:
+    widens = b.dtype in (total, "float32", "float16", "bfloat16", "int8")
+    a, b = a.astype(total), b if widens else b.astype(total)
+    k, n = b.shape[-2:]
+    format = Format(total, b.dtype)
+    lanes = format.lanes(isa)
+    constant = is_constant(b) and not swapped
+    few_rows = not constant and (m <= 2 or m <= min(k // lanes, 32))
+    if adjacent(b, -2) and k != 1 and (few_rows or _has_few_columns(n, k, lanes)):
+        return dot_product(a, b, format, swapped)
+    if not constant and (m > 12 or not adjacent(b, -1)):  # packing widens it once
+        format = Format(total, total)
+    return tiled_product(a, b, format, isa, swapped)
