@@ -11,6 +11,7 @@ import numpy as np
 from jitkern.graph.arrays import as_array
 from jitkern.graph.basic import promote
 from jitkern.graph.checks import choice, dtype_argument
+from jitkern.graph.operators import ActsAsArray
 from jitkern.graph.primitive import Composition, Primitive, implements
 from jitkern.graph.tensor import Tensor, record
 from jitkern.reference import narrowing
@@ -22,7 +23,7 @@ NARROW = ("bfloat16", "float16", "int8")
 _serial_numbers = itertools.count(1)
 
 
-class Constant:
+class Constant(ActsAsArray):
     """An immutable snapshot of an array. Made by `jk.constant`."""
 
     def __init__(self, array: Array) -> None:
@@ -62,7 +63,7 @@ class Constant:
 
 
 class NarrowConstant(Constant):
-    """float32 numbers that are stored in fewer bits: bfloat16 as its bit patterns, and int8 with row scales."""
+    """float32 numbers stored in fewer bits: bfloat16 as its bit patterns, and int8 with row scales."""
 
     def __init__(self, storage: str, values: Array, scales: Array | None = None) -> None:
         super().__init__(np.asarray(values, order="C"))
@@ -74,7 +75,7 @@ class NarrowConstant(Constant):
         return np.dtype("float32")
 
     def tensor(self) -> Tensor:
-        scales = self._scales and self._scales.tensor()
+        scales = None if self._scales is None else self._scales.tensor()
         values = super().tensor()
         result = _Widened(values.view._replace(dtype=self.storage), None if scales is None else scales.view)
         record(Widen(self.storage), [values, scales], [result])
@@ -94,7 +95,7 @@ def constant(array: Any, dtype: Any = None) -> Constant:
     """Return an immutable snapshot of an array, which kernels may pack once and keep.
 
     A `dtype` of "bfloat16", "float16" or "int8" stores it narrow, the last with a scale for each index of the
-    first axis. It then stands for the rounded numbers, and products with it may round their other operand too.
+    first axis. It then stands for the rounded numbers, and a product may round its other operand too.
     """
     if dtype is None and isinstance(array, Constant):
         return array

@@ -7,9 +7,8 @@ from jitkern.generators.brgemm import Format
 from jitkern.generators.conv.direct_plan import Planner
 from jitkern.generators.conv.problem import Problem
 from jitkern.graph.basic import full
-from jitkern.graph.constant import is_constant
 from jitkern.graph.primitive import Composition
-from jitkern.graph.tensor import Tensor, apply
+from jitkern.graph.tensor import Tensor, apply, is_constant
 from jitkern.primitives.conv_layer import Layer, Phase, per_channel
 from jitkern.primitives.conv_steps import DirectSums, Sums
 from jitkern.primitives.panels import pack_panels

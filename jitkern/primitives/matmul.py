@@ -66,7 +66,7 @@ class MatMul(Primitive):
 
 @public()
 def matmul(a: Tensor, b: Tensor) -> Tensor:
-    """Return the matrix product, as `numpy.matmul` does: leading axes broadcast, and either may be a vector."""
+    """Return the matrix product, as NumPy does: leading axes broadcast, and either may be a vector."""
     return record_matmul(a, b, product_dtype(a, b))
 
 

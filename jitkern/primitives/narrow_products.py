@@ -19,7 +19,7 @@ LONGEST_QUANTIZED = 2**31 // (255 * 127)  # the most steps of k whose sum fits a
 
 @dataclass(frozen=True)
 class NarrowRows(Primitive):
-    """Rows as `dtype`, padded. Floats that become uint8 get a scale each, and int8 moves up by the zero point."""
+    """Rows as `dtype`, padded. For uint8, floats get a scale a row, and int8 moves up by the zero point."""
 
     dtype: str
 

@@ -175,9 +175,8 @@ class GeneratedTiles(_Generated):
         whole = k <= most_steps and cost < 2 * WORK_PER_THREAD and right_bytes <= l2 // 4
         tiles, columns = ceil_div(m, heights[0]), ceil_div(n, width) * width
         if not whole:
-            shares = ceil_div(
-                plan.threads, count * ceil_div(m, 128)
-            )  # so that threads read different columns
+            # Where rows are few, threads take different columns.
+            shares = ceil_div(plan.threads, count * ceil_div(m, 128))
             columns = self._group_columns(views, depth, width, shares, streams)
         groups = ceil_div(n, columns)
         cut = (columns, 1) if whole else (Late(columns), Late(groups))
@@ -259,10 +258,9 @@ class GeneratedDots(_Generated):
         views = self._matrices(self.inputs[1])
         (m, n), k = views[2].shape[-2:], views[1].shape[-2]
         lanes, sums = self.attrs.format.lanes(self.isa), self.isa.registers * 3 // 4
-        if n <= min(lanes, sums // 2):
-            columns = int(n)
-        else:
-            columns = min(lanes, 8, sums // 2) if m <= sums // 8 else 4
+        widest = min(lanes, sums // 2)
+        columns = min(widest, 8) if m <= sums // 8 else 4
+        columns = int(n) if n <= widest else columns
         most = min(sums // columns, self.isa.registers // 5)
         rows = int(m) if m <= most else most
         if m > most > 4 and columns >= 4:
@@ -293,12 +291,12 @@ class GeneratedFlat(_Generated):
 
     def lower(self, plan: Plan) -> None:
         views, output, total = self._matrices(self.inputs[1]), self._output(), self.attrs.format.total
-        m, (k, n) = views[0].shape[0], views[1].shape
-        rows = self.attrs.format.lanes(self.isa) // max(int(n), int(k))
+        m, (k, n) = views[0].shape[0], map(int, views[1].shape)
+        rows = self.attrs.format.lanes(self.isa) // max(n, k)
         repeated = tuple(
             varies and x.strides[0] == 0 for x, (_, varies) in zip(views[3:], output.operands, strict=True)
         )
         arguments: list[View | Dim] = []
         problem = template(self._problem(views, exact_rows=False), arguments)
-        code = FlatCode(problem, total, output, rows, repeated)
+        code = FlatCode(problem, total, output, n, k, rows, repeated)
         plan.launch(code, arguments, work=ceil_div(m, rows), cost=m * (k + 2) // (6 * rows))

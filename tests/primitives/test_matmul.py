@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jitkern as jk
-from support import guarded, isa_level, run
+from support import assert_gradient, guarded, implementations, isa_level, run
 
 # Each reaches another path: tails, few rows, dot products, swapped operands, several blocks and groups.
 SHAPES = [
@@ -33,4 +33,170 @@ def test_shapes_and_orders(native, rng, shape, orders):
     m, n, k = shape
     dtype = "float64" if (SHAPES.index(shape) + orders.find("F") + len(native) // 2) % 2 else "float32"
     a, b = normal(rng, (m, k), dtype, orders[0]), normal(rng, (k, n), dtype, orders[1])
-    assert_product(jk.matmul(a, b, out=guarded(np.empty((m, n), dtype))), a, b)
+    assert_product(run(jk.matmul, a, b, out=guarded(np.empty((m, n), dtype))), a, b)
+
+
+@pytest.mark.parametrize("shape", [(1, 70, 40), (4, 300, 1100), (16, 200, 520), (45, 10, 128)])
+@pytest.mark.parametrize("wrap", [np.asarray, jk.constant])
+def test_linear_is_one_step_with_its_epilogue(native, rng, shape, wrap):
+    m, n, k = shape
+    x, w, bias, residual = (normal(rng, each) for each in ((2, m, k), (n, k), (n,), (2, m, n)))
+    arguments, options = (x, wrap(w), bias), {"residual": residual, "post": jk.tanh}
+    expected = np.tanh(x.astype("float64") @ w.T + bias + residual)
+    np.testing.assert_allclose(run(jk.linear, *arguments, **options), expected, atol=1e-4)
+    if wrap is jk.constant:
+        assert len(implementations(jk.linear, *arguments, **options)) == 1
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(("n", "k"), [(3, 3), (1, 2), (2, 4)])
+def test_short_rows_take_an_epilogue_and_keep_nan_to_themselves(native, rng, dtype, n, k):
+    x, w, bias, residual = (normal(rng, each, dtype) for each in ((101, k), (n, k), (n,), (101, n)))
+    x[50, 0] = np.nan
+    result = run(jk.linear, x, w, bias, residual=residual)
+    np.testing.assert_allclose(result, x @ w.T + bias + residual, atol=1e-5)
+
+
+@given(st.data())
+def test_any_batches_and_strides(data):
+    rng = np.random.default_rng(data.draw(st.integers(0, 99)))
+    m, n, k = (data.draw(st.integers(1, 40)) for _ in range(3))
+    dtype = data.draw(st.sampled_from(["float16", "float32", "float64"]))
+
+    def operand(*shape):
+        batch = data.draw(st.sampled_from([(), (3,), (2, 1), (2, 3)]))
+        x = guarded(
+            rng.integers(-3, 4, (*batch, *shape)).astype(dtype, order=data.draw(st.sampled_from("CF")))
+        )
+        return data.draw(
+            st.sampled_from([x, x[..., ::-1, :], x[..., ::-1], np.broadcast_to(x[..., :1, :], x.shape)])
+        )
+
+    a, b = operand(m, k), operand(k, n)
+    with isa_level(data.draw(st.sampled_from(["avx2", jk.isa()]))):
+        np.testing.assert_array_equal(run(jk.matmul, a, b), a @ b)
+
+
+def test_float16_partial_sums_stay_in_float32(native):
+    a, b = np.ones((400, 1030), "float16"), np.ones((1030, 20), "float16")
+    b[:515], b[515:] = 1000, -1000
+    assert not run(jk.matmul, a, b).any()
+
+
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        ((5,), (5,)),
+        ((5,), (2, 5, 3)),
+        ((2, 3, 5), (5,)),
+        ((0, 4), (4, 3)),
+        ((3, 0), (0, 2)),
+        ((0, 2, 2), (2, 2)),
+    ],
+)
+def test_vectors_and_empty_arrays(level, rng, shapes):
+    a, b = (rng.standard_normal(shape) for shape in shapes)
+    assert_product(jk.matmul(a, b), a, b)
+
+
+@pytest.mark.parametrize(
+    "dtypes",
+    [("float32", "float64"), ("int64", "float32"), ("float32", "int8"), ("int32", "int32"), ("bool", "bool")],
+)
+def test_dtypes_promote_as_in_numpy(level, rng, dtypes):
+    a, b = (rng.integers(3, size=(20, 20)).astype(dtype) for dtype in dtypes)
+    np.testing.assert_array_equal(jk.matmul(a, b), a @ b, strict=True)
+
+
+def test_special_values(level):
+    a, b = np.ones((9, 20), "float32"), np.ones((20, 19), "float32")
+    a[8, 19], a[3, 0], b[0, 18] = np.nan, np.inf, 0
+    with np.errstate(invalid="ignore"):
+        for right in (b, np.asfortranarray(b), jk.constant(b)):
+            np.testing.assert_array_equal(jk.matmul(a, right), a @ b)
+
+
+def test_a_long_sum_stays_accurate(native):
+    x = np.full(3_000_000, 0.1, "float32")
+    assert run(jk.matmul, x, x) == pytest.approx(x.size * float(x[0]) ** 2, rel=2e-6)
+
+
+def test_out_may_be_an_input(native, rng):
+    a = rng.standard_normal((30, 30))
+    expected = a @ a
+    np.testing.assert_allclose(jk.matmul(a, a, out=a), expected, atol=1e-12)
+
+
+def test_gemm(level, rng):
+    a, b, c = normal(rng, (9, 7)), normal(rng, (7, 20)), normal(rng, (9, 20))
+    np.testing.assert_allclose(jk.gemm(a, b, c, 2, -0.5), 2 * a @ b - 0.5 * c, atol=1e-5)
+    np.testing.assert_allclose(jk.gemm(a, b, c[0]), a @ b + c[0], atol=1e-5)
+    assert_product(jk.gemm(a, b, c * np.nan, 1, 0.0), a, b)
+    assert_product(jk.gemm(a, b), a, b)
+
+
+@pytest.mark.parametrize("shape", [(200, 300, 600), (1, 1000, 700), (900, 1, 700), (4, 4, 70_000)])
+def test_threads_change_no_bit(rng, shape):
+    m, n, k = shape
+    a, b, before, results = normal(rng, (m, k)), normal(rng, (k, n)), jk.get_num_threads(), []
+    try:
+        for count in (1, 2, 7):
+            jk.set_num_threads(count)
+            results.append(jk.matmul(a, b).tobytes())
+    finally:
+        jk.set_num_threads(before)
+    assert len(set(results)) == 1
+
+
+@pytest.mark.parametrize("wrap", [np.asarray, jk.constant])
+def test_new_row_counts_generate_few_kernels(rng, wrap):
+    x, b = normal(rng, (400, 50)), normal(rng, (50, 70))
+    right, before = wrap(b), jk.cache_info().entries
+    for m in range(1, 400):
+        assert_product(jk.matmul(x[-m:], right), x[-m:], b)
+    assert jk.cache_info().entries - before <= 16
+
+
+def test_every_length_may_change_at_run_time(native, rng):
+    for m, n, k in rng.integers(9, 64, (12, 3)):
+        a, b = normal(rng, (m, k)), normal(rng, (k, n))
+        assert_product(jk.matmul(a, b), a, b)
+        assert_product(jk.matmul(b.T, a.T), b.T, a.T)
+
+
+@pytest.mark.parametrize(
+    "shapes", [((4, 5), (5, 3)), ((2, 4, 5), (5, 3)), ((4, 5), (2, 5, 3)), ((5,), (5, 3))]
+)
+def test_gradients(rng, shapes):
+    assert_gradient(jk.matmul, *(rng.standard_normal(shape) for shape in shapes))
+
+
+def test_the_gradient_of_linear_is_generated_code(native, rng):
+    x, w, bias = (rng.standard_normal(shape) for shape in ((2, 9, 20), (11, 20), (11,)))
+    assert_gradient(lambda x, w, bias: jk.linear(x, w, bias, post=jk.tanh), x, w, bias)
+    run(jk.grad(lambda x, w: jk.linear(x, w).sum(), argnums=(0, 1)), x, w)
+
+
+def test_every_candidate(rng):
+    x, w = normal(rng, (10, 24)), normal(rng, (20, 24))
+    for attrs, right in ((jk.MatMul(n=20, k=24), w.T), (jk.Linear(24, 20), w)):
+        kernels = jk.candidates(attrs)
+        assert [each.name for each in (kernels[0], kernels[-1])] == [f"jit:{jk.isa()}", "reference"]
+        for kernel in kernels:
+            assert_product(kernel(x, right), x, w.T)
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes", "message"),
+    [
+        (jk.matmul, [(2, 3), (4, 5)], r"\(2, 3\).*\(4, 5\)"),
+        (jk.matmul, [(2, 2, 2), (3, 2, 2)], r"\(2, 2, 2\).*\(3, 2, 2\)"),
+        (jk.matmul, [(), (2,)], "must each have an axis"),
+        (jk.gemm, [(2, 3), (3, 4), (3, 4)], r"c of shape \(3, 4\)"),
+        (jk.linear, [(2, 3), (3, 4)], r"\(2, 3\).*\(3, 4\)"),
+        (jk.linear, [(2, 3), (4, 3), (3,)], r"bias must have shape \(4,\)"),
+    ],
+)
+def test_mismatched_shapes_are_shown(function, shapes, message):
+    with pytest.raises(ValueError, match=message):
+        function(*map(np.ones, shapes))

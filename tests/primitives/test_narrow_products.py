@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import jitkern as jk
-from jitkern.graph.function import Function
 from support import guarded, isa_level, run
 
 NARROW = ["bfloat16", "float16", "int8"]
@@ -28,7 +27,7 @@ def test_linear_stays_within_the_stated_error(extension, rng, storage, shape):
     x, bias = guarded(rng.standard_normal((m, k), "float32")), rng.standard_normal(n, "float32")
     weight = jk.constant(rng.standard_normal((n, k)), dtype=storage)
     w = np.asarray(weight, np.float64)
-    result = jk.linear(x, weight, bias)
+    result = run(jk.linear, x, weight, bias)
     rounding = {"bfloat16": abs(x) * 2.0**-8, "float16": 0, "int8": abs(x).max(1, keepdims=True) / 254}[
         storage
     ]
@@ -43,9 +42,7 @@ def test_exact_numbers_give_exact_products_through_views(extension, rng, storage
     w = w * 2.0 ** rng.integers(-2, 3, (40, 1))
     weight = jk.constant(w, dtype=storage)
     np.testing.assert_array_equal(jk.linear(x, weight), x @ w.T)
-    np.testing.assert_array_equal(
-        Function(lambda x, w: x @ w.narrow(0, 7, 20).transpose())(x, weight), x @ w[7:27].T
-    )
+    np.testing.assert_array_equal(jk.jit(lambda x, w: x @ w[7:27].T)(x, weight), x @ w[7:27].T)
     along_k = rng.standard_normal((5, 40), "float32")
     np.testing.assert_allclose(jk.matmul(along_k, weight), along_k @ w, atol=0.02 * abs(along_k @ w).max())
 
@@ -108,7 +105,7 @@ def test_an_unsupported_dtype_is_refused():
 def test_bytes_multiply_exactly(extension, rng, dtype, wrap):
     a = guarded(rng.integers(256, size=(2, 11, 2051)).astype(dtype))
     b = guarded(rng.integers(256, size=(2051, 37)).astype("int8"))
-    result = jk.matmul(a, wrap(b))
+    result = run(jk.matmul, a, wrap(b))
     assert result.dtype == np.int32
     np.testing.assert_array_equal(result, a.astype("int64") @ b.astype("int64"))
 
@@ -122,3 +119,19 @@ def test_bfloat16_is_summed_in_float32(extension):
     result = jk.matmul(ones, ones.T)
     assert result.dtype == ones.dtype
     assert (result == 1024).all()
+
+
+def test_scales_and_zero_points(level, rng):
+    a, b = rng.integers(256, size=(9, 50), dtype="uint8"), rng.integers(-128, 128, (50, 21), dtype="int8")
+    scales, zeros = rng.random(21, "float32"), rng.integers(-5, 5, 21)
+    result = jk.quantized_matmul(a, jk.constant(b), 0.5, scales, 100, zeros)
+    assert result.dtype == np.float32
+    np.testing.assert_allclose(result, 0.5 * (a - 100.0) @ ((b - zeros) * scales), rtol=1e-6)
+    with pytest.raises(TypeError, match="a_zero_point must be an integer"):
+        jk.quantized_matmul(a, b, a_zero_point=0.5)
+
+
+@pytest.mark.parametrize("storage", NARROW)
+def test_a_narrow_constant_may_be_the_left_operand(native, rng, storage):
+    weight, x = jk.constant(rng.standard_normal((40, 50)), dtype=storage), rng.standard_normal(50, "float32")
+    np.testing.assert_allclose(run(jk.matmul, weight, x), np.asarray(weight) @ x, atol=0.2)

@@ -17,16 +17,18 @@ class FlatCode(JitCode):
     problem: Problem
     total: str
     output: Output
+    n: int
+    k: int
     rows: int
     repeated: tuple[bool, ...]  # for each operand of the epilogue: whether it is one row, such as a bias
 
     def gen_code(self, b: Builder) -> None:
-        problem, n, k = bind(b, self.problem), self.problem.n, self.problem.k
+        problem, n, k = bind(b, self.problem), self.n, self.k
         left, right, *results = problem.matrices
         lanes, size = b.lanes(self.total), ITEMSIZES[self.total]
         columns = [lane % n for lane in range(lanes)]
         firsts = [min(lane // n, self.rows - 1) * k for lane in range(lanes)]
-        offsets = b.vector([column * self.problem.matrices[1].column for column in columns], INTEGER[size])
+        offsets = b.vector(columns, INTEGER[size]) * b.full(right.column, INTEGER[size])
         factors = [
             b.gather(right.address + right.row * step, offsets, self.total, scale=1) for step in range(k)
         ]

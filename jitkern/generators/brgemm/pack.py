@@ -32,7 +32,7 @@ class Packing:
         return "int32" if self.format.b == "int8" else self.format.total
 
     def pack(self, b: Builder, source: Place, target: Int, depth: IntLike, columns: Int) -> None:
-        """Fill one panel from the first `columns` columns at `source`, whose stride is the one that is not 1."""
+        """Fill one panel from `columns` columns at `source`, whose stride is the one that is not 1."""
         if self.transposed:
             self._transpose(b, source, target, b.int(depth), columns)
         else:

@@ -50,7 +50,7 @@ class Problem(NamedTuple):
 
 
 def template(tree: Tree, arguments: list[View | Dim]) -> Tree:
-    """Move the views and run-time numbers among nested tuples to `arguments`. Other numbers shape the code."""
+    """Move the views and run-time numbers among nested tuples to `arguments`. The rest shape the code."""
 
     def slot(value: Any) -> Any:
         if not isinstance(value, View | Size | Late):

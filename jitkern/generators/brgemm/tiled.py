@@ -147,7 +147,7 @@ class _Block:
         return Prefetch(b.var(following + 2 * tile * LINE), advance, 2)
 
     def _panels(self) -> Iterator[tuple[Int, int, Int | None]]:
-        """Yield the first column, the most columns and any run-time count: of full panels, then of the last."""
+        """Yield each panel's first column, its most columns, and any run-time count of them."""
         b, width, n = self.b, self.code.width, known(self.problem.n)
         if n is None or n >= width:
             with steps(b, self.first_column, self.end_column - (width - 1), width) as column:
