@@ -7,10 +7,12 @@ back to overlap its neighbour, so only a matrix smaller than one tile needs mask
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
+
+import numpy as np
 
 from jitkern.generators.blocks import (
     BLOCK_BYTES,
@@ -28,15 +30,18 @@ from jitkern.generators.splice import Source, Splicing
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.sizes import Dim, now, smaller
 from jitkern.runtime.views import View
-from jitkern.vector import Builder, Int, Vec, deinterleave, interleave, select, transpose
+from jitkern.vector import Builder, Condition, Int, Vec, deinterleave, interleave, permute2, select, transpose
 from jitkern.vector.dtypes import STORAGE
 from jitkern.x86 import Isa
+
+Steps: TypeAlias = tuple[Int, Int]  # a stride, and three times that
 
 _TARGET, _SOURCE = range(2)  # the order of pointers and strides
 _STREAM_BYTES = 12 << 20  # from which the target would leave the caches unread anyway
 _ALIGN_FROM = 256  # elements in a line
-_LONGEST_RUN, _RUNS_AT_ONCE = 512, 16  # for matrices whose elements are runs of bytes
+_LONGEST_RUN, _RUNS_AT_ONCE = 512, 64  # for matrices whose elements are runs of bytes
 _LINE = 64
+_PREFETCH_AHEAD = 4 * _LINE
 _CONFLICTING_STRIDE = 2048  # lines at multiples of this fall in one or two sets of the first cache
 
 
@@ -56,7 +61,7 @@ class Transpose(JitCode):
     width: int
     packed: str = ""  # "source" or "target": on that side, a tile's short lines lie end to end
     aligns: tuple[bool, bool] = (False, False)  # whether tiles shift to align their stores; their loads
-    stream: bool = False  # whether aligned stores bypass the cache
+    stream: bool = False  # whether whole lines of the target bypass the cache
 
     def gen_code(self, b: Builder) -> None:
         """Emit the loops over work items, matrices, strips and tiles."""
@@ -68,22 +73,51 @@ class Transpose(JitCode):
 
     def _matrix(self, b: Builder, pointers: Sequence[Int], rows: Span, columns: Span) -> None:
         """Go down one narrow strip of columns after another, so that few target lines are open at once."""
-        down, across = rows.strides[_SOURCE], columns.strides[_TARGET]
-        source_steps, target_steps = (down, down * 3), (across, across * 3)
+        steps = [(step, step * 3) for step in (columns.strides[_TARGET], rows.strides[_SOURCE])]
+        source_size, target_size = STORAGE[self.source][0], STORAGE[self.target][0]
         if self.aligns[_TARGET]:
-            rows = self._shifted(rows, pointers[_TARGET] // STORAGE[self.target][0])
+            rows = self._shifted(rows, pointers[_TARGET] // target_size)
         if self.aligns[_SOURCE]:
-            columns = self._shifted(columns, pointers[_SOURCE] // STORAGE[self.source][0])
+            columns = self._shifted(columns, pointers[_SOURCE] // source_size)
         with self._strips(b, columns) as strip, self._tiles(b, rows, self.height) as row:
-            source, target = pointers[_SOURCE] + row * down, pointers[_TARGET] + row * STORAGE[self.target][0]
-            with self._tiles(b, strip, self.width) as column:
-                lines = self._read(b, source + column * STORAGE[self.source][0], source_steps)
-                tile = target + column * across
-                if self.stream:  # the first and last tiles may be off a line, and so may a new stride
-                    with b.if_((tile | across) % _LINE == 0):
-                        self._write(b, tile, target_steps, lines, stream=True)
-                with b.else_() if self.stream else nullcontext():
-                    self._write(b, tile, target_steps, lines, stream=False)
+            target, source = (
+                pointers[_TARGET] + row * target_size,
+                pointers[_SOURCE] + row * steps[_SOURCE][0],
+            )
+
+            def each_tile(move: Callable[[Builder, Int, Int, Sequence[Steps]], None]) -> None:
+                with self._tiles(b, strip, self.width) as column:
+                    move(b, target + column * steps[_TARGET][0], source + column * source_size, steps)
+
+            needs_plain: Condition | bool = True
+            if self.stream and not self.aligns[_TARGET]:
+                has_next = row + 2 * self.lanes <= rows.extent
+                needs_plain = (row == 0) | ~has_next
+                with b.if_(has_next):
+                    each_tile(self._stream_from_two_tiles)
+            with b.if_(needs_plain):
+                each_tile(self._move_tile)
+
+    def _move_tile(self, b: Builder, target: Int, source: Int, steps: Sequence[Steps]) -> None:
+        lines = self._read(b, source, steps[_SOURCE])
+        may_stream = self.stream and self.aligns[_TARGET]
+        if may_stream:  # the first and last tiles may be off a line, and so may a later call's stride
+            with b.if_((target | steps[_TARGET][0]) % _LINE == 0):
+                self._write(b, target, steps[_TARGET], lines, stream=True)
+        with b.else_() if may_stream else nullcontext():
+            self._write(b, target, steps[_TARGET], lines, stream=False)
+
+    def _stream_from_two_tiles(self, b: Builder, target: Int, source: Int, steps: Sequence[Steps]) -> None:
+        """Write the one whole cache line that each column has in this tile and the one below it."""
+        below = source + steps[_SOURCE][0] * self.lanes
+        upper, lower = (self._read(b, tile, steps[_SOURCE]) for tile in (source, below))
+        for start in _line_starts(below, steps[_SOURCE], self.lanes):
+            b.prefetch(start + _PREFETCH_AHEAD)
+        integer = f"int{8 * STORAGE[self.target][0]}"
+        ramp = b.table(np.arange(2 * self.lanes, dtype=integer))
+        for start, x, y in zip(_line_starts(target, steps[_TARGET], self.lanes), upper, lower, strict=True):
+            gap = -start % _LINE
+            b.store(start + gap, permute2(x, y, b.load(ramp + gap, integer)), self.target, stream=True)
 
     def _shifted(self, axis: Span, elements_from_zero: Int) -> Span:
         """Move the borders between blocks back to where a vector starts in memory."""
@@ -109,7 +143,7 @@ class Transpose(JitCode):
         with b.loop(axis.start, axis.stop, side) as start:
             yield start.min(last).max(0) if any(self.aligns) else start.min(last)
 
-    def _read(self, b: Builder, tile: Int, steps: tuple[Int, Int]) -> list[Vec]:
+    def _read(self, b: Builder, tile: Int, steps: Steps) -> list[Vec]:
         """Return a tile as the vectors that the target takes."""
         if self.packed == "source":
             pieces = self._packed_pieces(tile, self.source, self.width)
@@ -120,7 +154,7 @@ class Transpose(JitCode):
             return interleave(*rows)
         return transpose(rows + rows[:1] * (self.lanes - self.height))[: self.width]
 
-    def _write(self, b: Builder, tile: Int, steps: tuple[Int, Int], lines: list[Vec], stream: bool) -> None:
+    def _write(self, b: Builder, tile: Int, steps: Steps, lines: list[Vec], stream: bool) -> None:
         pieces = ((at, self.height) for at in _line_starts(tile, steps, self.width))
         written = self._packed_pieces(tile, self.target, self.height) if self.packed == "target" else pieces
         for (at, count), line in zip(written, lines, strict=True):
@@ -132,8 +166,8 @@ class Transpose(JitCode):
             yield tile + start * STORAGE[storage][0], self.height * self.width - start
 
 
-def _line_starts(start: Int, steps: tuple[Int, Int], count: int) -> Iterator[Int]:
-    """Yield `count` addresses a stride apart, given that stride and its triple. Four share a register."""
+def _line_starts(start: Int, steps: Steps, count: int) -> Iterator[Int]:
+    """Yield `count` addresses a stride apart. Four share a register."""
     stride, triple = steps
     for line in range(count):
         if line and line % 4 == 0:
@@ -176,9 +210,10 @@ class Tiling(NamedTuple):
             now(along.extent) >= _ALIGN_FROM and now(step) % _LINE == 0 and min(height, width) == most
             for along, step in ((rows, columns.strides[_TARGET]), (columns, rows.strides[_SOURCE]))
         )
+        whole_lines = min(height, width) * target.itemsize == _LINE
         stream = (
-            stores
-            and lanes * target.itemsize == _LINE
+            whole_lines
+            and now(rows.extent) >= _ALIGN_FROM
             and now(target.size) * target.itemsize >= _STREAM_BYTES
         )
         tile = lanes, min(height, lanes), min(width, lanes)
@@ -191,7 +226,7 @@ class Tiling(NamedTuple):
         if now(columns.strides[_TARGET]) % _CONFLICTING_STRIDE == 0:
             lines, most_rows = 2 if kernel.stream else 1, 1024
         else:  # streaming leaves no target line open, so the source can be read along its rows
-            lines, most_rows = (32, 64) if kernel.stream else (2, 1024)
+            lines, most_rows = (128, 64) if kernel.stream else (2, 1024)
         strip = max(kernel.lanes, lines * _LINE // self.source.itemsize)
         elements = BLOCK_BYTES // self.target.itemsize
         row_block = max(most_rows, elements // now(columns.extent) // _LINE * _LINE)

@@ -51,9 +51,10 @@ def test_tiles_shifted_for_alignment_cover_everything(native, rng, offset):
     np.testing.assert_array_equal(frame, np.pad(source, [(0, 0), (5, 0)]))
 
 
-def test_a_large_transpose_streams_only_its_aligned_tiles(native):
-    source = np.arange(2000 * 1600, dtype=np.int32).reshape(2000, 1600)[3:].T
-    frame = guarded(np.zeros((1600, 2000), np.int32))
+@pytest.mark.parametrize(("rows", "dtype"), [(2000, "int32"), (1999, "int32"), (1001, "float64")])
+def test_a_large_transpose_streams_only_whole_lines(native, rows, dtype):
+    source = np.arange(rows * 1600, dtype=np.int32).reshape(rows, 1600)[3:].T
+    frame = guarded(np.zeros((1600, rows), dtype))
     assert copy_into(frame[:, 3:], source).stream == (native == "avx512")
     assert (frame[:, 3:] == source).all()
     assert not frame[:, :3].any()
