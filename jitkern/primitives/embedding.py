@@ -9,8 +9,9 @@ import numpy as np
 from jitkern.generators.taps.bags import MODES, Bags, pool_bags
 from jitkern.generators.taps.moves import GatherRows
 from jitkern.generators.taps.table import Table
-from jitkern.graph.basic import computed_as, promote, reduce
+from jitkern.graph.basic import computed_as, reduce
 from jitkern.graph.checks import choice, has_ndim, has_shape, integer
+from jitkern.graph.constant import result_dtype, stored
 from jitkern.graph.function import public
 from jitkern.graph.primitive import Implementation, Primitive, implements
 from jitkern.graph.tensor import Node, Tensor, apply
@@ -22,7 +23,9 @@ from jitkern.primitives.logic import not_equal
 from jitkern.primitives.seq_pool import SeqPool, pooled_dtype
 from jitkern.primitives.seq_pool_grad import rows_gradient
 from jitkern.reference import bags
+from jitkern.runtime import host
 from jitkern.runtime.plan import Plan
+from jitkern.runtime.sizes import product
 from jitkern.runtime.views import FLOATS, Array, numpy_dtype
 
 # Rows that are only copied move as these, by item size, and keep every bit.
@@ -33,7 +36,7 @@ _BITS = {1: "uint8", 2: "uint16", 4: "float32", 8: "float64"}
 def embedding(table: Tensor, indices: Tensor) -> Tensor:
     """Return `table[indices]` for a (rows, width) table. A negative index is an IndexError."""
     has_ndim("table", table, 2)
-    return _pick(table, check_indices("indices", indices, table.shape[0]))
+    return _pick(*_as_stored(table), check_indices("indices", indices, table.shape[0]), table.dtype)
 
 
 @public(static=["mode", "padding_idx"])
@@ -56,21 +59,33 @@ def embedding_bag(
     if weights is not None and mode == "max":
         raise ValueError("weights cannot be used with mode 'max'")
     width = int(table.shape[1])
-    attrs = EmbeddingBag(width, mode, promote(table, weights), _padding_row(padding_idx, table))
+    attrs = EmbeddingBag(width, mode, result_dtype(table, weights), _padding_row(padding_idx, table))
     dtype = pooled_dtype(attrs.dtype, mode)
     indices = check_indices("indices", indices, table.shape[0])
     if weights is not None:
         weights = weights.astype(computed_as(dtype)).dense()
     if offsets is None:
-        result = apply(attrs, [table, indices, None, weights], (*(indices.shape[:-1] or (1,)), width), dtype)
-        return result.reshape((*indices.shape[:-1], width))
-    offsets = check_offsets("offsets", offsets, indices.size)
-    return apply(attrs, [table, indices, offsets, weights], (offsets.shape[0] - 1, width), dtype)
+        shape = (*indices.shape[:-1], width)
+    else:
+        offsets = check_offsets("offsets", offsets, indices.size)
+        shape = (offsets.shape[0] - 1, width)
+    inputs = [*_as_stored(table), indices, offsets, weights]
+    return apply(attrs, inputs, (product(shape[:-1]), width), dtype).reshape(shape)
 
 
-def _pick(table: Tensor, indices: Tensor) -> Tensor:
+def _as_stored(table: Tensor) -> tuple[Tensor, Tensor | None]:
+    """Return the values to read, which a constant may store narrow, and each row's scale if it has one."""
+    narrow = stored(table) if host.usable_isas() else None  # NumPy alone cannot read bfloat16
+    if narrow is None or narrow.scales is None:
+        return table if narrow is None else narrow.values, None
+    if narrow.scales.shape != (table.shape[0], 1):
+        return table, None
+    return narrow.values, narrow.scales.reshape(table.shape[:1]).dense()
+
+
+def _pick(table: Tensor, scales: Tensor | None, indices: Tensor, dtype: str) -> Tensor:
     width = int(table.shape[1])
-    return apply(Embedding(width, table.dtype), [table, indices], (*indices.shape, width), table.dtype)
+    return apply(Embedding(width, dtype), [table, scales, indices], (*indices.shape, width), dtype)
 
 
 def _padding_row(padding_idx: int | None, table: Tensor) -> int | None:
@@ -93,7 +108,7 @@ class Embedding(Primitive):
         return bags.embedding(*arrays)
 
     def gradient(self, node: Node, grads: Sequence[Any], wanted: Sequence[bool]) -> Sequence[Any]:
-        return table_gradient(node.inputs[0], node.inputs[1], grads[0]), None
+        return table_gradient(node.inputs[0], node.inputs[2], grads[0]), None, None
 
     def call(self, table: Tensor, indices: Tensor) -> Tensor:  # type: ignore[override]
         return embedding(table, indices)
@@ -112,18 +127,20 @@ class EmbeddingBag(Primitive):
     padding_idx: int | None = None
 
     def __post_init__(self) -> None:
+        super().__post_init__()
+        integer("width", self.width, low=0)
         choice("mode", self.mode, MODES)
 
     def reference(self, *arrays: Any) -> Array:
-        table, indices, offsets, weights = arrays
+        table, scales, indices, offsets, weights = arrays
         offsets = bags.bag_offsets(offsets, indices.size, len(np.atleast_2d(indices)))
-        rows = bags.embedding(table, indices.ravel())
+        rows = bags.embedding(table, scales, indices.ravel())
         return bags.embedding_bag(rows, indices.ravel(), offsets, self.mode, weights, self.padding_idx)
 
     def gradient(self, node: Node, grads: Sequence[Any], wanted: Sequence[bool]) -> Sequence[Any]:
-        (table, indices, offsets, weights), (pooled,), (grad,) = node.inputs, node.outputs, grads
+        (table, scales, indices, offsets, weights), (pooled,), (grad,) = node.inputs, node.outputs, grads
         flat, mode = indices.reshape((indices.size,)), self.mode
-        rows = _pick(table, flat)  # dropped as dead code unless its values are needed
+        rows = _pick(table, scales, flat, pooled.dtype)  # dropped as dead code unless its values are needed
         if self.padding_idx is None:
             values = rows_gradient(grad, rows, offsets, pooled, mode)
         else:
@@ -133,15 +150,11 @@ class EmbeddingBag(Primitive):
                 grad, mode = grad / (counts if mode == "mean" else sqrt(counts)), "sum"
             rows = where(kept, rows, -np.inf if mode == "max" else 0)
             values = where(kept, rows_gradient(grad, rows, offsets, pooled, mode), 0)
-        if weights is None:
-            return table_gradient(table, flat, values), None, None, None
-        of_weights = reduce("sum", values * rows, [1]).reshape(weights.shape)
-        return (
-            table_gradient(table, flat, values * weights.reshape((indices.size, 1))),
-            None,
-            None,
-            of_weights,
-        )
+        of_weights = None
+        if weights is not None:
+            of_weights = reduce("sum", values * rows, [1]).reshape(weights.shape)
+            values = values * weights.reshape((indices.size, 1))
+        return table_gradient(table, flat, values) if wanted[0] else None, None, None, None, of_weights
 
     def call(  # type: ignore[override]
         self, table: Tensor, indices: Tensor, offsets: Tensor | None = None, weights: Tensor | None = None
@@ -149,7 +162,8 @@ class EmbeddingBag(Primitive):
         return embedding_bag(table, indices, offsets, self.mode, weights, self.padding_idx)
 
     def example(self) -> tuple[Array, Array, Array]:
-        return np.zeros((4, self.width), numpy_dtype(self.dtype)), np.arange(3), np.array([0, 1, 3])
+        table = np.zeros((3 + abs(self.padding_idx or 0), self.width), numpy_dtype(self.dtype))
+        return table, np.arange(3), np.array([0, 1, 3])
 
 
 def _count_kept(kept: Tensor, indices: Tensor, offsets: Tensor | None) -> Tensor:
@@ -164,10 +178,12 @@ class GeneratedEmbedding(Implementation[Embedding]):
     """A row at a time."""
 
     def lower(self, plan: Plan) -> None:
-        (data, indices), (y,) = self.inputs, self.outputs
-        table = Table(data._replace(dtype=_BITS[data.itemsize]), indices)
+        (data, scales, indices), (y,) = self.inputs, self.outputs
+        if data.dtype == y.dtype:
+            data, y = (view._replace(dtype=_BITS[y.itemsize]) for view in (data, y))
+        table = Table(data, indices, scales)
         if self.attrs.width:
-            code = GatherRows(table.layout, table.data.dtype)
+            code = GatherRows(table.layout, y.dtype)
             plan.launch(code, [*table.arguments, y], work=table.count, cost=2 * table.cost)
 
 
@@ -178,9 +194,9 @@ class GeneratedEmbeddingBag(Implementation[EmbeddingBag]):
     dtypes = FLOATS
 
     def can_use(self) -> bool | str:
-        return self.inputs[0].dtype in FLOATS or "the table must hold floats"
+        return self.inputs[0].dtype in (*FLOATS, "int8") or "the table must hold floats or int8"
 
     def lower(self, plan: Plan) -> None:
-        (data, indices, offsets, weights), (y,), attrs = self.inputs, self.outputs, self.attrs
+        (data, scales, indices, offsets, weights), (y,), attrs = self.inputs, self.outputs, self.attrs
         groups = Bags(offsets, length=indices.shape[-1])
-        pool_bags(plan, Table(data, indices), groups, attrs.mode, y, weights, attrs.padding_idx)
+        pool_bags(plan, Table(data, indices, scales), groups, attrs.mode, y, weights, attrs.padding_idx)

@@ -8,7 +8,7 @@ import numpy as np
 
 from jitkern.generators.taps.bags import MODES, Bags, pool_bags
 from jitkern.generators.taps.table import Table
-from jitkern.graph.checks import choice, has_ndim
+from jitkern.graph.checks import choice, has_ndim, integer
 from jitkern.graph.function import public
 from jitkern.graph.primitive import Implementation, Primitive, implements
 from jitkern.graph.tensor import Node, Tensor, apply
@@ -52,6 +52,8 @@ class SeqPool(Primitive):
     dtype: str = "float32"
 
     def __post_init__(self) -> None:
+        super().__post_init__()
+        integer("width", self.width, low=0)
         choice("mode", self.mode, MODES)
 
     def reference(self, *arrays: Any) -> Array:

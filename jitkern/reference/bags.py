@@ -40,7 +40,7 @@ def seq_pool(x: Array, offsets: Array, mode: str) -> Array:
     return result
 
 
-def embedding(table: Array, indices: Array, scales: Array | None = None) -> Array:
+def embedding(table: Array, scales: Array | None, indices: Array) -> Array:
     """Return the rows that `indices` picks, each times its scale."""
     check_indices("indices", indices, len(table))
     return table[indices] if scales is None else table[indices] * scales[indices][..., None]

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jitkern as jk
-from support import guarded, run
+from support import guarded, python_calls, run
 
 MODES = ("sum", "mean", "sqrt", "max")
 
@@ -63,6 +63,43 @@ def test_lookups_keep_every_bit(native, rng, dtype):
     for indices in (np.array(6), rng.integers(7, size=(2, 3, 4))):
         result = run(jk.embedding, guarded(table), indices)
         assert (result.shape, result.tobytes()) == (table[indices].shape, table[indices].tobytes())
+
+
+@pytest.mark.parametrize("storage", ["bfloat16", "float16", "int8"])
+@pytest.mark.parametrize(("width", "mode"), [(5, "max"), (41, "mean"), (128, "sum")])
+def test_narrow_constants_are_read_as_stored(level, rng, storage, width, mode):
+    table = jk.constant(rng.standard_normal((30, width)) * rng.random((30, 1)), dtype=storage)
+    indices, offsets, rounded = rng.integers(30, size=20), [0, 3, 3, 20], np.asarray(table)
+    weights = rng.random(20, np.float32) if mode == "sum" else None
+    result = run(jk.embedding_bag, table, indices, offsets, mode, weights)
+    assert result.dtype == np.float32
+    assert_close(result, oracle(rounded, indices, offsets, mode, weights))
+    np.testing.assert_array_equal(run(jk.embedding, table, indices), rounded[indices], strict=True)
+
+
+def test_every_candidate(rng):
+    table, indices = rng.random((9, 20)), np.array([1, 8, 3, 3])
+    for kernel in jk.candidates(jk.EmbeddingBag(20, "mean", "float64", padding_idx=8)):
+        assert_close(kernel(table, indices, [0, 2, 4]), table[[1, 3]])
+    for kernel in jk.candidates(jk.Embedding(20, "float64")):
+        assert_close(kernel(table, indices), table[indices])
+
+
+def test_new_lengths_stay_on_the_entry_stub(native, rng):
+    table = rng.random((50, 24), np.float32)
+
+    def stream(lengths):
+        for length in lengths:
+            indices, offsets = (
+                rng.integers(50, size=length),
+                np.linspace(0, length, 10 + length % 37, dtype=int),
+            )
+            assert_close(jk.embedding_bag(table, indices, offsets), oracle(table, indices, offsets, "sum"))
+
+    stream(range(70, 90))
+    with python_calls() as calls:
+        stream(range(90, 170))
+    assert not calls
 
 
 def test_empty_bags_give_zeros(level):

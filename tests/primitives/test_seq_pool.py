@@ -103,6 +103,16 @@ def test_bad_offsets_change_nothing(level, offsets, error, message):
     assert (out == 7).all()
 
 
+def test_every_candidate_serves_every_height(rng):
+    kernels = jk.candidates(jk.SeqPool(width=64, mode="mean", dtype="float32"))
+    assert (kernels[0].name.split(":")[-1], kernels[-1].name) == (jk.isa(), "reference")
+    for kernel in kernels:
+        for rows in (1, 5, 300):
+            x, y = rng.random((rows, 64), np.float32), np.empty(64, np.float32)
+            assert kernel(x, out=y) is y
+            assert_close(y, x.mean(0, np.float64))
+
+
 def test_bad_arguments():
     with pytest.raises(ValueError, match=r"mode must be one of .* not 'median'"):
         jk.seq_pool(np.ones((4, 3)), mode="median")

@@ -7,7 +7,7 @@ from jitkern.generators.taps.bags import bag_bounds, divisor
 from jitkern.generators.taps.columns import register_for, tiles
 from jitkern.generators.taps.table import TABLE_ARGUMENTS, TableLayout, TableReader
 from jitkern.runtime.views import ITEMSIZES
-from jitkern.vector import Builder, where
+from jitkern.vector import Builder, Int, where
 from jitkern.vector.dtypes import STORAGE
 
 
@@ -48,10 +48,8 @@ class ScatterRows(JitCode):
         table, height, band, indices, count, values = b.args(6)
         size, lanes = ITEMSIZES[self.dtype], b.lanes(self.dtype)
         low, high = (b.begin * band).min(height), (b.end * band).min(height)
-        span, stop = high - low, high * self.width
-        with b.loop(low * self.width, stop - (lanes - 1), lanes) as element:
-            b.store(table + element * size, b.zeros(self.dtype))
-        b.store(table + element * size, b.zeros(self.dtype), count=stop - element)
+        span = high - low
+        fill_with_zeros(b, table, low * self.width, high * self.width, self.dtype)
         with b.loop(count) as position:
             index = b.load_int(indices + position * ITEMSIZES[self.index_dtype], self.index_dtype)
             with b.if_((index - low).below(span)):
@@ -95,3 +93,12 @@ class SpreadBags(JitCode):
                         wins = (x == piece.load(b, maxima + here, dtype)) | x.is_nan()
                         piece.store(out + there, where(wins, share, 0.0), dtype)
                         share.set(where(wins, 0.0, share))
+
+
+def fill_with_zeros(b: Builder, array: Int, start: Int, stop: Int, dtype: str) -> None:
+    """Zero the elements of an array from `start` to `stop`."""
+    size, lanes = ITEMSIZES[dtype], b.lanes(dtype)
+    with b.loop(start, stop - (lanes - 1), lanes) as element:
+        b.store(array + element * size, b.zeros(dtype))
+    with b.if_(element < stop):
+        b.store(array + element * size, b.zeros(dtype), count=stop - element)

@@ -1,0 +1,181 @@
+"""Max and average pooling over images."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from jitkern.generators.taps.axes import Taps, row_tables, window_taps
+from jitkern.generators.taps.winners import RouteToWinners
+from jitkern.graph.basic import computed_as, float_dtype, reduce
+from jitkern.graph.checks import choice, flag
+from jitkern.graph.function import public
+from jitkern.graph.primitive import Composition, Implementation, Primitive, implements
+from jitkern.graph.tensor import Node, Tensor, apply, runtime_number
+from jitkern.primitives.separable import GeneratedSeparable, Separable, apply_separable, as_planes
+from jitkern.primitives.windows import Window, image_order, is_channels_last, output_lengths, parse_windows
+from jitkern.reference.taps import max_pool_gradient
+from jitkern.runtime.plan import Plan
+from jitkern.runtime.sizes import product
+from jitkern.runtime.views import FLOATS, Array, numpy_dtype
+
+LONG_WINDOW = 16  # from this length on, a window of one row is better read with whole vectors
+
+
+@public(static=["size", "stride", "padding", "dilation", "ceil_mode"])
+def max_pool(
+    x: Tensor, size: Any, *, stride: Any = None, padding: Any = 0, dilation: Any = 1, ceil_mode: bool = False
+) -> Tensor:
+    """Return the maximum of each window of an (N, C, *spatial) image, or NaN if the window holds one.
+
+    `size`, `stride` (by default `size`) and `dilation` are an integer or one for each axis, and `padding` is as
+    for `conv`, up to half a window. With `ceil_mode`, a last window that overhangs the image counts too.
+    """
+    return _pool(Pool("max", size, stride, padding, dilation, ceil_mode), x)
+
+
+@public(static=["size", "stride", "padding", "ceil_mode", "count_include_pad"])
+def avg_pool(
+    x: Tensor,
+    size: Any,
+    *,
+    stride: Any = None,
+    padding: Any = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+) -> Tensor:
+    """Return the mean of each window of an (N, C, *spatial) image. The arguments are those of `max_pool`.
+
+    Padding counts as zeros if `count_include_pad`. What overhangs the padding under `ceil_mode` never counts.
+    """
+    return _pool(Pool("avg", size, stride, padding, 1, ceil_mode, count_include_pad), x)
+
+
+def _pool(given: "Pool", x: Tensor) -> Tensor:
+    stride = given.size if given.stride is None else given.stride
+    windows = parse_windows(x, given.size, stride, given.padding, given.dilation)
+    if 0 in x.shape[2:]:
+        raise ValueError(f"x must have at least one pixel, not shape {x.shape}")
+    if any(max(window.before, window.after) > window.span // 2 for window in windows):
+        spans = tuple(window.span for window in windows)
+        raise ValueError(f"padding must be at most half of the window, {spans}, not {given.padding}")
+    if choice("mode", given.mode, ("max", "avg")) == "avg":
+        x = x.astype(float_dtype(x))
+    size, stride, dilation, before, after = zip(*windows, strict=True)
+    flags = flag("ceil_mode", given.ceil_mode), flag("count_include_pad", given.count_include_pad)
+    attrs = Pool(given.mode, size, stride, tuple(zip(before, after, strict=True)), dilation, *flags, x.dtype)
+    return apply_separable(attrs, x, output_lengths(x, windows, attrs.ceil_mode))
+
+
+@dataclass(frozen=True)
+class Pool(Separable):
+    """The attributes of `max_pool` and `avg_pool`, with `mode` "max" or "avg" and a `size` for each axis."""
+
+    mode: str
+    size: Any
+    stride: Any = None
+    padding: Any = 0
+    dilation: Any = 1
+    ceil_mode: bool = False
+    count_include_pad: bool = True
+    dtype: str = "float32"
+
+    @property
+    def operation(self) -> str:
+        return "max" if self.mode == "max" else "sum"
+
+    @property
+    def windows(self) -> list[Window]:
+        """The window of each axis, once a call has spelled the attributes out."""
+        axes = zip(self.size, self.stride, self.dilation, self.padding, strict=True)
+        return [Window(size, stride, dilation, *padding) for size, stride, dilation, padding in axes]
+
+    def taps(self, lengths: tuple[int, ...]) -> list[Taps]:
+        return [self._taps(window, length) for window, length in zip(self.windows, lengths, strict=True)]
+
+    def _taps(self, window: Window, length: int) -> Taps:
+        count = int(window.output_length(length, self.ceil_mode))
+        taps = window_taps(count, length, window.size, window.stride, window.dilation, window.before)
+        if self.mode == "max":
+            return taps
+        low, high = (-window.before, length + window.after) if self.count_include_pad else (0, length)
+        starts = np.arange(count)[:, None] * window.stride - window.before
+        return taps._replace(weights=1 / (np.minimum(starts + window.size, high) - np.maximum(starts, low)))
+
+    def gradient(self, node: Node, grads: Sequence[Any], wanted: Sequence[bool]) -> Sequence[Any]:
+        if self.mode == "avg":
+            return super().gradient(node, grads, wanted)
+        (x,), (y,) = node.inputs, node.outputs
+        order = image_order(x.ndim, is_channels_last(x.view))
+        inputs = [each.astype(x.dtype).dense(order) for each in (x, y, grads[0])]
+        return (apply(MaxPoolGradient(self, x.dtype), inputs, x.shape, computed_as(x.dtype), order),)
+
+    def call(self, x: Tensor) -> Tensor:  # type: ignore[override]
+        return _pool(self, x)
+
+    def example(self) -> tuple[Array]:
+        sizes = np.full(2, self.size) if np.ndim(self.size) == 0 else np.array(self.size)
+        return (np.zeros((1, 1, *(2 * sizes * self.dilation)), numpy_dtype(self.dtype)),)
+
+
+@implements(Pool)
+class PoolAsReduction(Composition[Pool]):
+    """Long windows that lie side by side, as in global pooling, are a reduction of a reshaped image."""
+
+    dtypes = FLOATS
+
+    def can_use(self) -> bool | str:
+        (x,), (y,), windows = self.inputs, self.outputs, self.attrs.windows
+        for window, length, count in zip(windows, x.shape[2:], y.shape[2:], strict=True):
+            adjoining = window.stride == window.size or count == 1
+            if window[2:] != (1, 0, 0) or not adjoining or count * window.size > length:
+                return "its windows must be whole, and lie side by side"
+        is_global = all(window.size == length for window, length in zip(windows, x.shape[2:], strict=True))
+        return is_global or windows[-1].size >= LONG_WINDOW or "its windows are short"
+
+    def expand(self, *tensors: Any) -> Tensor:
+        (x,), (y,), sizes = tensors, self.outputs, self.attrs.size
+        split = list(y.shape[:2])
+        for axis, size in enumerate(sizes, 2):
+            x = x.narrow(axis, 0, y.shape[axis] * size)
+            split += [y.shape[axis], size]
+        total = reduce(self.attrs.operation, x.reshape(split), range(3, len(split), 2), computed_as(x.dtype))
+        result: Tensor = total if self.attrs.mode == "max" else total / runtime_number(product(sizes))
+        return result.reshape(y.shape)
+
+
+implements(Pool)(GeneratedSeparable)
+
+
+@dataclass(frozen=True)
+class MaxPoolGradient(Primitive):
+    """From x, y and y's gradient, that of x: each window's goes to its first largest tap."""
+
+    propagation: ClassVar[str] = "backward_data"
+    forward: Pool
+    dtype: str
+
+    def reference(self, *arrays: Array) -> Array:
+        x, y, grad = arrays
+        return max_pool_gradient(x, y, grad, [taps.positions for taps in self.forward.taps(x.shape[2:])])
+
+
+@implements(MaxPoolGradient)
+class GeneratedMaxPoolGradient(Implementation[MaxPoolGradient]):
+    """Window by window, with a pixel's channels in the lanes."""
+
+    def lower(self, plan: Plan) -> None:
+        (x, y, grad), (out,) = self.inputs, self.outputs
+        planes = as_planes(x, is_channels_last(x))
+        if planes is None or x.size == 0:
+            return
+        *lengths, length, channels = shape = tuple(map(int, planes.shape[1:]))
+        *outer, last = self.attrs.forward.taps(shape[:-1])
+        offsets, _ = row_tables(outer, lengths, [2 * int(step) for step in planes.strides[1:-2]])
+        (rows, row_taps), pixels = offsets.shape, len(last.first)
+        unrolled = (row_taps if row_taps <= 3 else 0, last.size if last.size <= 3 else 0)
+        tables = [rows, row_taps, plan.table(offsets), length, pixels, last.size, plan.table(last.first)]
+        code = RouteToWinners(x.dtype, channels, last.dilation, unrolled)
+        cost = y.size * row_taps * last.size // min(2 * channels, 16)
+        plan.launch(code, [x, y, grad, out, product(shape), *tables], work=planes.shape[0], cost=cost)

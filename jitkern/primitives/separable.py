@@ -1,0 +1,120 @@
+"""What pooling, resampling and LRN share: they combine taps along one spatial axis after another."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from jitkern.generators.brgemm import Output
+from jitkern.generators.taps.axes import Taps
+from jitkern.generators.taps.separable import combine_taps
+from jitkern.graph.basic import computed_as, copy
+from jitkern.graph.primitive import Epilogue, Implementation, Primitive, implements
+from jitkern.graph.tensor import Node, Tensor, apply
+from jitkern.primitives.windows import image_order, is_channels_last
+from jitkern.reference import taps as reference
+from jitkern.runtime.plan import Plan
+from jitkern.runtime.sizes import Dim
+from jitkern.runtime.views import FLOATS, Array, View
+
+
+@dataclass(frozen=True)
+class Separable(Primitive):
+    """A kind that is described by the taps of each spatial axis."""
+
+    @property
+    def operation(self) -> str:
+        """How taps combine: as their weighted "sum", their "max", or the sum of their "squares"."""
+        return "sum"
+
+    def taps(self, lengths: tuple[int, ...]) -> list[Taps]:
+        """Return the taps of each spatial axis of an input with these lengths."""
+        raise NotImplementedError
+
+    def reference(self, *arrays: Array) -> Array:
+        (x,) = arrays
+        if self.operation == "squares":
+            x = x.astype("float64") ** 2
+        for axis, taps in enumerate(self.taps(x.shape[2:]), 2):
+            weights = None if taps.weights is None else taps.tap_weights
+            x = reference.combine_taps(x, axis, self.operation, taps.positions, weights)
+        return x
+
+    def gradient(self, node: Node, grads: Sequence[Any], wanted: Sequence[bool]) -> Sequence[Any]:
+        (x,) = node.inputs
+        grad = transposed(self, grads[0], x)
+        return (grad * x * 2 if self.operation == "squares" else grad,)
+
+
+@dataclass(frozen=True)
+class Transposed(Separable):
+    """The gradient of a weighted sum is a weighted sum too, with the taps turned around."""
+
+    propagation: ClassVar[str] = "backward_data"
+    forward: Separable
+    lengths: tuple[int, ...]
+    dtype: str
+
+    def taps(self, lengths: tuple[int, ...]) -> list[Taps]:
+        pairs = zip(self.forward.taps(self.lengths), self.lengths, strict=True)
+        return [taps.transposed(length) for taps, length in pairs]
+
+
+def apply_separable(attrs: Separable, x: Tensor, lengths: Sequence[Dim], dtype: str | None = None) -> Tensor:
+    """Record a kind on an image. The result has the image's memory order, and these spatial lengths."""
+    last = is_channels_last(x.view)
+    order = image_order(x.ndim, last)
+    if as_planes(x.view, last) is None:
+        x = copy(x, None, order)
+    return apply(attrs, [x], (*x.shape[:2], *lengths), dtype or x.dtype, order)
+
+
+def transposed(attrs: Separable, grad: Tensor, x: Tensor) -> Tensor:
+    """Return the gradient of the taps of `x`, in its memory order."""
+    lengths, order = tuple(map(int, x.shape[2:])), image_order(x.ndim, is_channels_last(x.view))
+    return apply_separable(Transposed(attrs, lengths, grad.dtype), grad.dense(order), lengths)
+
+
+def as_planes(image: View, channels_last: bool) -> View | None:
+    """Return an image as (planes, *spatial, channels of a pixel), if its rows have no gaps."""
+    (batch, channels, *spatial), ordered = (
+        image.shape,
+        image.transpose(image_order(image.ndim, channels_last)),
+    )
+    planes = ordered if channels_last else image.reshape((batch * channels, *spatial, 1))
+    if planes is None or not planes._replace(shape=planes.shape[-2:], strides=planes.strides[-2:]).is_dense():
+        return None
+    return planes
+
+
+class GeneratedSeparable(Implementation[Separable]):
+    """Rows are combined and staged, and then columns."""
+
+    dtypes = FLOATS
+
+    @property
+    def channels_last(self) -> bool:
+        """Whether the image, and so the result, has whole pixels side by side."""
+        return is_channels_last(self.inputs[0])
+
+    def _flat(self, view: View) -> View | None:
+        return view.transpose(image_order(view.ndim, self.channels_last)).reshape((view.size,))
+
+    def accepts(self, epilogue: Epilogue, output: View) -> bool:
+        flat = [self._flat(view) for view in (output, *epilogue.operands)]
+        if None in flat:
+            return False
+        target, *operands = filter(None, flat)
+        return Output.accepts(computed_as(self.inputs[0].dtype), target, (epilogue.formula, operands))
+
+    def lower(self, plan: Plan) -> None:
+        (x,), (y,) = self.inputs, self.outputs
+        planes, flat = as_planes(x, self.channels_last), [self._flat(view) for view in (y, *self.reads[1:])]
+        out, *operands = filter(None, flat)
+        assert planes is not None
+        if y.size != 0:
+            axes = self.attrs.taps(tuple(map(int, x.shape[2:])))
+            epilogue = (self.epilogue.formula, operands) if self.epilogue else None
+            combine_taps(plan, self.attrs.operation, planes, axes, out, epilogue)
+
+
+implements(Transposed)(GeneratedSeparable)
