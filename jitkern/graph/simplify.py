@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import weakref
 from bisect import bisect_left
-from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import xxhash
 
 from jitkern.graph.basic import COPY, Map
-from jitkern.graph.primitive import Implementation
+from jitkern.graph.primitive import Implementation, Primitive
 from jitkern.runtime.cache import CodeKey
 from jitkern.runtime.execute import Execution
 from jitkern.runtime.plan import Plan
@@ -22,6 +22,14 @@ Task: TypeAlias = Implementation[Any]
 
 # What has been computed from constants, by recipe. An entry lasts as long as some plan uses it.
 _folded: weakref.WeakValueDictionary[object, Array] = weakref.WeakValueDictionary()
+
+# The recipe of what is expected to be folded, until `fold_constants` has decided.
+PENDING = "pending"
+
+
+def may_fail(attrs: Primitive, outputs: Sequence[object]) -> bool:
+    """Tell whether an operation can refuse its data when the plan runs."""
+    return not outputs or getattr(attrs, "checks_data", False)
 
 
 def drop_dead(tasks: list[Task], needed: set[Buffer]) -> list[Task]:
@@ -44,6 +52,7 @@ def forward_copies(tasks: list[Task], external: set[Buffer]) -> list[Task]:
         for view in (*task.reads, *task.outputs):
             uses[view.buffer].append(index)
 
+    checks = [index for index, task in enumerate(tasks) if may_fail(task.attrs, task.outputs)]
     moved: dict[Buffer, View] = {}  # a buffer, and the view at whose start it now lies
     removed = set()
     for index, task in enumerate(tasks):
@@ -55,7 +64,9 @@ def forward_copies(tasks: list[Task], external: set[Buffer]) -> list[Task]:
             continue
         destination_is_idle = uses[new][bisect_left(uses[new], writes[old][0])] == index
         stays_equal = writes[old][-1] < index and (writes[new][-1] == index or uses[old][-1] == index)
-        if destination_is_idle and stays_equal:
+        is_argument = not new.size  # which must stay as it is until the checks have passed
+        passes_check = is_argument and bisect_left(checks, writes[old][0] + 1) < bisect_left(checks, index)
+        if destination_is_idle and stays_equal and not passes_check:
             moved[old] = target
             removed.add(index)
             writes[new] = sorted(writes[old] + writes[new])
@@ -90,16 +101,9 @@ def fold_constants(
     tasks: list[Task], external: set[Buffer], make_plan: Callable[[list[Task], set[Buffer]], Plan]
 ) -> list[Task]:
     """Run, once, the tasks that depend only on constants, such as the packing of weights. Return the rest."""
-    write_counts = Counter(view.buffer for task in tasks for view in task.outputs)
-    constant, rest = [], []
-    for task in tasks:
-        private = all(write_counts[v.buffer] == 1 and v.buffer not in external for v in task.outputs)
-        if task.outputs and private and _is_constant(task):
-            _give_recipes(task)
-            constant.append(task)
-        else:
-            rest.append(task)
-
+    constant = _constant_tasks(tasks, external)
+    folded = {id(task) for task in constant if task.outputs}  # a check runs now, and again in every call
+    rest = [task for task in tasks if id(task) not in folded]
     missing = set()
     for buffer in (view.buffer for task in rest for view in task.reads):
         if buffer.recipe is not None and buffer.data is None:
@@ -118,19 +122,42 @@ def fold_constants(
     return rest
 
 
-def _is_constant(task: Task) -> bool:
-    buffers = [view.buffer for view in task.reads]
-    if any(buffer.recipe is None and buffer.data is None for buffer in buffers):
+def _constant_tasks(tasks: list[Task], external: set[Buffer]) -> list[Task]:
+    """Return the tasks that depend only on constants, and give each of their buffers its recipe."""
+    writers: defaultdict[Buffer, list[Task]] = defaultdict(list)
+    for task in tasks:
+        for view in task.outputs:
+            writers[view.buffer].append(task)
+    for view in (view for task in tasks for view in (*task.reads, *task.outputs)):
+        if view.buffer.recipe is PENDING:
+            view.buffer.recipe = None
+    constant: list[Task] = []
+    in_use = set(external)  # what is read before it is complete cannot be folded either
+    for task in tasks:
+        in_use.update(view.buffer for view in task.reads)
+        buffers = [view.buffer for view in task.outputs]
+        parts = writers[buffers[0]] if len(buffers) == 1 else [task]  # a concatenation has several
+        is_whole = parts[-1] is task and all(len(writers[v.buffer]) == len(parts) for v in task.outputs)
+        is_whole = is_whole and all(len(part.outputs) == len(buffers) for part in parts)
+        if is_whole and in_use.isdisjoint(buffers) and _are_constant(parts):
+            _give_recipes(parts)
+            constant += parts
+    return constant
+
+
+def _are_constant(tasks: list[Task]) -> bool:
+    reads = [view for task in tasks for view in task.reads]
+    if any(view.buffer.recipe is None and view.buffer.data is None for view in reads):
         return False
-    sizes = [size for view in (*task.reads, *task.outputs) for size in (*view.shape, view.offset)]
-    if any(isinstance(size, Size) and not size.pinned for size in sizes):
+    views = [*reads, *(view for task in tasks for view in task.outputs)]
+    if any(isinstance(size, Size) and not size.pinned for v in views for size in (*v.shape, v.offset)):
         return False
     # A broadcast, or a fill, is cheaper to redo in registers than to keep.
-    stored, read = (sum(now(view.buffer.size) for view in views) for views in (task.outputs, task.reads))
+    stored, read = (sum(now(view.buffer.size) for view in views) for views in (tasks[0].outputs, reads))
     return stored <= 64 * read
 
 
-def _give_recipes(task: Task) -> None:
+def _give_recipes(tasks: list[Task]) -> None:
     def describe(view: View | None) -> object:
         if view is None:
             return None
@@ -138,7 +165,7 @@ def _give_recipes(task: Task) -> None:
         contents = buffer.recipe or (None if buffer.data is None else buffer.data.tobytes())
         return (contents, view.dtype, view.shape, view.strides, view.offset)
 
-    whole = (type(task), task.attrs, tuple(map(describe, (*task.inputs, *task.outputs))))
-    digest = xxhash.xxh3_128_digest(CodeKey.of("recipe", whole, task.isa).bytes)
-    for position, view in enumerate(task.outputs):
+    whole = tuple((type(x), x.attrs, tuple(map(describe, (*x.inputs, *x.outputs)))) for x in tasks)
+    digest = xxhash.xxh3_128_digest(CodeKey.of("recipe", whole, tasks[0].isa).bytes)
+    for position, view in enumerate(tasks[0].outputs):
         view.buffer.recipe = (digest, position)

@@ -12,7 +12,9 @@ from jitkern.graph.arguments import STATIC, TREE, lift
 from jitkern.graph.checks import integer
 from jitkern.graph.compile import Call
 from jitkern.graph.function import Function
+from jitkern.graph.tensor import Graph
 from jitkern.runtime.patterns import Same
+from jitkern.trace.rewrite import rewrite
 from jitkern.trace.scope import run_user_function
 
 Positions = int | Sequence[int]
@@ -40,6 +42,9 @@ class Jitted(Function):
 
     def _record(self, /, *args: Any, **kwargs: Any) -> Any:
         return run_user_function(self._function, args, kwargs)
+
+    def rewrite(self, graph: Graph) -> None:
+        rewrite(graph)
 
     def _name(self, parameter: int | str) -> str:
         if isinstance(parameter, str):

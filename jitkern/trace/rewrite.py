@@ -1,0 +1,66 @@
+"""Improves the nodes of a whole function before implementations are chosen for them."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from jitkern.graph.basic import Map
+from jitkern.graph.simplify import PENDING
+from jitkern.graph.tensor import Graph, Node, Tensor, Viewed
+from jitkern.runtime.views import Buffer
+from jitkern.trace.layers import fold_scales, keep_channels_last
+from jitkern.trace.updates import checks_first
+
+CHEAP = 3  # instructions: up to this, a map is quicker to repeat in registers than to keep in memory
+
+
+def rewrite(graph: Graph) -> None:
+    """Replace the nodes of the graph that is being recorded by better ones."""
+    graph.nodes = [node for node in graph.nodes if not isinstance(node.primitive, Viewed)]
+    graph.nodes = _without_repeats(graph.nodes)
+    _mark_constants(graph.nodes)
+    fold_scales(graph)
+    keep_channels_last(graph)
+    checks_first(graph)
+    _mark_constants(graph.nodes)
+
+
+def _without_repeats(nodes: Sequence[Node]) -> list[Node]:
+    """Drop the nodes that compute what an earlier one did."""
+    writes = Counter(x.view.buffer for node in nodes for x in node.outputs)
+    read = {x.view.buffer for node in nodes for x in node.inputs if x is not None}
+    contents: dict[Buffer, object] = {}  # equal for buffers that hold the same now
+    first_of: dict[object, Node] = {}
+    replaced: dict[Buffer, Buffer] = {}
+    kept = []
+    for node in nodes:
+        for x in node.inputs:
+            if x is not None and x.view.buffer in replaced:
+                x.view = x.view._replace(buffer=replaced[x.view.buffer])
+        buffers = [x.view.buffer for x in node.outputs]
+        # A buffer without a size is an argument's, and one that nothing reads is a result's.
+        is_pure = all(writes[b] == 1 and b.size for b in buffers) and (not buffers or read.intersection(buffers))
+        operands = tuple(None if x is None else _value(x, contents) for x in node.inputs)
+        key = (node.primitive, operands, tuple(x.view[1:] for x in node.outputs))
+        first = first_of.setdefault(key, node) if is_pure else node
+        contents |= {b: (id(first), position) for position, b in enumerate(buffers)}
+        if first is node or (isinstance(node.primitive, Map) and node.primitive.operation.cost <= CHEAP):
+            kept.append(node)
+        else:
+            replaced |= {b: x.view.buffer for b, x in zip(buffers, first.outputs, strict=True)}
+    return kept
+
+
+def _value(x: Tensor, contents: dict[Buffer, object]) -> object:
+    buffer = x.view.buffer
+    if buffer.data is not None and not buffer.data.ndim:
+        return buffer.data.tobytes(), x.view[1:]
+    return contents.get(buffer, buffer), x.view[1:]
+
+
+def _mark_constants(nodes: Sequence[Node]) -> None:
+    """Tell implementations what depends on constants alone, so that they pack `w * 2` as they do `w`."""
+    for node in nodes:
+        buffers = [x.view.buffer for x in node.inputs if x is not None]
+        is_constant = any(b.recipe for b in buffers) and all(b.recipe or b.data is not None for b in buffers)
+        for x in node.outputs:
+            x.view.buffer.recipe = PENDING if is_constant and x.base is None and x.view.buffer.size else None

@@ -1,0 +1,119 @@
+"""NumPy's functions on traced arrays, one by one and in random graphs, against NumPy itself."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose
+
+import jitkern as jk
+from jitkern.trace.functions import FUNCTIONS
+
+# x is (3, 4, 5), m is (5, 4), v is (5,), and i is [[2, -1], [0, 1]].
+EXPRESSIONS = """
++x; -x; abs(x); x % 0.7; x // 0.7; 2**x; x == x[0]; ~(x > 0) | (x < -1); np.float32(2) * x; i * 2 + 1
+x @ m; v @ m; x.mT; x.T; np.dot(x, m); np.dot(m, x); np.dot(v, 2); np.inner(x, v); np.outer(v, m); m.T.dot(v)
+np.tensordot(x, m, ([1, 2], [1, 0])); np.tensordot(x, m.T); np.vecdot(x, v); np.subtract.outer(v, m)
+np.einsum("abc,cb->a", x, m); np.einsum("...c,cd,c", x, m, v); np.einsum("abc,abc->ba", x, x); np.einsum("ba", m)
+np.einsum("abc,adc->abd", x, x); np.einsum("a,b->ab", v, v); np.einsum("abc->b", x)
+x.sum(); x.sum((0, 2), keepdims=True); x.mean(-1, np.float32); np.prod(x, 0); x.max(1); np.amin(x); np.min(x, 0)
+np.amax(x, 2); x.argmax(1); np.argmin(x); x.var(1, ddof=1); x.std(); np.ptp(x, 1); np.maximum.reduce(x)
+(x > 1).any(0); np.all(x > -1, axis=2); np.count_nonzero(x > 0); np.average(x, 2, v * v); np.linalg.norm(x)
+np.linalg.norm(x, 1, -1); np.nansum(np.log(x), 0); np.nanmean(np.log(x)); np.nan_to_num(np.log(x * (x < 1)))
+np.where(x > 0, x, v); x.clip(0); np.clip(x, -1, v); x.round(1); np.around(x * 99, -1); np.fabs(x); x.conj()
+np.isclose(x, x[0]); np.diff(x, 2, 1); np.radians(x); np.degrees(x); np.deg2rad(x); np.rad2deg(x); np.conjugate(x)
+np.absolute(i); np.positive(i); np.exp(v, dtype=np.float32); x.astype(np.result_type(i, 1)); np.round(i)
+x.reshape(6, -1); x.T.reshape((-1, 2)); np.reshape(x, (6, 10), order="F"); x.ravel(); x.T.flatten(); x.copy()
+x.transpose(1, 0, 2); x.swapaxes(0, -1); np.moveaxis(x, [0, 1], [2, 0]); np.matrix_transpose(x); np.flip(x, 1)
+np.expand_dims(v, (0, 2)); x[:1, :, :1].squeeze(); np.atleast_1d(v[0]); np.atleast_2d(v); np.broadcast_to(v, (2, 5))
+np.broadcast_arrays(x, v); np.zeros_like(i); np.ones_like(x, int); np.full_like(v, v[1], shape=(2, 2))
+np.empty_like(v) * 0 > 1; np.copyto(y := x.copy(), v) or y; np.stack(list(x), -1); np.stack([v[0], 2.0])
+np.concatenate([m, m], None); np.vstack([v, m.T]); np.hstack([v, v]); np.column_stack([v, m]); np.unstack(x, axis=1)
+np.split(x, 2, 1); np.split(v, [1, 3]); np.array_split(v, 3); np.roll(x, (1, -7), (0, 2)); np.roll(m, 3)
+x.repeat(2, 1); np.repeat(m, 2); np.tile(m, (2, 1, 3)); np.pad(m, (1, 2), constant_values=3); np.tril(x); np.triu(m, 1)
+x[1]; x[-1, ::-2, None, 1:4]; x[..., 2]; x[5:]; x[1, 2, 3]; x[i]; x[:, i]; x[i, :, i[0]]; x[1, :, i]; x[:, 1, i]
+x[[0, 2], ..., None]; x[i[0, 0]]; m[np.arange(2), i[0]]; np.take(x, i, 2); m.take([7, 0]); np.take_along_axis(m[:2], i, 1)
+"""
+
+
+@pytest.mark.parametrize("line", EXPRESSIONS.strip().splitlines())
+def test_function_matches_numpy(line, rng):
+    function = eval(f"lambda x, m, v, i: [{line.replace(';', ',')}]", {"np": np})
+    args = rng.normal(size=(3, 4, 5)), rng.normal(size=(5, 4)), rng.normal(size=5), np.array([[2, -1], [0, 1]])
+    with np.errstate(all="ignore"):
+        expected = function(*args)
+    for text, ours, theirs in zip(line.split(";"), jk.jit(function)(*args), expected, strict=True):
+        for a, b in zip(ours, theirs, strict=True) if isinstance(ours, list | tuple) else [(ours, theirs)]:
+            tolerance = 1e-6 if b.dtype == np.float32 else 1e-12
+            assert_allclose(a, b, tolerance, tolerance, err_msg=text, strict=True)
+
+
+def test_every_function_is_covered():
+    assert [name for name in FUNCTIONS if f".{name}(" not in EXPRESSIONS] == []
+
+
+@pytest.mark.parametrize("key", [3, (0, 0, 0), (..., ...), 1.5, np.s_[:, [4]], np.s_[[-4]], np.s_[[0], [9]]])
+def test_bad_index(key):
+    with pytest.raises(IndexError):
+        jk.jit(lambda x: x[key])(np.ones((3, 4)))
+
+
+def updated(a, b):
+    a = a.copy()
+    a[..., ::2] += b.max()
+    a *= 0.5
+    return a
+
+
+def combined(operation):
+    """Return the operation, with its second operand reduced if the two do not broadcast."""
+
+    def step(a, b):
+        fits = all(1 in (m, n) or m == n for m, n in zip(a.shape[::-1], b.shape[::-1], strict=False))
+        return operation(a, b if fits else b.mean())
+
+    return step
+
+
+# Each is continuous and keeps values near unit size, so that rounding errors stay small.
+STEPS = [
+    *map(combined, [np.add, np.subtract, np.maximum, lambda a, b: np.tanh(a) * b]),
+    combined(lambda a, b: np.where(a > b, a - b, 0)),
+    combined(lambda a, b: a / (1 + b * b)),
+    lambda a, b: np.exp(-abs(a)),
+    lambda a, b: a - a.mean(-1, keepdims=True),
+    lambda a, b: a.max(0, keepdims=True),
+    lambda a, b: np.atleast_1d(a.mean(0)),
+    lambda a, b: a.std(-1, keepdims=True),
+    lambda a, b: a.T,
+    lambda a, b: a[::-1],
+    lambda a, b: a[..., a.shape[-1] // 2 :],
+    lambda a, b: a.reshape(-1, a.shape[0]),
+    lambda a, b: np.concatenate([a, -a], -1),
+    lambda a, b: np.stack([a, a * a]) if a.ndim < 4 else a[0],
+    lambda a, b: np.tanh(a @ np.atleast_2d(a).mT / a.shape[-1]) if a.size < 400 else a,
+    updated,
+]
+
+
+@settings(max_examples=25)
+@given(
+    shape=st.lists(st.sampled_from([1, 2, 3, 5, 8, 17, 35]), min_size=1, max_size=3),
+    program=st.lists(st.tuples(st.sampled_from(STEPS), st.integers(1, 3), st.integers(0, 99)), min_size=3, max_size=14),
+    dtype=st.sampled_from(["float32", "float64"]),
+)
+def test_random_graph_matches_numpy(native, shape, program, dtype):
+    def function(*inputs):
+        values = list(inputs)
+        for step, recent, other in program:
+            values.append(step(values[-recent], values[other % len(values)]))
+        return values[-1], values[-2], values[len(values) // 2]
+
+    rng = np.random.default_rng(0)
+    inputs = [rng.normal(size=size).astype(dtype) for size in (shape[-1:], shape[::-1], shape)]
+    inputs[1] = inputs[1].T
+    tolerance = 1e-4 if dtype == "float32" else 1e-12
+    expected = function(*(x.astype("float64") for x in inputs))
+    for ours, theirs in zip(jk.jit(function)(*inputs), expected, strict=True):
+        assert ours.dtype == dtype and ours.shape == theirs.shape
+        assert_allclose(ours, theirs, tolerance, tolerance)
