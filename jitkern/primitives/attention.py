@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from jitkern.graph.basic import computed_as, float_dtype, full, reduce
-from jitkern.graph.checks import choice, dtype_argument, flag, has_ndim, integer
+from jitkern.graph.checks import choice, flag, has_ndim, integer
 from jitkern.graph.function import public
 from jitkern.graph.primitive import Composition, Implementation, Primitive, implements
 from jitkern.graph.tensor import Node, Tensor, apply, broadcast_shapes, empty, record, runtime_number
@@ -29,8 +29,8 @@ class Attention(Primitive):
     training: bool = False
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         integer("depth", self.depth, 0)
-        object.__setattr__(self, "dtype", dtype_argument("dtype", self.dtype))
         object.__setattr__(self, "causal", _causal(self.causal))
 
     def reference(self, *arrays: Any) -> Any:

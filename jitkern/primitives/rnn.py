@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from jitkern.generators.recurrent.cells import Cell
-from jitkern.graph.basic import computed_as, float_dtype
-from jitkern.graph.checks import dtype_argument, flag, has_ndim, has_shape, integer
+from jitkern.graph.basic import computed_as
+from jitkern.graph.checks import flag, has_ndim, has_shape, integer
+from jitkern.graph.constant import result_dtype
 from jitkern.graph.function import public
 from jitkern.graph.primitive import Primitive
 from jitkern.graph.tensor import Tensor, empty, record
@@ -33,13 +34,13 @@ class Rnn(Primitive):
     update_selects: str = "state"
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         cell = make_cell(
             self.kind, self.activations, self.gate_order, self.linear_before_reset, self.update_selects
         )
         integer("inputs", self.inputs, 0)
         integer("hidden", self.hidden, 1)
-        checked = {"dtype": dtype_argument("dtype", self.dtype), "reverse": flag("reverse", self.reverse)}
-        for name, value in (vars(cell) | checked).items():
+        for name, value in (vars(cell) | {"reverse": flag("reverse", self.reverse)}).items():
             object.__setattr__(self, name, value)
 
     def call(self, *tensors: Any, **named: Any) -> Any:
@@ -143,7 +144,8 @@ def _layer(
     x, bias = given.gates, named_bias[1]
     hidden, width = _check(cell, w_ih, given)
     has_shape(*named_bias, w_ih.shape[:1])
-    dtype = float_dtype(w_ih, bias, *given[:-1])
+    dtype = result_dtype(w_ih, bias, *given[:-1])
+    dtype = dtype if dtype in FLOATS else "float64"
     wide = computed_as(dtype)
     operands = Operands(*cast_all(wide, *given[:-1]), _checked_lengths(given.lengths))
     operands = operands._replace(

@@ -108,6 +108,17 @@ def test_narrow(native, rng, dtype):
     check("gru", draw(rng, "gru", ["h0"], dtype, 4, 1, 70), {}, tolerance=1e-2)
 
 
+@pytest.mark.parametrize("cap", ["avx512", "avx2"])
+@pytest.mark.parametrize(("storage", "error"), [("bfloat16", 5e-3), ("int8", 3e-2)])
+@pytest.mark.parametrize(("variant", "batch", "hidden"), [(2, 7, 99), (4, 1, 330)])
+def test_narrow_constants(rng, cap, storage, error, variant, batch, hidden):
+    kind, names, options = VARIANTS[variant]
+    arrays = draw(rng, kind, names, "float32", 4, batch, hidden)
+    arrays |= {name: jk.constant(arrays[name], storage) for name in ("w_hh", "projection") if name in arrays}
+    with isa_level(cap):
+        check(kind, arrays, options, tolerance=error)
+
+
 def test_a_decaying_state_is_never_subnormal(native):
     h0, zeros = np.ones((1, 16), np.float32), np.zeros((200, 1, 16), np.float32)
     y, _ = run(jk.rnn, zeros, zeros[:16, 0], np.eye(16, dtype=np.float32) / 2, h0=h0)

@@ -4,13 +4,14 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from jitkern.generators.brgemm import Format
+from jitkern.generators.brgemm.narrow import NarrowCode
 from jitkern.generators.jitcode import JitCode
 from jitkern.generators.recurrent.cells import Cell
 from jitkern.generators.recurrent.product import Chunks, Multiplier
 from jitkern.generators.recurrent.site import STEP, Layout, Rows, Site
 from jitkern.generators.recurrent.stages import Stage
 from jitkern.runtime.views import ITEMSIZES
-from jitkern.vector import Builder, Int, IntLike, select
+from jitkern.vector import Builder, Int, IntLike, Vec, select
 from jitkern.x86 import Isa
 
 
@@ -34,27 +35,36 @@ class RecurrentCode(JitCode):
 
     cell: Cell
     dtype: str
-    weights: str  # the storage of the panels
     stages: tuple[Stage, ...]
+    formats: tuple[Format, ...]  # of each stage's product
     layouts: tuple[Layout, ...]
     lengths: str | None
     single: bool
     by_units: bool = False
 
-    def chunks(self, stage: Stage, isa: Isa) -> Chunks:
+    def chunks(self, position: int, isa: Isa) -> Chunks:
         """Return how a stage's units are cut up."""
+        stage = self.stages[position]
         gates = len(stage.product.parts) if stage.product else 1
-        return Chunks(isa, Format(self.dtype, self.weights), stage.units, gates, self.single)
+        return Chunks(isa, self.formats[position], stage.units, gates, self.single)
+
+    @property
+    def scratch_row(self) -> int:
+        """The scratch bytes for each sequence: its narrowed source row, and then that row's scale."""
+        pairs = zip(self.stages, self.formats, strict=True)
+        depths = [stage.product.depth for stage, format in pairs if stage.product and format.group > 1]
+        return (max(depths) // 32 + 2) * 64 if depths else 0
 
     def gen_code(self, b: Builder) -> None:
         args = Arguments(*b.args(len(Arguments._fields)))
         if self.lengths:
             with b.loop(args.batch) as sequence:
-                b.fail_if(self._length(b, args, sequence).not_below(args.steps + 1))
+                b.fail_if(self.length(b, args, sequence).not_below(args.steps + 1))
         low, high = b.int(0), b.int(1) if self.single else args.batch
         if not self.single and not self.by_units:
             low, high = (args.batch * part // args.parts for part in (b.begin, b.end))
-        sums = b.buffer(max(self.chunks(s, b.isa).row_bytes for s in self.stages) * b.isa.registers // 2)
+        every = [self.chunks(position, b.isa) for position in range(len(self.stages))]
+        sums = b.buffer(max(chunks.rows * chunks.row_bytes for chunks in every))
         # A state that decays would otherwise spend hundreds of steps as slow subnormal numbers.
         with b.flush_to_zero(), b.loop(args.count) as done:
             step = args.first + done * args.direction
@@ -64,9 +74,10 @@ class RecurrentCode(JitCode):
                 "after": ((step + 1 - args.reverse) & args.slot_mask) * args.batch,
             }
             for position in range(len(self.stages)):
-                _StageWriter(self, b, args, position, step, firsts, sums).run(low, high)
+                _StageWriter(self, b, position, step, firsts, sums).run(low, high)
 
-    def _length(self, b: Builder, args: Arguments, sequence: IntLike) -> Int:
+    def length(self, b: Builder, args: Arguments, sequence: IntLike) -> Int:
+        """Return the steps of a sequence."""
         assert self.lengths
         return b.load_int(args.lengths + b.int(sequence) * ITEMSIZES[self.lengths], self.lengths)
 
@@ -75,12 +86,12 @@ class _StageWriter:
     """Writes one stage of one step."""
 
     def __init__(
-        self, code: RecurrentCode, b: Builder, args: Arguments, position: int, step: Int,
-        firsts: dict[str, Int], sums: Int,
-    ) -> None:  # fmt: skip
-        self.code, self.b, self.args, self.step, self.firsts, self.sums = code, b, args, step, firsts, sums
+        self, code: RecurrentCode, b: Builder, position: int, step: Int, firsts: dict[str, Int], sums: Int
+    ) -> None:
+        self.code, self.b, self.step, self.firsts, self.sums = code, b, step, firsts, sums
+        self.args = args = Arguments(*b.args(len(Arguments._fields)))
         self.stage = code.stages[position]
-        self.chunks = code.chunks(self.stage, b.isa)
+        self.chunks = code.chunks(position, b.isa)
         self.itemsize = ITEMSIZES[code.dtype]
         self.panels = b.arg(len(args) + 2 * position), b.arg(len(args) + 2 * position + 1)
         start = len(args) + 2 * len(code.stages)
@@ -90,6 +101,8 @@ class _StageWriter:
     def run(self, low: Int, high: Int) -> None:
         """Do the sequences from `low` to `high`."""
         b, whole = self.b, self.chunks.whole
+        if self.chunks.format.group > 1:
+            self._narrow_sources(low, high)
         if not whole:
             self._chunk(b.int(0), low, high)
             return
@@ -107,9 +120,8 @@ class _StageWriter:
         first = b.var(low)
         with b.while_(lambda: first < high):
             left = high - first
-            height = select(
-                left < 2 * most, (left + 1) >> 1, most
-            )  # two even tiles beat a full and a thin one
+            # Two even tiles are faster than a full one and a thin one.
+            height = select(left < 2 * most, (left + 1) >> 1, most)
             height = select(left <= most, left, height)
             self._multiply(chunk, first, height)
             with b.loop(height) as row:
@@ -119,6 +131,29 @@ class _StageWriter:
     def _rows(self, sequence: IntLike) -> Rows:
         return Rows(self.layouts, self.bases, self.itemsize, sequence, self.firsts)
 
+    @property
+    def _depth(self) -> int:
+        assert self.stage.product
+        return self.stage.product.depth + -self.stage.product.depth % self.chunks.format.group
+
+    def _narrowed(self, sequence: IntLike) -> tuple[Int, Int]:
+        """Return the addresses of a sequence's narrowed source row, and of its scale."""
+        row = self.b.scratch + self.b.int(sequence) * self.code.scratch_row
+        return row, row + (self.code.scratch_row - 4)
+
+    def _narrow_sources(self, low: Int, high: Int) -> None:
+        """Round, or quantize, the rows that the dot-product instructions will multiply."""
+        b, product = self.b, self.stage.product
+        assert product
+        narrowing = NarrowCode(self.code.dtype, self.chunks.format.a)
+        with b.loop(low, high) as sequence:
+            source = self._rows(sequence).address(product.source, product.start)
+            row, scale = self._narrowed(sequence)
+            if narrowing.target == "uint8":
+                narrowing._quantize(b, source, row, b.int(product.depth), b.int(self._depth), scale)
+            else:
+                narrowing._convert(b, source, row, b.int(product.depth), b.int(self._depth))
+
     def _multiply(self, chunk: Int, first: IntLike, height: Int) -> None:
         b, product = self.b, self.stage.product
         if product is None:
@@ -126,13 +161,15 @@ class _StageWriter:
         longest = b.var(0)
         if self.code.lengths:
             with b.loop(first, height + first) as sequence:
-                longest.set(longest.max(self.code._length(b, self.args, sequence)))
+                longest.set(longest.max(self.code.length(b, self.args, sequence)))
         with b.if_(not self.code.lengths or self.step < longest):
             layout = self.layouts[product.source]
             stride = layout.gates * layout.units * self.itemsize
             source = self._rows(first).address(product.source, product.start)
+            if self.chunks.format.group > 1:
+                source, stride = self._narrowed(first)[0], self.code.scratch_row
             places = *self.panels, self.sums
-            multiplier = Multiplier(b, self.chunks, product.depth, stride, *places, self.step.has_bit(0))
+            multiplier = Multiplier(b, self.chunks, self._depth, stride, *places, self.step.has_bit(0))
             multiplier.run(chunk, source, height)
 
     def _finish(self, chunk: Int, sequence: IntLike, sums: Int) -> None:
@@ -143,16 +180,29 @@ class _StageWriter:
         units = (stage.units - start).min(chunks.width) if chunks.whole else b.int(stage.units)
         gate_bytes = units * self.itemsize
         parts = stage.product.parts if stage.product else ()
-        running = not self.code.lengths or self.step < self.code._length(b, self.args, sequence)
+        running = not self.code.lengths or self.step < self.code.length(b, self.args, sequence)
         with b.loop(0, units, lanes) as offset:
             count = units - offset if stage.units % lanes else None
             site = Site(b, self.code.cell, dtype, self._rows(sequence), start + offset, count)
             with b.if_(running):
                 at = sums + offset * self.itemsize
-                stage.body(site, *(b.load(at + gate_bytes * sorted(parts).index(p), dtype) for p in parts))
+                stage.body(site, *(self._sum(site, at + gate_bytes * sorted(parts).index(p), p) for p in parts))
             if self.code.lengths:
                 with b.else_():
                     self._idle(site)
+
+    def _sum(self, site: Site, address: Int, part: int) -> Vec:
+        """Return a product's sum, with the scales of int8 weights and of a quantized source applied."""
+        b, format = self.b, self.chunks.format
+        assert self.stage.product
+        total, weights = b.load(address, format.total), self.stage.product.weights
+        if format.b != "int8":
+            return total
+        scale = site.load(f"{weights} scales", part)
+        if format.a == "uint8":
+            total = (total - site.load(f"{weights} offsets", part).as_int()).astype("float32")
+            scale = scale * b.broadcast(self._narrowed(site.rows.sequence)[1], "float32")
+        return total * scale
 
     def _idle(self, site: Site) -> None:
         for name in self.stage.carries:

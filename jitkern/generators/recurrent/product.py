@@ -63,7 +63,7 @@ class Multiplier:
 
     b: Builder
     chunks: Chunks
-    depth: int
+    depth: int  # a multiple of the format's group
     source_stride: int
     panels: Int  # of the whole chunks, as (gate, chunk)
     last_panels: Int
@@ -79,7 +79,7 @@ class Multiplier:
             self._run_rows(chunk, source, rows)
 
     def _panel_bytes(self, width: int) -> int:
-        return self.depth * width * self.chunks.format.column_bytes
+        return self.depth * width * ITEMSIZES[self.chunks.format.b]
 
     def _run_rows(self, chunk: Int, source: Int, rows: int) -> None:
         b, chunks = self.b, self.chunks
@@ -123,8 +123,9 @@ class Multiplier:
     def _sum_one_row(self, source: Int, panel: Int, step: int, columns: int) -> Tile:
         """One narrow row has too few sums to hide an FMA's latency, so several tiles share the steps of k."""
         b, format = self.b, self.chunks.format
-        itemsize, vectors = ITEMSIZES[format.a], -(-columns // format.lanes(b.isa))
-        ways = min(-(-SUMS_IN_FLIGHT // vectors), self.depth)
+        itemsize, vectors = ITEMSIZES[format.a] * format.group, -(-columns // format.lanes(b.isa))
+        steps = self.depth // format.group
+        ways = min(-(-SUMS_IN_FLIGHT // vectors), steps)
         tiles = [Tile(b, format, 1, columns) for _ in range(ways)]
         element, row = b.var(source), b.var(panel)
 
@@ -134,9 +135,9 @@ class Multiplier:
             element.set(element + count * itemsize)
             row.set(row + count * step)
 
-        with b.loop(self.depth // ways, 0, -1):
+        with b.loop(steps // ways, 0, -1):
             advance(ways)
-        advance(self.depth % ways)
+        advance(steps % ways)
         for index in range(1, ways):  # adds up in a tree
             into, other = tiles[(ways - index - 1) // 2], tiles[ways - index]
             for total, part in zip(into.totals[0], other.totals[0], strict=True):
