@@ -11,7 +11,9 @@ from jitkern.graph.checks import choice, flag, has_ndim, integer
 from jitkern.graph.function import public
 from jitkern.graph.primitive import Composition, Implementation, Primitive, implements
 from jitkern.graph.tensor import Node, Tensor, apply, broadcast_shapes, empty, record, runtime_number
-from jitkern.primitives.attention_launch import Heads, few_rows, readable
+from jitkern.primitives.attention_launch import Heads, readable
+from jitkern.primitives.narrow_products import PAIRS
+from jitkern.primitives.panels import pack_panels
 from jitkern.primitives.training import keep_for_gradient
 from jitkern.reference import attention as reference
 from jitkern.runtime.plan import Plan
@@ -59,6 +61,11 @@ class Attention(Primitive):
 
     def example(self) -> tuple[Array, ...]:
         return tuple(np.zeros((2, 32, self.depth), numpy_dtype(self.dtype)) for _ in range(3))
+
+
+@dataclass(frozen=True)
+class PairedAttention(Attention):
+    """Attention on bfloat16 pairs, in which each row of v interleaves the values of two keys."""
 
 
 @dataclass(frozen=True)
@@ -148,49 +155,52 @@ def _check(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Shape:
     return batch
 
 
+def _heads(task: Implementation[Attention]) -> Heads:
+    q, k, v, mask, scale = task.inputs
+    views = dict(zip(("out", "largest", "reciprocal"), task.outputs, strict=False))
+    return Heads({**views, "q": q, "k": k, "v": v, "mask": mask}, scale, task.attrs.causal, task.isa)
+
+
 @implements(Attention)
 class FewQueries(Implementation[Attention]):
     """Decoding, where there are too few queries to fill the lanes."""
 
     family = "jit:few"
 
-    def _heads(self) -> Heads:
-        q, k, v, mask, scale = self.inputs
-        views = dict(zip(("out", "largest", "reciprocal"), self.outputs, strict=False))
-        return Heads({**views, "q": q, "k": k, "v": v, "mask": mask}, scale, self.attrs.causal, self.isa)
-
     def can_use(self) -> bool | str:
-        return (not self.attrs.training and few_rows(self._heads()) > 0) or "it is for a few short queries"
+        return (not self.attrs.training and _heads(self).are_few) or "it is for a few short queries"
 
     def lower(self, plan: Plan) -> None:
-        self._heads().launch_few(plan)
+        _heads(self).launch_few(plan)
 
 
 @implements(Attention)
-class Widened(Composition[Attention]):
-    """Converts narrow keys and values once, since every block of queries reads them all."""
+class Narrow(Composition[Attention]):
+    """Every block of queries reads all the keys and values, so narrow ones are paired or widened beforehand."""
 
-    def can_use(self) -> bool | str:
-        return self.inputs[1].itemsize < 4 or "the keys are not narrow"
+    dtypes = ("bfloat16", "float16")
 
     def expand(self, *tensors: Any) -> None:
         q, k, v, *rest = tensors
-        record(
-            self.attrs, [q, k.astype("float32"), v.astype("float32"), *rest], list(map(Tensor, self.outputs))
-        )
+        attrs, outputs = self.attrs, list(map(Tensor, self.outputs))
+        if attrs.dtype == "bfloat16" and self.isa.bf16 and attrs.depth % 2 == 0 and v.size and not attrs.training:
+            pairs = pack_panels(v, PAIRS, -(-int(v.shape[-1]) // 16) * 16)
+            pairs = pairs.reshape((*v.shape[:-2], *pairs.shape[-2:]))
+            record(PairedAttention(attrs.depth, attrs.dtype, attrs.causal), [q, k, pairs, *rest], outputs)
+        else:
+            wide = [readable(x.astype("float32")) for x in (k, v)]
+            record(replace(attrs, dtype="float32"), [q, *wide, *rest], outputs)
 
 
-@implements(Attention)
-class ManyQueries(FewQueries):
+@implements(Attention, PairedAttention)
+class ManyQueries(Implementation[Attention]):
     """Blocks of queries along the lanes."""
 
-    family = "jit"
-
     def can_use(self) -> bool | str:
-        return self.inputs[1].itemsize >= 4 or "the keys are narrow"
+        return self.inputs[1].itemsize >= 4 or isinstance(self.attrs, PairedAttention) or "the keys are narrow"
 
     def lower(self, plan: Plan) -> None:
-        self._heads().launch_many(plan)
+        _heads(self).launch_many(plan)
 
 
 @implements(AttentionBackward)

@@ -1,12 +1,13 @@
 """Arranges attention's arrays as heads, and launches the kernels on them."""
 
+import copy
 from collections.abc import Mapping
 
 from jitkern.generators.attention.block import MOST_VECTORS
 from jitkern.generators.attention.few import MOST_DEPTH, FewQueriesCode
 from jitkern.generators.attention.many import BackwardCode, ManyQueriesCode
 from jitkern.generators.attention.problem import Problem
-from jitkern.graph.basic import computed_as, copy
+from jitkern.graph import basic
 from jitkern.graph.tensor import Tensor
 from jitkern.runtime.plan import Argument, Plan
 from jitkern.runtime.sizes import Dim, Size, ceil_div, larger, product, smaller
@@ -27,7 +28,7 @@ def readable(x: Tensor, repeats: bool = False) -> Tensor:
         int(x.shape[-1])  # pins the stride of dense rows
         stride = x.view.strides[-2] + 0
         adjacent = adjacent and not (isinstance(stride, Size) and not stride.pinned)
-    return x if adjacent else copy(x)
+    return x if adjacent else basic.copy(x)
 
 
 class Heads:
@@ -35,11 +36,12 @@ class Heads:
 
     def __init__(self, views: Mapping[str, View | None], scale: View, causal: bool | str, isa: Isa) -> None:
         given = {name: view for name, view in views.items() if view is not None}
-        *batch, self.queries, _ = given["out" if "out" in given else "d_out"].shape
+        *batch, self.queries, value_depth = given["out" if "out" in given else "d_out"].shape
         self.keys, self.scale, self.isa = given["k"].shape[-2], scale, isa
+        self.depth, self.value_depth = int(given["q"].shape[-1]), int(value_depth)
         self.causal = bool(causal)
         self.diagonal = self.keys - self.queries if causal == "bottom_right" else 0
-        self.dtype = computed_as(given["q"].dtype)
+        self.dtype = basic.computed_as(given["q"].dtype)
         self.lanes = isa.vector_bytes // ITEMSIZES[self.dtype]
         if "mask" in given:
             mask = given["mask"]
@@ -76,8 +78,8 @@ class Heads:
         k, v, mask = self.views["k"], self.views["v"], self.views.get("mask")
         problem = Problem(
             self.dtype,
-            int(k.shape[-1]),
-            int(v.shape[-1]),
+            self.depth,
+            self.value_depth,
             int(k.byte_strides[-2]),
             int(v.byte_strides[-2]),
             len(axes),
@@ -95,39 +97,52 @@ class Heads:
 
     def _cost(self, queries: Dim) -> Dim:
         """Return the nanoseconds of the two products, if they ran for so many queries."""
-        depths = int(self.views["k"].shape[-1]) + int(self.views["v"].shape[-1]) + 16
-        return (
-            product(self.lengths)
-            * queries
-            * (self.keys + 8)
-            * depths
-            // (self.lanes * (14 if self.causal else 7))
-        )
+        scores = product(self.lengths) * queries * (self.keys + 8)
+        return scores * (self.depth + self.value_depth + 16) // (self.lanes * (14 if self.causal else 7))
 
-    def launch_few(self, plan: Plan) -> None:
-        """Add the kernel for a few queries."""
+    @property
+    def are_few(self) -> bool:
+        """Whether the queries would fill no more than half a vector, and the kernel for a few can take them."""
+        return self.queries <= self.lanes // 2 and max(self.depth, self.value_depth) <= MOST_DEPTH
+
+    def launch_few(self, plan: Plan, rows: int | None = None) -> None:
+        """Add the kernel for a few queries, which takes `rows` at a time."""
         problem, arguments = self._describe()
-        code = FewQueriesCode(problem, few_rows(self))
+        code = FewQueriesCode(problem, rows or (1 if self.queries <= 1 else 2 if self.queries == 2 else 4))
         work = product(self.lengths) * ceil_div(self.queries, code.rows)
         plan.launch(code, arguments, work=work, cost=self._cost(self.queries + 2), scratch=code.scratch)
 
     def launch_many(self, plan: Plan) -> None:
-        """Add the kernel for many queries."""
-        problem, arguments = self._describe()
+        """Add the kernel for many queries. A few that are left over whole vectors go to the other kernel."""
+        left = self._left_over()
+        problem, arguments = self._some(0, self.queries - left)._describe()
         code = ManyQueriesCode(problem)
-        work = product(self.lengths) * ceil_div(self.queries, MOST_VECTORS * self.lanes)
+        work = product(self.lengths) * ceil_div(self.queries - left, MOST_VECTORS * self.lanes)
         cost = self._cost(larger(self.queries, self.lanes))
         plan.launch(code, arguments, work=work, cost=cost, scratch=code.scratch)
+        if isinstance(left, Size) or left:
+            self._some(self.queries - left, left).launch_few(plan, rows=2)
+
+    def _left_over(self) -> Dim:
+        """Return the queries past the last whole vector if they are few, or 0, without relying on which."""
+        if "largest" in self.views or self.views["k"].itemsize < 4 or max(self.depth, self.value_depth) > 128:
+            return 0
+        rest = self.queries % self.lanes
+        return rest * smaller(larger(self.lanes * 3 // 8 + 1 - rest, 0), 1)
+
+    def _some(self, first: Dim, count: Dim) -> "Heads":
+        """Return the same heads with only some of their queries."""
+        part = copy.copy(self)
+        part.queries, part.diagonal = count, self.diagonal + first
+        part.views = self.views | {
+            name: view.narrow(view.ndim - 2, first, count)
+            for name, view in self.views.items()
+            if name in ("q", "out", "mask")
+        }
+        return part
 
     def launch_backward(self, plan: Plan) -> None:
         """Add the kernel for the gradients."""
         problem, arguments = self._describe(keep_group=True)
         code, cost = BackwardCode(problem), 3 * self._cost(larger(self.queries, self.lanes))
         plan.launch(code, arguments, work=product(self.lengths[:-1]), cost=cost, scratch=code.scratch)
-
-
-def few_rows(heads: Heads) -> int:
-    """Return how many queries the kernel for a few should take at once, or 0 if it does not suit."""
-    if heads.queries > heads.lanes // 2 or max(heads.views[name].shape[-1] for name in "kv") > MOST_DEPTH:
-        return 0
-    return 1 if heads.queries <= 1 else 2 if heads.queries == 2 else 4

@@ -34,7 +34,7 @@ def check(*arrays, tolerance=None, **options):
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("causal", [False, True, "bottom_right"])
 def test_lengths_and_groups(level, rng, dtype, causal):
-    for queries, keys in [(1, 1), (1, 203), (2, 5), (3, 100), (7, 3), (16, 16), (45, 211), (110, 37)]:
+    for queries, keys in [(1, 1), (1, 203), (2, 5), (3, 100), (7, 3), (16, 16), (45, 403), (33, 20), (110, 37)]:
         for at_end in (True, False):
             check(*(guarded(x, at_end) for x in draw(rng, dtype, 6, 2, queries, keys, 21, 19)), causal=causal)
 
@@ -141,7 +141,7 @@ def test_bad_input(shapes, options, error, message):
 
 
 @pytest.mark.parametrize(
-    ("queries", "keys", "causal"), [(1, 7, False), (21, 110, "bottom_right"), (19, 13, True)]
+    ("queries", "keys", "causal"), [(1, 7, False), (21, 210, "bottom_right"), (19, 13, True)]
 )
 def test_gradient(level, rng, queries, keys, causal):
     arrays = draw(rng, "float64", 4, 2, queries, keys, 11, 37)

@@ -5,14 +5,16 @@ lanes, and the keys and values, whose elements the tiles broadcast, are read whe
 """
 
 from collections.abc import Callable, Iterator
+from itertools import chain
 from typing import NamedTuple
 
-from jitkern.generators.attention.problem import KEY_BLOCK, Call, Matrix, Scratch, pieces
+from jitkern.generators.attention.problem import Call, Matrix, Scratch, pieces
 from jitkern.generators.brgemm import Format, Tile, tile_shape
 from jitkern.runtime.views import ITEMSIZES
 from jitkern.vector import Builder, Int, IntLike, Vec, transpose
 
 MOST_VECTORS = 2  # of queries in a block
+KEY_BLOCK = 192  # keys whose scores are kept at a time: a multiple of every tile's height and vector's length
 
 
 def scratch_bytes(*rows: int) -> int:
@@ -46,7 +48,7 @@ class QueryBlock:
         self.problem, self.dtype = call.problem, call.problem.dtype
         self.lanes, self.vectors = self.b.lanes(self.dtype), range(vectors)
         self.row_bytes = vectors * self.b.isa.vector_bytes
-        self.format = Format(self.dtype, self.dtype)
+        self.format = Format("bfloat16", "bfloat16", 2) if self.problem.paired else Format(self.dtype, self.dtype)
         self.height = tile_shape(self.b.isa, self.format, MOST_VECTORS * self.lanes).rows
         self._scratch = Scratch(self.b)
         self._mask = self.new_rows(KEY_BLOCK)
@@ -83,14 +85,22 @@ class QueryBlock:
         for index, vector in enumerate(transpose(vectors)):
             self.b.store(self.at(square.corner, index), vector)
 
-    def read(self, name: str, depth: int, scale: Vec | None = None) -> Int:
-        """Return a transposed copy of the queries' rows of an array."""
-        matrix, rows = self.matrices[name], self.new_rows(depth)
-        for square in self._squares(matrix, rows, depth):
-            addresses = (
-                square.row(row) + square.column * ITEMSIZES[matrix.storage] for row in range(self.lanes)
-            )
-            vectors = [self.b.load(at, matrix.storage, self.dtype, count=square.count) for at in addresses]
+    def read_queries(self) -> Int:
+        """Return the transposed queries. Pairs are left unscaled, since that would round them again."""
+        if self.problem.paired:
+            return self._read(self.matrices["q"]._replace(storage="int32"), self.problem.depth // 2, "int32")
+        return self._read(self.matrices["q"], self.problem.depth, self.dtype, self.call.scale())
+
+    def read_gradient(self) -> Int:
+        """Return the transposed gradient of the results."""
+        return self._read(self.matrices["d_out"], self.problem.value_depth, self.dtype)
+
+    def _read(self, matrix: Matrix, columns: int, dtype: str, scale: Vec | None = None) -> Int:
+        rows = self.new_rows(columns)
+        for square in self._squares(matrix, rows, columns):
+            offset = square.column * ITEMSIZES[matrix.storage]
+            addresses = (square.row(row) + offset for row in range(self.lanes))
+            vectors = [self.b.load(at, matrix.storage, dtype, count=square.count) for at in addresses]
             self._put(square, vectors if scale is None else [vector * scale for vector in vectors])
         return rows
 
@@ -105,11 +115,9 @@ class QueryBlock:
                 address = square.row(row) + square.column * ITEMSIZES[matrix.storage]
                 b.store(address, vectors[row], matrix.storage, count=square.count)
 
-    def _tile(self, first: Int, rows: int, row_stride: int, step: int, panel: Int, depth: IntLike) -> Tile:
+    def _new_tile(self, first: Int, rows: int, row_stride: int) -> tuple[Tile, list[Int]]:
         tile = Tile(self.b, self.format, rows, len(self.vectors) * self.lanes)
-        starts = [first + row * row_stride for row in range(rows)]
-        tile.accumulate(starts, panel, depth, self.row_bytes, a_step=step, unroll=2)
-        return tile
+        return tile, [first + row * row_stride for row in range(rows)]
 
     def key_tiles(self, count: Int, height: int) -> Iterator[tuple[Int, int]]:
         """Loop over `count` keys, `height` at a time and then singly, as row and height."""
@@ -122,22 +130,30 @@ class QueryBlock:
         """Loop over tiles of `count` rows of "k" or "v" times transposed features, as row and tile."""
         depth, stride = self.problem.rows_of(name)
         for row, height in self.key_tiles(count, self.height):
-            start = self.matrices[name].start + (first + row) * stride
-            yield row, self._tile(start, height, stride, self.problem.itemsize, features, depth)
+            tile, starts = self._new_tile(self.matrices[name].start + (first + row) * stride, height, stride)
+            tile.accumulate(starts, features, depth, self.row_bytes, unroll=2)
+            yield row, tile
 
     def feature_products(self, name: str, first: Int, count: Int, weights: Int) -> Iterator[tuple[Int, Tile]]:
         """Loop over tiles of the sum of `count` rows of "k" or "v" times their weights, as feature and tile."""
         depth, stride = self.problem.rows_of(name)
-        start, itemsize = self.matrices[name].start + first * stride, self.problem.itemsize
+        group, itemsize = self.format.group, self.problem.itemsize
+        start = self.matrices[name].start + first // group * stride
         for feature, height in pieces(self.b, depth, self.height):
-            yield feature, self._tile(start + feature * itemsize, height, itemsize, stride, weights, count)
+            tile, starts = self._new_tile(start + feature * itemsize, height, itemsize)
+            tile.accumulate(starts, weights, count + (group - 1), group * self.row_bytes, a_step=stride)
+            yield feature, tile
 
     def scores(self, queries: Int, first: Int, count: Int) -> Iterator[tuple[Int, list[list[Vec]]]]:
         """Loop over tiles of a key block's masked scores, as row and vectors."""
         b = self.b
         if "mask" in self.matrices:
             self._stage_mask(first, count)
+        scale = self.call.scale() if self.problem.paired else None
         for row, tile in self.key_products("k", first, count, queries):
+            if scale is not None:
+                for total in chain(*tile.totals):
+                    total.set(total * scale)
             if "mask" in self.matrices:
                 self._add_mask(row, tile)
             if self.problem.causal:

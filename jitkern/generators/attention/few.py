@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from jitkern.generators.attention.problem import (
-    KEY_BLOCK,
     Call,
     Matrix,
     Problem,
@@ -20,7 +19,7 @@ from jitkern.runtime.views import ITEMSIZES
 from jitkern.vector import Builder, Int, Vec, fma, interleave, permute, raw_max, reduce_each
 
 MOST_DEPTH = 512  # the code grows with it
-_KEYS_AT_ONCE = 4
+KEY_BLOCK = 96  # short, so that the prefetcher keeps following both the keys and the values
 
 
 @dataclass(frozen=True)
@@ -68,8 +67,8 @@ class _Group:
         """Write the queries' results."""
         b = self.b
         self._start()
-        softmax = RunningSoftmax(b, self.dtype)
-        for first, count in self.call.key_blocks(self.first + self.rows):
+        softmax = RunningSoftmax(self.call)
+        for first, count in self.call.key_blocks(self.first + self.rows, KEY_BLOCK):
             if "mask" in self.matrices:
                 self._stage_mask(first, count)
             shrink = softmax.raise_to(
@@ -118,8 +117,8 @@ class _Group:
         with b.loop(0, count, keys) as key:
             start, last = self.matrices["k"].start + (first + key) * self.problem.key_stride, count - key - 1
             sums = []
-            for base in range(0, keys, _KEYS_AT_ONCE):
-                some = range(base, min(base + _KEYS_AT_ONCE, keys))
+            for base in range(0, keys, self.rows):
+                some = range(base, min(base + self.rows, keys))
                 sums += self._dot([start + last.min(index) * self.problem.key_stride for index in some])
             scores = reduce_each(sums, "sum")
             if "mask" in self.matrices:

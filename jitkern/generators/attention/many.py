@@ -1,10 +1,10 @@
 """Attention for many queries, forward and backward, a block of queries at a time."""
 
+import math
 from dataclasses import dataclass
 
-from jitkern.generators.attention.block import MOST_VECTORS, QueryBlock, query_blocks, scratch_bytes
+from jitkern.generators.attention.block import KEY_BLOCK, MOST_VECTORS, QueryBlock, query_blocks, scratch_bytes
 from jitkern.generators.attention.problem import (
-    KEY_BLOCK,
     Call,
     Problem,
     RunningSoftmax,
@@ -15,7 +15,6 @@ from jitkern.generators.attention.problem import (
 from jitkern.generators.brgemm import Tile, tile_shape
 from jitkern.generators.jitcode import JitCode
 from jitkern.vector import Builder, Int, Vec, fma, raw_max, select
-from jitkern.vector.math import exp_nonpositive
 
 
 @dataclass(frozen=True)
@@ -46,10 +45,10 @@ class ManyQueriesCode(JitCode):
 
     def _attend(self, b: Builder, call: Call, block: QueryBlock) -> None:
         dtype, value_depth = self.problem.dtype, self.problem.value_depth
-        queries = block.read("q", self.problem.depth, call.scale())
-        weights, sums = block.new_rows(KEY_BLOCK), block.new_zeros(value_depth)
-        softmaxes = [RunningSoftmax(b, dtype) for _ in block.vectors]
-        for first, count in call.key_blocks(block.first + block.count):
+        queries = block.read_queries()
+        weights, sums = block.new_rows(KEY_BLOCK + 1), block.new_zeros(value_depth)
+        softmaxes = [RunningSoftmax(call) for _ in block.vectors]
+        for first, count in call.key_blocks(block.first + block.count, KEY_BLOCK):
             largest = [b.var(softmax.largest) for softmax in softmaxes]
             for row, scores in block.scores(queries, first, count):
                 for vector, address, score in block.each(weights, row, scores):
@@ -68,11 +67,14 @@ class ManyQueriesCode(JitCode):
         """Turn a key block's scores into weights."""
         b, dtype = block.b, block.dtype
         totals = [b.var(b.zeros(dtype)) for _ in softmaxes]
-        with b.loop(rows, block.at(rows, count), block.row_bytes) as row:
+        group = block.format.group
+        for vector in block.vectors if group == 2 else ():  # an odd key's partner gets no weight
+            b.store(block.at(rows, count, vector), b.full(-math.inf, dtype))
+        with b.loop(rows, block.at(rows, count), group * block.row_bytes) as row:
             for vector, (softmax, total) in enumerate(zip(softmaxes, totals, strict=True)):
-                weight = softmax.weigh(b.load(block.at(row, 0, vector), dtype))
-                b.store(block.at(row, 0, vector), weight)
-                total.set(total + weight)
+                weights = [softmax.weigh(b.load(block.at(row, key, vector), dtype)) for key in range(group)]
+                b.store(block.at(row, 0, vector), _bfloat16_pairs(*weights) if group == 2 else weights[0])
+                total.set(sum(weights, total))
         for softmax, shrink, total in zip(softmaxes, shrinks, totals, strict=True):
             softmax.add(shrink, total)
 
@@ -88,6 +90,11 @@ class ManyQueriesCode(JitCode):
             for name, value in (("largest", softmaxes[vector].largest), ("reciprocal", factors[vector])):
                 address, count = block.statistic(name, vector)
                 b.store(address, value, count=count)
+
+
+def _bfloat16_pairs(even: Vec, odd: Vec) -> Vec:
+    """Round two vectors of weights, and put them in the halves of each lane."""
+    return (even.as_int() + 0x8000).shift_right_logical(16) | ((odd.as_int() + 0x8000) & 0xFFFF0000)
 
 
 @dataclass(frozen=True)
@@ -118,8 +125,8 @@ class BackwardCode(JitCode):
     def _pull_back(self, b: Builder, call: Call, block: QueryBlock) -> None:
         problem, dtype, matrices = self.problem, self.problem.dtype, block.matrices
         queries, d_out = (
-            block.read("q", problem.depth, call.scale()),
-            block.read("d_out", problem.value_depth),
+            block.read_queries(),
+            block.read_gradient(),
         )
         weights, d_scores, d_q = (
             block.new_rows(KEY_BLOCK),
@@ -129,14 +136,14 @@ class BackwardCode(JitCode):
         largest, factors, delta = (
             self._statistics(block, name) for name in ("largest", "reciprocal", "delta")
         )
-        for first, count in call.key_blocks(block.first + block.count):
+        for first, count in call.key_blocks(block.first + block.count, KEY_BLOCK):
             for row, scores in block.scores(queries, first, count):
                 for vector, address, score in block.each(weights, row, scores):
                     b.store(address, score - largest[vector])
             with b.loop(weights, block.at(weights, count), block.row_bytes) as row:
                 for vector, factor in enumerate(factors):
                     address = block.at(row, 0, vector)
-                    b.store(address, exp_nonpositive(b.load(address, dtype)) * factor)
+                    b.store(address, call.exp(b.load(address, dtype)) * factor)
             for row, tile in block.key_products("v", first, count, d_out):
                 pairs = zip(
                     block.each(weights, row, tile.totals), block.each(d_scores, row, tile.totals), strict=True

@@ -9,9 +9,10 @@ import numpy as np
 from jitkern.runtime.views import ITEMSIZES
 from jitkern.vector import Builder, Int, IntLike, Vec, fma, where
 from jitkern.vector.dtypes import INTEGER
-from jitkern.vector.math import exp_nonpositive
+from jitkern.vector.math import coefficients, exp_nonpositive
+from jitkern.vector.math.common import LOG2_E, polynomial
 
-KEY_BLOCK = 96  # keys whose scores are kept at a time: a multiple of every tile's height and vector's length
+_TO_NEAREST = 8
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,11 @@ class Problem:
     def itemsize(self) -> int:
         """The bytes in a score."""
         return ITEMSIZES[self.dtype]
+
+    @property
+    def paired(self) -> bool:
+        """Whether many queries multiply bfloat16 pairs. A row of "v" then interleaves two keys' values."""
+        return dict(self.arrays)["k"] == "bfloat16"
 
     def rows_of(self, name: str) -> tuple[int, int]:
         """Return the length and the stride of the rows of "k" or "v"."""
@@ -64,10 +70,22 @@ class Call:
         self.queries, self.keys, self.diagonal, self._scale, *self.lengths = b.args(4 + problem.axes)
         self.storage = dict(problem.arrays)
         self.positions = INTEGER[problem.itemsize]  # the integers with as many lanes as the scores
+        self._short_exp = b.avx512 and problem.dtype == "float32"
+        # Scores count powers of two, unless a mask is added: scaling one could take it out of range.
+        self._base_two = self._short_exp and self.storage.get("mask", "bool") == "bool"
 
     def scale(self) -> Vec:
-        """Return the scale in every lane."""
-        return self.b.spread(self.b.load(self._scale, self.problem.scale, lanes=1).astype(self.problem.dtype))
+        """Return the factor from a product of q and k to a score, in every lane."""
+        scale = self.b.load(self._scale, self.problem.scale, lanes=1).astype("float64")
+        return self.b.spread((scale * LOG2_E if self._base_two else scale).astype(self.problem.dtype))
+
+    def exp(self, x: Vec) -> Vec:
+        """Return the weight of a score that lies `x` from the largest. Only its absolute error matters."""
+        if not self._short_exp:
+            return exp_nonpositive(x)
+        x = x if self._base_two else x * LOG2_E
+        fraction = self.b.raw("vreduceps", x, _TO_NEAREST, like=x)  # 0 for minus infinity
+        return polynomial(fraction, coefficients.EXP2[x.dtype]).scalef(x - fraction)
 
     def matrices(self, head: Int) -> dict[str, Matrix]:
         """Return each array's matrix for a head, which counts through all the leading axes."""
@@ -86,11 +104,11 @@ class Call:
             result[name] = Matrix(start, strides[-1], storage)
         return result
 
-    def key_blocks(self, query_end: Int) -> Iterator[tuple[Int, Int]]:
+    def key_blocks(self, query_end: Int, size: int) -> Iterator[tuple[Int, Int]]:
         """Loop over the blocks of keys that the queries before `query_end` see, as first key and count."""
         end = self.keys.min(query_end + self.diagonal) if self.problem.causal else self.keys
-        with self.b.loop(0, end, KEY_BLOCK) as first:
-            yield first, (end - first).min(KEY_BLOCK)
+        with self.b.loop(0, end, size) as first:
+            yield first, (end - first).min(size)
 
     def load_mask(self, row: Int, key: Int, count: Int | None) -> Vec:
         """Return what the mask adds to one query's scores, for a vector of keys of which `count` exist."""
@@ -109,20 +127,21 @@ class Call:
 class RunningSoftmax:
     """Each lane's largest score so far, and its sum of exp(score - largest)."""
 
-    def __init__(self, b: Builder, dtype: str) -> None:
+    def __init__(self, call: Call) -> None:
+        b, dtype, self._exp = call.b, call.problem.dtype, call.exp
         # A finite start keeps a lane whose scores are all minus infinity free of NaN.
         self.largest = b.var(b.full(float(np.finfo(dtype).min), dtype))
         self.total = b.var(b.zeros(dtype))
 
     def raise_to(self, largest: Vec) -> Vec:
         """Take a new largest score, and return the factor by which earlier sums shrink."""
-        shrink = exp_nonpositive(self.largest - largest)
+        shrink = self._exp(self.largest - largest)
         self.largest.set(largest)
         return shrink
 
     def weigh(self, scores: Vec) -> Vec:
         """Return exp(scores - largest)."""
-        return exp_nonpositive(scores - self.largest)
+        return self._exp(scores - self.largest)
 
     def add(self, shrink: Vec, block_total: Vec) -> None:
         """Count a block's weights."""
