@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from jitkern.graph.basic import Map, Reduce, assign, full
-from jitkern.graph.constant import is_constant, stored
-from jitkern.graph.tensor import Graph, Node, Tensor, empty, record
+from jitkern.graph.constant import stored
+from jitkern.graph.tensor import Graph, Node, Tensor, empty, is_constant, record
 from jitkern.primitives.conv_layer import Layer
 from jitkern.primitives.windows import image_order
 from jitkern.runtime.views import FLOATS, Buffer
