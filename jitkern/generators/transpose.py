@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -37,6 +37,7 @@ from jitkern.x86 import Isa
 Steps: TypeAlias = tuple[Int, Int]  # a stride, and three times that
 
 _TARGET, _SOURCE = range(2)  # the order of pointers and strides
+_LARGE_BYTES = 1 << 19  # a smaller copy ignores its strides, so that one plan serves every length
 _STREAM_BYTES = 12 << 20  # from which the target would leave the caches unread anyway
 _ALIGN_FROM = 256  # elements in a line
 _LONGEST_RUN, _RUNS_AT_ONCE = 512, 64  # for matrices whose elements are runs of bytes
@@ -101,8 +102,8 @@ class Transpose(JitCode):
     def _move_tile(self, b: Builder, target: Int, source: Int, steps: Sequence[Steps]) -> None:
         lines = self._read(b, source, steps[_SOURCE])
         may_stream = self.stream and self.aligns[_TARGET]
-        if may_stream:  # the first and last tiles may be off a line, and so may a later call's stride
-            with b.if_((target | steps[_TARGET][0]) % _LINE == 0):
+        if may_stream:  # the first and last tiles may be off a line
+            with b.if_(target % _LINE == 0):
                 self._write(b, target, steps[_TARGET], lines, stream=True)
         with b.else_() if may_stream else nullcontext():
             self._write(b, target, steps[_TARGET], lines, stream=False)
@@ -205,25 +206,27 @@ class Tiling(NamedTuple):
         if _worth_packing(height, width, across) and columns.strides[_TARGET] == height * target.itemsize:
             return Transpose(*dtypes, len(batch), across, height, width, "target")
         lanes = min(down, across)
+        square = Transpose(*dtypes, len(batch), lanes, min(height, lanes), min(width, lanes))
+        if min(height, width) < most or not self._writes(_LARGE_BYTES):
+            return square
         # Aligning costs a tile in each line of tiles, and needs all lines to start alike.
         stores, loads = (
-            now(along.extent) >= _ALIGN_FROM and now(step) % _LINE == 0 and min(height, width) == most
+            along.extent >= _ALIGN_FROM and step % _LINE == 0
             for along, step in ((rows, columns.strides[_TARGET]), (columns, rows.strides[_SOURCE]))
         )
-        whole_lines = min(height, width) * target.itemsize == _LINE
         stream = (
-            whole_lines
-            and now(rows.extent) >= _ALIGN_FROM
-            and now(target.size) * target.itemsize >= _STREAM_BYTES
+            lanes * target.itemsize == _LINE and rows.extent >= _ALIGN_FROM and self._writes(_STREAM_BYTES)
         )
-        tile = lanes, min(height, lanes), min(width, lanes)
-        return Transpose(*dtypes, len(batch), *tile, "", (stores, loads), stream)
+        return replace(square, aligns=(stores, loads), stream=stream)
+
+    def _writes(self, least: int) -> bool:
+        return self.target.size * self.target.itemsize >= least
 
     def lower(self, plan: Plan) -> None:
         """Add the copy to a plan."""
         kernel, (rows, columns) = self.kernel(), self.axes[-2:]
         # The cache lines of a source row in one strip, and the rows in one work item.
-        if now(columns.strides[_TARGET]) % _CONFLICTING_STRIDE == 0:
+        if self._writes(_LARGE_BYTES) and columns.strides[_TARGET] % _CONFLICTING_STRIDE == 0:
             lines, most_rows = 2 if kernel.stream else 1, 1024
         else:  # streaming leaves no target line open, so the source can be read along its rows
             lines, most_rows = (128, 64) if kernel.stream else (2, 1024)
