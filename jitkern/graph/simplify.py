@@ -23,9 +23,6 @@ Task: TypeAlias = Implementation[Any]
 # What has been computed from constants, by recipe. An entry lasts as long as some plan uses it.
 _folded: weakref.WeakValueDictionary[object, Array] = weakref.WeakValueDictionary()
 
-# The recipe of what is expected to be folded, until `fold_constants` has decided.
-PENDING = "pending"
-
 
 def may_fail(attrs: Primitive, outputs: Sequence[object]) -> bool:
     """Tell whether an operation can refuse its data when the plan runs."""
@@ -128,9 +125,6 @@ def _constant_tasks(tasks: list[Task], external: set[Buffer]) -> list[Task]:
     for task in tasks:
         for view in task.outputs:
             writers[view.buffer].append(task)
-    for view in (view for task in tasks for view in (*task.reads, *task.outputs)):
-        if view.buffer.recipe is PENDING:
-            view.buffer.recipe = None
     constant: list[Task] = []
     in_use = set(external)  # what is read before it is complete cannot be folded either
     for task in tasks:

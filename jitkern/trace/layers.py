@@ -62,7 +62,7 @@ def _chain(layer: Node, readers: dict[Buffer, list[Node]], writes: Counter[Buffe
 def _is_constant_per_channel(x: Tensor, image: Tensor) -> bool:
     shape = (1,) * (image.ndim - x.ndim) + x.shape
     fits = len(shape) == image.ndim and x.size == shape[1] and shape[1] in (1, image.shape[1])
-    return fits and (is_constant(x) or x.view.buffer.data is not None)
+    return fits and is_constant(x)
 
 
 def _record_folded(chain: Sequence[Node]) -> None:

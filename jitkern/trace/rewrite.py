@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Sequence
 
 from jitkern.graph.basic import Map
-from jitkern.graph.simplify import PENDING
 from jitkern.graph.tensor import Graph, Node, Tensor, Viewed
 from jitkern.runtime.views import Buffer
 from jitkern.trace.layers import fold_scales, keep_channels_last
@@ -17,11 +16,9 @@ def rewrite(graph: Graph) -> None:
     """Replace the nodes of the graph that is being recorded by better ones."""
     graph.nodes = [node for node in graph.nodes if not isinstance(node.primitive, Viewed)]
     graph.nodes = _without_repeats(graph.nodes)
-    _mark_constants(graph.nodes)
     fold_scales(graph)
     keep_channels_last(graph)
     checks_first(graph)
-    _mark_constants(graph.nodes)
 
 
 def _without_repeats(nodes: Sequence[Node]) -> list[Node]:
@@ -55,12 +52,3 @@ def _value(x: Tensor, contents: dict[Buffer, object]) -> object:
     if buffer.data is not None and not buffer.data.ndim:
         return buffer.data.tobytes(), x.view[1:]
     return contents.get(buffer, buffer), x.view[1:]
-
-
-def _mark_constants(nodes: Sequence[Node]) -> None:
-    """Tell implementations what depends on constants alone, so that they pack `w * 2` as they do `w`."""
-    for node in nodes:
-        buffers = [x.view.buffer for x in node.inputs if x is not None]
-        is_constant = any(b.recipe for b in buffers) and all(b.recipe or b.data is not None for b in buffers)
-        for x in node.outputs:
-            x.view.buffer.recipe = PENDING if is_constant and x.base is None and x.view.buffer.size else None
