@@ -45,11 +45,10 @@ class Fusible(Implementation[Map | Reduce]):
         return on_floats or attrs.operation.integers or f"{attrs} is only generated for floats"
 
     def _moves_bits(self) -> bool:
-        """Tell whether this copies or fills a dtype that vectors lack, which its signed twin can do."""
+        """Tell whether this copies into a dtype that vectors lack, which its signed twin can do."""
         source, dtype = self.inputs[0], self.outputs[0].dtype
-        is_fill = source.dtype == "int64" and not source.ndim
         is_copy = isinstance(self.attrs, Map) and self.attrs.operation is COPY
-        return is_copy and dtype in _SIGNED and (source.dtype == dtype or is_fill)
+        return is_copy and dtype in _SIGNED and source.dtype in (dtype, "int64")
 
     def statement(self) -> Statement:
         """Return the work, on views of one shape that have no axes of one element."""

@@ -11,7 +11,11 @@ from support import guarded, implementations, run
 
 def laid_out(rng, array):
     """Return the same values with drawn strides."""
-    kind = rng.integers(6)
+    kind = rng.integers(7)
+    if kind == 4 and array.ndim:
+        step = rng.integers(2, 6)
+        spaced = np.repeat(array, step, -1)[..., : (array.shape[-1] - 1) * step + 1]
+        return guarded(np.ascontiguousarray(spaced))[..., ::step]
     if kind == 0:
         return np.asfortranarray(array)
     if kind == 1 and array.ndim:

@@ -10,7 +10,7 @@ from jitkern.generators.formula import Term
 from jitkern.generators.rows.kernel import RowsCode
 from jitkern.generators.rows.layouts import MAX_UNROLL, SUM_BLOCK
 from jitkern.generators.rows.nest import Axis, elements, loops, memory_order
-from jitkern.generators.rows.operands import STILL, STRIDED, UNIT, Operand
+from jitkern.generators.rows.operands import SHORT_STEPS, STILL, STRIDED, UNIT, Operand
 from jitkern.generators.rows.phases import Phase, Port, ports
 from jitkern.generators.rows.statements import still_axes
 from jitkern.runtime import host
@@ -67,10 +67,10 @@ def launch(plan: Plan, work: Work) -> None:
         along, inner = True, [kept.pop()]
     single_row = not kept
     kept = kept or [Axis(1, (0,) * len(work.views), False)]
-    axes = kept + inner
+    axes, lane_axis = kept + inner, inner[-1] if along else kept[-1]
 
     operands = tuple(
-        Operand(view.dtype, tuple(_step(axis.strides[i]) for axis in axes))
+        Operand(view.dtype, tuple(_step(axis.strides[i], axis is lane_axis) for axis in axes))
         for i, view in enumerate(work.views)
     )
     code = RowsCode(work.phases, operands, "across", _lanes(plan, work), len(kept) - 1)
@@ -90,8 +90,9 @@ def launch(plan: Plan, work: Work) -> None:
     plan.launch(code, arguments, work=items, cost=elements(axes) * picoseconds // 1000, scratch=scratch)
 
 
-def _step(stride: Dim) -> str:
-    return STRIDED if isinstance(stride, Size) or stride not in (0, 1) else UNIT if stride else STILL
+def _step(stride: Dim, along_lanes: bool) -> int | None:
+    known = SHORT_STEPS if along_lanes else (STILL, UNIT)
+    return stride if isinstance(stride, int) and stride in known else STRIDED
 
 
 def _lanes(plan: Plan, work: Work) -> int:

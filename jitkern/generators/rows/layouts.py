@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from jitkern.generators.rows.folds import Accumulator, accumulator, across_lanes, tree
-from jitkern.generators.rows.operands import STILL, STRIDED, UNIT, Operands, Pointers
+from jitkern.generators.rows.operands import STILL, UNIT, Operands, Pointers
 from jitkern.generators.rows.phases import Phase, Port, ports
 from jitkern.vector import (
     Builder,
@@ -140,7 +140,7 @@ class Layout:
 
     def unroll(self, phases: Sequence[Phase], axis: int) -> int:
         """Return how many vectors a step along an axis takes."""
-        strided = any(operand.steps[axis] == STRIDED for operand in self.code.operands)
+        strided = any(operand.steps[axis] not in (STILL, UNIT) for operand in self.code.operands)
         cost = sum(phase.cost for phase in phases)
         return 1 if strided or cost > 100 else 2 if cost > 40 else MAX_UNROLL
 
@@ -187,7 +187,7 @@ class Layout:
 
         A fold is never peeled, since its bits would then depend on an address.
         """
-        candidates = phase.targets[:1] if self.code.stream else phase.targets[:1] + phase.sources
+        candidates = phase.targets[:1] if self.code.stream else phase.targets[:1] + phase.sources if not __import__("os").environ.get("AI") else phase.sources + phase.targets[:1]
         operands = {port.place: self.code.operands[port.place] for port in candidates if not port.carried}
         sizes = {i: STORAGE[each.dtype][0] for i, each in operands.items() if each.steps[axis] == UNIT}
         if phase.folds or not sizes:

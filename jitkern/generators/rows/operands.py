@@ -8,10 +8,11 @@ from typing import NamedTuple, TypeAlias
 
 from jitkern.generators.formula import convert
 from jitkern.generators.rows.phases import Port
-from jitkern.vector import Builder, Int, IntLike, Mask, Vec, halves
+from jitkern.vector import Builder, Int, IntLike, Mask, Vec, deinterleave, halves, join, permute
 from jitkern.vector.dtypes import STORAGE
 
-STILL, UNIT, STRIDED = "still", "unit", "strided"
+STILL, UNIT, STRIDED = 0, 1, None
+SHORT_STEPS = range(-1, 5)  # strides that are part of the code, where vectors run along them
 Pointers: TypeAlias = list[Int]
 _BITS = {1: "uint8", 2: "uint16", 4: "uint32", 8: "int64"}
 
@@ -20,7 +21,7 @@ class Operand(NamedTuple):
     """What the code knows of a view. The lengths of its `STRIDED` steps are arguments."""
 
     dtype: str
-    steps: tuple[str, ...]  # along each axis of the nest
+    steps: tuple[int | None, ...]  # in elements, along each axis of the nest
     cache: bool = False  # whether it is scratch memory, which each tile of rows uses from its start
 
 
@@ -38,8 +39,8 @@ class Operands:
         self._strides: list[list[IntLike]] = []
         for dtype, steps, cache in operands:
             self.bases.append(b.scratch + next(arguments) if cache else next(arguments))
-            known = {STILL: 0, UNIT: STORAGE[dtype][0]}
-            self._strides.append([known[step] if step in known else next(arguments) for step in steps])
+            size = STORAGE[dtype][0]
+            self._strides.append([next(arguments) if step is None else step * size for step in steps])
 
     def moves(self, port: Port, axis: int) -> bool:
         """Tell whether a port's elements differ along an axis."""
@@ -63,7 +64,9 @@ class Operands:
         address = pointers[port.place] + b.int(stride) * offset
         if steps[axis] == STILL:
             return b.broadcast(address, storage, port.dtype, lanes=self.lanes)
-        if steps[axis] == STRIDED:
+        if steps[axis] != UNIT:
+            if count is None:
+                return self._gathered(address, stride, steps[axis], storage, port.dtype)
             staged = self._staging()
             self._copy(staged, STORAGE[storage][0], address, stride, storage, count)
             address = staged
@@ -83,7 +86,7 @@ class Operands:
         storage, steps, _ = self.operands[port.place]
         stride = self._strides[port.place][axis]
         address = pointers[port.place] + self.b.int(stride) * offset
-        if steps[axis] == STRIDED:
+        if steps[axis] not in (STILL, UNIT):
             staged = self._staging()
             self._write(staged, value, storage, None, False)
             self._copy(address, stride, staged, STORAGE[storage][0], storage, count)
@@ -107,13 +110,31 @@ class Operands:
         for start, half in zip((0, x.lanes // 2), halves(x), strict=True):  # the positions of an argmax
             b.store(address + start * 8, half, storage, count=None if count is None else b.int(count) - start)
 
+    def _gathered(self, address: Int, stride: IntLike, step: int | None, storage: str, dtype: str) -> Vec:
+        """Load a whole vector of spaced elements, in ways that beat the processor's own gather."""
+        b, lanes, size = self.b, self.lanes, STORAGE[storage][0]
+        if step == -1:
+            backwards = b.load(address - (lanes - 1) * size, storage, dtype, lanes=lanes)
+            return permute(backwards, range(lanes - 1, -1, -1))
+        if step is not None:
+            counts = [lanes] * (step - 1) + [lanes - (step - 1)]  # the last gap may be unreadable
+            starts = (address + which * lanes * size for which in range(step))
+            return deinterleave(*(b.load(start, storage, dtype, lanes=lanes, count=count) for start, count in zip(starts, counts, strict=True)))[0]
+        parts = []
+        for _ in range(lanes):
+            parts.append(b.load(address, storage, dtype, lanes=1))
+            address = address + stride
+        while len(parts) > 1:
+            parts = [join(*pair) for pair in zip(parts[::2], parts[1::2], strict=True)]
+        return parts[0]
+
     def _staging(self) -> Int:
         return self.b.derived(None, "staging", lambda: self.b.buffer(64))
 
     def _copy(
         self, target: Int, step: IntLike, source: Int, stride: IntLike, storage: str, count: IntLike | None
     ) -> None:
-        """Move one vector's elements singly, which serves every dtype and is no slower than a gather."""
+        """Move up to one vector's elements singly."""
         b, bits = self.b, _BITS[STORAGE[storage][0]]
         with b.loop(self.lanes if count is None else count) as lane:
             b.store_int(target + lane * step, b.load_int(source + lane * stride, bits), bits)
