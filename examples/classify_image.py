@@ -63,7 +63,9 @@ def read_image(path):
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     elif image.mode in ("I", "F"):
         raise ValueError("its 32-bit samples have no fixed range: save it with 8 or 16 bits")
-    image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
+    image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert(
+        "RGB"
+    )
     side = min(image.size) * CROP
     left, top = (image.width - side) / 2, (image.height - side) / 2
     centre = image.resize((SIDE, SIDE), Image.Resampling.BICUBIC, (left, top, left + side, top + side))

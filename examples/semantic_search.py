@@ -25,7 +25,9 @@ def load_weights(dtype=None):
     with safe_open(hf_hub_download(MODEL, "model.safetensors"), "numpy") as file:
         names = [name for name in file.keys() if name.endswith((".weight", ".bias"))]  # noqa: SIM118
         is_matrix = {name: "layer." in name and len(file.get_slice(name).get_shape()) == 2 for name in names}
-        return {name: jk.constant(file.get_tensor(name), dtype if is_matrix[name] else None) for name in names}
+        return {
+            name: jk.constant(file.get_tensor(name), dtype if is_matrix[name] else None) for name in names
+        }
 
 
 def load_tokenizer():

@@ -72,7 +72,9 @@ def _record_folded(chain: Sequence[Node]) -> None:
     scale, shift = None, full(channels, 0, y.dtype) if bias is None else bias.astype(y.dtype)
     for step in steps:
         name = str(step.primitive)
-        first, *rest = (other.reshape((other.size,)).astype(y.dtype) for other in step.inputs if other is not y)
+        first, *rest = (
+            other.reshape((other.size,)).astype(y.dtype) for other in step.inputs if other is not y
+        )
         if name in ("add", "subtract"):
             shift = shift + first if name == "add" else shift - first
         else:
@@ -98,7 +100,9 @@ def keep_channels_last(graph: Graph) -> None:
             graph.nodes.append(node)
             continue
         inputs, (y, *others) = [twins.get(x, x) for x in node.inputs], node.outputs
-        follows = isinstance(node.primitive, Layer) or any(x in twins and x.ndim == y.ndim for x in node.inputs)
+        follows = isinstance(node.primitive, Layer) or any(
+            x in twins and x.ndim == y.ndim for x in node.inputs
+        )
         is_free = y.base is None and y.view.buffer.size and writes[y.view.buffer] == 1
         if follows and is_free and y in wanted and not y.view.is_dense(image_order(y.ndim, True)):
             twins[y] = empty(y.shape, y.dtype, image_order(y.ndim, True))

@@ -35,7 +35,9 @@ def _without_repeats(nodes: Sequence[Node]) -> list[Node]:
                 x.view = x.view._replace(buffer=replaced[x.view.buffer])
         buffers = [x.view.buffer for x in node.outputs]
         # A buffer without a size is an argument's, and one that nothing reads is a result's.
-        is_pure = all(writes[b] == 1 and b.size for b in buffers) and (not buffers or read.intersection(buffers))
+        is_pure = all(writes[b] == 1 and b.size for b in buffers) and (
+            not buffers or read.intersection(buffers)
+        )
         operands = tuple(None if x is None else _value(x, contents) for x in node.inputs)
         key = (node.primitive, operands, tuple(x.view[1:] for x in node.outputs))
         first = first_of.setdefault(key, node) if is_pure else node

@@ -58,6 +58,8 @@ def _update_copies(graph: Graph, arguments: dict[Buffer, Tensor]) -> None:
     nodes, graph.nodes = graph.nodes, []
     for argument in arguments.values():
         assign(moved(argument), argument)
-    graph.nodes += [Node(x.primitive, tuple(map(moved, x.inputs)), tuple(map(moved, x.outputs))) for x in nodes]
+    graph.nodes += [
+        Node(x.primitive, tuple(map(moved, x.inputs)), tuple(map(moved, x.outputs))) for x in nodes
+    ]
     for argument in arguments.values():
         assign(argument, moved(argument))

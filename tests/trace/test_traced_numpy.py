@@ -39,7 +39,12 @@ x[[0, 2], ..., None]; x[i[0, 0]]; m[np.arange(2), i[0]]; np.take(x, i, 2); m.tak
 @pytest.mark.parametrize("line", EXPRESSIONS.strip().splitlines())
 def test_function_matches_numpy(line, rng):
     function = eval(f"lambda x, m, v, i: [{line.replace(';', ',')}]", {"np": np})
-    args = rng.normal(size=(3, 4, 5)), rng.normal(size=(5, 4)), rng.normal(size=5), np.array([[2, -1], [0, 1]])
+    args = (
+        rng.normal(size=(3, 4, 5)),
+        rng.normal(size=(5, 4)),
+        rng.normal(size=5),
+        np.array([[2, -1], [0, 1]]),
+    )
     with np.errstate(all="ignore"):
         expected = function(*args)
     for text, ours, theirs in zip(line.split(";"), jk.jit(function)(*args), expected, strict=True):
@@ -99,7 +104,9 @@ STEPS = [
 @settings(max_examples=25)
 @given(
     shape=st.lists(st.sampled_from([1, 2, 3, 5, 8, 17, 35]), min_size=1, max_size=3),
-    program=st.lists(st.tuples(st.sampled_from(STEPS), st.integers(1, 3), st.integers(0, 99)), min_size=3, max_size=14),
+    program=st.lists(
+        st.tuples(st.sampled_from(STEPS), st.integers(1, 3), st.integers(0, 99)), min_size=3, max_size=14
+    ),
     dtype=st.sampled_from(["float32", "float64"]),
 )
 def test_random_graph_matches_numpy(native, shape, program, dtype):
