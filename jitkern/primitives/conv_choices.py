@@ -1,6 +1,7 @@
 """The lists of `conv` and `conv_transpose`. Each entry prepares the weights, and records a step that multiplies."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 from jitkern.generators.brgemm import Format
@@ -10,9 +11,11 @@ from jitkern.graph.basic import full
 from jitkern.graph.primitive import Composition
 from jitkern.graph.tensor import Tensor, apply, is_constant
 from jitkern.primitives.conv_layer import Layer, Phase, per_channel
-from jitkern.primitives.conv_steps import DirectSums, Sums
+from jitkern.primitives.conv_steps import DirectSums, Sums, WinogradSums
+from jitkern.primitives.matmul import matmul
+from jitkern.generators.conv.winograd_plan import WinogradPlanner, best_patch
 from jitkern.primitives.panels import pack_panels
-from jitkern.runtime.views import FLOATS
+from jitkern.runtime.views import FLOATS, View
 
 PACKING_CYCLES = 0.4  # for each weight
 
@@ -22,10 +25,25 @@ class Choice(Composition[Layer]):
 
     dtypes = ("float32", "float64")
 
-    @property
-    def phases(self) -> list[Phase]:
+    @cached_property
+    def phases(self) -> tuple[Phase, ...]:
         """The convolutions that make up the result."""
-        return self.attrs.phases(self.outputs[0].shape[2:])
+        return tuple(self.attrs.phases(self.outputs[0].shape[2:]))
+
+    @property
+    def format(self) -> Format:
+        """How the factors are stored."""
+        return Format(self.attrs.dtype, self.attrs.dtype)
+
+    @property
+    def taps_first(self) -> bool:
+        """Whether sums run over taps and then channels, as the weight lies in memory."""
+        return bool(self.inputs[1].order[-1] == 1)
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether there is nothing to multiply."""
+        return bool(self.outputs[0].size == 0 or self.inputs[0].size == 0)
 
     def problem(self, phase: Phase) -> Problem:
         """Return one of them as the kernels see it."""
@@ -33,7 +51,7 @@ class Choice(Composition[Layer]):
 
     def expand(self, *tensors: Any) -> Tensor:
         (x, weight, bias), (y,), dtype = tensors, self.outputs, self.attrs.dtype
-        if y.size == 0 or x.size == 0:
+        if self.is_empty:
             sums = full(y.shape, 0, dtype, y.order)
         else:
             x = x if x.dtype in FLOATS else x.astype(dtype)
@@ -54,22 +72,62 @@ class Direct(Choice):
     """Any layer. Vectors lie along the output channels or along the pixels, whichever wastes less."""
 
     def sums(self, x: Tensor, weight: Tensor) -> Tensor:
-        phases, format = self.phases, Format(self.attrs.dtype, self.attrs.dtype)
-        problem = max(map(self.problem, phases), key=lambda each: each.depth).merged()
-        channels, pixels = (Planner(problem, self.isa, format, along) for along in (True, False))
+        problem = max(map(self.problem, self.phases), key=lambda each: each.depth).merged()
+        channels, pixels = (Planner(problem, self.isa, self.format, along) for along in (True, False))
         packing = 0 if is_constant(weight) else PACKING_CYCLES * problem.depth * self.attrs.outputs
         along_channels = channels.choose().cycles + packing < pixels.choose().cycles
-        taps_first = weight.view.order[-1] == 1
-        weights: list[Tensor | None] = []
-        for phase in phases:
-            w = self.attrs.phase_weight(weight, phase)
-            if w is not None:
-                w = (w.move_axis(2, -1) if taps_first else w).reshape((*w.shape[:2], -1))
-                w = w if w.dtype in FLOATS and along_channels else w.astype(format.a)
-                w = pack_panels(w.move_axis(1, 2), format, channels.width) if along_channels else w.dense()
-            weights.append(w)
-        step = DirectSums(tuple(phases), self.attrs.groups, format, along_channels, taps_first)
-        return self.record(step, [x, *weights])
+
+        def prepared(w: Tensor) -> Tensor:
+            if along_channels:
+                w = w if w.dtype in FLOATS else w.astype(self.attrs.dtype)
+                return pack_panels(w.move_axis(1, 2), self.format, channels.width)
+            return w.astype(self.attrs.dtype).dense()
+
+        weights = [self.attrs.phase_weight(weight, phase) for phase in self.phases]
+        step = DirectSums(self.phases, self.attrs.groups, self.format, along_channels, self.taps_first)
+        return self.record(step, [x, *(w if w is None else prepared(_matrices(w, self.taps_first)) for w in weights)])
 
 
-ENTRIES = (Direct,)
+class Winograd(Choice):
+    """Fewer products than the direct form, from weights that are transformed once."""
+
+    family = "winograd"
+
+    @cached_property
+    def best(self) -> list[tuple[float, tuple[int, ...]]]:
+        """The estimated cycles and the patch of each phase."""
+        return [best_patch(self.problem(phase).merged(), self.isa, self.attrs.dtype) for phase in self.phases]
+
+    def can_use(self) -> bool | str:
+        if not is_constant(Tensor(self.inputs[1])):
+            return "the weight is not a constant"
+        if self.attrs.groups > 1 or min(self.attrs.inputs, self.attrs.outputs) < 8 or self.is_empty:
+            return "it needs one group of at least 8 channels"
+        planners = [Planner(self.problem(phase).merged(), self.isa, self.format, True) for phase in self.phases]
+        direct = sum(planner.least_cycles() for planner in planners)
+        return sum(cycles for cycles, _ in self.best) < direct or "the direct form is faster"
+
+    def sums(self, x: Tensor, weight: Tensor) -> Tensor:
+        dtype, patches = self.attrs.dtype, tuple(patch for _, patch in self.best)
+        transformed, plain = [], []
+        for phase, patch in zip(self.phases, patches, strict=True):
+            w = self.attrs.phase_weight(weight.astype(dtype), phase)
+            assert w is not None
+            planner = WinogradPlanner(self.problem(phase).merged(), self.isa, dtype, patch)
+            panels = pack_panels(_matrices(w, self.taps_first).move_axis(1, 2), self.format, planner.width)
+            inputs, width = self.attrs.inputs, planner.width
+            if not self.taps_first:
+                panels = panels.reshape((planner.panels, inputs, -1, width)).move_axis(1, 2)
+            by_tap = panels.reshape((planner.panels, -1, inputs * width))
+            transformed.append(matmul(Tensor(View.of(planner.weight_matrix())), by_tap).dense())
+            plain.append(_matrices(w, self.taps_first).dense())
+        step = WinogradSums(self.phases, 1, self.format, patches, self.taps_first)
+        return self.record(step, [x, *transformed, *plain])
+
+
+def _matrices(w: Tensor, taps_first: bool) -> Tensor:
+    """Return a phase's weights as (groups, outputs, products in a sum)."""
+    return (w.move_axis(2, -1) if taps_first else w).reshape((*w.shape[:2], -1))
+
+
+ENTRIES = (Winograd, Direct)

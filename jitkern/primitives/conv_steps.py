@@ -7,6 +7,7 @@ from typing import TypeVar
 from jitkern.generators.brgemm import Format
 from jitkern.generators.conv.direct_plan import Planner
 from jitkern.generators.conv.problem import Problem
+from jitkern.generators.conv.winograd_plan import WinogradPlanner
 from jitkern.graph.primitive import Epilogue, Implementation, Primitive, implements
 from jitkern.primitives.conv_layer import Phase
 from jitkern.runtime.plan import Plan
@@ -65,3 +66,26 @@ class DirectKernel(Summing[DirectSums]):
         ):
             planner = Planner(problem.merged(), self.isa, attrs.format, attrs.along_channels)
             planner.launch(plan, weights, attrs.taps_first)
+
+
+@dataclass(frozen=True)
+class WinogradSums(Sums):
+    """By the Winograd kernel. The plain weights of each phase follow the transformed ones."""
+
+    patches: tuple[tuple[int, ...], ...]
+    taps_first: bool
+
+    def __str__(self) -> str:
+        return f"Winograd convolution in patches of {'x'.join(map(str, self.patches[0]))}"
+
+
+@implements(WinogradSums)
+class WinogradKernel(Summing[WinogradSums]):
+    """Followed by the direct kernel, which does nothing unless a value was not finite."""
+
+    def lower(self, plan: Plan) -> None:
+        attrs, count = self.attrs, len(self.attrs.phases)
+        for index, problem in enumerate(each.merged() for each in self.problems(self.epilogue, self.outputs[0])):
+            transformed, plain = self.inputs[1 + index :: count]
+            flags = WinogradPlanner(problem, self.isa, attrs.format.total, attrs.patches[index]).launch(plan, transformed)
+            Planner(problem, self.isa, attrs.format, along_channels=False).launch(plan, plain, attrs.taps_first, flags)

@@ -1,0 +1,164 @@
+"""Chooses the patch, the block and the tile for the Winograd kernel, by estimating cycles."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from functools import reduce
+
+import numpy as np
+
+from jitkern.generators.brgemm import Format, tile_shape
+from jitkern.generators.conv import blocks, stage
+from jitkern.generators.conv.blocks import Drain, Grid, Shape, dense_steps, odd_lines
+from jitkern.generators.conv.direct_plan import COPY, ITEM, TILE, TRANSPOSE, Choice, nanoseconds
+from jitkern.generators.conv.filtering import POINTS, filtering, products
+from jitkern.generators.conv.parts import Strided
+from jitkern.generators.conv.problem import Axis, Problem, has_adjacent_channels, typical
+from jitkern.generators.conv.winograd import Patches, Winograd
+from jitkern.runtime import host
+from jitkern.runtime.plan import Plan
+from jitkern.runtime.sizes import ceil_div, now
+from jitkern.runtime.views import ALIGNMENT, ITEMSIZES, Array, View
+from jitkern.x86 import Isa
+
+MOST_GROWTH = 20  # of rounding errors; 4x4 patches of a 3x3 window stay just below
+MOST_CHANNELS = 1024  # whose products are added in one chain
+MOST_POSITIONS = 256  # a patch is transformed on the stack
+MOST_PATCHES = 256  # in a block
+MEMORY_BYTES_PER_CYCLE = 11
+TRANSFORM = 1.7  # cycles for one vector along one axis
+
+
+def patch_choices(problem: Problem) -> list[Shape]:
+    """Return the patches that are accurate enough: their outputs along each axis that has several taps."""
+    axes = [axis for axis in problem.axes if axis.size > 1]
+    if any(axis.dilation > 1 or axis.stride > axis.size for axis in axes):
+        return []
+    longest = [min(max(POINTS) + 1 - ceil_div(axis.size, axis.stride), 6) for axis in axes]
+    accurate = []
+    for patch in itertools.product(*(range(1, most + 1) for most in longest)):
+        windows = [(count, axis.size, axis.stride) for count, axis in zip(patch, axes, strict=True)]
+        if max(patch, default=1) > 1 and math.prod(products(*window) for window in windows) <= MOST_POSITIONS:
+            accurate += [patch] * (math.prod(filtering(*window).growth for window in windows) <= MOST_GROWTH)
+    return accurate
+
+
+class WinogradPlanner:
+    """Plans one problem, of one group, for one size of patch."""
+
+    def __init__(self, problem: Problem, isa: Isa, dtype: str, patch: Shape) -> None:
+        self.problem, self.isa, self.dtype = problem, isa, dtype
+        self.transformed = [index for index, axis in enumerate(problem.axes) if axis.size > 1]
+        sizes = dict(zip(self.transformed, patch, strict=True))
+        self.patch = tuple(sizes.get(index, 1) for index in range(len(problem.axes)))
+        self.filterings = [filtering(count, problem.axes[i].size, problem.axes[i].stride) for i, count in sizes.items()]
+        self.axes = tuple(map(_of_patches, problem.axes, self.patch))
+        self.positions = math.prod(len(each.inputs) for each in self.filterings)
+        self.inputs, self.outputs = problem.group_inputs, problem.group_outputs
+        self.itemsize, self.lanes = ITEMSIZES[dtype], isa.vector_bytes // ITEMSIZES[dtype]
+        self.rows, self.width = tile_shape(isa, Format(dtype, dtype), self.outputs)
+        self.panels = ceil_div(self.outputs, self.width)
+        self.weight_bytes = self.panels * self.positions * self.inputs * self.width * self.itemsize
+
+    def weight_matrix(self) -> Array:
+        """Return the matrix that takes a window's taps to its transformed positions."""
+        return reduce(np.kron, (np.array(each.weights) for each in self.filterings)).astype(self.dtype)
+
+    def least_cycles(self) -> float:
+        """Return a bound on `choose().cycles` that is quick to find."""
+        patches = math.prod(typical(axis.outputs) for axis in self.axes)
+        multiplying = self.weight_bytes / self.isa.vector_bytes / 2
+        return self._with_memory(patches * (self._patch_cycles() + multiplying))
+
+    def _with_memory(self, cycles: float) -> float:
+        """Add the wait for the weights, which other layers will have pushed out of the caches."""
+        fetching = self.weight_bytes / MEMORY_BYTES_PER_CYCLE
+        return max(cycles, fetching) + 0.5 * min(cycles, fetching)
+
+    def _patch_cycles(self) -> float:
+        """Return the cycles that one patch takes apart from its products."""
+        inputs, outputs = ceil_div(self.inputs, self.lanes), self.panels * self.width // self.lanes
+        transforms = (inputs + outputs) * self.positions * len(self.filterings) * TRANSFORM
+        staging = inputs * math.prod(axis.stride for axis in self.axes)
+        staging *= COPY if has_adjacent_channels(self.problem.x) else TRANSPOSE
+        return transforms + staging + outputs * math.prod(self.patch) * (TRANSPOSE if self.problem.lane_axis else COPY)
+
+    def choose(self, threads: int = 1) -> Choice:
+        """Return the fastest block and tile."""
+        caches, vectors, choices = host.cache_sizes(), self.width // self.lanes, []
+        for block, pieces in blocks.block_shapes(self.axes, MOST_PATCHES):
+            count = sum(number for _, number in pieces)
+            held = math.prod(block) * self.positions * (self.inputs + self.width) * self.itemsize * 1.5
+            refetch = self.weight_bytes / (64 if self.weight_bytes + held > caches.l2 * 0.8 else 256)
+            slowdown = blocks.imbalance(count * self.panels, threads) * (1 + 0.2 * held / caches.l2)
+            for rows in range(self.rows, self.rows - 3, -1):
+                step = max(rows * vectors / 2, 4) + (rows + vectors) / 16
+                tile = (self.inputs * step + rows * vectors + TILE) * self.positions * self.panels
+                sizes = [(math.prod(shape), number) for shape, number in pieces]
+                cycles = sum(number * (ceil_div(size, rows) * tile + size * self._patch_cycles()) for size, number in sizes)
+                cycles += count * (refetch + ITEM * self.panels)
+                choices.append(Choice(self._with_memory(cycles * slowdown), block, rows, self.width))
+        return min(choices)
+
+    def launch(self, plan: Plan, weights: View) -> View:
+        """Add the kernel, and return the flags that say whether it met a value that is not finite."""
+        problem, choice = self.problem, self.choose(plan.threads)
+        block, count = choice.block, ceil_div(math.prod(choice.block), choice.rows) * choice.rows
+        layout = stage.segments(self.axes, block, adjacent=False)
+        staging, reading = stage.staged(plan, problem._replace(axes=self.axes), layout, self.inputs, self.dtype, True)
+        box = tuple(number * size for number, size in zip(block, self.patch, strict=True))
+        results = Strided(reading.scratch, self.itemsize, dense_steps(box, odd_lines(self.width * self.itemsize)))
+        shape = [len(each.inputs) for each in self.filterings]
+
+        def patches(start: int, channels: int, pixels: Strided, advances: list[int], back: bool) -> Patches:
+            steps = dense_steps(shape, odd_lines(channels * self.itemsize))
+            matrices = tuple(each.outputs if back else each.inputs for each in self.filterings)
+            table = plan.table(pixels.address + blocks.offsets(block, advances))
+            pixel_steps = tuple(pixels.steps[axis] for axis in self.transformed)
+            return Patches(matrices, start, odd_lines(steps[0] * shape[0]), steps, table, pixel_steps)
+
+        assert staging.copy is not None
+        inputs = patches(results.address + results.steps[0] * box[0], self.inputs, staging.copy, list(map(now, reading.steps)), False)
+        advances = [step * size for step, size in zip(results.steps, self.patch, strict=True)]
+        sums = patches(inputs.start + inputs.patch_bytes * count, self.width, results, advances, True)
+        grid, lengths = Grid.of(self.axes, block), tuple(axis.outputs for axis in problem.axes)
+        flags = plan.temporary((grid.size * self.panels,), "int64")
+        ahead = ceil_div(self.width * self.itemsize, count // choice.rows)
+        kernel = Winograd(
+            self.dtype,
+            choice.rows,
+            self.width,
+            ceil_div(ahead, ALIGNMENT),
+            self.patch,
+            grid,
+            staging,
+            inputs,
+            sums,
+            Drain.of(problem, box, results, self.dtype, along_channels=True),
+            lengths,
+            self.inputs,
+            self.outputs,
+            self.panels,
+            weights,
+            ahead,
+            flags,
+        )
+        scratch = sums.start + sums.patch_bytes * count
+        kernel.launch(plan, work=flags.size, cost=nanoseconds(problem, choice.cycles), scratch=scratch)
+        return flags
+
+
+def _of_patches(axis: Axis, count: int) -> Axis:
+    """Return an axis whose outputs are patches of so many pixels."""
+    size = products(count, axis.size, axis.stride)
+    return axis._replace(outputs=ceil_div(axis.outputs, count), size=size, stride=axis.stride * count)
+
+
+def best_patch(problem: Problem, isa: Isa, dtype: str) -> tuple[float, Shape]:
+    """Return the estimated cycles of the fastest patch, and that patch. Infinity means that none serves."""
+    if problem.groups > 1 or problem.group_inputs > MOST_CHANNELS:
+        return math.inf, ()
+    planners = {patch: WinogradPlanner(problem, isa, dtype, patch) for patch in patch_choices(problem)}
+    likely = sorted(planners, key=lambda patch: planners[patch].least_cycles())[:3]
+    return min(((planners[patch].choose().cycles, patch) for patch in likely), default=(math.inf, ()))
