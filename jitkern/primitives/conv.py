@@ -11,6 +11,7 @@ from jitkern.graph.tensor import Tensor
 from jitkern.primitives import conv_layer
 from jitkern.primitives.conv_choices import ENTRIES
 from jitkern.primitives.conv_layer import Layer, Phase
+from jitkern.primitives.post import finish
 from jitkern.primitives.windows import output_lengths, parse_windows
 from jitkern.reference import conv as reference
 from jitkern.runtime.sizes import Shape
@@ -35,7 +36,7 @@ class Conv(Layer):
     def phases(self, lengths: Shape) -> list[Phase]:
         return [Phase(self.windows, (0,) * len(lengths), (1,) * len(lengths))]
 
-    def phase_weight(self, weight: Tensor, phase: Phase) -> Tensor | None:
+    def phase_weight(self, weight: Tensor, phase: Phase) -> Tensor:
         return weight.reshape((self.groups, self.outputs // self.groups, *self.weight_shape[1:]))
 
     def call(self, *tensors: Any, **named: Any) -> Any:
@@ -70,7 +71,7 @@ def conv(
     channels = int(x.shape[1]), int(weight.shape[0])
     layer = Conv(*channels, **conv_layer.window_attributes(windows), groups=groups, dtype=dtype)
     sums = conv_layer.record_layer(layer, x, weight, bias, output_lengths(x, windows))
-    return conv_layer.finish(sums, (x, weight, bias), residual, post)
+    return finish(sums, (x, weight, bias), residual, post)
 
 
 for entry in ENTRIES:

@@ -5,13 +5,15 @@ from functools import cached_property
 from typing import Any
 
 from jitkern.generators.brgemm import Format
+from jitkern.generators.conv import depthwise
 from jitkern.generators.conv.direct_plan import Planner
 from jitkern.generators.conv.problem import Problem
 from jitkern.graph.basic import full
+
 from jitkern.graph.primitive import Composition
 from jitkern.graph.tensor import Tensor, apply, is_constant
 from jitkern.primitives.conv_layer import Layer, Phase, per_channel
-from jitkern.primitives.conv_steps import DirectSums, Sums, WinogradSums
+from jitkern.primitives.conv_steps import DepthwiseSums, DirectSums, Sums, WinogradSums
 from jitkern.primitives.matmul import matmul
 from jitkern.generators.conv.winograd_plan import WinogradPlanner, best_patch
 from jitkern.primitives.panels import pack_panels
@@ -77,15 +79,16 @@ class Direct(Choice):
         packing = 0 if is_constant(weight) else PACKING_CYCLES * problem.depth * self.attrs.outputs
         along_channels = channels.choose().cycles + packing < pixels.choose().cycles
 
-        def prepared(w: Tensor) -> Tensor:
+        def prepared(phase: Phase) -> Tensor:
+            w = _matrices(self.attrs.phase_weight(weight, phase), self.taps_first)
             if along_channels:
                 w = w if w.dtype in FLOATS else w.astype(self.attrs.dtype)
                 return pack_panels(w.move_axis(1, 2), self.format, channels.width)
             return w.astype(self.attrs.dtype).dense()
 
-        weights = [self.attrs.phase_weight(weight, phase) for phase in self.phases]
+        weights = [None if phase.is_empty else prepared(phase) for phase in self.phases]
         step = DirectSums(self.phases, self.attrs.groups, self.format, along_channels, self.taps_first)
-        return self.record(step, [x, *(w if w is None else prepared(_matrices(w, self.taps_first)) for w in weights)])
+        return self.record(step, [x, *weights])
 
 
 class Winograd(Choice):
@@ -104,15 +107,14 @@ class Winograd(Choice):
         if self.attrs.groups > 1 or min(self.attrs.inputs, self.attrs.outputs) < 8 or self.is_empty:
             return "it needs one group of at least 8 channels"
         planners = [Planner(self.problem(phase).merged(), self.isa, self.format, True) for phase in self.phases]
-        direct = sum(planner.least_cycles() for planner in planners)
-        return sum(cycles for cycles, _ in self.best) < direct or "the direct form is faster"
+        direct = sum(planner.choose().cycles for planner in planners)
+        return sum(cycles for cycles, _ in self.best) < 0.97 * direct or "the direct form is faster"
 
     def sums(self, x: Tensor, weight: Tensor) -> Tensor:
         dtype, patches = self.attrs.dtype, tuple(patch for _, patch in self.best)
         transformed, plain = [], []
         for phase, patch in zip(self.phases, patches, strict=True):
             w = self.attrs.phase_weight(weight.astype(dtype), phase)
-            assert w is not None
             planner = WinogradPlanner(self.problem(phase).merged(), self.isa, dtype, patch)
             panels = pack_panels(_matrices(w, self.taps_first).move_axis(1, 2), self.format, planner.width)
             inputs, width = self.attrs.inputs, planner.width
@@ -125,9 +127,29 @@ class Winograd(Choice):
         return self.record(step, [x, *transformed, *plain])
 
 
+class Depthwise(Choice):
+    """One filter for each channel, over one or two axes."""
+
+    family = "depthwise"
+
+    def can_use(self) -> bool | str:
+        if not self.attrs.groups == self.attrs.inputs == self.attrs.outputs or self.is_empty:
+            return "it needs one input and one output channel in each group"
+        if any(phase.is_empty for phase in self.phases):
+            return "some outputs have no taps"
+        reasons = (depthwise.reason_to_decline(self.problem(phase), self.attrs.dtype) for phase in self.phases)
+        return next(filter(None, reasons), True)
+
+    def sums(self, x: Tensor, weight: Tensor) -> Tensor:
+        order = (1, 0) if self.problem(self.phases[0]).lane_axis == 0 else (0, 1)
+        weights = [self.attrs.phase_weight(weight, phase) for phase in self.phases]
+        filters = [w.reshape((self.attrs.groups, -1)).astype(self.attrs.dtype).dense(order) for w in weights]
+        return self.record(DepthwiseSums(self.phases, self.attrs.groups, self.format), [x, *filters])
+
+
 def _matrices(w: Tensor, taps_first: bool) -> Tensor:
     """Return a phase's weights as (groups, outputs, products in a sum)."""
     return (w.move_axis(2, -1) if taps_first else w).reshape((*w.shape[:2], -1))
 
 
-ENTRIES = (Winograd, Direct)
+ENTRIES = (Depthwise, Winograd, Direct)

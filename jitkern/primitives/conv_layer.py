@@ -22,6 +22,7 @@ class Phase(NamedTuple):
     windows: tuple[Window, ...]
     starts: tuple[int, ...]
     steps: tuple[int, ...]
+    is_empty: bool = False  # whether no tap reaches these pixels
 
     def of(self, image: View) -> View:
         """Return its pixels of the result, or of an image of that shape."""
@@ -76,8 +77,8 @@ class Layer(Primitive):
         """Return the convolutions that make up a result of these spatial lengths."""
         raise NotImplementedError
 
-    def phase_weight(self, weight: Tensor, phase: Phase) -> Tensor | None:
-        """Return a view (groups, outputs, inputs, *taps) of a phase's weights; None if no tap reaches it."""
+    def phase_weight(self, weight: Tensor, phase: Phase) -> Tensor:
+        """Return a view (groups, outputs, inputs, *taps) of a phase's weights."""
         raise NotImplementedError
 
     def example(self) -> tuple[Array | float, ...]:
@@ -142,25 +143,6 @@ def record_layer(
     has_shape("bias", bias, (layer.outputs,))
     order = image_order(x.ndim, is_channels_last(x.view))
     return apply(layer, [x, weight, bias], (x.shape[0], layer.outputs, *lengths), layer.dtype, order)
-
-
-def finish(
-    sums: Tensor,
-    operands: Sequence[Tensor | None],
-    residual: Tensor | None,
-    post: Callable[[Any], Any] | None,
-) -> Tensor:
-    """Apply `residual` and `post` to a layer's sums. Narrow floats are rounded once, at the end."""
-    if post is not None and not callable(post):
-        raise TypeError(f"post must be a function of one value, not {post!r}")
-    has_shape("residual", residual, sums.shape)
-    result = sums if residual is None else sums + residual
-    if post is not None:
-        result = post(result)
-        if not isinstance(result, Tensor) or result.shape != sums.shape:
-            raise TypeError(f"post must be an element-wise function of its argument, but returned {result!r}")
-    stored = result_dtype(*operands, residual)
-    return result.astype(stored) if stored in FLOATS and result.dtype == computed_as(stored) else result
 
 
 def per_channel(values: Tensor, ndim: int) -> Tensor:

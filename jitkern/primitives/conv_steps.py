@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from jitkern.generators.brgemm import Format
+from jitkern.generators.conv import depthwise
 from jitkern.generators.conv.direct_plan import Planner
 from jitkern.generators.conv.problem import Problem
 from jitkern.generators.conv.winograd_plan import WinogradPlanner
@@ -89,3 +90,24 @@ class WinogradKernel(Summing[WinogradSums]):
             transformed, plain = self.inputs[1 + index :: count]
             flags = WinogradPlanner(problem, self.isa, attrs.format.total, attrs.patches[index]).launch(plan, transformed)
             Planner(problem, self.isa, attrs.format, along_channels=False).launch(plan, plain, attrs.taps_first, flags)
+
+
+@dataclass(frozen=True)
+class DepthwiseSums(Sums):
+    """By the depthwise kernel."""
+
+    def __str__(self) -> str:
+        return "depthwise convolution"
+
+
+@implements(DepthwiseSums)
+class DepthwiseKernel(Summing[DepthwiseSums]):
+    """Slides down strips of the image."""
+
+    def accepts(self, epilogue: Epilogue, output: View) -> bool:
+        problems = self.problems(epilogue, output)
+        return super().accepts(epilogue, output) and all(each.can_finish(self.attrs.format.total) for each in problems)
+
+    def lower(self, plan: Plan) -> None:
+        for problem, weights in zip(self.problems(self.epilogue, self.outputs[0]), self.inputs[1:], strict=True):
+            depthwise.launch(plan, problem, weights)

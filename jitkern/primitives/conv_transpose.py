@@ -17,6 +17,7 @@ from jitkern.graph.tensor import Tensor
 from jitkern.primitives import conv_layer
 from jitkern.primitives.conv_choices import ENTRIES
 from jitkern.primitives.conv_layer import Layer, Phase
+from jitkern.primitives.post import finish
 from jitkern.primitives.windows import Window, parse_windows, per_axis
 from jitkern.reference import conv as reference
 from jitkern.runtime.sizes import Dim, Shape, smaller
@@ -54,19 +55,18 @@ class ConvTranspose(Layer):
         )
 
     def phases(self, lengths: Shape) -> list[Phase]:
+        windows = self.windows
         starts = [range(smaller(stride, length)) for stride, length in zip(self.stride, lengths, strict=True)]
         return [
-            Phase(tuple(map(_phase_window, self.windows, each)), each, self.stride)
+            Phase(tuple(map(_phase_window, windows, each)), each, self.stride, not all(map(_taps, windows, each)))
             for each in itertools.product(*starts)
         ]
 
-    def phase_weight(self, weight: Tensor, phase: Phase) -> Tensor | None:
+    def phase_weight(self, weight: Tensor, phase: Phase) -> Tensor:
         weight = weight.reshape((self.groups, self.inputs // self.groups, *self.weight_shape[1:])).move_axis(
             1, 2
         )
         for axis, taps in enumerate(map(_taps, self.windows, phase.starts), 3):
-            if not taps:
-                return None
             weight = weight.narrow(axis, taps.start, len(taps), taps.step)
         return weight
 
@@ -136,7 +136,7 @@ def conv_transpose(
             f"padding {padding} leaves nothing of x of shape {x.shape} and weight of shape {weight.shape}"
         )
     sums = conv_layer.record_layer(layer, x, weight, bias, lengths)
-    return conv_layer.finish(sums, (x, weight, bias), residual, post)
+    return finish(sums, (x, weight, bias), residual, post)
 
 
 def _cut(window: Window, total: int) -> Window:

@@ -82,11 +82,6 @@ class Planner:
             (self.width, vectors * self.lanes) for vectors in sorted({most, most - 1, -(-most // 2)})[::-1]
         ]
 
-    def least_cycles(self) -> float:
-        """Return the cycles that the products alone take."""
-        pixels = math.prod(typical(axis.outputs) for axis in self.problem.axes)
-        return pixels * self.problem.groups * self.outputs * self.depth / self.lanes / 2
-
     def choose(self, threads: int = 1) -> Choice:
         """Return the fastest block and tile."""
         choices = []

@@ -22,8 +22,9 @@ from jitkern.runtime.sizes import ceil_div, now
 from jitkern.runtime.views import ALIGNMENT, ITEMSIZES, Array, View
 from jitkern.x86 import Isa
 
-MOST_GROWTH = 20  # of rounding errors; 4x4 patches of a 3x3 window stay just below
-MOST_CHANNELS = 1024  # whose products are added in one chain
+# Rounding errors grow with the patch, and with the square root of the input channels. This bound on the
+# product keeps them near 3e-6 of the largest output, and allows 4x4 patches of a 3x3 window on 256 channels.
+MOST_GROWTH = 135
 MOST_POSITIONS = 256  # a patch is transformed on the stack
 MOST_PATCHES = 256  # in a block
 MEMORY_BYTES_PER_CYCLE = 11
@@ -36,11 +37,11 @@ def patch_choices(problem: Problem) -> list[Shape]:
     if any(axis.dilation > 1 or axis.stride > axis.size for axis in axes):
         return []
     longest = [min(max(POINTS) + 1 - ceil_div(axis.size, axis.stride), 6) for axis in axes]
-    accurate = []
+    accurate, allowed = [], MOST_GROWTH / math.sqrt(max(problem.group_inputs, 64))
     for patch in itertools.product(*(range(1, most + 1) for most in longest)):
         windows = [(count, axis.size, axis.stride) for count, axis in zip(patch, axes, strict=True)]
         if max(patch, default=1) > 1 and math.prod(products(*window) for window in windows) <= MOST_POSITIONS:
-            accurate += [patch] * (math.prod(filtering(*window).growth for window in windows) <= MOST_GROWTH)
+            accurate += [patch] * (math.prod(filtering(*window).growth for window in windows) <= allowed)
     return accurate
 
 
@@ -74,7 +75,7 @@ class WinogradPlanner:
     def _with_memory(self, cycles: float) -> float:
         """Add the wait for the weights, which other layers will have pushed out of the caches."""
         fetching = self.weight_bytes / MEMORY_BYTES_PER_CYCLE
-        return max(cycles, fetching) + 0.5 * min(cycles, fetching)
+        return max(cycles, fetching) + 0.1 * min(cycles, fetching)
 
     def _patch_cycles(self) -> float:
         """Return the cycles that one patch takes apart from its products."""
@@ -157,8 +158,6 @@ def _of_patches(axis: Axis, count: int) -> Axis:
 
 def best_patch(problem: Problem, isa: Isa, dtype: str) -> tuple[float, Shape]:
     """Return the estimated cycles of the fastest patch, and that patch. Infinity means that none serves."""
-    if problem.groups > 1 or problem.group_inputs > MOST_CHANNELS:
-        return math.inf, ()
     planners = {patch: WinogradPlanner(problem, isa, dtype, patch) for patch in patch_choices(problem)}
     likely = sorted(planners, key=lambda patch: planners[patch].least_cycles())[:3]
     return min(((planners[patch].choose().cycles, patch) for patch in likely), default=(math.inf, ()))
