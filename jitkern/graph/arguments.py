@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import operator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,9 +22,13 @@ OPERAND = "operand"  # an array or a number
 OPTIONAL = "optional"  # the same, or None
 SEQUENCE = "sequence"  # a list or tuple of operands
 TREE = "tree"  # nested tuples, lists and dicts of operands, strings and None
+IDENTITY = "identity"  # one particular object, which selects a plan
 STATIC = "static"  # anything hashable, which selects a plan
 
-NUMBERS = {float: "float64", int: "int64", bool: "bool"}
+_NUMBERS: dict[type, str] = {float: "float64", int: "int64", bool: "bool"} | {
+    kind: kind.__name__ for kind in (np.float32, np.float64, np.int32, np.int64)
+}
+_PLAIN_TYPES = {np.ndarray, np.memmap, type(None), *_NUMBERS} - {int}
 
 
 class Operand(NamedTuple):
@@ -39,63 +44,58 @@ class Operand(NamedTuple):
         return self.array if self.original is None else self.original
 
 
-class Reader:
-    """Reads the arguments of one call."""
+def plain(name: str, value: Any, role: str) -> Any:
+    """Return an argument in a form that the entry stub can read: the very same object, if it has one."""
+    if role == IDENTITY or (type(value) in _PLAIN_TYPES and role != STATIC):
+        return value
+    if _holds_items(value, role):
+        inner = OPERAND if role == SEQUENCE else role
+        keys, items = (list(value), value.values()) if isinstance(value, dict) else (range(len(value)), value)
+        new = [plain(f"{name}[{key!r}]", item, inner) for key, item in zip(keys, items, strict=True)]
+        return value if all(map(operator.is_, new, items)) else _like(type(value), list(keys), new)
+    if role in (STATIC, TREE) and callable(value) and not isinstance(value, type):
+        return snapshot(value)
+    if role == STATIC:
+        return value.tolist() if isinstance(value, np.ndarray) else value
+    if isinstance(value, Constant | str):
+        return value
+    if isinstance(value, int) and not -(2**63) <= value < 2**63:
+        return float(value)
+    if isinstance(value, int | float):
+        return int(value) if isinstance(value, int) else float(value)
+    return as_array(name, value)
 
-    def __init__(self) -> None:
-        self.operands: list[Operand] = []
-        self.snapshots: list[object] = []  # of functions, which patterns hold only weakly
-        self.converted = False  # whether anything was not in a form that the entry stub reads
 
-    def read(self, name: str, value: Any, role: str) -> Pattern:
-        """Return the pattern of one argument, and collect its operands."""
-        if role == STATIC:
-            return self._read_static(name, value)
-        if isinstance(value, Constant):
-            return Same(value)
-        if role == TREE and isinstance(value, tuple | list | dict):
-            return container(value, lambda key, item: self.read(f"{name}[{key!r}]", item, TREE))
-        if role == SEQUENCE and isinstance(value, tuple | list):
-            return container(value, lambda key, item: self.read(f"{name}[{key}]", item, OPERAND))
-        if (value is None and role in (OPTIONAL, TREE)) or (role == TREE and isinstance(value, str)):
-            return Fixed(type(value), value)
-        if role == TREE and callable(value):
-            return self._read_static(name, value)
-        return self._read_operand(name, value)
-
-    def _read_operand(self, name: str, value: Any) -> Pattern:
-        if isinstance(value, int | float) and not isinstance(value, np.generic):
-            kind = next(kind for kind in (bool, int, float) if isinstance(value, kind))
-            kind = float if kind is int and not -(2**63) <= value < 2**63 else kind
-            self.converted |= type(value) is not kind
-            self.operands.append(Operand(name, np.array(kind(value), NUMBERS[kind])))
-            return NumberOperand(kind, NUMBERS[kind], weak=True)
-        array = as_array(name, value)
-        if type(value) in (np.float32, np.float64, np.int32, np.int64):
-            self.operands.append(Operand(name, array))
-            return NumberOperand(type(value), dtype_name(array.dtype), weak=False)
-        self.converted |= array is not value
-        if is_readable(array):
-            self.operands.append(Operand(name, array))
-        else:
-            self.operands.append(Operand(name, array.astype(array.dtype.newbyteorder("=")), array))
-        return ArrayOperand(type(self.operands[-1].array), dtype_name(array.dtype), array.ndim)
-
-    def _read_static(self, name: str, value: Any) -> Pattern:
-        if isinstance(value, np.ndarray):
-            self.converted, value = True, value.tolist()
-        if isinstance(value, tuple | list | dict):
-            return container(value, lambda _, item: self._read_static(name, item))
-        if callable(value) and not isinstance(value, type):
-            frozen = snapshot(value)
-            self.converted |= frozen is not value
-            self.snapshots.append(frozen)
-            return Same(frozen)
-        try:
-            hash(value)
-        except TypeError:
-            raise TypeError(f"{name} selects a specialization, so it must be hashable: {value!r}") from None
+def read(name: str, value: Any, role: str, operands: list[Operand]) -> Pattern:
+    """Return the pattern of a plain argument, and add its operands to the list."""
+    if _holds_items(value, role):
+        inner = OPERAND if role == SEQUENCE else role
+        return container(value, lambda key, item: read(f"{name}[{key!r}]", item, inner, operands))
+    if role == IDENTITY or isinstance(value, Constant) or (role in (STATIC, TREE) and callable(value)):
+        return Same(value)
+    if role == STATIC or (value is None and role == OPTIONAL) or (role == TREE and _is_label(value)):
+        if not isinstance(value, Hashable):
+            raise TypeError(f"{name} selects a specialization, so it must be hashable: {value!r}")
         return Fixed(type(value), value, repr(value) if isinstance(value, float) else "")
+    if type(value) in _NUMBERS:
+        operands.append(Operand(name, np.array(value, _NUMBERS[type(value)])))
+        return NumberOperand(type(value), _NUMBERS[type(value)], weak=not isinstance(value, np.generic))
+    array = as_array(name, value)
+    if is_readable(array):
+        operands.append(Operand(name, array))
+    else:
+        operands.append(Operand(name, array.astype(array.dtype.newbyteorder("=")), array))
+    return ArrayOperand(type(operands[-1].array), dtype_name(array.dtype), array.ndim)
+
+
+def _holds_items(value: Any, role: str) -> bool:
+    if isinstance(value, dict):
+        return role in (STATIC, TREE)
+    return isinstance(value, tuple | list) and role in (STATIC, TREE, SEQUENCE)
+
+
+def _is_label(value: Any) -> bool:
+    return value is None or isinstance(value, str)
 
 
 def container(value: Any, read: Callable[[Any, Any], Pattern]) -> Container:

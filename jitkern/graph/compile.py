@@ -27,7 +27,7 @@ class Call(NamedTuple):
     pattern: Container  # the positional arguments, then those that `names` names
     names: tuple[str, ...]
     operands: list[Operand]
-    snapshots: list[object]  # kept alive for the length of the call
+    values: list[object]  # the arguments themselves, some of which the pattern holds only weakly
 
     def twins(self) -> tuple[int, ...]:
         """Return, for each operand, the first one that is the very same memory."""

@@ -12,7 +12,7 @@ def lowered_call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Low
     """Return the plan of a call, without running it."""
     if not isinstance(function, Function):
         raise TypeError(f"expected a jitkern function, a kernel or the result of jk.jit, not {function!r}")
-    return function.compile(function.read(args, kwargs)[0]).lowered
+    return function.compile(function.read(args, kwargs)).lowered
 
 
 def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import functools
 import inspect
+import operator
 import types
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from jitkern.graph.arguments import OPERAND, OPTIONAL, SEQUENCE, STATIC, Reader, lift
+from jitkern.graph.arguments import OPERAND, OPTIONAL, SEQUENCE, STATIC, Operand, lift, plain, read
 from jitkern.graph.compile import Call, Compiled, compile_call, store
 from jitkern.graph.lower import Preference
 from jitkern.graph.plans import Plans
@@ -16,7 +17,7 @@ from jitkern.graph.tensor import Graph, active_graph
 from jitkern.graph.users import current_scope
 from jitkern.runtime import entry
 from jitkern.runtime.entry import Entry
-from jitkern.runtime.patterns import Container, NumberOperand, operand_patterns
+from jitkern.runtime.patterns import Container
 
 Result = TypeVar("Result")
 
@@ -56,15 +57,21 @@ class Function(Entry):
         name, role = self.role(parameter)
         return lift(name, value, role)
 
-    def read(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Call, bool]:
-        """Take a call's arguments apart, and tell whether any had to be converted."""
-        reader = Reader()
-        items = []
+    def _plain(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+        values = []
         for parameter, value in (*enumerate(args), *kwargs.items()):
             name, role = self.role(parameter)
-            items.append(reader.read(name, value, role))
-        call = Call(Container(tuple, tuple(items)), tuple(kwargs), reader.operands, reader.snapshots)
-        return call, reader.converted
+            values.append(plain(name, value, role))
+        return values
+
+    def read(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
+        """Take a call's arguments apart."""
+        values, items = self._plain(args, kwargs), []
+        operands: list[Operand] = []
+        for parameter, value in zip((*range(len(args)), *kwargs), values, strict=True):
+            name, role = self.role(parameter)
+            items.append(read(name, value, role, operands))
+        return Call(Container(tuple, tuple(items)), tuple(kwargs), operands, values)
 
     def compile(self, call: Call) -> Compiled:
         """Return the plan for a call, and let the entry stub serve such calls from now on."""
@@ -94,16 +101,14 @@ class Function(Entry):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if active_graph.get() is not None:
             return self.trace(*args, **kwargs)
-        call, converted = self.read(args, kwargs)
-        if converted and all(operand.original is None for operand in call.operands):
-            forms = zip(operand_patterns(call.pattern), call.operands, strict=True)
-            plain = [form.kind(x.array) if isinstance(form, NumberOperand) else x.array for form, x in forms]
-            plain_args, plain_kwargs = call.rebuild(plain)
-            return self(*plain_args, **plain_kwargs)  # now the entry stub can read them
+        values = self._plain(args, kwargs)
+        if not all(map(operator.is_, values, (*args, *kwargs.values()))):  # now the entry stub may serve it
+            return self(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
+        call = self.read(args, kwargs)
         return self.compile(call).run(call.operands)
 
     def raise_failure(self, /, *args: Any, **kwargs: Any) -> Any:
-        call, _ = self.read(args, kwargs)
+        call = self.read(args, kwargs)
         self.compile(call).run(call.operands, rehearsal=True)
         raise RuntimeError("a kernel refused its data, which changed before the cause could be found")
 

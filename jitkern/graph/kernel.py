@@ -44,7 +44,7 @@ class Kernel(Function):
 
     @cached_property
     def _example(self) -> Lowered:
-        call, _ = self.read(self.attrs.example(), {})
+        call = self.read(self.attrs.example(), {})
         return compile_call(self.trace, call, preference=self.preference).lowered
 
     @property
@@ -104,7 +104,7 @@ def candidates(attrs: Primitive) -> list[Kernel]:
 
 def _candidates(attrs: Primitive) -> Iterator[Kernel]:
     probe = Function(attrs.call)
-    node = _node_of(attrs, trace(probe.trace, probe.read(attrs.example(), {})[0])[0].nodes)
+    node = _node_of(attrs, trace(probe.trace, probe.read(attrs.example(), {}))[0].nodes)
     if node is None:  # the kind is nothing but maps, so there is one way on each instruction set
         choices = [(f"jit:{isa.name}", Preference((isa,))) for isa in host.usable_isas()]
     else:

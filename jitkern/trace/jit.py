@@ -8,12 +8,10 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jitkern.graph.arguments import STATIC, TREE, lift
+from jitkern.graph.arguments import IDENTITY, STATIC, TREE, lift
 from jitkern.graph.checks import integer
-from jitkern.graph.compile import Call
 from jitkern.graph.function import Function
 from jitkern.graph.tensor import Graph
-from jitkern.runtime.patterns import Same
 from jitkern.trace.rewrite import rewrite
 from jitkern.trace.scope import run_user_function
 
@@ -53,19 +51,13 @@ class Jitted(Function):
 
     def role(self, parameter: int | str) -> tuple[str, str]:
         name = self._name(parameter)
-        return name, STATIC if name in self._static or (self._is_method and parameter == 0) else TREE
+        if self._is_method and parameter == 0:
+            return name, IDENTITY  # each instance has its own plans, which go when it does
+        return name, STATIC if name in self._static else TREE
 
     def _lift(self, parameter: int | str, value: Any) -> Any:
         name, role = self.role(parameter)
-        return value if role == STATIC else lift(name, value, role)
-
-    def read(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Call, bool]:
-        if not (self._is_method and args):
-            return super().read(args, kwargs)
-        # Each instance has its own plans, which go when it does.
-        call, converted = super().read((None, *args[1:]), kwargs)
-        pattern = call.pattern._replace(items=(Same(args[0]), *call.pattern.items[1:]))
-        return call._replace(pattern=pattern), converted
+        return value if role != TREE else lift(name, value, role)
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._is_method = True
