@@ -131,7 +131,7 @@ def reference_of(function):
 
 def arrays_in(tree):
     found = []
-    map_tree(lambda x: found.append(x) if isinstance(x, np.ndarray) else None, tree)
+    map_tree(lambda x: found.append(np.asarray(x)) if isinstance(x, np.ndarray) else None, tree)
     return found
 
 

@@ -1,5 +1,10 @@
 """The base of all code generators."""
 
+import gc
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from jitkern.runtime.cache import Code, CodeKey, code_cache
 from jitkern.vector import Builder
 from jitkern.x86 import Isa
@@ -16,8 +21,38 @@ class JitCode:
         """Return the machine code, from the cache if it is there."""
 
         def generate() -> bytes:
-            b = Builder(isa)
-            self.gen_code(b)
-            return b.finish()
+            with _collector_paused():
+                b = Builder(isa)
+                self.gen_code(b)
+                return b.finish()
 
         return code_cache.get(CodeKey.of(type(self).__name__, self, isa), generate)
+
+
+_paused = False
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Hold off the cyclic collector, whose passes over a kernel's live IR take a third of generation time."""
+    global _paused
+    if not gc.isenabled():
+        yield
+        return
+    try:
+        _paused = True
+        gc.disable()
+        yield
+    finally:
+        _resume_collector()
+
+
+def _resume_collector() -> None:
+    global _paused
+    if _paused:
+        _paused = False
+        gc.enable()
+
+
+if hasattr(os, "register_at_fork"):  # Windows has no fork
+    os.register_at_fork(after_in_child=_resume_collector)

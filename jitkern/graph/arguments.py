@@ -59,7 +59,7 @@ def plain(name: str, value: Any, role: str) -> Any:
         return value.tolist() if isinstance(value, np.ndarray) else value
     if isinstance(value, Constant | str):
         return value
-    if isinstance(value, int) and not -(2**63) <= value < 2**63:
+    if isinstance(value, int) and not -(2**63) <= value < 2**64:
         return float(value)
     if isinstance(value, int | float):
         return int(value) if isinstance(value, int) else float(value)
@@ -78,8 +78,9 @@ def read(name: str, value: Any, role: str, operands: list[Operand]) -> Pattern:
             raise TypeError(f"{name} selects a specialization, so it must be hashable: {value!r}")
         return Fixed(type(value), value, repr(value) if isinstance(value, float) else "")
     if type(value) in _NUMBERS:
-        operands.append(Operand(name, np.array(value, _NUMBERS[type(value)])))
-        return NumberOperand(type(value), _NUMBERS[type(value)], weak=not isinstance(value, np.generic))
+        dtype = "uint64" if type(value) is int and value >= 2**63 else _NUMBERS[type(value)]
+        operands.append(Operand(name, np.array(value, dtype)))
+        return NumberOperand(type(value), dtype, weak=not isinstance(value, np.generic))
     array = as_array(name, value)
     if is_readable(array):
         operands.append(Operand(name, array))

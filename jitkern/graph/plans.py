@@ -89,7 +89,7 @@ def clear() -> None:
         _forget(identity)
     for callback in on_clear:
         callback()
-    entry.free_spare_arena()
+    entry.free_spare_memory()
 
 
 def _after_fork() -> None:

@@ -162,7 +162,7 @@ def number(value: float | Dim) -> Tensor:
     if isinstance(value, Size):
         view = View(Buffer(8), "int64", (), ())
     else:
-        wide = isinstance(value, int) and not -(2**63) <= value < 2**63
+        wide = isinstance(value, int) and not -(2**63) <= value < 2**64
         view = View.of(np.array(float(value) if wide else value))
     view.buffer.number = value
     return Tensor(view, weak=True)

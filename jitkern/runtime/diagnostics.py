@@ -11,7 +11,7 @@ log = logging.getLogger("jitkern")
 
 def announce(key: CodeKey, address: int, code: bytes) -> None:
     """Report newly mapped code wherever the environment asks. A failure to write is only logged."""
-    log.info("generated %r: %d bytes at %#x", key, len(code), address)
+    log.debug("generated %r: %d bytes at %#x", key, len(code), address)
     try:
         if folder := os.environ.get("JITKERN_DUMP"):
             os.makedirs(folder, exist_ok=True)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-from jitkern.runtime import cpython, host, stub
+from jitkern.runtime import blocks, cpython, host, stub
 from jitkern.runtime.cache import map_code
 from jitkern.runtime.diagnostics import log
 from jitkern.runtime.libc import immortal
@@ -73,8 +73,9 @@ def reset_hits() -> None:
     stub.shared[stub.HITS // 8] = 0
 
 
-def free_spare_arena() -> None:
-    """Give back the memory that is kept for the next call's temporaries."""
+def free_spare_memory() -> None:
+    """Give back the memory that is kept for the next call."""
+    blocks.recent.clear()
     index, words = stub.SPARE_ARENA // 8, stub.shared
     arena, words[index] = words[index], 0  # no call in between, so no other thread runs
     ctypes.pythonapi.Py_DecRef(ctypes.c_void_p(int(arena)))
@@ -91,7 +92,7 @@ def _on_failure(entry: Entry, /, *args: Any, **kwargs: Any) -> Any:
 @cache
 def _stub() -> tuple[int, dict[str, int]]:
     """Return the address of the stub, and those of its handlers."""
-    immortal((stub.shared, stub.tracing, _on_miss, _on_failure))
+    immortal((stub.shared, stub.tracing, blocks.take, _on_miss, _on_failure))
     generated = stub.Stub(_on_miss, _on_failure)
     start = immortal(map_code("entry_stub", generated.code)).address
     return start, {name: start + offset for name, offset in generated.handlers.items()}

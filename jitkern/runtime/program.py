@@ -161,6 +161,8 @@ class Writer:
         if isinstance(pattern, ArrayOperand):
             self._compare_array(pattern, place)
         elif isinstance(pattern, NumberOperand):
+            if pattern.dtype == "uint64":
+                raise BeyondStub("it takes an integer past int64")
             number = self._result_of("instance", place, id(pattern.kind))
             in_object = pattern.kind not in (int, bool)
             value = (

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from jitkern.runtime import cpython as py
-from jitkern.runtime import workers
+from jitkern.runtime import blocks, workers
 from jitkern.runtime.libc import address_of
 from jitkern.runtime.views import ALIGNMENT, address, numpy_dtype
 from jitkern.runtime.workers import enter, leave, word
@@ -26,6 +26,7 @@ from jitkern.x86.registers import (
     r8d,
     r9,
     r9d,
+    r11,
     r12,
     r13,
     r14,
@@ -154,9 +155,11 @@ class Stub:
         self._release(word(rbp, PROGRAM))
 
     def _subroutines(self) -> None:
-        asm, has_gil, drop, done = self.asm, Label(), Label(), Label()
+        asm, huge, has_gil, drop, done = self.asm, Label(), Label(), Label(), Label()
         asm.bind(self._new_bytes)  # returns an array of rax bytes, and room to align them
         asm.ADD(rax, ALIGNMENT)
+        asm.CMP(rax, blocks.SMALLEST)
+        asm.JGE(huge)
         asm.PUSH(rax)
         asm.MOV(rcx, rsp)
         asm.SUB(rsp, 16)
@@ -166,6 +169,13 @@ class Stub:
         self._new_array(data=False)
         asm.ADD(rsp, 24)
         asm.RET()
+        asm.bind(huge)
+        asm.MOV(rdi, id(blocks.take))
+        asm.LEA(rsi, Mem(0, asm.constant(b"n\0")))  # the format of one size
+        asm.MOV(rdx, rax)
+        asm.MOV(r11, address_of("PyObject_CallFunction"))
+        asm.XOR(eax, eax)
+        asm.JMP(r11)
 
         asm.bind(self._clean_up)  # takes the GIL back, and leaves the arena for the next call
         asm.PUSH(rax)

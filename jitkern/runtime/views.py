@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from jitkern.runtime import blocks
 from jitkern.runtime.sizes import Dim, Shape, larger, now, product, smaller
 
 Array = NDArray[Any]
@@ -178,6 +179,6 @@ def address(array: Array) -> int:
 
 def aligned_bytes(count: int) -> Array:
     """Return uninitialized bytes that start on a cache line."""
-    memory = np.empty(count + ALIGNMENT, np.uint8)
+    memory = blocks.take(count + ALIGNMENT)
     start = -address(memory) % ALIGNMENT
     return memory[start : start + count]

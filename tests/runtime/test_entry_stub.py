@@ -232,3 +232,15 @@ def test_python_serves_alone_where_layouts_differ(monkeypatch):
     with python_calls() as calls:
         assert jk.add(x, 1).tolist() == jk.add(x, 1).tolist() == [1, 2, 3]
     assert len(calls) == 2 and "jit:" in jk.explain(jk.add, x, 1)
+
+
+def test_a_large_results_memory_is_reused_only_when_nothing_refers_to_it():
+    x = np.broadcast_to(np.float32(1), (9 << 20,))
+    corner = jk.add(x, 1.0)[:2]
+    addresses = {jk.add(x, value).ctypes.data for value in (2.0, 3.0, 4.0)}
+    assert corner.tolist() == [2, 2] and len(addresses) == 1
+
+
+def test_an_integer_past_int64():
+    for value in (2**63, 2**63 + 1, 5, 2**63 + 2):
+        assert jk.add(np.ones(2, np.uint64), value).tolist() == [value + 1] * 2
