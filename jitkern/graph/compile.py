@@ -51,6 +51,7 @@ class Compiled:
     lowered: Lowered
     interface: Interface
     program: Program | None
+    is_general: bool  # whether it serves other lengths too
 
     def suits(self, operands: Sequence[Operand]) -> bool:
         """Tell whether the numbers among the operands answer the trace's questions as the first ones did."""
@@ -149,7 +150,7 @@ def compile_call(
     lowered = lower(graph, external, preference)
     interface = Interface(call.pattern, call.names, arguments, written, graph.ranges, results, returns)
     program = write_program(lowered.plan, interface, lambda *arrays: rebuild(returns, iter(arrays)))
-    return Compiled(lowered, interface, program)
+    return Compiled(lowered, interface, program, bool(varying))
 
 
 def store(result: Any, out: Tensor) -> Tensor:

@@ -77,9 +77,11 @@ class Function(Entry):
         """Return the plan for a call, and let the entry stub serve such calls from now on."""
         family = (call.pattern, call.names, call.twins())
         key = (family, tuple((x.array.shape, x.array.strides) for x in call.operands))
-        compiled = next((plan for plan in self._plans.find(key) if plan.suits(call.operands)), None)
+        fixed = not self.varies or self.has_settled()
+        plans = (plan for plan in self._plans.find(key)[::-1] if not (fixed and plan.is_general))
+        compiled = next((plan for plan in plans if plan.suits(call.operands)), None)
         if compiled is None:
-            varying = self._varying(family, call) if self.varies else frozenset()
+            varying = frozenset() if fixed else self._varying(family, call)
             compiled = compile_call(self.trace, call, varying, self.preference, self.rewrite)
             self._plans.add(key, compiled)
         else:

@@ -37,10 +37,18 @@ class Entry:
         raise NotImplementedError
 
     def install(self, program: Program) -> None:
-        """Let the stub serve calls with this program."""
-        if not any(other is program for other in self.programs):
-            self.programs = (*self.programs[1 - MAX_PROGRAMS :], program)
-            ctypes.c_int64.from_address(id(self) + type(self).__basicsize__ - 16).value = _stub()[0]
+        """Let the stub serve calls with this program, and try it first on the next."""
+        others = [other for other in self.programs if other is not program]
+        self.programs = (*others[1 - MAX_PROGRAMS :], program)
+        fields = (ctypes.c_int64 * 2).from_address(id(self) + type(self).__basicsize__ - 16)
+        fields[:] = _stub()[0], len(self.programs) - 1
+
+    def has_settled(self) -> bool:
+        """Tell whether the stub sent this call back because its run-time sizes have stopped changing."""
+        settled = [program.streak for program in self.programs if program.streak[1] >= stub.SETTLED]
+        for streak in settled:
+            streak[1] = 0
+        return bool(settled)
 
     def uninstall(self, program: Program | None) -> None:
         """Stop using a program. Calls that are running it finish."""

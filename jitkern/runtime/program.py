@@ -15,7 +15,7 @@ from jitkern.runtime import pool, stub
 from jitkern.runtime.patterns import ArrayOperand, Container, Fixed, NumberOperand, Pattern, Same
 from jitkern.runtime.plan import Callback, Launch, Plan, Repeat, Step
 from jitkern.runtime.sizes import Dim, Size, now
-from jitkern.runtime.views import Buffer, View, address, numpy_dtype
+from jitkern.runtime.views import Array, Buffer, View, address, numpy_dtype
 
 Operand = tuple[int, int]  # a slot of the frame, plus a constant
 
@@ -42,6 +42,7 @@ class Program(NamedTuple):
     plan: Plan
     interface: Interface
     objects: list[object]
+    streak: Array  # what the stub notes of calls that repeat their run-time sizes
 
 
 class BeyondStub(Exception):
@@ -68,17 +69,22 @@ class Writer:
         self._addresses: dict[Buffer, Operand] = {}
         self._places: list[Operand] = []  # where each operand's object is
         self._pending: list[tuple[Operand, Dim]] = []  # words that must equal sizes still to be read
+        self._symbols: list[Operand] = []
         self._numbers: set[Buffer] = set()
         self._arena = stub.ZERO
 
     def write(self, arrange: Callable[..., Any]) -> Program:
         """Return the program. `arrange` builds nested results from the arrays."""
         self._compare_call()
+        streak = np.zeros(2, np.int64)
+        if self._symbols:
+            self._gather("settle", [self._size(self._plan.cost), *self._symbols], address(streak))
         self._emit("commit")
         self._allocate()
         self._run(self._plan.steps)
         self._return(arrange)
-        return Program(array.array("q", self._words).tobytes(), self._plan, self._interface, self._objects)
+        words = array.array("q", self._words).tobytes()
+        return Program(words, self._plan, self._interface, self._objects, streak)
 
     def _emit(self, handler: str, *operands: int | Operand) -> None:
         self._words.append(self._handlers[handler])
@@ -207,6 +213,7 @@ class Writer:
                     self._pending.append(((slot + 8, offset), size))
                 else:
                     self._sizes[id(size)] = self._result_of("load", (slot + 8, offset))
+                    self._symbols.append(self._sizes[id(size)])
         if view.buffer in self._addresses:
             self._emit("equal", self._addresses[view.buffer], (slot, 0))
         self._addresses[view.buffer] = (slot, 0)

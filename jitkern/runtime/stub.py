@@ -50,6 +50,7 @@ _OUTGOING = 16  # for a call's arguments past the sixth
 
 ALIGN_FROM = 4096  # a smaller result gains less from alignment than the second allocation costs
 RELEASE_GIL_FROM = 10_000  # nanoseconds
+SETTLED = 2048  # calls with the same sizes, after which a plan of their own has paid for itself
 MAX_SPARE_ARENA = 128 << 20
 
 # Words that all calls share, under the GIL: the count of hits, and an arena that nobody is using.
@@ -66,7 +67,7 @@ class Stub:
     def __init__(self, on_miss: Callable[..., Any], on_failure: Callable[..., Any]) -> None:
         self.asm = asm = Assembler(REFERENCE)
         self._differs, self._failed, self._no_memory, self._return = (Label() for _ in range(4))
-        self._new_bytes, self._clean_up = Label(), Label()
+        self._miss, self._new_bytes, self._clean_up = Label(), Label(), Label()
         self._search(on_miss, on_failure)
         self._subroutines()
         labels = {name[3:]: Label() for name in vars(Stub) if name.startswith("op_")}
@@ -80,7 +81,7 @@ class Stub:
     # Finding a program, and the ways out
 
     def _search(self, on_miss: Callable[..., Any], on_failure: Callable[..., Any]) -> None:
-        asm, attempt, miss, ask_python = self.asm, Label(), Label(), Label()
+        asm, attempt, miss, ask_python = self.asm, Label(), self._miss, Label()
         enter(asm, FRAME_BYTES + _OUTGOING)
         asm.LEA(rbp, Mem(0, rsp, _OUTGOING))
         asm.BTR(rdx, 63)  # a flag of the vectorcall protocol
@@ -481,6 +482,34 @@ class Stub:
         self._next(6)
 
     # Running the plan
+
+    def op_settle(self) -> None:
+        """Gathered: the cost, and the run-time sizes; then the address of two words: a hash of the last
+        call's sizes, and how long they have stayed. Once that is long, Python makes a plan just for them."""
+        asm, again, changed = self.asm, Label(), Label()
+        self._gather()
+        asm.XOR(eax, eax)
+        asm.LEA(rcx, Mem(0, rbp, GATHERED + 8))
+        asm.bind(again)
+        asm.IMUL(rax, rax, 1_000_003)
+        asm.ADD(rax, word(rcx))
+        asm.ADD(rcx, 8)
+        asm.CMP(rcx, rdi)
+        asm.JB(again)
+        asm.MOV(rdx, self._at(2))
+        asm.CMP(rax, word(rdx))
+        asm.JNE(changed)
+        asm.MOV(rax, word(rbp, GATHERED))
+        asm.SHR(rax, 11)  # a call counts once, and once more for every 2 microseconds
+        asm.INC(rax)
+        asm.ADD(word(rdx, 8), rax)
+        asm.CMP(word(rdx, 8), SETTLED)
+        asm.JGE(self._miss)
+        self._next(3)
+        asm.bind(changed)
+        asm.MOV(word(rdx), rax)
+        asm.MOV(word(rdx, 8), 0)
+        self._next(3)
 
     def op_commit(self) -> None:
         """Accept the call. The program is kept alive, since another thread may now drop it."""

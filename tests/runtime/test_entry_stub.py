@@ -244,3 +244,12 @@ def test_a_large_results_memory_is_reused_only_when_nothing_refers_to_it():
 def test_an_integer_past_int64():
     for value in (2**63, 2**63 + 1, 5, 2**63 + 2):
         assert jk.add(np.ones(2, np.uint64), value).tolist() == [value + 1] * 2
+
+
+def test_a_length_that_stays_gets_a_plan_of_its_own():
+    for size in range(10, 20):
+        jk.square(np.ones(size))
+    x = np.arange(21.0)
+    with python_calls() as calls:
+        assert all(jk.square(x)[20] == 400 for _ in range(5000))
+    assert len(calls) == 1 and type(jk.square.programs[-1].interface.arguments[0].shape[0]) is int
