@@ -210,7 +210,7 @@ def test_dump_perf_map_and_log_keep_a_name_as_text(tmp_path, monkeypatch, caplog
     monkeypatch.setenv("JITKERN_DUMP", str(tmp_path / "dump"))
     monkeypatch.setenv("JITKERN_PERF_MAP", "1")
     perf_map = Path(f"/tmp/perf-{os.getpid()}.map")
-    with caplog.at_level(logging.INFO, "jitkern"):
+    with caplog.at_level(logging.DEBUG, "jitkern"):
         code = map_code("../my\nkernel", returning(9))
     line = perf_map.read_text().splitlines()[-1]
     perf_map.unlink()
