@@ -2,6 +2,7 @@
 
 import os
 from argparse import Namespace
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ from benchmarks.case import Array, Call, Work
 from benchmarks.peers import NotOfferedError
 from benchmarks.results import Result
 from benchmarks.timing import race
+from jitkern.graph.compile import trace
+from jitkern.primitives import binary, eltwise
 
 TOLERANCES = {"float32": 1e-4, "float64": 1e-9}
 DIGEST_POINTS = 61
@@ -34,10 +37,7 @@ def through(interface: str, call: Call) -> Call:
     if interface == "function" or getattr(jk, call.function.__name__, None) is not call.function:
         return call
     if interface == "kernel":
-        # Cases give options by keyword. The kernel has those built in; arrays and numbers remain.
-        values = {k: v for k, v in call.kwargs.items() if isinstance(v, np.ndarray | float) or k == "step"}
-        kernel = jk.kernel_for(call.function, *call.args, **call.kwargs)
-        return Call(kernel, *call.args, **values).giving(call.read)
+        return through_kernel(call)
     arrays = {
         key: value for key, value in call.kwargs.items() if isinstance(value, np.ndarray) and key != "out"
     }
@@ -48,6 +48,25 @@ def through(interface: str, call: Call) -> Call:
         return call.function(*args[:count], **dict(zip(arrays, args[count:], strict=True)), **options)
 
     return Call(jk.jit(traced), *call.args, *arrays.values()).giving(call.read)
+
+
+def through_kernel(call: Call) -> Call:
+    """Restate a call for the kernel object of its attributes, where the two take the same arguments."""
+    name, first = call.function.__name__, call.args[0]
+    for kind, functions in ((jk.Eltwise, eltwise.FUNCTIONS), (jk.Binary, binary.FUNCTIONS)):
+        if name in functions:
+            return Call(jk.kernel(kind(name, first.dtype)), *call.args, **call.kwargs).giving(call.read)
+    graph, _, _ = trace(call.function.trace, call.function.read(call.args, call.kwargs))
+    public = [node.primitive for node in graph.nodes if type(node.primitive).__name__ in jk.__all__]
+    # Cases give options by keyword. The kernel has those built in; arrays and numbers remain.
+    values = {
+        k: v for k, v in call.kwargs.items() if isinstance(v, np.ndarray | float) or k in ("step", "post")
+    }
+    with suppress(IndexError, TypeError):
+        restated = Call(jk.kernel(public[-1]), *call.args, **values).giving(call.read)
+        jk.explain(restated.function, *restated.args, **restated.kwargs)
+        return restated
+    return call
 
 
 def describe(error: Exception) -> str:
