@@ -102,7 +102,7 @@ class Winograd(Choice):
         return [best_patch(self.problem(phase).merged(), self.isa, self.attrs.dtype) for phase in self.phases]
 
     def can_use(self) -> bool | str:
-        if not is_constant(Tensor(self.inputs[1])):
+        if self.inputs[1].buffer.data is None:
             return "the weight is not a constant"
         if self.attrs.groups > 1 or min(self.attrs.inputs, self.attrs.outputs) < 8 or self.is_empty:
             return "it needs one group of at least 8 channels"
