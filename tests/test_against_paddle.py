@@ -81,25 +81,12 @@ def test_lstm_cell(data, width, kind):
     assert_matches(h, native.paddle_cell(kind, gates, c))
 
 
-def gru_step(gates, w_candidate, h):
-    """One step of `jk.gru` on Paddle's gates, in which only the candidate depends on the state."""
-    update, reset, candidate = gates
-    x = np.concatenate([reset, -update, candidate])
-    w_hh = np.vstack([np.zeros_like(w_candidate)] * 2 + [w_candidate])
-    return jk.gru(x[None, None], np.eye(len(x), dtype=x.dtype), w_hh, h0=h, linear_before_reset=False)[1][0]
-
-
-def test_first_gru_step(data, width):
-    gates = data.normal(3, width)
-    ours = gru_step(gates, data.weight(width, width), None)
-    assert_matches(ours, native.paddle_cell("GRUH1", gates, data.zeros(width)))
-
-
-def test_later_gru_step(data, width):
-    gates, w_candidate, h = data.normal(3, width), data.weight(width, width), data.normal(width)
-    ours = gru_step(gates, w_candidate, h[None])
-    gates[2] += w_candidate @ native.paddle_cell("GRUHtPart1", gates, h).prepare().result()
-    assert_matches(ours, native.paddle_cell("GRUHtPart2", gates, h))
+@pytest.mark.parametrize("kind", ["GRUH1", "GRUHtPart1", "GRUHtPart2"])
+def test_gru_cell(data, width, kind):
+    gates, h = data.normal(3 * width), data.normal(width)
+    options = {"gate_order": "urc", "update_selects": "candidate", "reset_only": kind == "GRUHtPart1"}
+    ours = jk.gru_cell(gates, None if kind == "GRUH1" else h, **options)
+    assert_matches(ours, native.paddle_cell(kind, gates, h))
 
 
 def test_crf_decode(data, width):

@@ -141,9 +141,32 @@ def bags(data: Data, dtype: str, table_shape: Shape, count: int) -> Work:
     )
 
 
+def lstm(data: Data, dtype: str, shape: Shape, hidden: int) -> Work:
+    """An LSTM with narrow weights."""
+    x, w_ih, w_hh = data.normal(*shape), data.weight(4 * hidden, shape[2]), data.weight(4 * hidden, hidden)
+    state, settings = data.zeros(1, shape[1], hidden), (False, 1, 0.0, False, False, False)
+    return Work(
+        lambda: Call(jk.lstm, x, jk.constant(w_ih, dtype), jk.constant(w_hh, dtype)),
+        [peers.torch("lstm", x, [state, state], [w_ih, w_hh], *settings)],
+        tolerance=TOLERANCE,
+    )
+
+
+def attention(data: Data, shape: Shape) -> Work:
+    """Self-attention on bfloat16 arrays."""
+    arrays, name = data.normal(3, *shape), "nn.functional.scaled_dot_product_attention"
+    return Work(
+        lambda: Call(jk.attention, *(jk.reorder(x, dtype="bfloat16") for x in arrays)),
+        [peers.torch(name, *arrays), torch_bfloat16(name, *arrays)],
+        tolerance=TOLERANCE,
+    )
+
+
 NARROW = ("bfloat16", "int8")
 LAYERS = ((128, 3072, 768), (512, 768, 768), (16, 1536, 384), (1, 4096, 4096))
 NAMED = [
+    *(Case(lstm, dtype, (30, batch, 256), 256) for dtype in NARROW for batch in (1, 24)),
+    *(Case(attention, (1, 12, tokens, 64)) for tokens in (128, 512)),
     *(Case(linear, dtype, mnk) for dtype in NARROW for mnk in LAYERS),
     *(Case(conv, dtype, (1, 128, 28, 28), 128, 3) for dtype in NARROW),
     *(Case(conv, dtype, (1, 1024, 14, 14), 256, 1) for dtype in NARROW),

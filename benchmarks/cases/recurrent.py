@@ -77,7 +77,19 @@ def lstm_cell(data: Data, batch: int, hidden: int) -> Work:
     return Work(lambda: Call(jk.lstm_cell, gates, c), rivals, read=5 * c.nbytes, written=2 * c.nbytes)
 
 
+def gru_cell(data: Data, hidden: int) -> Work:
+    """The last part of one step, in Paddle's convention."""
+    gates, h = data.normal(3 * hidden), data.normal(hidden)
+    return Work(
+        lambda: Call(jk.gru_cell, gates, h, gate_order="urc", update_selects="candidate"),
+        [native.paddle_cell("GRUHtPart2", gates, h)],
+        read=3 * h.nbytes,
+        written=h.nbytes,
+    )
+
+
 NAMED = [
+    *(Case(gru_cell, hidden) for hidden in (64, 250)),
     *(Case(lstm_cell, batch, hidden) for batch, hidden in ((1, 64), (1, 250), (32, 256))),
     *(
         Case(sequence, kind, shape, hidden)

@@ -183,7 +183,13 @@ class Narrow(Composition[Attention]):
     def expand(self, *tensors: Any) -> None:
         q, k, v, *rest = tensors
         attrs, outputs = self.attrs, list(map(Tensor, self.outputs))
-        if attrs.dtype == "bfloat16" and self.isa.bf16 and attrs.depth % 2 == 0 and v.size and not attrs.training:
+        if (
+            attrs.dtype == "bfloat16"
+            and self.isa.bf16
+            and attrs.depth % 2 == 0
+            and v.size
+            and not attrs.training
+        ):
             pairs = pack_panels(v, PAIRS, -(-int(v.shape[-1]) // 16) * 16)
             pairs = pairs.reshape((*v.shape[:-2], *pairs.shape[-2:]))
             record(PairedAttention(attrs.depth, attrs.dtype, attrs.causal), [q, k, pairs, *rest], outputs)
@@ -197,7 +203,9 @@ class ManyQueries(Implementation[Attention]):
     """Blocks of queries along the lanes."""
 
     def can_use(self) -> bool | str:
-        return self.inputs[1].itemsize >= 4 or isinstance(self.attrs, PairedAttention) or "the keys are narrow"
+        return (
+            self.inputs[1].itemsize >= 4 or isinstance(self.attrs, PairedAttention) or "the keys are narrow"
+        )
 
     def lower(self, plan: Plan) -> None:
         _heads(self).launch_many(plan)

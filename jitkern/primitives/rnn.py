@@ -43,7 +43,12 @@ class Rnn(Primitive):
         for name, value in (vars(cell) | {"reverse": flag("reverse", self.reverse)}).items():
             object.__setattr__(self, name, value)
 
+    @property
+    def _rows(self) -> int:
+        return len(make_cell(self.kind).gate_order) * self.hidden
+
     def call(self, *tensors: Any, **named: Any) -> Any:
+        has_shape("w_ih", tensors[1] if len(tensors) > 1 else named.get("w_ih"), (self._rows, self.inputs))
         options: dict[str, Any] = {"reverse": self.reverse, "activations": self.activations}
         if self.kind != "rnn":
             options["gate_order"] = self.gate_order
@@ -55,8 +60,7 @@ class Rnn(Primitive):
         return {"lstm": lstm, "gru": gru, "rnn": rnn}[self.kind](*tensors, **named, **options)
 
     def example(self) -> tuple[Array, ...]:
-        rows = len(make_cell(self.kind).gate_order) * self.hidden
-        shapes = (2, 1, self.inputs), (rows, self.inputs), (rows, self.hidden)
+        shapes = (2, 1, self.inputs), (self._rows, self.inputs), (self._rows, self.hidden)
         return tuple(np.zeros(shape, numpy_dtype(self.dtype)) for shape in shapes)
 
 

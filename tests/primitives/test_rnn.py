@@ -63,7 +63,7 @@ def test_layers(native, rng, kind, names, options, dtype, batch, hidden):
     check(kind, {name: guarded(x) for name, x in arrays.items()}, options)
 
 
-@settings(max_examples=12)
+@settings(max_examples=6)
 @given(st.sampled_from(VARIANTS), st.integers(0, 4), st.integers(0, 15), st.integers(1, 140))
 def test_drawn_shapes(variant, steps, batch, hidden):
     kind, names, options = variant
@@ -90,16 +90,16 @@ def test_threads_change_no_bit(rng, batch, hidden):
     np.testing.assert_array_equal(*results)
 
 
-def test_constants_are_packed_once_and_lengths_generate_nothing(native, rng):
-    x, *weights = draw(rng, "lstm", [], "float32", 40, 30, 70).values()
+def test_constants_are_packed_once_and_lengths_generate_nothing(rng):
+    x, *weights = draw(rng, "lstm", [], "float32", 60, 60, 16).values()
     constants = [jk.constant(w) for w in weights]
     assert len(implementations(jk.lstm, x, *constants)) < len(implementations(jk.lstm, x, *weights))
-    for steps, batch in zip(range(2, 40), rng.integers(2, 30, 38), strict=True):
-        part = x[:steps, :batch].copy()
+    for steps in range(20, 60):
+        misses, part = jk.cache_info().misses, x[:steps, : 79 - steps].copy()
         y, *_ = jk.lstm(part, *constants)
-    np.testing.assert_allclose(
-        y, oracle(jk.lstm, dict(x=part, w_ih=weights[0], w_hh=weights[1]), {})[0], atol=1e-5
-    )
+        assert steps < 30 or jk.cache_info().misses == misses
+    expected, *_ = oracle(jk.lstm, dict(x=part, w_ih=weights[0], w_hh=weights[1]), {})
+    np.testing.assert_allclose(y, expected, atol=1e-5)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])

@@ -9,7 +9,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from jitkern.generators.attention.problem import Call, Matrix, Scratch, pieces
-from jitkern.generators.brgemm import Format, Tile, tile_shape
+from jitkern.generators.brgemm import Format, Place, Tile, tile_shape
 from jitkern.runtime.views import ITEMSIZES
 from jitkern.vector import Builder, Int, IntLike, Vec, transpose
 
@@ -48,7 +48,9 @@ class QueryBlock:
         self.problem, self.dtype = call.problem, call.problem.dtype
         self.lanes, self.vectors = self.b.lanes(self.dtype), range(vectors)
         self.row_bytes = vectors * self.b.isa.vector_bytes
-        self.format = Format("bfloat16", "bfloat16", 2) if self.problem.paired else Format(self.dtype, self.dtype)
+        self.format = (
+            Format("bfloat16", "bfloat16", 2) if self.problem.paired else Format(self.dtype, self.dtype)
+        )
         self.height = tile_shape(self.b.isa, self.format, MOST_VECTORS * self.lanes).rows
         self._scratch = Scratch(self.b)
         self._mask = self.new_rows(KEY_BLOCK)
@@ -115,9 +117,8 @@ class QueryBlock:
                 address = square.row(row) + square.column * ITEMSIZES[matrix.storage]
                 b.store(address, vectors[row], matrix.storage, count=square.count)
 
-    def _new_tile(self, first: Int, rows: int, row_stride: int) -> tuple[Tile, list[Int]]:
-        tile = Tile(self.b, self.format, rows, len(self.vectors) * self.lanes)
-        return tile, [first + row * row_stride for row in range(rows)]
+    def _new_tile(self, rows: int) -> Tile:
+        return Tile(self.b, self.format, rows, len(self.vectors) * self.lanes)
 
     def key_tiles(self, count: Int, height: int) -> Iterator[tuple[Int, int]]:
         """Loop over `count` keys, `height` at a time and then singly, as row and height."""
@@ -130,8 +131,11 @@ class QueryBlock:
         """Loop over tiles of `count` rows of "k" or "v" times transposed features, as row and tile."""
         depth, stride = self.problem.rows_of(name)
         for row, height in self.key_tiles(count, self.height):
-            tile, starts = self._new_tile(self.matrices[name].start + (first + row) * stride, height, stride)
-            tile.accumulate(starts, features, depth, self.row_bytes, unroll=2)
+            tile, keys = (
+                self._new_tile(height),
+                Place(self.matrices[name].start + (first + row) * stride, stride),
+            )
+            tile.accumulate(keys, features, depth, self.row_bytes, unroll=2)
             yield row, tile
 
     def feature_products(self, name: str, first: Int, count: Int, weights: Int) -> Iterator[tuple[Int, Tile]]:
@@ -140,8 +144,8 @@ class QueryBlock:
         group, itemsize = self.format.group, self.problem.itemsize
         start = self.matrices[name].start + first // group * stride
         for feature, height in pieces(self.b, depth, self.height):
-            tile, starts = self._new_tile(start + feature * itemsize, height, itemsize)
-            tile.accumulate(starts, weights, count + (group - 1), group * self.row_bytes, a_step=stride)
+            tile, columns = self._new_tile(height), Place(start + feature * itemsize, itemsize)
+            tile.accumulate(columns, weights, count + (group - 1), group * self.row_bytes, a_step=stride)
             yield feature, tile
 
     def scores(self, queries: Int, first: Int, count: Int) -> Iterator[tuple[Int, list[list[Vec]]]]:

@@ -12,14 +12,14 @@ from jitkern.generators.attention.problem import (
     pieces,
     reciprocal,
 )
-from jitkern.generators.brgemm import Format, Tile
+from jitkern.generators.brgemm import Format, Place, Tile
 from jitkern.generators.brgemm.tile import vector_counts
 from jitkern.generators.jitcode import JitCode
 from jitkern.runtime.views import ITEMSIZES
 from jitkern.vector import Builder, Int, Vec, fma, interleave, permute, raw_max, reduce_each
 
 MOST_DEPTH = 512  # the code grows with it
-KEY_BLOCK = 96  # short, so that the prefetcher keeps following both the keys and the values
+KEY_BLOCK = 64  # short, so that the prefetcher keeps following both the keys and the values
 
 
 @dataclass(frozen=True)
@@ -150,9 +150,10 @@ class _Group:
         width = min(b.isa.registers // 2 // self.rows, 8) * self.lanes
         for column, columns in pieces(b, self.problem.value_depth, width):
             tile = Tile(b, Format(self.dtype, values.storage), self.rows, columns)
-            starts = [self.weights + row * itemsize for row in range(self.rows)]
             panel, stride = values.at(first, column), self.problem.value_stride
-            tile.accumulate(starts, panel, count, stride, a_step=self.key_bytes, padded=False)
+            tile.accumulate(
+                Place(self.weights, itemsize), panel, count, stride, a_step=self.key_bytes, padded=False
+            )
             corner = self.sums + column * self.key_bytes
             for row, totals in enumerate(tile.totals):
                 for vector, total in enumerate(totals):

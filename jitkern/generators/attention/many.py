@@ -3,7 +3,13 @@
 import math
 from dataclasses import dataclass
 
-from jitkern.generators.attention.block import KEY_BLOCK, MOST_VECTORS, QueryBlock, query_blocks, scratch_bytes
+from jitkern.generators.attention.block import (
+    KEY_BLOCK,
+    MOST_VECTORS,
+    QueryBlock,
+    query_blocks,
+    scratch_bytes,
+)
 from jitkern.generators.attention.problem import (
     Call,
     Problem,
@@ -12,7 +18,7 @@ from jitkern.generators.attention.problem import (
     pieces,
     reciprocal,
 )
-from jitkern.generators.brgemm import Tile, tile_shape
+from jitkern.generators.brgemm import Place, Tile, tile_shape
 from jitkern.generators.jitcode import JitCode
 from jitkern.vector import Builder, Int, Vec, fma, raw_max, select
 
@@ -182,10 +188,12 @@ class BackwardCode(JitCode):
         shape = tile_shape(b.isa, block.format, depth)
         for column, columns in pieces(b, depth, shape.width):
             for row, height in block.key_tiles(count, shape.rows):
-                tile, corner = Tile(b, block.format, height, columns), block.at(rows, row)
-                starts = [block.at(corner, index) for index in range(height)]
+                tile, keys = (
+                    Tile(b, block.format, height, columns),
+                    Place(block.at(rows, row), block.row_bytes),
+                )
                 tile.accumulate(
-                    starts, source.at(block.first, column), block.count, source.row_stride, padded=False
+                    keys, source.at(block.first, column), block.count, source.row_stride, padded=False
                 )
                 corner = target.start + ((first + row) * depth + column) * itemsize
                 for index, totals in enumerate(tile.totals):

@@ -149,10 +149,7 @@ class _StageWriter:
         with b.loop(low, high) as sequence:
             source = self._rows(sequence).address(product.source, product.start)
             row, scale = self._narrowed(sequence)
-            if narrowing.target == "uint8":
-                narrowing._quantize(b, source, row, b.int(product.depth), b.int(self._depth), scale)
-            else:
-                narrowing._convert(b, source, row, b.int(product.depth), b.int(self._depth))
+            narrowing.convert_row(b, source, row, b.int(product.depth), b.int(self._depth), scale)
 
     def _multiply(self, chunk: Int, first: IntLike, height: Int) -> None:
         b, product = self.b, self.stage.product
@@ -186,7 +183,9 @@ class _StageWriter:
             site = Site(b, self.code.cell, dtype, self._rows(sequence), start + offset, count)
             with b.if_(running):
                 at = sums + offset * self.itemsize
-                stage.body(site, *(self._sum(site, at + gate_bytes * sorted(parts).index(p), p) for p in parts))
+                stage.body(
+                    site, *(self._sum(site, at + gate_bytes * sorted(parts).index(p), p) for p in parts)
+                )
             if self.code.lengths:
                 with b.else_():
                     self._idle(site)

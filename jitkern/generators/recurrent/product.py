@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from jitkern.generators.brgemm import Format, Tile, tile_shape
+from jitkern.generators.brgemm import Format, Place, Tile, tile_shape
 from jitkern.runtime.views import ITEMSIZES
 from jitkern.vector import Builder, Condition, Int, IntLike, select
 from jitkern.x86 import Isa
@@ -109,37 +109,11 @@ class Multiplier:
 
     def _tile(self, source: Int, rows: int, panel: Int, width: int, columns: int, sums: Int) -> None:
         b, format = self.b, self.chunks.format
-        step = width * format.column_bytes
-        if self.chunks.single:
-            tile = self._sum_one_row(source, panel, step, columns)
-        else:
-            tile = Tile(b, format, rows, columns)
-            starts = [source + row * self.source_stride for row in range(rows)]
-            tile.accumulate(starts, panel, self.depth, step, unroll=2 if rows > 3 else 1)
+        tile = Tile(b, format, rows, columns)
+        # Only a lone sequence splits its sums: in a batch, a row's result must not depend on its tile.
+        ways = -(-SUMS_IN_FLIGHT // len(tile.counts)) if self.chunks.single else 1
+        sources, step = Place(source, self.source_stride), width * format.column_bytes
+        tile.accumulate(sources, panel, self.depth, step, unroll=2 if rows > 3 else 1, ways=ways)
         for row, totals in enumerate(tile.totals):
             for index, total in enumerate(totals):
                 b.store(sums + (row * self.chunks.row_bytes + index * b.isa.vector_bytes), total)
-
-    def _sum_one_row(self, source: Int, panel: Int, step: int, columns: int) -> Tile:
-        """One narrow row has too few sums to hide an FMA's latency, so several tiles share the steps of k."""
-        b, format = self.b, self.chunks.format
-        itemsize, vectors = ITEMSIZES[format.a] * format.group, -(-columns // format.lanes(b.isa))
-        steps = self.depth // format.group
-        ways = min(-(-SUMS_IN_FLIGHT // vectors), steps)
-        tiles = [Tile(b, format, 1, columns) for _ in range(ways)]
-        element, row = b.var(source), b.var(panel)
-
-        def advance(count: int) -> None:
-            for k in range(count):
-                tiles[k % ways].step([element + k * itemsize], row + k * step)
-            element.set(element + count * itemsize)
-            row.set(row + count * step)
-
-        with b.loop(steps // ways, 0, -1):
-            advance(ways)
-        advance(steps % ways)
-        for index in range(1, ways):  # adds up in a tree
-            into, other = tiles[(ways - index - 1) // 2], tiles[ways - index]
-            for total, part in zip(into.totals[0], other.totals[0], strict=True):
-                total.set(total + part)
-        return tiles[0]
