@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from jitkern.generators.formula import Input
 from jitkern.generators.rows.statements import Flow, Load
 from jitkern.graph.groups import Group, Member
-from jitkern.graph.loops import Fused, Fusible, Loop
+from jitkern.graph.loops import Fusible, Loop
 from jitkern.graph.primitive import Epilogue
 from jitkern.graph.simplify import Task
 from jitkern.runtime.views import Buffer
@@ -141,16 +141,12 @@ def _with_epilogues(order: list[Task | Group], uses: _Uses) -> list[Task]:
                     tasks[position] = tasks.pop(earlier)
                     break
             else:
-                tasks[position] = _loop(entry, kept)
+                _, parts, statements = zip(*entry.members, strict=True)
+                tasks[position] = Loop(parts, statements, kept)
         else:
             tasks[position] = entry
         last_write |= {view.buffer: position for view in tasks[position].outputs}
     return list(tasks.values())
-
-
-def _loop(group: Group, kept: set[Buffer]) -> Loop:
-    names = Fused([member.task.attrs for member in group.members])
-    return Loop(names, [member.statement for member in group.members], kept, group.members[0].task.isa)
 
 
 def _attach(host: Task, group: Group, kept: set[Buffer], uses: _Uses) -> bool:

@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass
 
 from jitkern.generators.rows.folds import LAST_POSITION
 from jitkern.generators.rows.split import lower_statements
-from jitkern.generators.rows.statements import IDENTITY, Statement
-from jitkern.generators.transpose import TransposingCopy, transposing_copy
+from jitkern.generators.rows.statements import IDENTITY, Statement, still_axes
+from jitkern.generators.transpose import transposing_copy
 from jitkern.graph.basic import COPY, Map, Reduce
 from jitkern.graph.primitive import Implementation, Primitive, implements
 from jitkern.graph.tensor import number
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.views import FLOATS, Buffer, View
 from jitkern.vector.dtypes import STORAGE
-from jitkern.x86 import Isa
 
 _SIGNED = {"uint32": "int32", "uint64": "int64"}
 
@@ -71,42 +70,65 @@ class Fusible(Implementation[Map | Reduce]):
         return statement.moved(lambda view: view.broadcast_to(shape).transpose(axes))
 
 
+@dataclass(frozen=True)
 class Fused(Primitive):
-    """Names the operations of a loop, for `explain`."""
+    """The maps and reductions of one loop."""
 
-    def __init__(self, parts: Sequence[object]) -> None:
-        object.__setattr__(self, "parts", parts)
+    parts: tuple[Map | Reduce, ...]
 
     def __str__(self) -> str:
-        return ", ".join(map(str, vars(self)["parts"]))
+        return ", ".join(map(str, self.parts))
 
 
-class Loop(Implementation[Any]):
-    """Statements that run together. Results that only they read stay in registers."""
+class Loop(Implementation[Fused]):
+    """Tasks that run together, as `statements`. Of their results, only those in `kept` reach memory."""
 
-    def __init__(self, attrs: Fused, statements: Sequence[Statement], kept: set[Buffer], isa: Isa) -> None:
+    def __init__(self, tasks: Sequence[Fusible], statements: Sequence[Statement], kept: set[Buffer]) -> None:
         inputs: dict[Buffer, View] = {}
         outputs: dict[Buffer, View] = {}
-        for statement in statements:
-            read = (view for view in statement.inputs if view.buffer not in outputs)
-            inputs |= {view.buffer: view for view in read}
-            outputs[statement.output.buffer] = statement.output
-        super().__init__(attrs, list(inputs.values()), [outputs[b] for b in outputs if b in kept], isa)
+        for task in tasks:
+            inputs |= {view.buffer: view for view in task.inputs if view.buffer not in outputs}
+            outputs |= {view.buffer: view for view in task.outputs}
+        stored = [view for view in outputs.values() if view.buffer in kept]
+        super().__init__(
+            Fused(tuple(task.attrs for task in tasks)), list(inputs.values()), stored, tasks[0].isa
+        )
         self.statements, self.kept = statements, kept
 
     def lower(self, plan: Plan) -> None:
-        transposing = self._as_transposing_copy()
-        if transposing:
+        statements, output = self.statements, self.statements[-1].output
+        source = self._to_transpose()
+        transposing = source and transposing_copy(source, output, self.isa)
+        if source and transposing:
             transposing.lower(plan)
-        else:
-            lower_statements(plan, self.statements, self.kept)
+            if len(self.outputs) == 1 and all(
+                statement.operation is IDENTITY and statement.output.dtype == output.dtype
+                for statement in statements
+            ):
+                return
+            statements = [
+                s.moved(lambda view: output if view.same_elements(source) else view) for s in statements
+            ]
+        lower_statements(plan, statements, self.kept)
 
-    def _as_transposing_copy(self) -> TransposingCopy | None:
-        if len(self.inputs) != 1 or len(self.outputs) != 1 or self.inputs[0].buffer is self.outputs[0].buffer:
+    def _to_transpose(self) -> View | None:
+        """Return an input that goes against the last output's order, and may first be copied there."""
+        *earlier, last = self.statements
+        output, written = last.output, {statement.output.buffer for statement in earlier}
+        if output.buffer in written or any(view.buffer is output.buffer for view in self.inputs):
             return None
-        (source,), (target,) = self.inputs, self.outputs
-        if any(s.operation is not IDENTITY or s.output.dtype != target.dtype for s in self.statements):
+        if output.buffer not in self.kept or still_axes(output):
             return None
-        converts_alike = source.dtype == target.dtype or target.dtype in ("float32", "float64")
-        converts_alike |= source.dtype == "float32" and target.dtype in FLOATS
-        return transposing_copy(source, target, self.isa) if converts_alike else None
+        for view in (view for statement in self.statements for view in statement.inputs):
+            if view.buffer in written or still_axes(view) or view.order[-1:] == output.order[-1:]:
+                continue
+            if view.dtype == output.dtype or (
+                not earlier and last.operation is IDENTITY and _converts_alike(view.dtype, output.dtype)
+            ):
+                return view
+        return None
+
+
+def _converts_alike(source: str, target: str) -> bool:
+    """Tell whether a transposing copy converts as `astype` does."""
+    return target in ("float32", "float64") or (source == "float32" and target in FLOATS)

@@ -46,8 +46,8 @@ class Normalize(Primitive):
 
         unit, scale = standardized()
         weighted = _scaled(grad, weight, None)
-        along = average(weighted * unit, axes)
-        direct = weighted - spread(average(weighted, axes)) if self.centered else weighted
+        level, along = _averages(weighted, weighted * unit, axes)
+        direct = weighted - spread(level) if self.centered else weighted
         x_grad = (direct - unit * spread(along)) * scale
         count = runtime_number(count_of(x, axes))
         if grads[1] is not None:
@@ -75,6 +75,14 @@ def _sample(x: Tensor, axes: Sequence[int]) -> Tensor:
     return x.narrow(axis, 0, ceil_div(x.shape[axis], 8))
 
 
+def _averages(first: Tensor, second: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """Return the means of two tensors from one pass, also where a reduction takes two steps."""
+    fast = short_fast_axes(first, axes)
+    if fast:
+        first, second = (average(x, [axis for axis in axes if axis not in fast]) for x in (first, second))
+    return average(first, fast or axes), average(second, fast or axes)
+
+
 def _scaled(x: Tensor, scale: Tensor | None, shift: Tensor | None) -> Tensor:
     """Return x * scale + shift in the dtype of `x`."""
     if scale is None and shift is None:
@@ -98,8 +106,8 @@ class FromMoments(Composition[Normalize]):
         spread = _spread(rough, x, axes)
         deviation = x - spread
         # This corrects for the sample, and for the rounding of a mean that dwarfs the deviations.
-        residue = average(deviation, axes)
-        variance = binary.maximum(average(deviation * deviation, axes) - residue * residue, 0)
+        residue, squares = _averages(deviation, deviation * deviation, axes)
+        variance = binary.maximum(squares - residue * residue, 0)
         scale = _inverse_deviation(variance, eps)
         scale, shift = _spread(scale, x, axes), _spread(-residue * scale, x, axes)
         if all(

@@ -70,8 +70,7 @@ def fold(operation: str, x: Tensor, axes: Sequence[int], dtype: str | None = Non
     fast = short_fast_axes(x, axes)
     if not fast:
         return reduce(operation, x, axes, dtype)
-    slow = [axis for axis in axes if axis not in fast]
-    partial = reduce(operation, x, slow, computed_as(dtype or x.dtype))
+    partial = reduce(operation, x, [axis for axis in axes if axis not in fast], computed_as(dtype or x.dtype))
     return reduce(operation, partial, fast, dtype or x.dtype)
 
 

@@ -187,13 +187,20 @@ class Layout:
 
         A fold is never peeled, since its bits would then depend on an address.
         """
-        candidates = phase.targets[:1] if self.code.stream else phase.targets[:1] + phase.sources if not __import__("os").environ.get("AI") else phase.sources + phase.targets[:1]
-        operands = {port.place: self.code.operands[port.place] for port in candidates if not port.carried}
-        sizes = {i: STORAGE[each.dtype][0] for i, each in operands.items() if each.steps[axis] == UNIT}
-        if phase.folds or not sizes:
+        operands, target = self.code.operands, phase.targets[0].place
+        sources = [p.place for p in phase.sources if not p.carried and operands[p.place].steps[axis] == UNIT]
+        if phase.folds or operands[target].steps[axis] != UNIT:
             return None
-        place = max(sizes, key=sizes.__getitem__)
-        head = (-pointers[place] & (sizes[place] * self.lanes - 1)) // sizes[place]
+        sizes = {place: STORAGE[operands[place].dtype][0] for place in (target, *sources)}
+        place = target if self.code.stream else max(sizes, key=sizes.__getitem__)
+        address, last_byte = pointers[place], sizes[place] * self.lanes - 1
+        if len(self.code.phases) > 1 and len(sources) > 1 and not self.code.stream:
+            first, last = (
+                pointers[sources[0]],
+                pointers[sources[-1]],
+            )  # if they agree, they outvote the output
+            address = select(((first ^ last) & last_byte) == 0, first, address)
+        head = (-address & last_byte) // sizes[place]
         return head if self.code.stream else select(length >= PEEL_FROM * self.lanes, head, 0)
 
     @contextmanager

@@ -119,7 +119,12 @@ class Operands:
         if step is not None:
             counts = [lanes] * (step - 1) + [lanes - (step - 1)]  # the last gap may be unreadable
             starts = (address + which * lanes * size for which in range(step))
-            return deinterleave(*(b.load(start, storage, dtype, lanes=lanes, count=count) for start, count in zip(starts, counts, strict=True)))[0]
+            return deinterleave(
+                *(
+                    b.load(start, storage, dtype, lanes=lanes, count=count)
+                    for start, count in zip(starts, counts, strict=True)
+                )
+            )[0]
         parts = []
         for _ in range(lanes):
             parts.append(b.load(address, storage, dtype, lanes=1))
