@@ -13,7 +13,7 @@ from benchmarks.peers import NotOfferedError
 from benchmarks.results import Result
 from benchmarks.timing import race
 from jitkern.graph.compile import trace
-from jitkern.primitives import binary, eltwise
+from jitkern.primitives import activations, binary
 
 TOLERANCES = {"float32": 1e-4, "float64": 1e-9}
 DIGEST_POINTS = 61
@@ -53,7 +53,7 @@ def through(interface: str, call: Call) -> Call:
 def through_kernel(call: Call) -> Call:
     """Restate a call for the kernel object of its attributes, where the two take the same arguments."""
     name, first = call.function.__name__, call.args[0]
-    for kind, functions in ((jk.Eltwise, eltwise.FUNCTIONS), (jk.Binary, binary.FUNCTIONS)):
+    for kind, functions in ((jk.Eltwise, activations.FUNCTIONS), (jk.Binary, binary.FUNCTIONS)):
         if name in functions:
             return Call(jk.kernel(kind(name, first.dtype)), *call.args, **call.kwargs).giving(call.read)
     graph, _, _ = trace(call.function.trace, call.function.read(call.args, call.kwargs))

@@ -104,11 +104,13 @@ def candidates(attrs: Primitive) -> list[Kernel]:
 
 def _candidates(attrs: Primitive) -> Iterator[Kernel]:
     probe = Function(attrs.call)
-    node = _node_of(attrs, trace(probe.trace, probe.read(attrs.example(), {}))[0].nodes)
+    graph, _, _ = trace(probe.trace, probe.read(attrs.example(), {}))
+    node = _node_of(attrs, graph.nodes)
     if node is None:  # the kind is nothing but maps, so there is one way on each instruction set
         choices = [(f"jit:{isa.name}", Preference((isa,))) for isa in host.usable_isas()]
     else:
-        tasks = [task for task in implementations_of(node) if not isinstance(task, Reference)]
+        with graph.recording():
+            tasks = [task for task in implementations_of(node) if not isinstance(task, Reference)]
         choices = [(task.name, Preference((task.isa,), type(attrs), type(task))) for task in tasks]
     for name, preference in (*choices, ("reference", Preference(()))):
         new = Kernel(attrs, name, preference, node.primitive if node else None)

@@ -34,7 +34,8 @@ class Lowered(NamedTuple):
 def lower(graph: Graph, external: set[Buffer], preference: Preference | None = None) -> Lowered:
     """Return the plan that gives the `external` buffers, arguments and results, their final contents."""
     compositions: list[Task] = []
-    tasks = list(_choose(graph, graph.nodes, preference, compositions))
+    with graph.recording():
+        tasks = list(_choose(graph, graph.nodes, preference, compositions))
     tasks = forward_copies(drop_dead(tasks, external), external)
     tasks = fold_constants(tasks, external, lambda part, kept: _emit(graph, part, kept, []).plan)
     return _emit(graph, tasks, external, compositions)
@@ -80,11 +81,10 @@ def candidates(node: Node, preference: Preference | None = None) -> Iterator[Tas
 
 def _expand(graph: Graph, task: Composition[Any], node: Node) -> list[Node]:
     outer, graph.nodes = graph.nodes, []
-    with graph.recording():
-        results = task.expand(*node.inputs)
-        if results is not None:
-            values = [results] if isinstance(results, Tensor) else results
-            for output, value in zip(node.outputs, values, strict=True):
-                assign(output, value)
+    results = task.expand(*node.inputs)
+    if results is not None:
+        values = [results] if isinstance(results, Tensor) else results
+        for output, value in zip(node.outputs, values, strict=True):
+            assign(output, value)
     parts, graph.nodes = graph.nodes, outer
     return parts
