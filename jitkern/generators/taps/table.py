@@ -10,8 +10,7 @@ from jitkern.runtime.views import ITEMSIZES, View
 from jitkern.vector import Builder, Int, IntLike, Vec
 
 LINE = 64
-CACHED_BYTES = 1 << 20  # rows of a larger table are prefetched
-BYTES_AHEAD = 4096
+MOST_ROWS_AHEAD = 96
 TABLE_ARGUMENTS = 7
 
 
@@ -24,7 +23,7 @@ class TableLayout:
     spacing: str  # "dense"; "rows", at any distance; or "elements", at any distance in both directions
     index_dtype: str | None
     scaled: bool
-    prefetch: bool
+    bytes_ahead: int  # how far prefetching runs before the reads
 
 
 class Table(NamedTuple):
@@ -45,9 +44,9 @@ class Table(NamedTuple):
         data, width = self.data, int(self.data.shape[1])
         adjacent = width == 1 or data.strides[1] == 1
         spacing = "elements" if not adjacent else "dense" if data.strides[0] == width else "rows"
-        prefetch = self.indices is not None and adjacent and now(data.size) * data.itemsize > CACHED_BYTES
+        ahead = _bytes_ahead(data) if self.indices is not None and adjacent else 0
         index_dtype = None if self.indices is None else self.indices.dtype
-        return TableLayout(width, data.dtype, spacing, index_dtype, self.scales is not None, prefetch)
+        return TableLayout(width, data.dtype, spacing, index_dtype, self.scales is not None, ahead)
 
     @property
     def arguments(self) -> list[Argument]:
@@ -58,6 +57,15 @@ class Table(NamedTuple):
     def cost(self) -> Dim:
         """The nanoseconds that reading takes."""
         return self.count * (self.data.shape[1] * self.data.itemsize + 32) // 100
+
+
+def _bytes_ahead(data: View) -> int:
+    """Return enough to cover the latency of where a table probably lies: memory, or one of the caches."""
+    height, row_bytes = now(data.shape[0]), now(data.shape[1]) * data.itemsize
+    if height * row_bytes > 16 << 20:
+        return 12288
+    is_slow = height * row_bytes > (64 << 10 if row_bytes >= 4 * LINE else 1 << 20)
+    return 3072 if is_slow else 0
 
 
 class TableReader:
@@ -95,10 +103,11 @@ class TableReader:
 
     def prefetch(self, position: Int, tile: Int, pieces: list[Piece]) -> None:
         """Start fetching the same tile of a row that is read soon."""
-        if not self.layout.prefetch:
+        if not self.layout.bytes_ahead:
             return
         size = (pieces[-1].column + pieces[-1].count) * self.itemsize
-        index = self._read_index((position + max(2, min(BYTES_AHEAD // size, 32))).min(self.last))
+        distance = max(2, min(self.layout.bytes_ahead // size, MOST_ROWS_AHEAD))
+        index = self._read_index((position + distance).min(self.last))
         row = tile + index * self.row_step
         for offset in (*range(0, size - 1, LINE), size - 1):
             self.b.prefetch(row + offset)
