@@ -24,7 +24,9 @@ from jitkern.vector import Builder, Int, IntLike, Vec, fma, maximum, permute, pe
 from jitkern.vector.dtypes import INTEGER
 
 UNROLLED = 9  # more taps than this are a loop
-STAGED_BYTES = 4096
+STAGED_BYTES = 3072
+CACHED_BYTES = 1 << 20  # a larger image is prefetched
+BYTES_AHEAD = 8192
 
 
 class _Arguments(NamedTuple):
@@ -85,6 +87,9 @@ def combine_taps(
     rows, width, out_width = x.shape[0] * len(offsets), length * channels, len(last.first) * channels
     block = max(min(STAGED_BYTES // (columns.pitch * size), now(rows)) // columns.group, 1) * columns.group
     padding = np.full(width, _identity(operation), numpy_dtype(x.dtype)) if OUTSIDE in offsets else None
+    fresh_rows = -(-math.prod(lengths) // len(offsets))
+    cached = CACHED_BYTES * (8 if channels >= lanes else 1)  # the processor foresees long rows by itself
+    streams = now(x.size) * x.itemsize > cached and fresh_rows <= offsets.shape[1] + 1
 
     def table(array: Array | None, dtype: str) -> View | None:
         return None if array is None else plan.table(array.astype(dtype))
@@ -93,6 +98,8 @@ def combine_taps(
         operation,
         x.dtype,
         rows=Axis.of(offsets.shape[1], weights),
+        row_lanes=min(lanes, max(1 << (width - 1).bit_length(), 4)),
+        prefetched=min(fresh_rows, UNROLLED) if streams else 0,
         padded=padding is not None,
         columns=Axis.of(last.size, columns.weights),
         tap_step=last.dilation * channels,
@@ -131,6 +138,8 @@ class CombineTaps(JitCode):
     operation: str
     dtype: str
     rows: Axis
+    row_lanes: int  # fewer than a vector's for short rows, so that fewer accesses straddle cache lines
+    prefetched: int  # how many of the last row taps prefetch: those that the output row before did not read
     padded: bool  # whether some row taps lie outside the image
     columns: Axis
     tap_step: int  # elements from one column tap to the next
@@ -157,7 +166,7 @@ class _Combiner:
         self.fill_padding(staged, pitch)
         planes, first_row = b.begin.divmod(a.plane_rows)
         plane, row = b.var(a.x + planes * a.plane_bytes), b.var(first_row)
-        tail = b.first(a.width & (self.lanes - 1), self.dtype)
+        tail = b.first(a.width & (self.code.row_lanes - 1), self.dtype, self.code.row_lanes)
         with b.loop(b.begin, b.end, a.block) as begin:
             stop = staged + (b.end - begin).min(a.block) * pitch
             with b.loop(staged, stop, pitch) as target:
@@ -219,7 +228,8 @@ class _Combiner:
         b, a, code, axis = self.b, self.a, self.code, self.code.rows
         entry = row * (axis.unrolled or a.row_taps)
         weights = a.row_weights + (entry if axis.weights == "tap" else row) * self.size
-        scale = b.broadcast(weights, self.dtype) if axis.weights == "output" else None
+        lanes = code.row_lanes
+        scale = b.broadcast(weights, self.dtype, lanes=lanes) if axis.weights == "output" else None
 
         def look_up(index: IntLike) -> tuple[Int, Vec | None]:
             offset = b.load_int(a.row_offsets + (entry + index) * 8)
@@ -235,16 +245,21 @@ class _Combiner:
         def combined(column: Int, mask: Any) -> Vec:
             def tap(index: IntLike) -> tuple[list[Vec], Vec | None]:
                 source, weight = hoisted[index] if hoisted and isinstance(index, int) else look_up(index)
-                x = b.load(source + column * ITEMSIZES[code.dtype], code.dtype, mask=mask)
+                address = source + column * ITEMSIZES[code.dtype]
+                x = b.load(address, code.dtype, lanes=lanes, mask=mask)
+                if code.prefetched > (axis.unrolled - 1 - index if hoisted else 0):
+                    b.prefetch(address + BYTES_AHEAD)
                 return [x * x if code.operation == "squares" else x], weight
 
             (total,) = self.over_taps(axis, a.row_taps, tap)
             return total if scale is None else total * scale
 
-        with b.loop(0, a.width & -self.lanes, self.lanes) as column:
+        with b.loop(0, a.width & -lanes, lanes) as column:
             b.store(target + column * self.size, combined(column, None))
         with b.if_(column < a.width):
-            b.store(target + column * self.size, where(tail, combined(column, tail), self.identity))
+            b.store(
+                target + column * self.size, where(tail, combined(column, tail), self.identity.low(lanes))
+            )
 
     def finish_rows(self, staged: Int, stop: Int, first: Int) -> None:
         """Combine staged rows along their length, into the outputs from element `first` on."""

@@ -44,7 +44,7 @@ class Table(NamedTuple):
         data, width = self.data, int(self.data.shape[1])
         adjacent = width == 1 or data.strides[1] == 1
         spacing = "elements" if not adjacent else "dense" if data.strides[0] == width else "rows"
-        ahead = _bytes_ahead(data) if self.indices is not None and adjacent else 0
+        ahead = _bytes_ahead(data, self.indices is not None) if adjacent else 0
         index_dtype = None if self.indices is None else self.indices.dtype
         return TableLayout(width, data.dtype, spacing, index_dtype, self.scales is not None, ahead)
 
@@ -59,13 +59,13 @@ class Table(NamedTuple):
         return self.count * (self.data.shape[1] * self.data.itemsize + 32) // 100
 
 
-def _bytes_ahead(data: View) -> int:
+def _bytes_ahead(data: View, indexed: bool) -> int:
     """Return enough to cover the latency of where a table probably lies: memory, or one of the caches."""
-    height, row_bytes = now(data.shape[0]), now(data.shape[1]) * data.itemsize
-    if height * row_bytes > 16 << 20:
+    row_bytes = now(data.shape[1]) * data.itemsize
+    size = now(data.shape[0]) * row_bytes
+    if indexed and size > 16 << 20 and row_bytes < 16 * LINE:
         return 12288
-    is_slow = height * row_bytes > (64 << 10 if row_bytes >= 4 * LINE else 1 << 20)
-    return 3072 if is_slow else 0
+    return 3072 if size > (64 << 10 if indexed and row_bytes >= 4 * LINE else 1 << 20) else 0
 
 
 class TableReader:
@@ -106,10 +106,14 @@ class TableReader:
         if not self.layout.bytes_ahead:
             return
         size = (pieces[-1].column + pieces[-1].count) * self.itemsize
-        distance = max(2, min(self.layout.bytes_ahead // size, MOST_ROWS_AHEAD))
-        index = self._read_index((position + distance).min(self.last))
+        distance = max(self.layout.bytes_ahead // min(size, self.layout.width * self.itemsize), 2)
+        if self.layout.index_dtype is None:
+            index, offsets = position + distance, [*range(0, size, LINE)]
+        else:
+            index = self._read_index((position + min(distance, MOST_ROWS_AHEAD)).min(self.last))
+            offsets = [*range(0, size - 1, LINE), size - 1]  # a row may start anywhere in a line
         row = tile + index * self.row_step
-        for offset in (*range(0, size - 1, LINE), size - 1):
+        for offset in offsets:
             self.b.prefetch(row + offset)
         if self.layout.scaled:
             self.b.prefetch(self.scales + index * 4)
