@@ -12,8 +12,6 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
-import numpy as np
-
 from jitkern.generators.blocks import (
     BLOCK_BYTES,
     BYTES_PER_NANOSECOND,
@@ -30,7 +28,7 @@ from jitkern.generators.splice import Source, Splicing
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.sizes import Dim, now, smaller
 from jitkern.runtime.views import View
-from jitkern.vector import Builder, Condition, Int, Vec, deinterleave, interleave, permute2, select, transpose
+from jitkern.vector import Builder, Condition, Int, Vec, deinterleave, interleave, select, transpose
 from jitkern.vector.dtypes import STORAGE
 from jitkern.x86 import Isa
 
@@ -92,10 +90,12 @@ class Transpose(JitCode):
 
             needs_plain: Condition | bool = True
             if self.stream and not self.aligns[_TARGET]:
-                has_next = row + 2 * self.lanes <= rows.extent
-                needs_plain = (row == 0) | ~has_next
-                with b.if_(has_next):
-                    each_tile(self._stream_from_two_tiles)
+                per_line = _LINE // target_size
+                group = row & -per_line
+                has_next = group + 2 * per_line <= rows.extent
+                needs_plain = (group == 0) | ~has_next
+                with b.if_(has_next & (row == group)):
+                    each_tile(self._stream_lines)
             with b.if_(needs_plain):
                 each_tile(self._move_tile)
 
@@ -108,17 +108,22 @@ class Transpose(JitCode):
         with b.else_() if may_stream else nullcontext():
             self._write(b, target, steps[_TARGET], lines, stream=False)
 
-    def _stream_from_two_tiles(self, b: Builder, target: Int, source: Int, steps: Sequence[Steps]) -> None:
-        """Write the one whole cache line that each column has in this tile and the one below it."""
-        below = source + steps[_SOURCE][0] * self.lanes
-        upper, lower = (self._read(b, tile, steps[_SOURCE]) for tile in (source, below))
-        for start in _line_starts(below, steps[_SOURCE], self.lanes):
-            b.prefetch(start + _PREFETCH_AHEAD)
-        integer = f"int{8 * STORAGE[self.target][0]}"
-        ramp = b.table(np.arange(2 * self.lanes, dtype=integer))
-        for start, x, y in zip(_line_starts(target, steps[_TARGET], self.lanes), upper, lower, strict=True):
+    def _stream_lines(self, b: Builder, target: Int, source: Int, steps: Sequence[Steps]) -> None:
+        """Transpose two cache lines' worth of each column, and write the one whole line that lies in them."""
+        staged = b.buffer(self.lanes * 2 * _LINE)
+        for offset in range(0, 2 * _LINE, self.lanes * STORAGE[self.target][0]):
+            for column, line in enumerate(self._read(b, source, steps[_SOURCE])):
+                b.store(staged + offset + column * 2 * _LINE, line, self.target)
+            if offset >= _LINE:  # the rows before were read for the line above
+                for start in _line_starts(source, steps[_SOURCE], self.lanes):
+                    b.prefetch(start + _PREFETCH_AHEAD)
+            source = source + steps[_SOURCE][0] * self.lanes
+        for column, start in enumerate(_line_starts(target, steps[_TARGET], self.lanes)):
             gap = -start % _LINE
-            b.store(start + gap, permute2(x, y, b.load(ramp + gap, integer)), self.target, stream=True)
+            for part in range(0, _LINE, b.isa.vector_bytes):
+                b.store(
+                    start + gap + part, b.load(staged + gap + column * 2 * _LINE + part, "int32"), stream=True
+                )
 
     def _shifted(self, axis: Span, elements_from_zero: Int) -> Span:
         """Move the borders between blocks back to where a vector starts in memory."""
@@ -214,9 +219,10 @@ class Tiling(NamedTuple):
             along.extent >= _ALIGN_FROM and step % _LINE == 0
             for along, step in ((rows, columns.strides[_TARGET]), (columns, rows.strides[_SOURCE]))
         )
-        stream = (
-            lanes * target.itemsize == _LINE and rows.extent >= _ALIGN_FROM and self._writes(_STREAM_BYTES)
-        )
+        stream = rows.extent >= _ALIGN_FROM and target.itemsize >= 4 and self._writes(_STREAM_BYTES)
+        stores &= not stream or lanes * target.itemsize == _LINE  # a streamed line must be written at once
+        if stream and not stores and lanes > 8:  # shorter bursts of stores overlap better with the loads
+            square = replace(square, lanes=8, height=8, width=8)
         return replace(square, aligns=(stores, loads), stream=stream)
 
     def _writes(self, least: int) -> bool:

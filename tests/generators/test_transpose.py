@@ -55,7 +55,7 @@ def test_tiles_shifted_for_alignment_cover_everything(native, rng, offset):
 def test_a_large_transpose_streams_only_whole_lines(native, rows, dtype):
     source = np.arange(rows * 1600, dtype=np.int32).reshape(rows, 1600)[3:].T
     frame = guarded(np.zeros((1600, rows), dtype))
-    assert copy_into(frame[:, 3:], source).stream == (native == "avx512")
+    assert copy_into(frame[:, 3:], source).stream
     assert (frame[:, 3:] == source).all()
     assert not frame[:, :3].any()
 
