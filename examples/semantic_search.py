@@ -17,7 +17,7 @@ from tqdm import tqdm
 import jitkern as jk
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-LAYERS, HEADS, MAX_TOKENS = 6, 12, 256
+LAYERS, HEADS, WIDTH, MAX_TOKENS = 6, 12, 384, 256
 
 
 def load_weights(dtype=None):
@@ -49,8 +49,8 @@ def encoder(weights):
 
     def self_attention(x, name):
         projections = (linear(x, f"{name}.self.{part}") for part in ("query", "key", "value"))
-        q, k, v = (y.reshape(len(x), HEADS, -1).swapaxes(0, 1) for y in projections)
-        context = jk.attention(q, k, v).swapaxes(0, 1).reshape(x.shape)
+        q, k, v = (y.reshape(-1, HEADS, WIDTH // HEADS).swapaxes(0, 1) for y in projections)
+        context = jk.attention(q, k, v).swapaxes(0, 1).reshape(-1, WIDTH)
         return norm(linear(context, f"{name}.output.dense") + x, f"{name}.output")
 
     def feed_forward(x, name):
@@ -58,9 +58,9 @@ def encoder(weights):
         return norm(linear(hidden, f"{name}.output.dense") + x, f"{name}.output")
 
     @jk.jit
-    def encode(ids):
+    def encode(ids, positions):
         x = jk.embedding(weights["embeddings.word_embeddings.weight"], ids)
-        x += weights["embeddings.position_embeddings.weight"][: len(ids)]
+        x += jk.embedding(weights["embeddings.position_embeddings.weight"], positions)
         x += weights["embeddings.token_type_embeddings.weight"][0]
         x = norm(x, "embeddings")
         for layer in range(LAYERS):
@@ -69,7 +69,8 @@ def encoder(weights):
         pooled = x.mean(axis=0)
         return pooled / np.linalg.norm(pooled)
 
-    return encode
+    # Since `encode` never asks for the number of tokens, one plan serves many lengths.
+    return lambda ids: encode(ids, np.arange(len(ids)))
 
 
 def read_lines(path, encoding):

@@ -128,6 +128,8 @@ class TracedArray(NDArrayOperatorsMixin):
         arrays = {}
 
         def unwrap(value: Any) -> Any:
+            if isinstance(value, slice):
+                return slice(*map(unwrap, (value.start, value.stop, value.step)))
             if isinstance(value, TracedArray):
                 arrays[value._tensor.view.buffer] = value
             return value.tensor() if hasattr(value, "tensor") else value
@@ -174,7 +176,7 @@ class TracedArray(NDArrayOperatorsMixin):
     def __len__(self) -> int:
         if not self.ndim:
             raise TypeError("len() of an array without axes")
-        return self.shape[0]
+        return int(self._tensor.shape[0])
 
     def __iter__(self) -> Iterator[Any]:
         return (self[index] for index in range(len(self)))

@@ -124,11 +124,11 @@ def _select(x: Tensor, items: list[Any]) -> _Selection:
 
 
 def _sliced(x: Tensor, axis: int, item: slice) -> Tensor:
-    if any(hasattr(bound, "tensor") for bound in (item.start, item.stop, item.step)):
+    if any(isinstance(bound, Tensor) for bound in (item.start, item.stop, item.step)):
         raise needs_value("slice at")
-    span = range(*item.indices(int(x.shape[axis])))
-    if span == range(x.shape[axis]):
+    if item == slice(None):
         return x
+    span = range(*item.indices(int(x.shape[axis])))
     return x.narrow(axis, span.start if span else 0, len(span), span.step if len(span) > 1 else 1)
 
 

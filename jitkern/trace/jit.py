@@ -10,18 +10,22 @@ from typing import Any
 
 from jitkern.graph.arguments import IDENTITY, STATIC, TREE, lift
 from jitkern.graph.checks import integer
+from jitkern.graph.compile import Call, Compiled
 from jitkern.graph.function import Function
 from jitkern.graph.tensor import Graph
+from jitkern.runtime.sizes import Size
 from jitkern.trace.rewrite import rewrite
 from jitkern.trace.scope import run_user_function
 
 Positions = int | Sequence[int]
 
 
+class _LengthWasRead(Exception):
+    """A function turned a run-time length into an int, so its plans can serve only one length each."""
+
+
 class Jitted(Function):
     """A user's function, traced once for each form of its arguments."""
-
-    varies = False  # the function sees lengths as plain ints
 
     def __init__(
         self, function: Callable[..., Any], static_argnums: Positions, static_argnames: str | Sequence[str]
@@ -42,7 +46,16 @@ class Jitted(Function):
         return run_user_function(self._function, args, kwargs)
 
     def rewrite(self, graph: Graph) -> None:
+        if any(isinstance(size, Size) and size.pinned for _, size, _ in graph.sizes.facts.values()):
+            raise _LengthWasRead
         rewrite(graph)
+
+    def compile(self, call: Call) -> Compiled:
+        try:
+            return super().compile(call)
+        except _LengthWasRead:
+            self.varies = False  # fixed lengths make quicker plans
+            return super().compile(call)
 
     def _name(self, parameter: int | str) -> str:
         if isinstance(parameter, str):

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 from jitkern.graph.basic import Map
 from jitkern.graph.tensor import Graph, Node, Tensor, Viewed
-from jitkern.runtime.views import Buffer
+from jitkern.runtime.sizes import Size
+from jitkern.runtime.views import Buffer, View
 from jitkern.trace.layers import fold_scales, keep_channels_last
 from jitkern.trace.updates import checks_first
 
@@ -39,7 +40,7 @@ def _without_repeats(nodes: Sequence[Node]) -> list[Node]:
             not buffers or read.intersection(buffers)
         )
         operands = tuple(None if x is None else _value(x, contents) for x in node.inputs)
-        key = (node.primitive, operands, tuple(x.view[1:] for x in node.outputs))
+        key = (node.primitive, operands, tuple(_layout(x.view) for x in node.outputs))
         first = first_of.setdefault(key, node) if is_pure else node
         contents |= {b: (id(first), position) for position, b in enumerate(buffers)}
         if first is node or (isinstance(node.primitive, Map) and node.primitive.operation.cost <= CHEAP):
@@ -52,5 +53,10 @@ def _without_repeats(nodes: Sequence[Node]) -> list[Node]:
 def _value(x: Tensor, contents: dict[Buffer, object]) -> object:
     buffer = x.view.buffer
     if buffer.data is not None and not buffer.data.ndim:
-        return buffer.data.tobytes(), x.view[1:]
-    return contents.get(buffer, buffer), x.view[1:]
+        return buffer.data.tobytes(), _layout(x.view)
+    return contents.get(buffer, buffer), _layout(x.view)
+
+
+def _layout(view: View) -> object:
+    sizes = (view.offset, *view.shape, *view.strides)  # hashing a run-time size would fix its value
+    return view.dtype, *[(id(size),) if isinstance(size, Size) else size for size in sizes]

@@ -74,6 +74,24 @@ def test_function_sees_an_array():
     assert jk.jit(function)(np.ones((2, 3), np.float32)).dtype == np.float32
 
 
+@pytest.mark.parametrize("reads_length", [False, True])
+def test_new_lengths_share_a_plan_unless_the_function_reads_them(native, rng, reads_length):
+    traces = []
+
+    def loss(w, x):
+        traces.append(None)
+        y = np.tanh(x[:, 1:] @ w).reshape(-1, 2, 2)
+        return (y * y).sum() / len(x) if reads_length else (y * y).sum((1, 2)).mean()
+
+    compiled, w = jk.value_and_grad(loss), rng.normal(size=(5, 4))
+    for rows in range(33, 49):
+        x = rng.normal(size=(rows, 6))
+        (value, grad), y = compiled(w, x), np.tanh(x[:, 1:] @ w)
+        assert_allclose(value, (y * y).sum() / rows)
+        assert_allclose(grad, x[:, 1:].T @ (2 * y * (1 - y * y)) / rows, atol=1e-13)
+    assert len(traces) > 16 if reads_length else len(traces) < 12
+
+
 def test_results_alias_nothing():
     function = jk.jit(lambda x: (x, x.T, (y := x + 1), y))
     x = np.ones((3, 3))
