@@ -170,9 +170,10 @@ class GeneratedTiles(_Generated):
 
         l2, right_bytes = host.cache_sizes().l2, k * n * right.itemsize
         most_steps = self._block_steps(m, n, right_bytes, packing)
-        depth = ceil_div(ceil_div(k, ceil_div(k, most_steps)), 16) * 16
+        one_block = k <= most_steps
+        depth = ceil_div(k if one_block else ceil_div(k, ceil_div(k, most_steps)), 16) * 16
         cost, count = self._cost(m, n, k), product(views[2].shape[:-2])
-        whole = k <= most_steps and cost < 2 * WORK_PER_THREAD and right_bytes <= l2 // 4
+        whole = one_block and cost < 2 * WORK_PER_THREAD and right_bytes <= l2 // 4
         tiles, columns = ceil_div(m, heights[0]), ceil_div(n, width) * width
         if not whole:
             # Where rows are few, threads take different columns.
@@ -188,10 +189,11 @@ class GeneratedTiles(_Generated):
             format,
             self._output(),
             width,
+            *self._tail(n, width),
             heights,
             packing,
             prepacked,
-            one_block=k <= most_steps,
+            one_block=one_block,
             whole=whole,
             distant=m != 1 and right_bytes > (l2 if one_tile else l2 // 4),
             ways=min(-(-INDEPENDENT_SUMS // (heights[0] * vectors)), 4) if one_tile and k >= 32 else 1,
@@ -201,6 +203,16 @@ class GeneratedTiles(_Generated):
             scratch = scratch + smaller(m, PARTIAL_TILES * rows) * columns * ITEMSIZES[format.total]
         work = count if whole else count * groups * tiles
         plan.launch(code, arguments, work=work, cost=count * cost, scratch=scratch)
+
+    def _tail(self, n: Dim, width: int) -> tuple[bool, int]:
+        """Return whether there are full panels, and the most columns of the one that follows them."""
+        if not isinstance(n, Size) and not self.attrs.swapped:
+            return n >= width, n % width
+        lanes = self.attrs.format.lanes(self.isa)
+        if n > 4 * width:  # too small a part of the work to be worth a variant
+            return True, width
+        before, vectors = divmod(int(ceil_div(n, lanes)) - 1, width // lanes)
+        return before > 0, (vectors + 1) * lanes
 
     def _block_steps(self, m: Dim, n: Dim, right_bytes: Dim, packing: Packing | None) -> int:
         """Return the most steps of k in a block."""

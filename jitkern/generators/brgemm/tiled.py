@@ -36,6 +36,8 @@ class TiledCode(JitCode):
     format: Format
     output: Output
     width: int
+    has_full_panels: bool
+    tail: int  # the columns of a last, narrower panel; where n is read at run time, the most that it has
     heights: tuple[int, ...]  # falling; the lower ones are for the last rows
     packing: Packing | None  # how each block of B is copied to scratch memory; None reads it in place
     prepacked: bool  # whether B is in panels already
@@ -148,19 +150,18 @@ class _Block:
 
     def _panels(self) -> Iterator[tuple[Int, int, Int | None]]:
         """Yield each panel's first column, its most columns, and any run-time count of them."""
-        b, width, n = self.b, self.code.width, known(self.problem.n)
-        if n is None or n >= width:
-            with steps(b, self.first_column, self.end_column - (width - 1), width) as column:
+        b, width, tail, n = self.b, self.code.width, self.code.tail, self.problem.n
+        if known(n) is None:  # the last panel is never empty, and always counted
+            last = (n - 1) // width * width if self.code.has_full_panels else b.int(0)
+            count: Int | None = n - last
+        else:
+            last, count = n - tail, None
+        if self.code.has_full_panels:
+            with steps(b, self.first_column, least(self.end_column, last), width) as column:
                 yield column, width, None
-        if n is None:
-            column = self.problem.n // width * width
-            with b.if_(column < self.end_column):
-                yield column, width, self.problem.n - column
-        elif n % width and known(self.end_column) == n:
-            yield b.int(n - n % width), n % width, None
-        elif n % width:
-            with b.if_(self.end_column == n):
-                yield b.int(n - n % width), n % width, None
+        if tail:
+            with b.if_(known(self.blocks.groups) == 1 or self.end_column == n):
+                yield last, tail, count
 
     def _height(self, row: Int) -> Int:
         """Return the least height that covers the rows that are left; or 0 for a full tile that packs."""
