@@ -6,11 +6,11 @@ from jitkern.graph.constant import Stored, stored
 from jitkern.graph.tensor import Tensor, is_constant
 from jitkern.primitives.narrow_products import LONGEST_QUANTIZED, bfloat16_product, quantized_product
 from jitkern.primitives.products import adjacent, dot_product, flat_product, tiled_product
-from jitkern.runtime.sizes import Dim, ceil_div, product
+from jitkern.runtime.sizes import Dim, ceil_div, larger, product, smaller
 from jitkern.runtime.views import FLOATS
 from jitkern.x86 import Isa
 
-LONG_SUM = 8192  # a small product with a k of several times this is a sum of products, each of so many steps
+LONG_SUM = 2048  # a small product with a k of several times this is a sum of products, each of so many steps
 
 
 def float_product(a: Tensor, b: Tensor, total: str, isa: Isa) -> Tensor:
@@ -42,7 +42,7 @@ def _narrow_product(a: Tensor, weight: Stored, isa: Isa) -> Tensor:
         a, scales = a * transposed(scales), None
     if b.dtype == "bfloat16" and isa.bf16 and _suits_groups(a, b):
         return bfloat16_product(a, b, isa)
-    if b.dtype == "int8" and isa.vnni and _suits_groups(a, b) and b.shape[-2] <= LONGEST_QUANTIZED:
+    if b.dtype == "int8" and _suits_groups(a, b) and b.shape[-2] <= LONGEST_QUANTIZED:
         result = quantized_product(a, b, isa)
     else:
         result = _wide_product(a, b, "float32", isa)
@@ -50,7 +50,8 @@ def _narrow_product(a: Tensor, weight: Stored, isa: Isa) -> Tensor:
 
 
 def _wide_product(a: Tensor, b: Tensor, total: str, isa: Isa) -> Tensor:
-    long = a.shape[-1] >= 4 * LONG_SUM and a.shape[-2] * b.shape[-1] <= LONG_SUM
+    (m, k), n = a.shape[-2:], b.shape[-1]
+    long = k >= 4 * LONG_SUM and (larger(m, n) <= 128 or (smaller(m, n) <= 32 and k >= 32 * LONG_SUM))
     return (_long_product if long else _plain_product)(a, b, total, isa)
 
 
@@ -77,7 +78,7 @@ def _plain_product(a: Tensor, b: Tensor, total: str, isa: Isa) -> Tensor:
         return _oriented_product(transposed(b), transposed(a), n, total, isa, swapped=True)
     if not adjacent(b, -1) and not is_constant(b) and _suits_swapping(a.shape[-2], n, k, lanes):
         return _oriented_product(transposed(b), transposed(a), n, total, isa, swapped=True)
-    if _has_few_columns(n, k, lanes) and adjacent(a, -1) and (m >= 16 or is_constant(b)):
+    if _has_few_columns(n, k, lanes) and adjacent(a, -1) and (m >= max(16, 2 * n) or is_constant(b)):
         b = transposed(transposed(b).dense())
     return _oriented_product(a, b, m, total, isa, swapped=False)
 
@@ -89,7 +90,10 @@ def _suits_swapping(m: Dim, n: Dim, k: Dim, lanes: int) -> bool:
 
 def _has_few_columns(n: Dim, k: Dim, lanes: int) -> bool:
     """Tell whether dot products, which each end in a sum across lanes, beat tiles with idle lanes."""
-    return n == 1 or (4 * n <= 3 * lanes and n * (ceil_div(k, lanes) + 3) <= k)
+    vectors = ceil_div(k, lanes) + 1
+    if 4 * n <= 3 * lanes:
+        return n == 1 or n * vectors <= k
+    return lanes < n < 3 * lanes // 2 and 5 * n * vectors <= 8 * k
 
 
 def _oriented_product(a: Tensor, b: Tensor, m: Dim, total: str, isa: Isa, swapped: bool) -> Tensor:

@@ -1,7 +1,7 @@
 """The steps that matrix products are made of, and how each is cut up for the caches and the threads."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeVar
 
 from jitkern.generators.brgemm import Format, Output, tile_shape
 from jitkern.generators.brgemm.dots import INDEPENDENT_SUMS, DotsCode
@@ -19,6 +19,7 @@ from jitkern.runtime.views import ITEMSIZES, View
 from jitkern.x86 import Isa
 
 BLOCK_STEPS = 512  # the most multiply-adds that one register sums before a fresh sum starts
+BAND_ROWS = 48  # the fewest that are worth a thread's own pass over all of B
 MOST_COLUMNS = 4096  # in a group
 VECTORS_PER_NANOSECOND = 8  # multiply-adds
 
@@ -87,7 +88,10 @@ def _record(step: Product, a: Tensor, b: Tensor, prepared: Tensor) -> Tensor:
     return apply(step, [a, prepared], shape, step.format.total, order)
 
 
-class _Generated(Implementation[Any]):
+Step = TypeVar("Step", bound=Product)
+
+
+class _Generated(Implementation[Step]):
     """What the steps share."""
 
     def accepts(self, epilogue: Epilogue, output: View) -> bool:
@@ -152,7 +156,7 @@ def _merged(views: list[View], axis: int) -> list[View] | None:
 
 
 @implements(Tiles)
-class GeneratedTiles(_Generated):
+class GeneratedTiles(_Generated[Tiles]):
     """Chooses the tile, the blocks, and whether to pack B on the way."""
 
     def lower(self, plan: Plan) -> None:
@@ -174,18 +178,21 @@ class GeneratedTiles(_Generated):
         depth = ceil_div(k if one_block else ceil_div(k, ceil_div(k, most_steps)), 16) * 16
         cost, count = self._cost(m, n, k), product(views[2].shape[:-2])
         whole = one_block and cost < 2 * WORK_PER_THREAD and right_bytes <= l2 // 4
-        tiles, columns = ceil_div(m, heights[0]), ceil_div(n, width) * width
-        if not whole:
-            # Where rows are few, threads take different columns.
-            shares = ceil_div(plan.threads, count * ceil_div(m, 128))
-            columns = self._group_columns(views, depth, width, shares, streams)
-        groups = ceil_div(n, columns)
-        cut = (columns, 1) if whole else (Late(columns), Late(groups))
+        if whole:
+            columns, work = ceil_div(n, width) * width, count
+            blocks = Blocks(depth, columns, groups=1, tiles=1, bands=1)
+        else:
+            threads = ceil_div(plan.threads, count)  # for each product
+            columns = self._group_columns(views, depth, width, ceil_div(threads, ceil_div(m, 128)), streams)
+            bands = larger(smaller(m // BAND_ROWS, threads), 1) if prepacked and not one_tile else 1
+            groups, tiles = ceil_div(n, columns), ceil_div(m, heights[0] * bands)
+            cut = (1, 1) if one_tile else (Late(tiles), Late(bands))
+            blocks, work = Blocks(depth, Late(columns), Late(groups), *cut), count * bands * groups * tiles
 
         arguments: list[View | Dim] = []
         code = TiledCode(
             template(self._problem(views, one_tile), arguments),
-            template(Blocks(depth, *cut, 1 if one_tile else Late(tiles)), arguments),
+            template(blocks, arguments),
             format,
             self._output(),
             width,
@@ -195,13 +202,12 @@ class GeneratedTiles(_Generated):
             prepacked,
             one_block=one_block,
             whole=whole,
-            distant=m != 1 and right_bytes > (l2 if one_tile else l2 // 4),
+            distant=m != 1 and not whole and right_bytes > (l2 if one_tile else l2 // 4),
             ways=min(-(-INDEPENDENT_SUMS // (heights[0] * vectors)), 4) if one_tile and k >= 32 else 1,
         )
         scratch = depth * columns * ITEMSIZES[format.b] if packing else 0
         if code.has_partials_apart:
             scratch = scratch + smaller(m, PARTIAL_TILES * rows) * columns * ITEMSIZES[format.total]
-        work = count if whole else count * groups * tiles
         plan.launch(code, arguments, work=work, cost=count * cost, scratch=scratch)
 
     def _tail(self, n: Dim, width: int) -> tuple[bool, int]:
@@ -224,7 +230,7 @@ class GeneratedTiles(_Generated):
         return BLOCK_STEPS * format.group
 
     def _group_columns(self, views: list[View], depth: Dim, width: int, shares: Dim, streams: bool) -> Dim:
-        """Return how many columns of B the rows of A pass over at a time."""
+        """Return how many columns of B the rows of A pass over at a time, in at least `shares` groups."""
         left, n, l2 = views[0], views[2].shape[-1], host.cache_sizes().l2
         left_stays = left.shape[-2] * depth * left.itemsize <= l2 // 2 and left.strides[-1] == 1
         if left_stays and not streams and depth >= 64:
@@ -239,7 +245,7 @@ class GeneratedTiles(_Generated):
         """Return the panels as a (..., k, n) view, whose strides hold from one panel or group to the next."""
         panels, group = self.inputs[1], self.attrs.format.group
         k, n = panels.shape[-2] * group, self.outputs[0].shape[-1]
-        strides = (*panels.strides[:-3], self.attrs.width, k)
+        strides = (*panels.strides[:-3], panels.shape[-1] // group, k)
         return View(panels.buffer, panels.dtype, (*panels.shape[:-3], k, n), strides, panels.offset)
 
     def _packing(self, right: View, one_tile: bool, width: int) -> Packing | None:
@@ -258,12 +264,12 @@ def _heights(m: Dim, rows: int, vectors: int) -> tuple[int, ...]:
     """Return the heights of the tiles that cover `m` rows, of which one tile holds at most `rows`."""
     if isinstance(m, Size):
         return (rows, *(height for height in range(rows - 2, 0, -2) if height * vectors >= INDEPENDENT_SUMS))
-    height = ceil_div(m, ceil_div(m, rows))
+    height = int(ceil_div(m, ceil_div(m, rows)))
     return (height, m % height) if m % height else (height,)
 
 
 @implements(Dots)
-class GeneratedDots(_Generated):
+class GeneratedDots(_Generated[Dots]):
     """Chooses the tile of dot products."""
 
     def lower(self, plan: Plan) -> None:
@@ -273,11 +279,13 @@ class GeneratedDots(_Generated):
         widest = min(lanes, sums // 2)
         columns = min(widest, 8) if m <= sums // 8 else 4
         columns = int(n) if n <= widest else columns
+        if m > n > widest:
+            columns = _least_wasteful(n, range(4, sums // 4 + 1)) if sums >= 16 else columns
         most = min(sums // columns, self.isa.registers // 5)
         rows = int(m) if m <= most else most
         if m > most > 4 and columns >= 4:
-            rows = min(range(4, most + 1), key=lambda height: ceil_div(now(m), height) * (height + 0.5))
-        by_rows = n == columns
+            rows = _least_wasteful(m, range(4, most + 1))
+        by_rows = n == columns or m > n
         cost = m * n * (k // lanes + 8) // (VECTORS_PER_NANOSECOND // 2) + 1
         whole, count = cost < 2 * WORK_PER_THREAD, product(views[2].shape[:-2])
         arguments: list[View | Dim] = []
@@ -287,8 +295,13 @@ class GeneratedDots(_Generated):
         plan.launch(code, arguments, work=count * tiles, cost=count * cost)
 
 
+def _least_wasteful(length: Dim, sides: range) -> int:
+    """Return the side of the tiles that cover a length with the least overlap, or else with the fewest."""
+    return min(sides, key=lambda side: int(ceil_div(now(length), side)) * (side + 0.5))
+
+
 @implements(Flat)
-class GeneratedFlat(_Generated):
+class GeneratedFlat(_Generated[Flat]):
     """Takes the epilogues whose operands are dense, or the same for every row."""
 
     def accepts(self, epilogue: Epilogue, output: View) -> bool:

@@ -101,11 +101,12 @@ def test_vectors_and_empty_arrays(level, rng, shapes):
 
 @pytest.mark.parametrize(
     "dtypes",
-    [("float32", "float64"), ("int64", "float32"), ("float32", "int8"), ("int32", "int32"), ("bool", "bool")],
+    [("float32", "float64"), ("int64", "float32"), ("float64", "int8"), ("int32", "int32"), ("bool", "bool")],
 )
 def test_dtypes_promote_as_in_numpy(level, rng, dtypes):
     a, b = (rng.integers(3, size=(20, 20)).astype(dtype) for dtype in dtypes)
-    np.testing.assert_array_equal(jk.matmul(a, b), a @ b, strict=True)
+    for right in (b, jk.constant(np.asfortranarray(b))):
+        np.testing.assert_array_equal(jk.matmul(a, right), a @ b, strict=True)
 
 
 def test_special_values(level):

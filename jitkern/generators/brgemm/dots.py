@@ -33,7 +33,9 @@ class DotsCode(JitCode):
         cuts = [(problem.m, self.rows), (problem.n, self.columns)]
         (outer_end, outer_step), (inner_end, inner_step) = cuts if self.by_rows else cuts[::-1]
         tiles = (outer_end + (outer_step - 1)) // outer_step
-        with products(b, problem, tiles) if self.whole else runs(b, problem, b.int(1), tiles) as run:
+        with (
+            products(b, problem, tiles) if self.whole else runs(b, problem, b.int(1), tiles, b.int(1)) as run
+        ):
             stop = outer_end if self.whole else run.stop * outer_step
             with (
                 steps(b, run.first * outer_step, stop, outer_step) as outer,

@@ -26,11 +26,6 @@ class Packing:
         """The bytes in one row of a panel, which holds a group of steps of k."""
         return self.width * self.format.column_bytes
 
-    @property
-    def lane_dtype(self) -> str:
-        """The dtype in which elements pass through registers."""
-        return "int32" if self.format.b == "int8" else self.format.total
-
     def pack(self, b: Builder, source: Place, target: Int, depth: IntLike, columns: Int) -> None:
         """Fill one panel from `columns` columns at `source`, whose stride is the one that is not 1."""
         if self.transposed:
@@ -57,8 +52,7 @@ class Packing:
         with b.loop(0, self.width, lanes) as start:
             # Columns past the last read it again, and are then cleared.
             first, last = source.row(start.min(columns - 1)), source.row(columns - 1)
-            kept = b.full(-1, "int32" if ITEMSIZES[self.lane_dtype] == 4 else "int64")
-            kept = where(b.first(columns - start, self.lane_dtype), kept, 0).bitcast(self.lane_dtype)
+            inside = b.first(columns - start, self.format.total)
             writing = b.var(target + start * self.format.column_bytes)
             with b.loop(0, depth, lanes) as step:
                 left, offset = depth - step, step * ITEMSIZES[self.dtype]
@@ -69,12 +63,12 @@ class Packing:
                 vectors = transpose(rows)
                 for index in range(0, lanes, group):
                     b.break_if(left <= index)
-                    grouped = [x & kept for x in vectors[index : index + group]]
+                    grouped = [where(inside, x, 0) for x in vectors[index : index + group]]
                     self._store(b, writing + index // group * self.row_bytes, grouped)
                 writing.set(writing + lanes // group * self.row_bytes)
 
     def _load(self, b: Builder, address: Int, count: Int) -> Vec:
-        return b.load(address, self.dtype, self.lane_dtype, lanes=self.format.lanes(b.isa), count=count)
+        return b.load(address, self.dtype, self.format.total, count=count)
 
     def _store(self, b: Builder, address: Int, group: Sequence[Vec]) -> None:
         if len(group) == 1:

@@ -87,18 +87,18 @@ class Run(NamedTuple):
 
 
 @contextmanager
-def runs(b: Builder, problem: Problem, groups: Int, tiles: Int, longest: Int | None = None) -> Iterator[Run]:
-    """Walk work items that count products, then groups, then tiles, in runs of at most `longest`."""
+def runs(
+    b: Builder, problem: Problem, groups: Int, tiles: Int, bands: Int, longest: Int | None = None
+) -> Iterator[Run]:
+    """Walk work items that count products, bands, groups and then tiles, in runs of at most `longest`."""
     item = b.var(b.begin)
     with b.while_(lambda: item < b.end):
-        rest, first = (
-            (b.int(0), item + 0) if known(groups) == 1 and not problem.batch else _split(item, tiles)
-        )
-        index, group = _split(rest, groups) if problem.batch else (b.int(0), rest)
-        count = (b.end - item).min(tiles - first)
+        *indices, band, group, tile = _indices(item + 0, (*problem.batch, bands, groups, tiles))
+        count = (b.end - item).min(tiles - tile)
         count = count if longest is None else count.min(longest)
         item.set(item + count)
-        yield Run(_starts(problem, _indices(index, problem.batch)), group, first, first + count)
+        first = band * tiles + tile
+        yield Run(_starts(problem, indices), group, first, first + count)
 
 
 @contextmanager
@@ -143,16 +143,15 @@ def output_places(problem: Problem, output: Output, run: Run, row: Int, column: 
     return [Place(start + row * matrix.row + column * size, matrix.row) for start, matrix, size in sources]
 
 
-def _split(index: Int, size: Int) -> tuple[Int, Int]:
-    return (index + 0, index.b.int(0)) if known(size) == 1 else index.divmod(size)
-
-
 def _indices(index: Int, shape: Sequence[Int]) -> list[Int]:
-    found = []
-    for size in reversed(shape[1:]):
-        index, position = index.divmod(size)
-        found.append(position)
-    return [index, *reversed(found)] if shape else []
+    """Return the position along each axis of a flat index, with as few divisions as there can be."""
+    found = [index.b.int(0)] * len(shape)
+    moving = [axis for axis, size in enumerate(shape) if known(size) != 1]
+    for axis in reversed(moving[1:]):
+        index, found[axis] = index.divmod(shape[axis])
+    if moving:
+        found[moving[0]] = index
+    return found
 
 
 def _starts(problem: Problem, indices: Sequence[Int]) -> list[Int]:

@@ -24,7 +24,8 @@ class Blocks(NamedTuple):
     depth: Any  # the steps of k that are summed in registers
     columns: Any  # in a group: whole panels
     groups: Any
-    tiles: Any  # down a group
+    tiles: Any  # down a group, within a band
+    bands: Any  # of rows, so that a thread keeps to the rows that it has in the steps before and after
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ class TiledCode(JitCode):
         walk = (
             products(b, problem, blocks.tiles)
             if self.whole
-            else runs(b, problem, blocks.groups, blocks.tiles, longest)
+            else runs(b, problem, blocks.groups, blocks.tiles, blocks.bands, longest)
         )
         with walk as run:
             if self.one_block:
