@@ -172,11 +172,9 @@ def _generalize(view: View, axes: Sequence[int], symbols: dict[int, Size], sizes
         length = int(shape[axis])
         if length > 1:  # 0 and 1 behave differently everywhere
             if length not in symbols:
-                symbols[length] = sizes.symbol(length)
                 # Choices of speed follow today's length, so the plan serves lengths of its magnitude only.
                 magnitude = 8 ** ((length.bit_length() - 1) // 3)
-                sizes.rely_on("at_most", max(magnitude, 2), symbols[length])
-                sizes.rely_on("less", symbols[length], 8 * magnitude)
+                symbols[length] = sizes.symbol(length, max(magnitude, 2), 8 * magnitude - 1)
             shape[axis] = symbols[length]
     strides = list(view.strides)
     spans: dict[Dim, Dim] = {}  # a stride that steps over the whole of a faster axis grows with that axis

@@ -14,7 +14,7 @@ from jitkern.runtime import cpython as py
 from jitkern.runtime import pool, stub
 from jitkern.runtime.patterns import ArrayOperand, Container, Fixed, NumberOperand, Pattern, Same
 from jitkern.runtime.plan import Callback, Launch, Plan, Repeat, Step
-from jitkern.runtime.sizes import Dim, Size, now
+from jitkern.runtime.sizes import Dim, Size, bounds, now
 from jitkern.runtime.views import Array, Buffer, View, address, numpy_dtype
 
 Operand = tuple[int, int]  # a slot of the frame, plus a constant
@@ -78,7 +78,7 @@ class Writer:
         self._compare_call()
         streak = np.zeros(2, np.int64)
         if self._symbols:
-            self._gather("settle", [self._size(self._plan.cost), *self._symbols], address(streak))
+            self._gather("settle", [_constant(now(self._plan.cost)), *self._symbols], address(streak))
         self._emit("commit")
         self._allocate()
         self._run(self._plan.steps)
@@ -154,7 +154,7 @@ class Writer:
             if any(slot != stub.ZERO for slot, _ in sides):
                 self._emit(relation, *sides)
         for place, size in self._pending:
-            self._emit("equal", self._result_of("load", place), self._size(size))
+            self._emit("holds", place, self._size(size))
         dtypes = {view.buffer: view.dtype for view in arguments}
         for (buffer, low, high), answer in self._interface.ranges.items():
             if dtypes[buffer] not in ("float64", "int64", "bool"):
@@ -181,16 +181,16 @@ class Writer:
         elif isinstance(pattern, Container):
             self._compare_container(pattern, place)
         elif isinstance(pattern, Same):
-            self._emit("word", place, pattern.identity)
+            self._emit("holds", place, _constant(pattern.identity))
             if pattern.reference is not None:  # another object may get a dead one's address
-                self._emit("word", _constant(id(pattern.reference) + py.VALUE), pattern.identity)
+                self._emit("holds", _constant(id(pattern.reference) + py.VALUE), _constant(pattern.identity))
         elif pattern.kind is float:
             number = self._result_of("instance", place, id(float))
-            self._emit("word", (number[0], py.VALUE), _float_bits(pattern.value))
+            self._emit("holds", (number[0], py.VALUE), _constant(_float_bits(pattern.value)))
         elif pattern.kind in (str, int) or issubclass(pattern.kind, np.integer | np.dtype):
             self._emit("value", place, id(pattern.value))
         else:
-            self._emit("word", place, id(pattern.value))
+            self._emit("holds", place, _constant(id(pattern.value)))
 
     def _compare_array(self, pattern: ArrayOperand, place: Operand) -> None:
         index = len(self._places)
@@ -212,7 +212,7 @@ class Writer:
                 if size.operands or id(size) in self._sizes:
                     self._pending.append(((slot + 8, offset), size))
                 else:
-                    self._sizes[id(size)] = self._result_of("load", (slot + 8, offset))
+                    self._sizes[id(size)] = self._result_of("length", (slot + 8, offset), *size.bounds)
                     self._symbols.append(self._sizes[id(size)])
         if view.buffer in self._addresses:
             self._emit("equal", self._addresses[view.buffer], (slot, 0))
@@ -222,7 +222,7 @@ class Writer:
         if issubclass(pattern.kind, dict) and pattern.kind is not dict:
             raise BeyondStub(f"it takes a {pattern.kind.__name__}")
         slot, _ = self._result_of("instance", place, id(pattern.kind))
-        self._emit("word", (slot, py.LENGTH), len(pattern.items))
+        self._emit("holds", (slot, py.LENGTH), _constant(len(pattern.items)))
         if pattern.kind is dict:
             cursor = self._slot(3)
             self._emit("add", _constant(0), _constant(0), cursor)
@@ -275,10 +275,10 @@ class Writer:
             self._addresses[view.buffer] = (slot, 0)
         if self._plan.arena_offsets:
             self._arena, _ = self._result_of("arena", self._size(self._plan.arena_bytes))
-        cost = self._size(self._plan.cost)
-        if cost[0] != stub.ZERO:
-            self._emit("skip", _constant(stub.RELEASE_GIL_FROM), cost, 8)
-        if cost[0] != stub.ZERO or cost[1] > stub.RELEASE_GIL_FROM:
+        least, most = bounds(self._plan.cost)
+        if most > stub.RELEASE_GIL_FROM:
+            if least <= stub.RELEASE_GIL_FROM:
+                self._emit("skip", _constant(stub.RELEASE_GIL_FROM), self._size(self._plan.cost), 8)
             self._emit("release_gil")
 
     def _run(self, steps: Sequence[Step]) -> None:

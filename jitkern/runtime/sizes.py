@@ -27,18 +27,25 @@ class Sizes:
 
     def __init__(self) -> None:
         self.facts: dict[tuple[object, ...], tuple[str, Dim, Dim]] = {}
-        self._known: dict[tuple[object, ...], Size] = {}
+        self._known: dict[tuple[object, ...], Dim] = {}
 
-    def symbol(self, value: int) -> Size:
-        """Return a size that something else supplies: an array's header, or a loop."""
-        return Size(self, value)
+    def symbol(self, value: int, low: int = 0, high: int = 2**62) -> Size:
+        """Return a size between bounds that something else supplies: an array's header, or a loop."""
+        return Size(self, value, (low, high))
 
-    def compute(self, operation: str, left: Dim, right: Dim) -> Size:
+    def compute(self, operation: str, left: Dim, right: Dim) -> Dim:
         """Return the result of an operation. The same computation gives the same object."""
         key = (operation, _identity(left), _identity(right))
         if key not in self._known:
-            value = ARITHMETIC[operation](now(left), now(right))
-            self._known[key] = Size(self, value, operation, (left, right))
+            function = ARITHMETIC[operation]
+            # Each operation is monotonic in each operand, so its extremes are at their bounds. A divisor is
+            # known to be positive.
+            seconds = [max(x, 1) for x in bounds(right)] if operation == "divide" else bounds(right)
+            corners = [function(first, second) for first in bounds(left) for second in seconds]
+            value, span = function(now(left), now(right)), (min(corners), max(corners))
+            self._known[key] = (
+                value if span[0] == span[1] else Size(self, value, span, operation, (left, right))
+            )
         return self._known[key]
 
     def rely_on(self, relation: str, left: Dim, right: Dim) -> None:
@@ -49,12 +56,20 @@ class Sizes:
 class Size:
     """An integer that may differ the next time the plan runs."""
 
-    __slots__ = ("operands", "operation", "pinned", "sizes", "value")
+    __slots__ = ("bounds", "operands", "operation", "pinned", "sizes", "value")
     __array_ufunc__ = None  # a NumPy integer on the left defers to us
 
-    def __init__(self, sizes: Sizes, value: int, operation: str = "", operands: tuple[Dim, ...] = ()) -> None:
+    def __init__(
+        self,
+        sizes: Sizes,
+        value: int,
+        bounds: tuple[int, int],
+        operation: str = "",
+        operands: tuple[Dim, ...] = (),
+    ) -> None:
         self.sizes = sizes
         self.value = value
+        self.bounds = bounds  # questions that these answer need no fact
         self.operation = operation
         self.operands = operands
         self.pinned = False
@@ -105,7 +120,8 @@ class Size:
             return isinstance(other, float) and int(self) == other
         left, right = _settled(self), _settled(other)
         equal = now(left) == now(right)
-        if left is not right and (isinstance(left, Size) or isinstance(right, Size)):
+        is_open = isinstance(left, Size) or isinstance(right, Size)
+        if is_open and left is not right and _may_reach(left, right) and _may_reach(right, left):
             self.sizes.rely_on("equal" if equal else "unequal", left, right)
         return equal
 
@@ -143,6 +159,11 @@ def now(size: Dim) -> int:
     return size.value if isinstance(size, Size) else size
 
 
+def bounds(size: Dim) -> tuple[int, int]:
+    """Return the least and the greatest value that a size can have."""
+    return size.bounds if isinstance(size, Size) else (size, size)
+
+
 def smaller(left: Dim, right: Dim) -> Dim:
     """Return the minimum. Unlike `min`, this does not rely on which one it is."""
     return _combine("min", left, right)
@@ -166,6 +187,10 @@ def product(sizes: Iterable[Dim]) -> Dim:
 
 def _identity(size: Dim) -> object:
     return (id(size),) if isinstance(size, Size) else size
+
+
+def _may_reach(size: Dim, other: Dim) -> bool:
+    return bounds(size)[1] >= bounds(other)[0]
 
 
 def _settled(size: Any) -> Dim:
@@ -192,6 +217,9 @@ def _combine(operation: str, left: Any, right: Any) -> Any:
             return 0
     if operation == "divide" and right <= 0:  # the stub divides by positive numbers only
         return int(left) // int(right)
+    for low, high in ((left, right), (right, left)) if operation in ("min", "max") else ():
+        if bounds(low)[1] <= bounds(high)[0]:
+            return low if operation == "min" else high
     return symbolic.sizes.compute(operation, left, right)
 
 
@@ -201,6 +229,7 @@ def _at_most(left: Any, right: Any) -> bool:
     left, right = _settled(left), _settled(right)
     holds = now(left) <= now(right)
     symbolic = left if isinstance(left, Size) else right
-    if isinstance(symbolic, Size) and left is not right:
+    could_differ = bounds(left)[1] > bounds(right)[0] if holds else _may_reach(right, left)
+    if isinstance(symbolic, Size) and left is not right and could_differ:
         symbolic.sizes.rely_on(*(("at_most", left, right) if holds else ("less", right, left)))
     return holds

@@ -377,17 +377,28 @@ class Stub:
         asm.bind(equal)
         self._next(4)
 
-    def op_word(self) -> None:
-        """An address; the word that must be there."""
-        self._operand(rax, 1)
-        self._expect(word(rax), 3)
-        self._next(4)
+    def op_holds(self) -> None:
+        """An address; an operand that must be the word there."""
+        self._object(rax)
+        self._operand(rcx, 3)
+        self.asm.CMP(rax, rcx)
+        self.asm.JNE(self._differs)
+        self._next(5)
 
     def op_load(self) -> None:
         """An address; the slot for the word there."""
         self._object(rax)
         self._store(3, rax)
         self._next(4)
+
+    def op_length(self) -> None:
+        """An address; the least and the greatest word that may be there; the slot for it."""
+        self._object(rax)
+        for bound, jump in ((3, "JL"), (4, "JG")):
+            self.asm.CMP(rax, self._at(bound))
+            self.asm.emit(jump, self._differs)
+        self._store(5, rax)
+        self._next(6)
 
     def op_integer(self) -> None:
         """A Python int; the slot for its value."""

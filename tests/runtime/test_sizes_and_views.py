@@ -43,3 +43,11 @@ def test_reshape_is_a_view_exactly_when_numpys_is(factors, random):
     assert (view is not None) == np.shares_memory(expected, memory)
     if view:
         assert view.same_layout(View.of(expected))
+
+
+def test_bounds_answer_without_facts():
+    sizes = Sizes()
+    rows = sizes.symbol(10, 8, 63)
+    assert rows != 1 and rows < 64 and rows >= 8 and larger(rows, 8) is rows and not sizes.facts
+    assert type(rows * 3 // 1000) is int
+    assert rows < 63 and rows > 8 and len(sizes.facts) == 2
