@@ -1,0 +1,159 @@
+"""The gradient of a convolution's weight: the direct kernel's tile, with its two tables exchanged.
+
+A tile's rows are (input channel, tap) pairs, its columns are output channels, and it sums over the pixels of a
+block. A work item adds up a run of blocks for some input channels and one panel. The runs are summed
+afterwards, and do not depend on the number of threads.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from jitkern.generators.brgemm import Format, Output, Place, Tile, tile_shape
+from jitkern.generators.conv import blocks, stage
+from jitkern.generators.conv.blocks import Block, Grid, Shape, dense_steps, is_flat
+from jitkern.generators.conv.direct import ENTRY, add_step
+from jitkern.generators.conv.move import ALONG_CHANNELS, Move, spacing
+from jitkern.generators.conv.parts import Kernel, Passed, Strided
+from jitkern.generators.conv.problem import Problem, has_adjacent_channels
+from jitkern.runtime import host
+from jitkern.runtime.plan import Plan
+from jitkern.runtime.sizes import Dim, ceil_div, product, smaller
+from jitkern.runtime.views import ITEMSIZES, View
+from jitkern.vector import Builder, Int
+from jitkern.x86 import Isa
+
+ITEM_ROWS = 576
+BLOCK_PIXELS = 256
+RUN_PIXELS = 1024  # the fewest that are worth a run of their own
+ITEMS = 128  # enough for any number of threads
+
+
+@dataclass(frozen=True)
+class WeightGradient(Kernel):
+    """Writes sums of shape (runs, groups, input channels x taps, panels x width)."""
+
+    dtype: str
+    rows: int
+    width: int
+    grid: Grid
+    stage: stage.Stage
+    grad: Strided
+    panel: Strided  # a block of `grad` in the scratch memory
+    move: Move
+    flat: bool  # whether a block of `grad` is one run of pixels
+    sums: Passed
+    sum_steps: Passed
+    counts: Passed  # of runs, groups, chunks of input channels and panels
+    blocks: Passed
+    group_inputs: Passed
+    group_outputs: Passed
+    chunk_inputs: Passed
+    taps: Passed
+    row_table: Passed
+    pixel_table: Passed
+
+    def gen_code(self, b: Builder) -> None:
+        zeros = self.stage.start(b)
+        with b.loop(b.begin, b.end) as item:
+            rest, panel = item.divmod(self.counts[3])
+            rest, chunk = rest.divmod(self.counts[2])
+            run, group = rest.divmod(self.counts[1])
+            first, column = chunk * self.chunk_inputs, panel * self.width
+            inputs = (self.group_inputs - first).min(self.chunk_inputs)
+            place = zip((run, group, first * self.taps, column), self.sum_steps, strict=True)
+            sums = Place(sum((index * step for index, step in place), self.sums), self.sum_steps[2])
+            start, end = (index * self.blocks // self.counts[0] for index in (run, run + 1))
+            with b.loop(start, end) as index:
+                block, channel = self.grid.locate(index), group * self.group_inputs + first
+                self.stage.fill(b, block.origin, channel, inputs, zeros)
+                outputs = (self.group_outputs - column).min(self.width)
+                self._pack(b, block, group * self.group_outputs + column, outputs)
+                corner = self.stage.corner(b, block.origin, channel)
+                self._add(b, corner, inputs * self.taps, block.pixels, sums, index - start)
+
+    def _pack(self, b: Builder, block: Block, first: Int, channels: Int) -> None:
+        images = [self.grad.at(first, block.origin), self.panel.within(b.scratch)]
+        self.move.copy_block(b, images, channels, block.counts, self.flat)
+
+    def _add(self, b: Builder, corner: Int, count: Int, pixels: Int, sums: Place, earlier: Int) -> None:
+        """Add one block to `count` rows of sums, which hold so many `earlier` blocks."""
+        row_bytes = self.width * ITEMSIZES[self.dtype]
+        with b.loop(0, count, self.rows) as top:
+            places = [(top + row).min(count - 1) for row in range(self.rows)]
+            rows = [corner + b.load_int(self.row_table + place * ENTRY) for place in places]
+            tile = Tile(b, Format(self.dtype, self.dtype), self.rows, self.width)
+            grad = b.var(b.scratch + self.panel.address)
+            with b.loop(self.pixel_table, self.pixel_table + pixels * ENTRY, ENTRY) as entry:
+                offset = b.load_int(entry)
+                add_step(tile, [row + offset for row in rows], grad)
+                grad.set(grad + row_bytes)
+            staged, target = tile.stage(), b.var(sums.row(top))
+            with b.loop(staged.address, staged.row((count - top).min(self.rows)), staged.stride) as source:
+                starts = range(0, row_bytes, b.isa.vector_bytes)
+                totals = [b.var(b.load(source + start, self.dtype)) for start in starts]
+                with b.if_(earlier != 0):
+                    for start, total in zip(starts, totals, strict=True):
+                        total.set(total + b.load(target + start, self.dtype))
+                Output(self.dtype).store(b, totals, [target], [None] * len(totals))
+                target.set(target + sums.stride)
+
+
+class WeightGradientPlanner:
+    """Plans it for a problem whose one output is the gradient of the result."""
+
+    def __init__(self, problem: Problem, isa: Isa, dtype: str) -> None:
+        self.problem, self.dtype, self.itemsize = problem, dtype, ITEMSIZES[dtype]
+        self.rows, self.width = tile_shape(isa, Format(dtype, dtype), problem.group_outputs)
+        self.lanes, self.taps = isa.vector_bytes // self.itemsize, problem.depth // problem.group_inputs
+        self.chunk_inputs = min(problem.group_inputs, ceil_div(ITEM_ROWS, self.taps * self.lanes) * self.lanes)
+        self.block = min(blocks.block_shapes(problem.axes, BLOCK_PIXELS), key=lambda each: self._waste(*each))[0]
+        self.grid = Grid.of(problem.axes, self.block)
+        shares = problem.groups, ceil_div(problem.group_inputs, self.chunk_inputs), ceil_div(problem.group_outputs, self.width)
+        runs = ceil_div(self.grid.size, ceil_div(RUN_PIXELS, math.prod(self.block)))
+        self.counts: tuple[Dim, ...] = (smaller(runs, ceil_div(ITEMS, math.prod(shares))), *shares)
+        self.shape = (*self.counts[:2], problem.depth, shares[2] * self.width)
+
+    def _waste(self, block: Shape, pieces: list[tuple[Shape, int]]) -> float:
+        """Return the overhead of a block, in steps of a tile."""
+        copied = stage.copied_pixels(stage.segments(self.problem.axes, block, adjacent=False))
+        held = copied * self.chunk_inputs * self.itemsize / host.cache_sizes().l2
+        return sum(number for _, number in pieces) * (4 + copied / self.taps / 8) * max(1, 4 * held) ** 2
+
+    def launch(self, plan: Plan, sums: View) -> None:
+        """Add the kernel."""
+        problem, block, (grad,) = self.problem, self.block, self.problem.outputs
+        interleaved = has_adjacent_channels(problem.x)
+        if interleaved and problem.x.dtype == self.dtype and not any(axis.is_padded for axis in problem.axes):
+            staging, reading = stage.in_place(problem)
+        else:
+            layout = stage.segments(problem.axes, block, adjacent=False)
+            staging, reading = stage.staged(plan, problem, layout, self.chunk_inputs, self.dtype, interleaved)
+        reads = ALONG_CHANNELS if has_adjacent_channels(grad) else spacing(int(grad.strides[-1]))
+        row_bytes = self.width * self.itemsize
+        kernel = WeightGradient(
+            self.dtype,
+            self.rows,
+            self.width,
+            self.grid,
+            staging,
+            grad=Strided.of(grad),
+            panel=Strided(reading.scratch, self.itemsize, dense_steps(block, row_bytes)),
+            move=Move(grad.dtype, self.dtype, reads, ALONG_CHANNELS, Output(self.dtype)),
+            flat=is_flat(grad, block),
+            sums=sums,
+            sum_steps=sums.byte_strides,
+            counts=self.counts,
+            blocks=self.grid.size,
+            group_inputs=problem.group_inputs,
+            group_outputs=problem.group_outputs,
+            chunk_inputs=self.chunk_inputs,
+            taps=self.taps,
+            row_table=plan.table(np.add.outer(blocks.offsets([self.chunk_inputs], [reading.channel]), reading.taps)),
+            pixel_table=plan.table(blocks.offsets(block, reading.steps)),
+        )
+        cost = grad.size * problem.depth // (self.lanes * 2 * blocks.CYCLES_PER_NANOSECOND)
+        kernel.launch(plan, work=product(self.counts), cost=cost, scratch=reading.scratch + row_bytes * math.prod(block))
