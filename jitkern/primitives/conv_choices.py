@@ -8,15 +8,15 @@ from jitkern.generators.brgemm import Format
 from jitkern.generators.conv import depthwise
 from jitkern.generators.conv.direct_plan import Planner
 from jitkern.generators.conv.problem import Problem
+from jitkern.generators.conv.winograd_plan import WinogradPlanner, best_patch
 from jitkern.graph.basic import full
-
 from jitkern.graph.primitive import Composition
 from jitkern.graph.tensor import Tensor, apply, is_constant
 from jitkern.primitives.conv_layer import Layer, Phase, per_channel
 from jitkern.primitives.conv_steps import DepthwiseSums, DirectSums, Sums, WinogradSums
 from jitkern.primitives.matmul import matmul
-from jitkern.generators.conv.winograd_plan import WinogradPlanner, best_patch
 from jitkern.primitives.panels import pack_panels
+from jitkern.primitives.windows import image_order, is_channels_last
 from jitkern.runtime.views import FLOATS, View
 
 PACKING_CYCLES = 0.4  # for each weight
@@ -56,9 +56,7 @@ class Choice(Composition[Layer]):
         if self.is_empty:
             sums = full(y.shape, 0, dtype, y.order)
         else:
-            x = x if x.dtype in FLOATS else x.astype(dtype)
-            spaced = x.view.strides[1] != 1 and x.view.strides[-1] != 1
-            sums = self.sums(x.dense(y.order) if spaced else x, weight)
+            sums = self.sums(as_image(x, dtype), weight)
         return sums if bias is None else sums + per_channel(bias.astype(dtype), y.ndim)
 
     def sums(self, x: Tensor, weight: Tensor) -> Tensor:
@@ -102,11 +100,13 @@ class Winograd(Choice):
         return [best_patch(self.problem(phase).merged(), self.isa, self.attrs.dtype) for phase in self.phases]
 
     def can_use(self) -> bool | str:
-        if self.inputs[1].buffer.data is None:
+        if not is_constant(Tensor(self.inputs[1])):
             return "the weight is not a constant"
         if self.attrs.groups > 1 or min(self.attrs.inputs, self.attrs.outputs) < 8 or self.is_empty:
             return "it needs one group of at least 8 channels"
-        planners = [Planner(self.problem(phase).merged(), self.isa, self.format, True) for phase in self.phases]
+        planners = [
+            Planner(self.problem(phase).merged(), self.isa, self.format, True) for phase in self.phases
+        ]
         direct = sum(planner.choose().cycles for planner in planners)
         return sum(cycles for cycles, _ in self.best) < 0.97 * direct or "the direct form is faster"
 
@@ -137,7 +137,9 @@ class Depthwise(Choice):
             return "it needs one input and one output channel in each group"
         if any(phase.is_empty for phase in self.phases):
             return "some outputs have no taps"
-        reasons = (depthwise.reason_to_decline(self.problem(phase), self.attrs.dtype) for phase in self.phases)
+        reasons = (
+            depthwise.reason_to_decline(self.problem(phase), self.attrs.dtype) for phase in self.phases
+        )
         return next(filter(None, reasons), True)
 
     def sums(self, x: Tensor, weight: Tensor) -> Tensor:
@@ -145,6 +147,16 @@ class Depthwise(Choice):
         weights = [self.attrs.phase_weight(weight, phase) for phase in self.phases]
         filters = [w.reshape((self.attrs.groups, -1)).astype(self.attrs.dtype).dense(order) for w in weights]
         return self.record(DepthwiseSums(self.phases, self.attrs.groups, self.format), [x, *filters])
+
+
+def as_image(x: Tensor, dtype: str) -> Tensor:
+    """Return an image as floats whose channels or pixels are adjacent. Only rare ones are copied."""
+    x = x if x.dtype in FLOATS else x.astype(dtype)
+    return (
+        x
+        if x.view.strides[1] == 1 or x.view.strides[-1] == 1
+        else x.dense(image_order(x.ndim, is_channels_last(x.view)))
+    )
 
 
 def _matrices(w: Tensor, taps_first: bool) -> Tensor:

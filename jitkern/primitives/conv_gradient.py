@@ -69,7 +69,10 @@ def gradients(layer: Layer, node: Node, grad: Tensor, wanted: Sequence[bool]) ->
         backward = ConvTransposeBackwardData(*channels, **window_attributes(windows), **common)
     else:
         axes = zip(x.shape[2:], windows, strict=True)
-        unread = [int((length + w.before + w.after - w.span) % w.stride) if w.stride > 1 else 0 for length, w in axes]
+        unread = [
+            int((length + w.before + w.after - w.span) % w.stride) if w.stride > 1 else 0
+            for length, w in axes
+        ]
         backward = ConvBackwardData(*channels, **window_attributes(windows), **common, output_padding=unread)
     results: list[Tensor | None] = [None, None, None]
     if wanted[0]:
@@ -77,7 +80,9 @@ def gradients(layer: Layer, node: Node, grad: Tensor, wanted: Sequence[bool]) ->
         results[0] = apply(backward, [grad, weight, None], x.shape, layer.dtype, order)
     if wanted[1]:
         images = [grad, x] if isinstance(layer, ConvTranspose) else [x, grad]
-        results[1] = apply(ConvBackwardWeights(windows, **common), images, weight.shape, layer.dtype, weight.view.order)
+        results[1] = apply(
+            ConvBackwardWeights(windows, **common), images, weight.shape, layer.dtype, weight.view.order
+        )
     if wanted[2]:
         results[2] = reduce("sum", grad, [0, *range(2, grad.ndim)]).reshape((layer.outputs,))
     return results
@@ -111,9 +116,18 @@ class Generated(Composition[ConvBackwardWeights]):
         pairs = list(zip(steps, windows, strict=True))
         seen = padded._replace(
             shape=(x.shape[0], groups, 1, inputs, *(w.size for w in windows), *pixels),
-            strides=(images, channels * inputs, 0, channels, *(s * w.dilation for s, w in pairs), *(s * w.stride for s, w in pairs)),
+            strides=(
+                images,
+                channels * inputs,
+                0,
+                channels,
+                *(s * w.dilation for s, w in pairs),
+                *(s * w.stride for s, w in pairs),
+            ),
         )
-        products = grad.reshape((x.shape[0], groups, -1, 1, *[1] * len(windows), *pixels)).astype(dtype) * Tensor(seen)
+        products = grad.reshape((x.shape[0], groups, -1, 1, *[1] * len(windows), *pixels)).astype(
+            dtype
+        ) * Tensor(seen)
         return reduce("sum", products, [0, *range(-len(windows), 0)])
 
 
@@ -123,7 +137,9 @@ class WeightSums(ConvBackwardWeights):
 
     def planner(self, x: View, grad: View, isa: Isa) -> WeightGradientPlanner:
         """Plan the kernel."""
-        return WeightGradientPlanner(Problem.of(x, [grad], self.windows, self.groups).merged(), isa, self.dtype)
+        return WeightGradientPlanner(
+            Problem.of(x, [grad], self.windows, self.groups).merged(), isa, self.dtype
+        )
 
 
 @implements(WeightSums)

@@ -1,6 +1,6 @@
 """What `conv` and `conv_transpose` share: their attributes, their checks, and their form as plain windows."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,10 +10,10 @@ from jitkern.graph.basic import computed_as
 from jitkern.graph.checks import dtype_argument, has_shape, integer
 from jitkern.graph.constant import result_dtype
 from jitkern.graph.primitive import Primitive
-from jitkern.graph.tensor import Tensor, apply
+from jitkern.graph.tensor import Node, Tensor, apply
 from jitkern.primitives.windows import Window, image_order, is_channels_last, per_axis, spatial_axes
 from jitkern.runtime.sizes import Dim, Shape
-from jitkern.runtime.views import FLOATS, Array, View, numpy_dtype
+from jitkern.runtime.views import Array, View, numpy_dtype
 
 
 class Phase(NamedTuple):
@@ -80,6 +80,12 @@ class Layer(Primitive):
     def phase_weight(self, weight: Tensor, phase: Phase) -> Tensor:
         """Return a view (groups, outputs, inputs, *taps) of a phase's weights."""
         raise NotImplementedError
+
+    def gradient(self, node: Node, grads: Sequence[Tensor | None], wanted: Sequence[bool]) -> Sequence[Any]:
+        from jitkern.primitives.conv_gradient import gradients  # which needs both kinds of layer
+
+        assert grads[0] is not None
+        return gradients(self, node, grads[0], wanted)
 
     def example(self) -> tuple[Array | float, ...]:
         lengths = [

@@ -86,10 +86,16 @@ class WinogradKernel(Summing[WinogradSums]):
 
     def lower(self, plan: Plan) -> None:
         attrs, count = self.attrs, len(self.attrs.phases)
-        for index, problem in enumerate(each.merged() for each in self.problems(self.epilogue, self.outputs[0])):
+        for index, problem in enumerate(
+            each.merged() for each in self.problems(self.epilogue, self.outputs[0])
+        ):
             transformed, plain = self.inputs[1 + index :: count]
-            flags = WinogradPlanner(problem, self.isa, attrs.format.total, attrs.patches[index]).launch(plan, transformed)
-            Planner(problem, self.isa, attrs.format, along_channels=False).launch(plan, plain, attrs.taps_first, flags)
+            flags = WinogradPlanner(problem, self.isa, attrs.format.total, attrs.patches[index]).launch(
+                plan, transformed
+            )
+            Planner(problem, self.isa, attrs.format, along_channels=False).launch(
+                plan, plain, attrs.taps_first, flags
+            )
 
 
 @dataclass(frozen=True)
@@ -106,8 +112,12 @@ class DepthwiseKernel(Summing[DepthwiseSums]):
 
     def accepts(self, epilogue: Epilogue, output: View) -> bool:
         problems = self.problems(epilogue, output)
-        return super().accepts(epilogue, output) and all(each.can_finish(self.attrs.format.total) for each in problems)
+        return super().accepts(epilogue, output) and all(
+            each.can_finish(self.attrs.format.total) for each in problems
+        )
 
     def lower(self, plan: Plan) -> None:
-        for problem, weights in zip(self.problems(self.epilogue, self.outputs[0]), self.inputs[1:], strict=True):
+        for problem, weights in zip(
+            self.problems(self.epilogue, self.outputs[0]), self.inputs[1:], strict=True
+        ):
             depthwise.launch(plan, problem, weights)

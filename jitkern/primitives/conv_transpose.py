@@ -58,7 +58,12 @@ class ConvTranspose(Layer):
         windows = self.windows
         starts = [range(smaller(stride, length)) for stride, length in zip(self.stride, lengths, strict=True)]
         return [
-            Phase(tuple(map(_phase_window, windows, each)), each, self.stride, not all(map(_taps, windows, each)))
+            Phase(
+                tuple(map(_phase_window, windows, each)),
+                each,
+                self.stride,
+                not all(map(_taps, windows, each)),
+            )
             for each in itertools.product(*starts)
         ]
 

@@ -140,9 +140,7 @@ class Drain(Part):
     def run(self, b: Builder, block: Block, first: IntLike, channels: IntLike) -> None:
         """Finish so many channels of a block, from channel `first` of the result."""
         images = [self.sums.within(b.scratch), *(image.at(first, block.origin) for image in self.targets)]
-        if self.flat:
-            images = [Strided(image.address, image.channel, image.steps[-1:]) for image in images]
-        self.move.copy(b, images, channels, [block.pixels] if self.flat else block.counts)
+        self.move.copy_block(b, images, channels, block.counts, self.flat)
 
 
 def combinations(choices: Sequence[Sequence[int]]) -> Array:

@@ -77,10 +77,15 @@ class Depthwise(Kernel):
             band, chunk = (slow, fast) if self.along_channels else (fast, slow)
             top, first = band * self.band_rows, chunk * self.item_lines
             rows = (self.outputs[0] - top).min(self.band_rows)
-            with b.loop(first, (first + self.item_lines).min(lines)) as line, b.loop(0, length, lanes) as lane:
+            with (
+                b.loop(first, (first + self.item_lines).min(lines)) as line,
+                b.loop(0, length, lanes) as lane,
+            ):
                 channel, column = (lane, line) if self.along_channels else (line, lane)
                 strip, left = Strip(image, channel, column, top, rows), self._left(column)
-                reach = self.across.offsets[-1] + (1 if self.along_channels else (lanes + 1) * self.across.stride)
+                reach = self.across.offsets[-1] + (
+                    1 if self.along_channels else (lanes + 1) * self.across.stride
+                )
                 with b.if_((left >= 0) & (left + reach <= self.lengths[1]) & (lane + lanes <= length)):
                     self._slide(b, strip, None)
                 with b.else_():
@@ -108,7 +113,9 @@ class Depthwise(Kernel):
                 inputs = self._load_row(b, address, masks)
                 for offset, filters in zip(self.down.offsets, weights, strict=True):
                     age, phase = divmod(offset + spare, stride)
-                    for x, weight in zip(inputs, filters, strict=True) if phase == place and age < len(sums) else ():
+                    for x, weight in (
+                        zip(inputs, filters, strict=True) if phase == place and age < len(sums) else ()
+                    ):
                         total = sums[age]
                         sums[age] = x * weight if total is None else fma(x, weight, total)
                 source.set(source + self.x.steps[1])
@@ -169,7 +176,10 @@ class Depthwise(Kernel):
         """Return what each tap of a row reads."""
         (offsets, stride), pieces = self.across, self._pieces(b.lanes(self.dtype))
         step = self.x.steps[2] if self.along_channels else ITEMSIZES[self.storage]
-        vectors = [b.load(address + step * at, self.storage, self.dtype, mask=mask) for at, mask in zip(pieces, masks, strict=True)]
+        vectors = [
+            b.load(address + step * at, self.storage, self.dtype, mask=mask)
+            for at, mask in zip(pieces, masks, strict=True)
+        ]
         if self.along_channels:
             return vectors
         split = {pieces[i]: deinterleave(*vectors[i : i + stride]) for i in range(0, len(pieces), stride)}
@@ -195,17 +205,32 @@ def reason_to_decline(problem: Problem, dtype: str) -> str | None:
 def launch(plan: Plan, problem: Problem, weights: View) -> None:
     """Add the kernel."""
     batch, down, across = [*problem.axes, Axis(1, 1)][:3]
-    x, *targets = (Strided(view, view.byte_strides[0], (*view.byte_strides[1:], 0)[:3]) for view in (problem.x, *problem.outputs))
-    along_channels, channels, lanes = problem.lane_axis == 0, problem.groups, plan.isa.vector_bytes // weights.itemsize
+    x, *targets = (
+        Strided(view, view.byte_strides[0], (*view.byte_strides[1:], 0)[:3])
+        for view in (problem.x, *problem.outputs)
+    )
+    along_channels, channels, lanes = (
+        problem.lane_axis == 0,
+        problem.groups,
+        plan.isa.vector_bytes // weights.itemsize,
+    )
     lines, length = (across.outputs, channels) if along_channels else (channels, across.outputs)
     height = typical(down.outputs)
     band_rows = ceil_div(height, ceil_div(height, BAND_ROWS))
     bands, strip_count = ceil_div(down.outputs, band_rows), ceil_div(int(length), lanes)
-    item_lines = ceil_div(ITEM_VECTORS, band_rows * strip_count) if along_channels or height <= BAND_ROWS else 1
+    item_lines = (
+        ceil_div(ITEM_VECTORS, band_rows * strip_count) if along_channels or height <= BAND_ROWS else 1
+    )
     if along_channels:
-        zeros, ahead = across.span * int(x.steps[2]), ((across.span - 1) * x.steps[2] + 3 * ALIGNMENT, 3 * ALIGNMENT)
+        zeros, ahead = (
+            across.span * int(x.steps[2]),
+            ((across.span - 1) * x.steps[2] + 3 * ALIGNMENT, 3 * ALIGNMENT),
+        )
     else:
-        zeros, ahead = across.span * problem.x.itemsize, (x.steps[1] * band_rows * down.stride, targets[0].steps[1] * band_rows)
+        zeros, ahead = (
+            across.span * problem.x.itemsize,
+            (x.steps[1] * band_rows * down.stride, targets[0].steps[1] * band_rows),
+        )
     kernel = Depthwise(
         problem.x.dtype,
         weights.dtype,
@@ -227,4 +252,6 @@ def launch(plan: Plan, problem: Problem, weights: View) -> None:
         ahead=ahead,
     )
     vectors = batch.outputs * down.outputs * lines * strip_count
-    kernel.launch(plan, work=batch.outputs * bands * kernel.chunks, cost=vectors * (down.size * across.size + 4) // 8)
+    kernel.launch(
+        plan, work=batch.outputs * bands * kernel.chunks, cost=vectors * (down.size * across.size + 4) // 8
+    )

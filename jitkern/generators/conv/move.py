@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -101,6 +102,14 @@ class Move:
             read, written = (across, runs[-1]) if self.reads == ALONG_CHANNELS else (runs[-1], across)
             with walk(b, runs[:-1], starts) as corners:
                 self._transposed(b, read, written, corners)
+
+    def copy_block(
+        self, b: Builder, images: Sequence[Strided], channels: IntLike, counts: Sequence[Int], flat: bool
+    ) -> None:
+        """Copy a box whose pixels, if `flat`, are one run in every image."""
+        if flat:
+            images = [Strided(image.address, image.channel, image.steps[-1:]) for image in images]
+        self.copy(b, images, channels, [math.prod(counts[1:], start=counts[0])] if flat else counts)
 
     def _straight(self, b: Builder, outer: Sequence[Run], inner: Run, starts: Sequence[Int]) -> None:
         repeat, steps = for_vectors(b, inner.count, b.lanes(self.dtype)), self._steps(inner)

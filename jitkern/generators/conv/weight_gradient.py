@@ -109,10 +109,18 @@ class WeightGradientPlanner:
         self.problem, self.dtype, self.itemsize = problem, dtype, ITEMSIZES[dtype]
         self.rows, self.width = tile_shape(isa, Format(dtype, dtype), problem.group_outputs)
         self.lanes, self.taps = isa.vector_bytes // self.itemsize, problem.depth // problem.group_inputs
-        self.chunk_inputs = min(problem.group_inputs, ceil_div(ITEM_ROWS, self.taps * self.lanes) * self.lanes)
-        self.block = min(blocks.block_shapes(problem.axes, BLOCK_PIXELS), key=lambda each: self._waste(*each))[0]
+        self.chunk_inputs = min(
+            problem.group_inputs, ceil_div(ITEM_ROWS, self.taps * self.lanes) * self.lanes
+        )
+        self.block = min(
+            blocks.block_shapes(problem.axes, BLOCK_PIXELS), key=lambda each: self._waste(*each)
+        )[0]
         self.grid = Grid.of(problem.axes, self.block)
-        shares = problem.groups, ceil_div(problem.group_inputs, self.chunk_inputs), ceil_div(problem.group_outputs, self.width)
+        shares = (
+            problem.groups,
+            ceil_div(problem.group_inputs, self.chunk_inputs),
+            ceil_div(problem.group_outputs, self.width),
+        )
         runs = ceil_div(self.grid.size, ceil_div(RUN_PIXELS, math.prod(self.block)))
         self.counts: tuple[Dim, ...] = (smaller(runs, ceil_div(ITEMS, math.prod(shares))), *shares)
         self.shape = (*self.counts[:2], problem.depth, shares[2] * self.width)
@@ -152,8 +160,12 @@ class WeightGradientPlanner:
             group_outputs=problem.group_outputs,
             chunk_inputs=self.chunk_inputs,
             taps=self.taps,
-            row_table=plan.table(np.add.outer(blocks.offsets([self.chunk_inputs], [reading.channel]), reading.taps)),
+            row_table=plan.table(
+                np.add.outer(blocks.offsets([self.chunk_inputs], [reading.channel]), reading.taps)
+            ),
             pixel_table=plan.table(blocks.offsets(block, reading.steps)),
         )
         cost = grad.size * problem.depth // (self.lanes * 2 * blocks.CYCLES_PER_NANOSECOND)
-        kernel.launch(plan, work=product(self.counts), cost=cost, scratch=reading.scratch + row_bytes * math.prod(block))
+        kernel.launch(
+            plan, work=product(self.counts), cost=cost, scratch=reading.scratch + row_bytes * math.prod(block)
+        )

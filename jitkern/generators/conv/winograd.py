@@ -25,7 +25,9 @@ from jitkern.vector import Builder, Int, IntLike, Vec, fma, select
 Box = tuple[Int, Sequence[IntLike]]  # an address, and the bytes along each axis
 
 
-def transform(b: Builder, matrices: Sequence[Matrix], dtype: str, source: Box, target: Box, check: Vec | None = None) -> None:
+def transform(
+    b: Builder, matrices: Sequence[Matrix], dtype: str, source: Box, target: Box, check: Vec | None = None
+) -> None:
     """Multiply a box of vectors by one matrix along each axis. `check` becomes NaN if a result is not finite."""
     shape = [len(matrix[0]) for matrix in matrices]
     for axis, matrix in enumerate(matrices):
@@ -51,7 +53,9 @@ def _line(start: Int, step: IntLike, count: int) -> list[Int]:
 
 
 def _combination(factors: Sequence[float], vectors: Sequence[Vec]) -> Vec:
-    terms = sorted((term for term in zip(factors, vectors, strict=True) if term[0]), key=lambda term: term[0] != 1)
+    terms = sorted(
+        (term for term in zip(factors, vectors, strict=True) if term[0]), key=lambda term: term[0] != 1
+    )
     (factor, total), *rest = terms
     total = total if factor == 1 else total * factor
     for factor, x in rest:
@@ -126,12 +130,18 @@ class Winograd(Kernel):
         positions = math.prod(map(len, self.inputs.matrices))
         row_bytes, last = self.width * ITEMSIZES[self.dtype], count - 1
         matrix_bytes = self.input_channels * row_bytes
-        starts = [self.weights + panel * positions * matrix_bytes, b.scratch + self.inputs.start, b.scratch + self.sums.start]
+        starts = [
+            self.weights + panel * positions * matrix_bytes,
+            b.scratch + self.inputs.start,
+            b.scratch + self.sums.start,
+        ]
         run = Run(positions, [matrix_bytes, self.inputs.position_steps[-1], self.sums.position_steps[-1]])
         with walk(b, [run], starts) as (weights, inputs, sums):
             ahead = Prefetch(b.var(weights + matrix_bytes), self.prefetch_step, self.prefetched_lines)
             with b.loop(0, count, self.rows) as patch:
-                rows = [inputs + (patch + row).min(last) * self.inputs.patch_bytes for row in range(self.rows)]
+                rows = [
+                    inputs + (patch + row).min(last) * self.inputs.patch_bytes for row in range(self.rows)
+                ]
                 tile = Tile(b, Format(self.dtype, self.dtype), self.rows, self.width)
                 tile.accumulate(rows, weights, self.input_channels, row_bytes, prefetch=ahead)
                 step = self.sums.patch_bytes

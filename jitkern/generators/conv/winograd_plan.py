@@ -53,7 +53,9 @@ class WinogradPlanner:
         self.transformed = [index for index, axis in enumerate(problem.axes) if axis.size > 1]
         sizes = dict(zip(self.transformed, patch, strict=True))
         self.patch = tuple(sizes.get(index, 1) for index in range(len(problem.axes)))
-        self.filterings = [filtering(count, problem.axes[i].size, problem.axes[i].stride) for i, count in sizes.items()]
+        self.filterings = [
+            filtering(count, problem.axes[i].size, problem.axes[i].stride) for i, count in sizes.items()
+        ]
         self.axes = tuple(map(_of_patches, problem.axes, self.patch))
         self.positions = math.prod(len(each.inputs) for each in self.filterings)
         self.inputs, self.outputs = problem.group_inputs, problem.group_outputs
@@ -83,7 +85,11 @@ class WinogradPlanner:
         transforms = (inputs + outputs) * self.positions * len(self.filterings) * TRANSFORM
         staging = inputs * math.prod(axis.stride for axis in self.axes)
         staging *= COPY if has_adjacent_channels(self.problem.x) else TRANSPOSE
-        return transforms + staging + outputs * math.prod(self.patch) * (TRANSPOSE if self.problem.lane_axis else COPY)
+        return (
+            transforms
+            + staging
+            + outputs * math.prod(self.patch) * (TRANSPOSE if self.problem.lane_axis else COPY)
+        )
 
     def choose(self, threads: int = 1) -> Choice:
         """Return the fastest block and tile."""
@@ -97,7 +103,10 @@ class WinogradPlanner:
                 step = max(rows * vectors / 2, 4) + (rows + vectors) / 16
                 tile = (self.inputs * step + rows * vectors + TILE) * self.positions * self.panels
                 sizes = [(math.prod(shape), number) for shape, number in pieces]
-                cycles = sum(number * (ceil_div(size, rows) * tile + size * self._patch_cycles()) for size, number in sizes)
+                cycles = sum(
+                    number * (ceil_div(size, rows) * tile + size * self._patch_cycles())
+                    for size, number in sizes
+                )
                 cycles += count * (refetch + ITEM * self.panels)
                 choices.append(Choice(self._with_memory(cycles * slowdown), block, rows, self.width))
         return min(choices)
@@ -107,9 +116,13 @@ class WinogradPlanner:
         problem, choice = self.problem, self.choose(plan.threads)
         block, count = choice.block, ceil_div(math.prod(choice.block), choice.rows) * choice.rows
         layout = stage.segments(self.axes, block, adjacent=False)
-        staging, reading = stage.staged(plan, problem._replace(axes=self.axes), layout, self.inputs, self.dtype, True)
+        staging, reading = stage.staged(
+            plan, problem._replace(axes=self.axes), layout, self.inputs, self.dtype, True
+        )
         box = tuple(number * size for number, size in zip(block, self.patch, strict=True))
-        results = Strided(reading.scratch, self.itemsize, dense_steps(box, odd_lines(self.width * self.itemsize)))
+        results = Strided(
+            reading.scratch, self.itemsize, dense_steps(box, odd_lines(self.width * self.itemsize))
+        )
         shape = [len(each.inputs) for each in self.filterings]
 
         def patches(start: int, channels: int, pixels: Strided, advances: list[int], back: bool) -> Patches:
@@ -120,7 +133,13 @@ class WinogradPlanner:
             return Patches(matrices, start, odd_lines(steps[0] * shape[0]), steps, table, pixel_steps)
 
         assert staging.copy is not None
-        inputs = patches(results.address + results.steps[0] * box[0], self.inputs, staging.copy, list(map(now, reading.steps)), False)
+        inputs = patches(
+            results.address + results.steps[0] * box[0],
+            self.inputs,
+            staging.copy,
+            list(map(now, reading.steps)),
+            False,
+        )
         advances = [step * size for step, size in zip(results.steps, self.patch, strict=True)]
         sums = patches(inputs.start + inputs.patch_bytes * count, self.width, results, advances, True)
         grid, lengths = Grid.of(self.axes, block), tuple(axis.outputs for axis in problem.axes)
