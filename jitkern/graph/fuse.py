@@ -56,11 +56,11 @@ def _numbers_first(tasks: list[Task], uses: _Uses) -> list[Task]:
     rest = []
     for task in tasks:
         settled = all(view.buffer in early or not uses.writes[view.buffer] for view in task.reads)
-        if isinstance(task, Fusible) and settled and uses.is_private(task.outputs[0].buffer):
-            if not any(view.ndim for view in (*task.reads, *task.outputs)):
-                early[task.outputs[0].buffer] = task
-                continue
-        rest.append(task)
+        on_numbers = isinstance(task, Fusible) and not any(view.ndim for view in (*task.reads, *task.outputs))
+        if on_numbers and settled and uses.is_private(task.outputs[0].buffer):
+            early[task.outputs[0].buffer] = task
+        else:
+            rest.append(task)
     return [*early.values(), *rest]
 
 

@@ -75,7 +75,7 @@ def fold(operation: str, x: Tensor, axes: Sequence[int], dtype: str | None = Non
 
 
 def short_fast_axes(x: Tensor, axes: Sequence[int]) -> list[int]:
-    """Return the fastest of `axes` if they would fill vectors badly, and are better reduced after the rest."""
+    """Return the fastest of `axes` if they would fill vectors badly, and are better reduced last."""
     order = [axis for axis in reversed(x.view.order) if x.shape[axis] != 1]
     fast = list(takewhile(lambda axis: axis in axes, order))
     slow = [axis for axis in axes if axis not in fast]

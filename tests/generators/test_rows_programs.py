@@ -5,7 +5,9 @@ import pytest
 
 import jitkern as jk
 from jitkern.graph.basic import assign, copy, reduce
+from jitkern.graph.explain import lowered_call
 from jitkern.graph.function import Function
+from jitkern.reference.normalization import normalize, softmax
 from support import guarded, implementations, run
 
 
@@ -85,6 +87,24 @@ def test_long_reductions_run_in_blocks(native, rng, shape, axes):
     np.testing.assert_array_equal(result, expected)
 
 
+def test_changing_lengths_share_code(native, rng):
+    function = Function(lambda x, w: jk.layer_norm(jk.softmax(x), w))
+    misses = []
+    for width in (*range(33, 41), *range(200, 212)):
+        x, w = guarded(rng.standard_normal((width // 3, width))), guarded(rng.standard_normal(width))
+        expected = normalize(softmax(x), w, None, 1e-5, (1,))[0]
+        np.testing.assert_allclose(function(x, w), expected, rtol=1e-12, atol=1e-13)
+        misses.append(jk.cache_info().misses)
+    assert misses[-1] == misses[-8]
+
+
+def test_transposed_operands(native, rng):
+    x, y = rng.standard_normal((2, 37, 37)).astype("float32")
+    np.testing.assert_array_equal(run(Function(lambda x, y: x * y - y), x, y.T), x * y.T - y.T)
+    expected = x + y.T
+    np.testing.assert_array_equal(jk.add(x, y.T, out=x), expected)
+
+
 def test_every_length_and_alignment(native, rng):
     memory = rng.standard_normal(400).astype("float32")
     for length in (*range(1, 20), 63, 64, 65, 127, 128, 129, 255, 300):
@@ -148,7 +168,7 @@ def test_a_row_value_that_is_used_as_a_column_waits_for_all_rows(native, rng):
 def test_maps_become_epilogues(native, rng):
     a, b, bias = (rng.standard_normal(shape) for shape in ((12, 9), (9, 20), (4, 5)))
     function = Function(lambda a, b, bias: jk.relu((a @ b).reshape([12, 4, 5]) + bias))
-    assert "relu" not in jk.explain(function, a, b, bias).splitlines()[-2].split(":")[0]
+    assert lowered_call(function, a, b, bias).tasks[-1][0].epilogue
     np.testing.assert_allclose(run(function, a, b, bias), np.maximum((a @ b).reshape(12, 4, 5) + bias, 0))
 
 

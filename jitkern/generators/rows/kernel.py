@@ -5,8 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from jitkern.generators.jitcode import JitCode
-from jitkern.generators.rows.layouts import Across, Along, Layout, Packed
+from jitkern.generators.rows.across import Across
+from jitkern.generators.rows.along import Along
+from jitkern.generators.rows.layout import Layout
 from jitkern.generators.rows.operands import Operand
+from jitkern.generators.rows.packed import Packed
 from jitkern.generators.rows.phases import Phase
 from jitkern.vector import Builder
 
@@ -24,8 +27,9 @@ class RowsCode(JitCode):
     outer: int
     item: int = 1
     width: int = 0  # the length of the last axis, if it is part of the code
+    ragged: bool = False  # whether `width` is rounded up to whole vectors, and the true one is an argument
     tile: int = 1  # rows whose passes alternate, along the lanes
-    prefetch: bool = False
+    prefetch: bool = False  # whether the operands are too many bytes to be found in the nearest cache
     blocked: bool = False  # whether sums are long enough to need blocks
     stream: bool = False  # whether the first output goes past the caches
 

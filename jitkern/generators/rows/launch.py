@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from jitkern.generators.formula import Term
 from jitkern.generators.rows.kernel import RowsCode
-from jitkern.generators.rows.layouts import MAX_UNROLL, SUM_BLOCK
+from jitkern.generators.rows.layout import MAX_UNROLL, SUM_BLOCK
 from jitkern.generators.rows.nest import Axis, elements, loops, memory_order
 from jitkern.generators.rows.operands import SHORT_STEPS, STILL, STRIDED, UNIT, Operand
 from jitkern.generators.rows.phases import Phase, Port, ports
@@ -22,6 +22,7 @@ FLAT_ITEM = 256  # elements of a flat map in one work item
 LONG_ROW = 8192  # elements from which the rows of a map are shared among threads
 UNROLLED_INSTRUCTIONS = 250  # the size that writing out a whole row may give the code
 PACKED_INSTRUCTIONS = 500
+NARROW = 20  # the widest rows that may share vectors
 STREAM_BYTES = 24 << 20  # of all operands, from which the output would leave the caches unread anyway
 
 
@@ -134,13 +135,17 @@ def _along(code: RowsCode, work: Work, axes: list[Axis], single_row: bool) -> Ro
     code = replace(
         code, layout="along", tile=tile, prefetch=_bytes(work) > host.cache_sizes().l1 and not reused
     )
-    longest_written_out = min(max(UNROLLED_INSTRUCTIONS // cost, 2), 8) * lanes
-    if single_row or isinstance(width, Size) or width > longest_written_out:
+    if single_row or width > min(max(UNROLLED_INSTRUCTIONS // cost, 2), 8) * lanes:
         blocked = len(inner) > 1 or length > SUM_BLOCK * 2 * lanes
         return replace(code, blocked=blocked, stream=_streams(work) and width >= 16 * lanes)
+    code = replace(code, blocked=len(inner) > 1)
+    # A width that keeps changing goes into the code only where it is one of a few, and many rows gain.
+    if isinstance(width, Size) and (width > NARROW or axes[code.outer].size < 256):
+        return replace(code, width=int(ceil_div(width, lanes)) * lanes, ragged=True)
+    width = int(width)
     if len(inner) == 1 and width * cost <= PACKED_INSTRUCTIONS and _packs(work, axes, width, lanes):
         return replace(code, layout="packed", width=width, item=lanes)
-    return replace(code, width=width, blocked=len(inner) > 1)
+    return replace(code, width=width)
 
 
 def _packs(work: Work, axes: list[Axis], width: int, lanes: int) -> bool:
@@ -148,7 +153,7 @@ def _packs(work: Work, axes: list[Axis], width: int, lanes: int) -> bool:
     for between, within in zip(axes[-2].strides, axes[-1].strides, strict=True):
         if within != 0 and not (within == 1 and (between == 0 or between == width)):
             return False
-    if width % lanes == 0 or width > 2 * lanes or axes[-2].size < lanes // 2:
+    if width % lanes == 0 or width > min(2 * lanes, NARROW) or axes[-2].size < lanes // 2:
         return False
     odd_part = width // (width & -width)  # separating so many vectors takes its square in instructions
     return odd_part <= 7 or not any(phase.folds for phase in work.phases)
