@@ -6,13 +6,14 @@ before it, so no dtype or length needs a mask.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from jitkern.generators.blocks import (
     BLOCK_BYTES,
     BYTES_PER_NANOSECOND,
+    STREAM_BYTES,
     Axis,
     block_arguments,
     corner,
@@ -26,6 +27,7 @@ from jitkern.runtime.views import View
 from jitkern.vector import Builder, Int, Vec
 
 _UNROLLED_VECTORS = 4  # a longer run is a loop
+_SHORTEST_STREAM = 4096  # bytes; the two ends of a streamed run still go through the cache, slowly
 
 
 class Run(NamedTuple):
@@ -42,6 +44,7 @@ class Splice(JitCode):
     runs: tuple[Run, ...]
     itemsize: int
     axes: int
+    stream: bool  # whether long runs bypass the cache
 
     def gen_code(self, b: Builder) -> None:
         """Emit the loops over work items and their rows."""
@@ -56,12 +59,14 @@ class Splice(JitCode):
             position, readers, fills = pointers[0], iter(pointers[1:]), iter(patterns)
             for index, run in enumerate(self.runs):
                 size = run.size or b.arg(1 + count + index)
-                _write_run(b, position, next(fills) if run.repeats else next(readers), size)
+                _write_run(b, position, next(fills) if run.repeats else next(readers), size, self.stream)
                 position = position + size
 
         with b.loop(b.begin, b.end) as item:
             block = spans(b, item, 1 + 2 * count, self.axes, 1 + len(copied))
             walk(b, corner([target, *copied], block), block[-2:], row)
+        if self.stream:
+            b.fence()
 
     def _pattern(self, b: Builder, element: Int) -> Vec:
         """Return a vector whose bytes are those of one element, over and over."""
@@ -72,23 +77,12 @@ class Splice(JitCode):
         )
 
 
-def _write_run(b: Builder, target: Int, source: Int | Vec, size: Int | int) -> None:
+def _write_run(b: Builder, target: Int, source: Int | Vec, size: Int | int, stream: bool) -> None:
     """Write `size` bytes from an address or a pattern."""
     widest = b.isa.vector_bytes
     piece = widest if isinstance(size, Int) else min(widest, 1 << size.bit_length() - 1)
-    move = _mover(b, target, source, piece)
-    if isinstance(size, Int):  # all stores but the first and the last are aligned
-        move(0)
-        with b.loop(widest - (target & widest - 1), size - widest, widest) as offset:
-            move(offset)
-    else:
-        for start in range(0, size - piece, piece):
-            move(start)
-    move(size - piece)
 
-
-def _mover(b: Builder, target: Int, source: Int | Vec, piece: int) -> Callable[[Int | int], None]:
-    def move(offset: Int | int) -> None:
+    def move(offset: Int | int, stream: bool = False) -> None:
         if piece >= 4:
             lanes = piece // 4
             x = (
@@ -96,13 +90,20 @@ def _mover(b: Builder, target: Int, source: Int | Vec, piece: int) -> Callable[[
                 if isinstance(source, Vec)
                 else b.load(source + offset, "int32", lanes=lanes)
             )
-            b.store(target + offset, x)
+            b.store(target + offset, x, stream=stream)
         else:
             storage = f"int{8 * piece}"
             number = source.to_int() if isinstance(source, Vec) else b.load_int(source + offset, storage)
             b.store_int(target + offset, number, storage)
 
-    return move
+    if isinstance(size, Int):  # all stores but the first and the last are aligned
+        move(0)
+        with b.loop(widest - (target & widest - 1), size - widest, widest) as offset:
+            move(offset, stream)
+    else:
+        for start in range(0, size - piece, piece):
+            move(start)
+    move(size - piece)
 
 
 class Source(NamedTuple):
@@ -144,6 +145,8 @@ class Splicing(NamedTuple):
             // BYTES_PER_NANOSECOND
         )
         arguments = [self.target, *(source.view for source in self.sources), *sizes, *blocks]
-        plan.launch(
-            Splice(tuple(runs), self.target.itemsize, len(self.axes)), arguments, work=items, cost=cost
+        stream = self.target.size * self.target.itemsize >= STREAM_BYTES and all(
+            run.size or size >= _SHORTEST_STREAM for run, size in zip(runs, sizes, strict=True)
         )
+        kernel = Splice(tuple(runs), self.target.itemsize, len(self.axes), stream)
+        plan.launch(kernel, arguments, work=items, cost=cost)

@@ -15,6 +15,7 @@ from typing import NamedTuple, TypeAlias
 from jitkern.generators.blocks import (
     BLOCK_BYTES,
     BYTES_PER_NANOSECOND,
+    STREAM_BYTES,
     Axis,
     Span,
     block_arguments,
@@ -36,7 +37,6 @@ Steps: TypeAlias = tuple[Int, Int]  # a stride, and three times that
 
 _TARGET, _SOURCE = range(2)  # the order of pointers and strides
 _LARGE_BYTES = 1 << 19  # a smaller copy ignores its strides, so that one plan serves every length
-_STREAM_BYTES = 12 << 20  # from which the target would leave the caches unread anyway
 _ALIGN_FROM = 256  # elements in a line
 _LONGEST_RUN, _RUNS_AT_ONCE = 512, 64  # for matrices whose elements are runs of bytes
 _LINE = 64
@@ -219,7 +219,7 @@ class Tiling(NamedTuple):
             along.extent >= _ALIGN_FROM and step % _LINE == 0
             for along, step in ((rows, columns.strides[_TARGET]), (columns, rows.strides[_SOURCE]))
         )
-        stream = rows.extent >= _ALIGN_FROM and target.itemsize >= 4 and self._writes(_STREAM_BYTES)
+        stream = rows.extent >= _ALIGN_FROM and target.itemsize >= 4 and self._writes(STREAM_BYTES)
         stores &= not stream or lanes * target.itemsize == _LINE  # a streamed line must be written at once
         if stream and not stores and lanes > 8:  # shorter bursts of stores overlap better with the loads
             square = replace(square, lanes=8, height=8, width=8)

@@ -116,6 +116,11 @@ def test_short_runs_of_every_length(native, dtype):
         assert_same(run(jk.pad, x, widths, 201), np.pad(x, widths, constant_values=201))
 
 
+def test_a_concatenation_larger_than_the_caches(native):
+    x = guarded(np.arange(1500 * 1101, dtype=np.int32).reshape(1500, 1101))
+    assert (jk.concat([x, x[:, :3], x[::-1]], 1) == np.concatenate([x, x[:, :3], x[::-1]], 1)).all()
+
+
 def test_copy_and_broadcast(level):
     x = counting((2, 3, 4, 5), last=True)
     assert run(jk.copy, x).strides == x.strides
