@@ -131,7 +131,39 @@ def bag_of_words(data: Data, table_shape: Shape, texts: Shape) -> Work:
     return train(data, model, params, data.rng.integers(table_shape[0], size=texts))
 
 
+def sparse_bag_of_words(data: Data, table_shape: Shape, texts: Shape) -> Work:
+    """A regression on the sum of each text's embeddings. Both sides update only the rows that were used."""
+    table, indices = data.normal(*table_shape), data.rng.integers(table_shape[0], size=texts)
+    targets = data.normal(texts[0], table_shape[1])
+
+    def loss_of(table: Any, indices: Any, targets: Any) -> Any:
+        return ((jk.embedding_bag(table, indices) - targets) ** 2).mean()
+
+    @jk.jit
+    def step(table: Any, m: Any, v: Any, indices: Any, targets: Any, number: Any) -> Any:
+        loss, gradient = jk.value_and_grad(loss_of, sparse=True)(table, indices, targets)
+        jk.adam(table, gradient.values, m, v, step=number, lr=RATE, rows=gradient.rows)
+        return loss
+
+    def ours() -> Call:
+        state = data.copy(table), data.zeros(*table_shape), data.zeros(*table_shape), indices, targets
+        return Call(step, *state, 1).giving(lambda _: step(*state, 2))
+
+    def in_torch() -> Call:
+        weight, (ids, wanted) = peers.tensors(data.copy(table)), peers.tensors([indices, targets])
+        functional = peers.load_torch().nn.functional
+        return torch_step(
+            lambda _: functional.mse_loss(
+                functional.embedding_bag(ids, weight, mode="sum", sparse=True), wanted
+            ),
+            peers.load_torch().optim.SparseAdam([weight.requires_grad_()], RATE),
+        )
+
+    return Work(ours, [Entry("torch", in_torch)])
+
+
 NAMED = [
+    Case(sparse_bag_of_words, (200_000, 32), (64, 30)),
     Case(bag_of_words, (5000, 32), (64, 30)),
     Case(mlp, 32, (64, 64, 10)),
     Case(mlp, 64, (784, 128, 64, 10)),

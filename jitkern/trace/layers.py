@@ -4,9 +4,9 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from jitkern.graph.basic import Map, Reduce, assign, full
+from jitkern.graph.basic import Map, Reduce, assign
 from jitkern.graph.constant import stored
-from jitkern.graph.tensor import Graph, Node, Tensor, empty, is_constant, record
+from jitkern.graph.tensor import Graph, Node, Tensor, empty, is_constant, number, record
 from jitkern.primitives.conv_layer import Layer
 from jitkern.primitives.windows import image_order
 from jitkern.runtime.views import FLOATS, Buffer
@@ -69,7 +69,7 @@ def _record_folded(chain: Sequence[Node]) -> None:
     layer, *steps = chain
     x, weight, bias = layer.inputs
     y, channels = layer.outputs[0], weight.shape[:1]
-    scale, shift = None, full(channels, 0, y.dtype) if bias is None else bias.astype(y.dtype)
+    scale, shift = None, number(0.0) if bias is None else bias.astype(y.dtype)
     for step in steps:
         name = str(step.primitive)
         first, *rest = (
@@ -83,7 +83,7 @@ def _record_folded(chain: Sequence[Node]) -> None:
         y = step.outputs[0]
     if scale is not None:
         weight = weight.astype(y.dtype) * scale.reshape((scale.size, *[1] * (weight.ndim - 1)))
-    record(layer.primitive, [x, weight, shift], [y])
+    record(layer.primitive, [x, weight, shift.astype(y.dtype).broadcast_to(channels).dense()], [y])
 
 
 def keep_channels_last(graph: Graph) -> None:
