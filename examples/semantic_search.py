@@ -1,4 +1,4 @@
-"""Searches the lines of a text file by meaning, with sentence-transformers/all-MiniLM-L6-v2 as one native call.
+"""Searches the lines of a text file by meaning, with the model all-MiniLM-L6-v2 as one native call.
 
     python examples/semantic_search.py notes.txt "when is the deadline?"
 
@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 from huggingface_hub import hf_hub_download
 from safetensors import safe_open
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, Truncation
 from tqdm import tqdm
 
 import jitkern as jk
@@ -31,11 +31,9 @@ def load_weights(dtype=None):
 
 
 def load_tokenizer():
-    """Return the tokenizer, which cuts a text off where the model's training did."""
-    tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
-    tokenizer.no_padding()
-    tokenizer.enable_truncation(MAX_TOKENS)
-    return tokenizer
+    """Return the function from a text to its token ids, cut off where the model's training did."""
+    tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json")).compile()
+    return lambda text: np.array(tokenizer.encode(text, padding=None, truncation=Truncation(MAX_TOKENS)).ids)
 
 
 def encoder(weights):
@@ -101,15 +99,13 @@ def main(arguments=None):
     except (OSError, LookupError, ValueError) as error:
         parser.error(f"cannot read {options.file}: {error}")
 
-    tokenizer, encode = load_tokenizer(), encoder(load_weights(options.dtype))
-
-    def embed(text):
-        return encode(np.array(tokenizer.encode(text).ids))
-
-    passages = np.stack([embed(line) for _, line in tqdm(lines, unit="line", delay=1, leave=False)])
+    tokenize, encode = load_tokenizer(), encoder(load_weights(options.dtype))
+    passages = np.stack(
+        [encode(tokenize(line)) for _, line in tqdm(lines, unit="line", delay=1, leave=False)]
+    )
     for query in options.query:
         print(query)
-        scores = jk.matmul(passages, embed(query))
+        scores = jk.matmul(passages, encode(tokenize(query)))
         for index in np.argsort(-scores, kind="stable")[: options.top]:
             number, line = lines[index]
             print(f"  {scores[index]:.3f}  line {number}: {line}")

@@ -2,7 +2,7 @@
 
     python examples/train_text_classifier.py
 
-It learns which package of Python's standard library a line of source code comes from, so it needs no download.
+It learns which package of Python's standard library a line of source comes from, so it needs no download.
 `train` takes any texts and labels. Needs tqdm.
 """
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import inf, nextafter
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -188,6 +188,8 @@ def _update_rows(rule: str, factors: list[Tensor], grad: Tensor, tables: list[Te
 @dataclass(frozen=True)
 class AdamFactors(Primitive):
     """The scalar arithmetic of an Adam step, in float64. It also checks numbers that arrive in arrays."""
+
+    checks_data: ClassVar[bool] = True  # so it runs before any update in place
 
     def reference(self, *arrays: Array) -> Any:
         for (name, (low, high)), value in zip(_BOUNDS.items(), arrays, strict=True):

@@ -185,14 +185,14 @@ def tensordot(a: Tensor, b: Any, axes: Any = 2) -> Tensor:
     return _contract(a, "".join(left), b, "".join(right), output)
 
 
-def dot(a: Tensor, b: Any) -> Tensor:
+def dot(a: Tensor, b: Any) -> Any:
     b = lift("b", b)
     if not a.ndim or not b.ndim:
         return a.astype(a.dtype) * b.astype(b.dtype)
     return a @ b if b.ndim <= 2 else tensordot(a, b, (-1, -2))
 
 
-def inner(a: Tensor, b: Any) -> Tensor:
+def inner(a: Tensor, b: Any) -> Any:
     return tensordot(a, b, (-1, -1)) if a.ndim and lift("b", b).ndim else dot(a, b)
 
 

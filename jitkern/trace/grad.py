@@ -126,8 +126,8 @@ class Gradient(Jitted):
                     f"{self._name(position)} must hold floats to have a gradient, not {leaf.dtype}"
                 )
 
-    def _description(self) -> tuple[Any, ...]:
-        return Gradient, (self._function, *self._settings), {"_is_method": self._is_method}
+    def _description(self) -> tuple[type[Jitted], Callable[..., Any], tuple[Any, ...]]:
+        return Gradient, self._function, self._settings
 
     def __repr__(self) -> str:
         return f"<jitkern.grad of {self._function!r}>"

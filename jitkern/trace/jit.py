@@ -6,6 +6,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Sequence
+from types import FunctionType
 from typing import Any
 
 from jitkern.graph.arguments import IDENTITY, STATIC, TREE, lift
@@ -75,20 +76,36 @@ class Jitted(Function):
     def __set_name__(self, owner: type, name: str) -> None:
         self._is_method = True
 
-    def __reduce__(self) -> str | tuple[Any, ...]:
-        module, name = getattr(self, "__module__", ""), getattr(self, "__qualname__", "")
-        found = functools.reduce(
-            lambda x, part: getattr(x, part, None), name.split("."), sys.modules.get(module)
-        )
-        if found is self and (module != "__main__" or "cloudpickle" not in sys.modules):
-            return name  # a decorated function, which pickle cannot find under that name itself
-        return self._description()
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A decorator has taken the function's name, so tell pickle the way from that name to the function.
+        name = getattr(self, "__qualname__", "")
+        found = _look_up(self.__module__, name)
+        while found is not self._function and hasattr(found, "__wrapped__"):
+            found, name = found.__wrapped__, f"{name}.__wrapped__"
+        if found is self._function and isinstance(found, FunctionType):
+            found.__qualname__ = name
+        return _restore, (*self._description(), self._is_method)
 
-    def _description(self) -> tuple[Any, ...]:
-        return Jitted, (self._function, *self._options), {"_is_method": self._is_method}
+    def _description(self) -> tuple[type[Jitted], Callable[..., Any], tuple[Any, ...]]:
+        return Jitted, self._function, self._options
 
     def __repr__(self) -> str:
         return f"<jitkern.jit of {self._function!r}>"
+
+
+def _look_up(module: str, name: str) -> Any:
+    return functools.reduce(lambda x, part: getattr(x, part, None), name.split("."), sys.modules.get(module))
+
+
+def _restore(kind: type[Jitted], function: Any, options: tuple[Any, ...], is_method: bool) -> Jitted:
+    """Unpickle. A decorated function that this process has already keeps its plans."""
+    name = getattr(function, "__qualname__", "").removesuffix(".__wrapped__")
+    found = _look_up(getattr(function, "__module__", ""), name)
+    if isinstance(found, Jitted) and found._description() == (kind, function, options):
+        return found
+    restored = kind(function, *options)
+    restored._is_method = is_method
+    return restored
 
 
 def positions(name: str, value: Positions) -> tuple[int, ...]:

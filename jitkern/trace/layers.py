@@ -16,7 +16,7 @@ _ANY_ORDER = ("Concat", "ChannelShuffle", "Lrn", "Normalize", "Pad", "Pool", "Re
 
 
 def fold_scales(graph: Graph) -> None:
-    """Fold constant scales and shifts of channels, such as a batch norm, into the convolutions before them."""
+    """Fold constant scales and shifts of channels, such as a batch norm, into the convolution before."""
     nodes, graph.nodes = graph.nodes, []
     readers: defaultdict[Buffer, list[Node]] = defaultdict(list)
     for node in nodes:

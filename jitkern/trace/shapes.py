@@ -22,7 +22,7 @@ __all__ = [
 
 
 def _integers(name: str, value: Any, low: int | None = None) -> list[int]:
-    items = value if isinstance(value, Sequence) or getattr(value, "ndim", 0) else [value]
+    items = value if isinstance(value, Sequence) or getattr(value, "shape", ()) != () else [value]
     if isinstance(value, Tensor) or any(isinstance(item, Tensor) for item in items):
         raise needs_value(f"take {name} from")
     return [integer(name, item, low) for item in items]

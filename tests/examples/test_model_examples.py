@@ -38,12 +38,9 @@ def vision():
 def test_minilm_matches_onnx_runtime(search):
     runtime, module = pytest.importorskip("onnxruntime"), with_weights(search)
     session = runtime.InferenceSession(module.hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
-    tokenizer, exact, narrow = (
-        module.load_tokenizer(),
-        *(module.encoder(module.load_weights(x)) for x in (None, "int8")),
-    )
-    for line in filter(None, LINES):
-        ids = np.array([tokenizer.encode(line).ids])
+    exact, narrow = (module.encoder(module.load_weights(dtype)) for dtype in (None, "int8"))
+    for text in (LINES[0], " ".join(LINES * 20)):
+        ids = module.load_tokenizer()(text)[None]
         feeds = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
         expected = session.run(None, feeds)[0][0].mean(0)
         expected /= np.linalg.norm(expected)

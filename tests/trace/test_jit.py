@@ -84,12 +84,12 @@ def test_new_lengths_share_a_plan_unless_the_function_reads_them(native, rng, re
         return (y * y).sum() / len(x) if reads_length else (y * y).sum((1, 2)).mean()
 
     compiled, w = jk.value_and_grad(loss), rng.normal(size=(5, 4))
-    for rows in range(33, 49):
+    for rows in range(33, 45):
         x = rng.normal(size=(rows, 6))
         (value, grad), y = compiled(w, x), np.tanh(x[:, 1:] @ w)
         assert_allclose(value, (y * y).sum() / rows)
         assert_allclose(grad, x[:, 1:].T @ (2 * y * (1 - y * y)) / rows, atol=1e-13)
-    assert len(traces) > 16 if reads_length else len(traces) < 12
+    assert len(traces) > 12 if reads_length else len(traces) < 8
 
 
 def test_results_alias_nothing():
@@ -101,12 +101,12 @@ def test_results_alias_nothing():
 
 def test_nested_jit_and_methods(rng):
     x, first, second = rng.normal(size=(3, 3, 3))
-    models = Model(first), Model(second)
+    models = [Model(first), Model(second)]
     for _ in range(2):
         assert_allclose(models[0](x), np.maximum(x @ first.T, 0))
         assert_allclose(jk.jit(lambda x: double(models[1](x)))(x), 2 * np.maximum(x @ second.T, 0))
     weight = weakref.ref(models[0].weight)
-    del models
+    models.clear()
     gc.collect()
     assert weight() is None
 

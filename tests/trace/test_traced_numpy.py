@@ -11,28 +11,31 @@ from jitkern.trace.functions import FUNCTIONS
 
 # x is (3, 4, 5), m is (5, 4), v is (5,), and i is [[2, -1], [0, 1]].
 EXPRESSIONS = """
-+x; -x; abs(x); x % 0.7; x // 0.7; 2**x; x == x[0]; ~(x > 0) | (x < -1); np.float32(2) * x; i * 2 + 1
-x @ m; v @ m; x.mT; x.T; np.dot(x, m); np.dot(m, x); np.dot(v, 2); np.inner(x, v); np.outer(v, m); m.T.dot(v)
++x; -x; abs(x); x % 0.7; x // 0.7; 2**x; x == x[0]; ~(x > 0) | (x < -1); np.float32(2) * x; i * 2 + 1; x @ m
+v @ m; x.mT; x.T; np.dot(x, m); np.dot(m, x); np.dot(v, 2); np.inner(x, v); np.outer(v, m); m.T.dot(v)
 np.tensordot(x, m, ([1, 2], [1, 0])); np.tensordot(x, m.T); np.vecdot(x, v); np.subtract.outer(v, m)
-np.einsum("abc,cb->a", x, m); np.einsum("...c,cd,c", x, m, v); np.einsum("abc,abc->ba", x, x); np.einsum("ba", m)
-np.einsum("abc,adc->abd", x, x); np.einsum("a,b->ab", v, v); np.einsum("abc->b", x)
-x.sum(); x.sum((0, 2), keepdims=True); x.mean(-1, np.float32); np.prod(x, 0); x.max(1); np.amin(x); np.min(x, 0)
-np.amax(x, 2); x.argmax(1); np.argmin(x); x.var(1, ddof=1); x.std(); np.ptp(x, 1); np.maximum.reduce(x)
-(x > 1).any(0); np.all(x > -1, axis=2); np.count_nonzero(x > 0); np.average(x, 2, v * v); np.linalg.norm(x)
-np.linalg.norm(x, 1, -1); np.nansum(np.log(x), 0); np.nanmean(np.log(x)); np.nan_to_num(np.log(x * (x < 1)))
-np.where(x > 0, x, v); x.clip(0); np.clip(x, -1, v); x.round(1); np.around(x * 99, -1); np.fabs(x); x.conj()
-np.isclose(x, x[0]); np.diff(x, 2, 1); np.radians(x); np.degrees(x); np.deg2rad(x); np.rad2deg(x); np.conjugate(x)
+np.einsum("abc,cb->a", x, m); np.einsum("...c,cd,c", x, m, v); np.einsum("abc,abc->ba", x, x)
+np.einsum("ba", m); np.einsum("abc,adc->abd", x, x); np.einsum("a,b->ab", v, v); np.einsum("abc->b", x)
+x.sum(); x.sum((0, 2), keepdims=True); x.mean(-1, np.float32); np.prod(x, 0); x.max(1); np.amin(x)
+np.min(x, 0); np.amax(x, 2); x.argmax(1); np.argmin(x); x.var(1, ddof=1); x.std(); np.ptp(x, 1)
+np.maximum.reduce(x); (x > 1).any(0); np.all(x > -1, axis=2); np.count_nonzero(x > 0)
+np.average(x, 2, v * v); np.linalg.norm(x); np.linalg.norm(x, 1, -1); np.nansum(np.log(x), 0)
+np.nanmean(np.log(x)); np.nan_to_num(np.log(x * (x < 1))); np.where(x > 0, x, v); x.clip(0)
+np.clip(x, -1, v); x.round(1); np.around(x * 99, -1); np.fabs(x); x.conj(); np.isclose(x, x[0])
+np.diff(x, 2, 1); np.radians(x); np.degrees(x); np.deg2rad(x); np.rad2deg(x); np.conjugate(x)
 np.absolute(i); np.positive(i); np.exp(v, dtype=np.float32); x.astype(np.result_type(i, 1)); np.round(i)
-x.reshape(6, -1); x.T.reshape((-1, 2)); np.reshape(x, (6, 10), order="F"); x.ravel(); x.T.flatten(); x.copy()
-x.transpose(1, 0, 2); x.swapaxes(0, -1); np.moveaxis(x, [0, 1], [2, 0]); np.matrix_transpose(x); np.flip(x, 1)
-np.expand_dims(v, (0, 2)); x[:1, :, :1].squeeze(); np.atleast_1d(v[0]); np.atleast_2d(v); np.broadcast_to(v, (2, 5))
-np.broadcast_arrays(x, v); np.zeros_like(i); np.ones_like(x, int); np.full_like(v, v[1], shape=(2, 2))
-np.empty_like(v) * 0 > 1; np.copyto(y := x.copy(), v) or y; np.stack(list(x), -1); np.stack([v[0], 2.0])
-np.concatenate([m, m], None); np.vstack([v, m.T]); np.hstack([v, v]); np.column_stack([v, m]); np.unstack(x, axis=1)
-np.split(x, 2, 1); np.split(v, [1, 3]); np.array_split(v, 3); np.roll(x, (1, -7), (0, 2)); np.roll(m, 3)
-x.repeat(2, 1); np.repeat(m, 2); np.tile(m, (2, 1, 3)); np.pad(m, (1, 2), constant_values=3); np.tril(x); np.triu(m, 1)
-x[1]; x[-1, ::-2, None, 1:4]; x[..., 2]; x[5:]; x[1, 2, 3]; x[i]; x[:, i]; x[i, :, i[0]]; x[1, :, i]; x[:, 1, i]
-x[[0, 2], ..., None]; x[i[0, 0]]; m[np.arange(2), i[0]]; np.take(x, i, 2); m.take([7, 0]); np.take_along_axis(m[:2], i, 1)
+x.reshape(6, -1); x.T.reshape((-1, 2)); np.reshape(x, (6, 10), order="F"); x.ravel(); x.T.flatten()
+x.copy(); x.transpose(1, 0, 2); x.swapaxes(0, -1); np.moveaxis(x, [0, 1], [2, 0]); np.matrix_transpose(x)
+np.flip(x, 1); np.expand_dims(v, (0, 2)); x[:1, :, :1].squeeze(); np.atleast_1d(v[0]); np.atleast_2d(v)
+np.broadcast_to(v, (2, 5)); np.broadcast_arrays(x, v); np.zeros_like(i); np.ones_like(x, int)
+np.full_like(v, v[1], shape=(2, 2)); np.empty_like(v) * 0 > 1; np.copyto(y := x.copy(), v) or y
+np.stack(list(x), -1); np.stack([v[0], 2.0]); np.concatenate([m, m], None); np.vstack([v, m.T])
+np.hstack([v, v]); np.column_stack([v, m]); np.unstack(x, axis=1); np.split(x, 2, 1); np.split(v, [1, 3])
+np.array_split(v, 3); np.roll(x, (1, -7), (0, 2)); np.roll(m, 3); x.repeat(2, 1); np.repeat(m, 2)
+np.tile(m, (2, 1, 3)); np.pad(m, (1, 2), constant_values=3); np.tril(x); np.triu(m, 1); x[1]
+x[-1, ::-2, None, 1:4]; x[..., 2]; x[5:]; x[1, 2, 3]; x[i]; x[:, i]; x[i, :, i[0]]; x[1, :, i]; x[:, 1, i]
+x[[0, 2], ..., None]; x[i[0, 0]]; m[np.arange(2), i[0]]; np.take(x, i, 2); m.take([7, 0])
+np.take_along_axis(m[:2], i, 1)
 """
 
 
