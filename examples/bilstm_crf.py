@@ -27,7 +27,7 @@ Sentence = list[str]
 
 
 def features(word: str) -> list[int]:
-    """Return the table rows of a word, of its endings and of its shape. All but the first suit unknown words."""
+    """Return the table rows of a word, its endings and its shape. All but the first suit unknown words."""
     shape = "digit" if word[0].isdigit() else "mark" if not word[0].isalpha() else str(word[0].isupper())
     word = word.lower()
     names = [f"word {word}", f"end {word[-3:]}", f"tail {word[-2:]}", f"last {word[-1]}", f"shape {shape}"]
@@ -53,7 +53,7 @@ def emissions(weights: Weights, rows: Any, lengths: Any, kept: Any = None) -> An
 
 
 def loss(weights: Weights, rows: Any, lengths: Any, kept: Any, gold: Any) -> Any:
-    """Return the CRF's negative log-likelihood of one-hot `gold` tags, which are zero past a sentence's end."""
+    """Return the CRF's negative log-likelihood of one-hot `gold` tags, which are zero in the padding."""
     scores, transitions = emissions(weights, rows, lengths, kept), weights["transitions"]
     right = (scores * gold).sum() + ((gold[:-1] @ transitions) * gold[1:]).sum()
     paths = scores[0]  # the log of the summed scores of all paths, by their last tag
@@ -119,7 +119,7 @@ def main() -> None:
     right = np.equal(found, [TAGS[index] for path in tags[-10:] for index in path])
     print(f"{right.mean():.0%} of {right.size} held-out words have their model-labelled tag")
     for sentence in re.split(r"(?<=[.!?])\s+", text):
-        if words := re.findall(r"\w+(?:['’-]\w+)*|\S", sentence):
+        if words := re.findall(r"\w+(?:['\u2019-]\w+)*|\S", sentence):
             print(*(f"{word}/{name}" for word, name in zip(words, tag(weights, words), strict=True)))
 
 

@@ -36,7 +36,8 @@ class Attention(Primitive):
         object.__setattr__(self, "causal", _causal(self.causal))
 
     def reference(self, *arrays: Any) -> Any:
-        result = reference.attention(*_widened(arrays, self.dtype), self.causal)
+        q, k, v, mask, scale = _widened(arrays, self.dtype)
+        result = reference.attention(q, k, v, mask, scale, self.causal)
         return (result, 0, 0) if self.training else result
 
     def gradient(self, node: Node, grads: Sequence[Any], wanted: Sequence[bool]) -> Sequence[Any]:
@@ -52,7 +53,8 @@ class Attention(Primitive):
             results.append(full((*batch, queries, k.shape[-2]), 0, wide))
         inputs = [q, k, v, mask, scale, grad, delta, *kept, *results[1:]]
         record(AttentionBackward(self.causal, wide), inputs, results)
-        d_q, d_k, d_v, d_mask = [*results, None][:4]
+        d_q, d_k, d_v = results[:3]
+        d_mask = results[3] if wanted[3] else None
         d_scale = reduce("sum", d_q * q, range(d_q.ndim)).reshape(()) if wanted[4] else None
         return d_q * scale.astype(wide), d_k * scale.astype(wide), d_v, d_mask, d_scale
 
@@ -77,8 +79,8 @@ class AttentionBackward(Primitive):
     dtype: str
 
     def reference(self, *arrays: Any) -> tuple[Array, ...]:
-        grad, targets = arrays[5], arrays[9:]
-        d_q, *others = reference.attention_backward(*_widened(arrays[:5], self.dtype), self.causal, grad)
+        (q, k, v, mask, scale, grad), targets = _widened(arrays[:6], self.dtype), arrays[9:]
+        d_q, *others = reference.attention_backward(q, k, v, mask, scale, self.causal, grad)
         for index, target in enumerate(targets[:2] if grad.ndim > 2 and grad.shape[-3] else ()):
             groups = (*target.shape[:-2], grad.shape[-3] // target.shape[-3], *target.shape[-2:])
             others[index] = others[index].reshape(groups).sum(-3)
@@ -102,9 +104,9 @@ def attention(
     """Return softmax(scale * q @ k.T + mask) @ v for arrays of shape (..., heads, tokens, d).
 
     Leading axes broadcast, and each key head may serve several adjacent query heads. `mask` broadcasts to
-    (..., heads, queries, keys); it is added, or, if it is bool, True attends. With `causal`, query i sees the keys up
-    to i; with "bottom_right", the last query sees them all. A query that sees no key gives zeros. `scale` is
-    1 / sqrt(d) by default. The result has the memory order of `q`.
+    (..., heads, queries, keys); it is added, or, if it is bool, True attends. With `causal`, query i sees the
+    keys up to i; with "bottom_right", the last query sees them all. A query that sees no key gives zeros.
+    `scale` is 1 / sqrt(d) by default. The result has the memory order of `q`.
     """
     batch = _check(q, k, v, mask)
     depth = int(q.shape[-1])
@@ -176,7 +178,7 @@ class FewQueries(Implementation[Attention]):
 
 @implements(Attention)
 class Narrow(Composition[Attention]):
-    """Every block of queries reads all the keys and values, so narrow ones are paired or widened beforehand."""
+    """Every block of queries reads all the keys and values, so narrow ones are paired or widened first."""
 
     dtypes = ("bfloat16", "float16")
 

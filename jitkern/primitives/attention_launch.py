@@ -54,7 +54,7 @@ class Heads:
             self._use_heads_as_queries()
 
     def _split_heads(self, view: View, heads: Dim) -> View:
-        *batch, key_heads, group = self.lengths
+        *batch, _, group = self.lengths
         own = (1, *view.shape[:-2])[-1]
         view = view.broadcast_to((*batch, own, *view.shape[-2:]))
         *outer, head, row, column = view.strides
@@ -102,7 +102,7 @@ class Heads:
 
     @property
     def are_few(self) -> bool:
-        """Whether the queries would fill no more than half a vector, and the kernel for a few can take them."""
+        """Whether the queries would fill at most half a vector, and suit the kernel for a few."""
         return self.queries <= self.lanes // 2 and max(self.depth, self.value_depth) <= MOST_DEPTH
 
     def launch_few(self, plan: Plan, rows: int | None = None) -> None:

@@ -80,13 +80,13 @@ def lstm(
     peephole: Tensor | None = None,
     projection: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
-    """Run an LSTM over `x` (steps, batch, inputs), and return every step's output and the last states: y, h, c.
+    """Run an LSTM over `x` (steps, batch, inputs). Return y, every step's output, and the last h and c.
 
-    `w_ih` is (4 * hidden, inputs) and `w_hh` (4 * hidden, hidden), with the input, forget, candidate and output
-    gates in `gate_order`. `bias` is the sum of PyTorch's two. States are (batch, hidden), and zero by default.
-    A sequence stops after its entry of `lengths`: its state stays, and y is zero there. `reverse` starts each
-    at its own end. `activations` are for the gates, the candidate and the cell state. `peephole` (3, hidden)
-    is for the input, forget and output gates. `projection` (size, hidden) makes h `size` wide.
+    `w_ih` is (4 * hidden, inputs) and `w_hh` (4 * hidden, hidden), with the input, forget, candidate and
+    output gates in `gate_order`. `bias` is the sum of PyTorch's two. States are (batch, hidden), and zero by
+    default. A sequence stops after its entry of `lengths`: its state stays, and y is zero there. `reverse`
+    starts each at its own end. `activations` are for the gates, the candidate and the cell state. `peephole`
+    (3, hidden) is for the input, forget and output gates. `projection` (size, hidden) makes h `size` wide.
     """
     operands = Operands(x, w_hh, None, peephole, projection, h0, c0, None, lengths)
     return _layer(make_cell("lstm", activations, gate_order), w_ih, ("bias", bias), operands, reverse)
@@ -112,8 +112,8 @@ def gru(
     """Run a GRU over `x` (steps, batch, inputs), and return every step's output and the last state: y, h.
 
     The weights stack the reset, update and candidate gates in `gate_order`. Unless `linear_before_reset`, the
-    reset gate scales h before the candidate's product. The update gate u is the share of the old "state", or of
-    the "candidate", as `update_selects` says. `attention` (steps, batch) turns u into (1 - attention) * u.
+    reset gate scales h before the candidate's product. The update gate u is the share of the old "state", or
+    of the "candidate", as `update_selects` says. `attention` (steps, batch) turns u into (1 - attention) * u.
     `activations` are for the gates and the candidate. The rest is as for `lstm`.
     """
     cell = make_cell("gru", activations, gate_order, linear_before_reset, update_selects)
@@ -151,7 +151,7 @@ def _layer(
     dtype = result_dtype(w_ih, bias, *given[:-1])
     dtype = dtype if dtype in FLOATS else "float64"
     wide = computed_as(dtype)
-    operands = Operands(*cast_all(wide, *given[:-1]), _checked_lengths(given.lengths))
+    operands = Operands._make([*cast_all(wide, *given[:-1]), _checked_lengths(given.lengths)])
     operands = operands._replace(
         gates=linear(operands.gates, _weights(w_ih, wide), *cast_all(wide, bias)),
         w_hh=_weights(given.w_hh, wide),

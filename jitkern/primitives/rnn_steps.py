@@ -30,7 +30,7 @@ _SHORTEST_NARROWED = 48  # below this depth, narrowing h at each step takes long
 
 @dataclass(frozen=True)
 class Steps(Primitive):
-    """The time loop. Its inputs are the lengths, the stages' panels and the arrays, some of which it writes."""
+    """The time loop. It takes the lengths, the stages' panels and the arrays, some of which it writes."""
 
     code: RecurrentCode
     reverse: bool
@@ -53,8 +53,8 @@ def run_steps(
 ) -> None:
     """Record the time loop. `weights` are (parts * units, depth), and the other arrays are dense.
 
-    Those are (steps, batch, gates, units), (batch, gates, units) or (gates, units). The states "h" and "c" have
-    slots in place of steps: two, or one more than there are steps.
+    Those are (steps, batch, gates, units), (batch, gates, units) or (gates, units). The states "h" and "c"
+    have slots in place of steps: two, or one more than there are steps.
     """
     dtype = next(x.dtype for x in writes.values())
     matrices = {name: _choose_format(w, dtype, isa) for name, w in weights.items() if w is not None}
@@ -98,7 +98,7 @@ class _Matrix(NamedTuple):
 
 
 def _choose_format(w: Tensor, dtype: str, isa: Isa) -> _Matrix:
-    """Narrow constants use the dot-product instructions. Without those, widening only pays outside the cache."""
+    """Narrow constants use the dot-product instructions. Widening on load only pays beyond the cache."""
     narrow = stored(w) if dtype == "float32" else None
     if narrow and narrow.scales is not None and narrow.scales.shape[1] != 1:
         narrow = None
@@ -165,9 +165,9 @@ class Generated(Implementation[Steps]):
         return larger(self.batch, 2) * (vectors // 6 + sum(stage.units for stage in code.stages) // 2 + 20)
 
     def _splits_units(self, threads: int) -> bool:
-        """A hand-off in every step pays if the batch is too small to share, or the weights outgrow a cache."""
+        """A hand-off in each step pays if the batch is too small to share, or the weights outgrow a cache."""
         code, batch = self.attrs.code, now(self.batch)
-        if threads == 1 or self.steps == 0 or now(self._step_cost(code)) < 2 * WORK_PER_THREAD:
+        if threads == 1 or self.steps == 0 or now(self._step_cost(code)) < 3 * WORK_PER_THREAD // 2:
             return False
         return batch < 2 * threads or (_weight_bytes(code) > host.cache_sizes().l2 and batch < 12 * threads)
 
@@ -180,6 +180,8 @@ class Generated(Implementation[Steps]):
         arguments = [self.steps, self.batch, self.lengths, *times, work, *panels, *self.arrays]
         explain = Callback(_explain_lengths, (self.lengths, self.arrays[0])) if self.lengths else None
         cost, scratch = count * self._step_cost(code), self.batch * code.scratch_row
+        if code.by_units:  # the threads are already awake, and keep their own weights in their caches
+            cost = cost * 2
         plan.launch(code, arguments, work=work, cost=cost, scratch=scratch, on_error=explain)
 
 

@@ -173,3 +173,11 @@ def test_against_pytorch(rng):
         np.testing.assert_allclose(result, expected.detach(), atol=1e-5)
         for ours, theirs in zip(pull_back(np.ones_like(result)), tensors, strict=True):
             np.testing.assert_allclose(ours, theirs.grad, atol=1e-4)
+
+
+def test_one_plan_serves_changing_lengths(rng):
+    for tokens in range(20, 64):
+        q, k, v = draw(rng, "float32", 2, 1, tokens, tokens + 5, 8, 8)
+        mask = rng.random((tokens, tokens + 5)) < 0.8
+        result = jk.attention(q, k, v, mask, causal="bottom_right")
+        np.testing.assert_allclose(result, oracle(q, k, v, mask, "bottom_right"), atol=2e-6)

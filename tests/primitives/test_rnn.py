@@ -98,7 +98,7 @@ def test_constants_are_packed_once_and_lengths_generate_nothing(rng):
         misses, part = jk.cache_info().misses, x[:steps, : 79 - steps].copy()
         y, *_ = jk.lstm(part, *constants)
         assert steps < 30 or jk.cache_info().misses == misses
-    expected, *_ = oracle(jk.lstm, dict(x=part, w_ih=weights[0], w_hh=weights[1]), {})
+    expected, *_ = oracle(jk.lstm, {"x": part, "w_ih": weights[0], "w_hh": weights[1]}, {})
     np.testing.assert_allclose(y, expected, atol=1e-5)
 
 

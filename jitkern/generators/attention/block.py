@@ -1,7 +1,7 @@
 """A block of queries that lie along the lanes.
 
-Scores and results are kept transposed, with a row for each key or feature. The softmax then needs nothing across
-lanes, and the keys and values, whose elements the tiles broadcast, are read where they are.
+Scores and results are kept transposed, with a row for each key or feature. The softmax then needs nothing
+across lanes, and the keys and values, whose elements the tiles broadcast, are read where they are.
 """
 
 from collections.abc import Callable, Iterator
@@ -139,7 +139,7 @@ class QueryBlock:
             yield row, tile
 
     def feature_products(self, name: str, first: Int, count: Int, weights: Int) -> Iterator[tuple[Int, Tile]]:
-        """Loop over tiles of the sum of `count` rows of "k" or "v" times their weights, as feature and tile."""
+        """Loop over tiles of the weighted sum of `count` rows of "k" or "v", as feature and tile."""
         depth, stride = self.problem.rows_of(name)
         group, itemsize = self.format.group, self.problem.itemsize
         start = self.matrices[name].start + first // group * stride

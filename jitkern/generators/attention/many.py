@@ -27,8 +27,8 @@ from jitkern.vector import Builder, Int, Vec, fma, raw_max, select
 class ManyQueriesCode(JitCode):
     """A work item is one block of one head's queries.
 
-    The arrays are "q", "k", "v", "out", and perhaps "mask". For the gradient, "largest" and "reciprocal" get each
-    query's largest score and the reciprocal of its sum of weights.
+    The arrays are "q", "k", "v", "out", and perhaps "mask". For the gradient, "largest" and
+    "reciprocal" get each query's largest score and the reciprocal of its sum of weights.
     """
 
     problem: Problem
@@ -105,10 +105,10 @@ def _bfloat16_pairs(even: Vec, odd: Vec) -> Vec:
 
 @dataclass(frozen=True)
 class BackwardCode(JitCode):
-    """A work item is a key head, with all the query heads on the last leading axis. It recomputes the weights.
+    """A work item is a key head, with all its query heads, which lie on the last leading axis.
 
-    Beyond the forward arrays it reads "d_out", and "delta": each query's sum of d_out * out. It writes "d_q", and
-    perhaps the scores' gradient "d_mask", and adds to "d_k" and "d_v". d_q and d_k still lack the scale.
+    Beyond the forward arrays it reads "d_out", and "delta": each query's sum of d_out * out. It writes
+    "d_q", and perhaps the scores' gradient "d_mask", and adds to "d_k" and "d_v". d_q and d_k lack the scale.
     """
 
     problem: Problem
@@ -182,7 +182,7 @@ class BackwardCode(JitCode):
         first: Int,
         count: Int,
     ) -> None:
-        """Add a transposed array of (keys, queries), times the queries' rows of a source, to the keys' rows."""
+        """Add `rows`, which are (keys, queries), times the queries' rows of a source, to a target."""
         b, itemsize = block.b, self.problem.itemsize
         source, target = block.matrices[source_name], block.matrices[target_name]
         shape = tile_shape(b.isa, block.format, depth)

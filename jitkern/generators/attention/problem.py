@@ -61,8 +61,9 @@ class Matrix(NamedTuple):
 class Call:
     """Reads a kernel's arguments.
 
-    They are the counts of queries and keys, the last key that a causal query 0 sees, the address of the scale and
-    the lengths of the leading axes. Then each array has its address, its strides on those, and that of its rows.
+    They are the counts of queries and keys, the last key that a causal query 0 sees, the address of the
+    scale and the lengths of the leading axes. Then each array has its address, its strides on those axes,
+    and that of its rows.
     """
 
     def __init__(self, b: Builder, problem: Problem) -> None:

@@ -181,6 +181,7 @@ class _StageWriter:
         with b.loop(0, units, lanes) as offset:
             count = units - offset if stage.units % lanes else None
             site = Site(b, self.code.cell, dtype, self._rows(sequence), start + offset, count)
+            self._prefetch_next_step(site)
             with b.if_(running):
                 at = sums + offset * self.itemsize
                 stage.body(
@@ -189,6 +190,15 @@ class _StageWriter:
             if self.code.lengths:
                 with b.else_():
                     self._idle(site)
+
+    def _prefetch_next_step(self, site: Site) -> None:
+        """The gates' buffer outgrows the cache, or was written by other cores."""
+        if site.has("gates") and self.stage is self.code.stages[0]:
+            _, _, gates, units = self.layouts["gates"]
+            ahead = self.args.direction * self.args.batch * (gates * units * self.itemsize)
+            corner = site.rows.address("gates") + site.unit * self.itemsize + ahead
+            for gate in range(gates):
+                self.b.prefetch(corner + gate * units * self.itemsize, 2)
 
     def _sum(self, site: Site, address: Int, part: int) -> Vec:
         """Return a product's sum, with the scales of int8 weights and of a quantized source applied."""

@@ -15,7 +15,7 @@ from jitkern.vector import Vec
 
 @dataclass(frozen=True)
 class Product:
-    """`depth` elements of an array's row, from gate `start` on, times weights that make `parts` sums a unit."""
+    """`depth` elements of an array's row, from gate `start` on, times weights: a sum a part and unit."""
 
     source: str
     depth: int
