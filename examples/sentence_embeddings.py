@@ -31,15 +31,15 @@ class Embedder:
     """Turns sentences into unit vectors."""
 
     def __init__(self) -> None:
-        self.tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
-        self.tokenizer.no_padding()
-        self.tokenizer.no_truncation()
+        self.tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json")).compile()
         with safe_open(hf_hub_download(MODEL, "model.safetensors"), framework="numpy") as weights:
             self.table = weights.get_tensor("embeddings.word_embeddings.weight")
 
     def __call__(self, sentences: Sequence[str]) -> NDArray[np.float32]:
         """Embed a ragged batch: all the tokens in one array, and offsets where each sentence starts."""
-        encodings = self.tokenizer.encode_batch(list(sentences), add_special_tokens=False)
+        encodings = self.tokenizer.encode_batch(
+            list(sentences), add_special_tokens=False, padding=None, truncation=None
+        )
         tokens = np.array([token for encoding in encodings for token in encoding.ids], np.int64)
         offsets = np.cumsum([0, *map(len, encodings)])
         means = jk.embedding_bag(self.table, tokens, offsets, mode="mean")

@@ -10,7 +10,7 @@ def main() -> None:
     x = np.arange(12, dtype=np.float32).reshape(6, 2)
     offsets = np.array([0, 2, 2, 6])  # the sequences are x[0:2], x[2:2] and x[2:6]
     for mode in ("sum", "mean", "sqrt", "max"):
-        print(f"{mode:>4}: {jk.seq_pool(x, offsets, mode).round(2).tolist()}")
+        print(f"{mode:>4}: {', '.join(map(str, jk.seq_pool(x, offsets, mode)))}")
 
     # The attributes hold the width and the mode, so the same machine code serves every height.
     kernel = jk.kernel(jk.SeqPool(width=64, mode="mean", dtype="float32"))

@@ -8,6 +8,7 @@ their length.
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,11 +17,11 @@ from jitkern.generators.brgemm import Output
 from jitkern.generators.formula import Formula
 from jitkern.generators.jitcode import JitCode
 from jitkern.generators.taps.axes import OUTSIDE, Taps, column_tables, row_tables
-from jitkern.generators.taps.columns import register_for, tiles
+from jitkern.generators.taps.columns import Piece, register_for, tiles
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.sizes import now
 from jitkern.runtime.views import ITEMSIZES, Array, View, numpy_dtype
-from jitkern.vector import Builder, Int, IntLike, Vec, fma, maximum, permute, permute2, select, where
+from jitkern.vector import Builder, Int, IntLike, Mask, Vec, fma, maximum, permute, permute2, select, where
 from jitkern.vector.dtypes import INTEGER
 
 UNROLLED = 9  # more taps than this are a loop
@@ -32,25 +33,25 @@ BYTES_AHEAD = 8192
 class _Arguments(NamedTuple):
     """The kernel's, which the output and the epilogue's operands follow."""
 
-    x: Any
-    plane_bytes: Any
-    plane_rows: Any  # of the output
-    width: Any
-    out_width: Any
-    block: Any  # rows staged at a time
-    padding_row: Any
-    row_taps: Any
-    row_offsets: Any
-    row_weights: Any
-    column_taps: Any
-    gap: Any
-    pitch: Any
-    group: Any
-    advance: Any
-    steps: Any
-    starts: Any
-    picks: Any
-    column_weights: Any
+    x: Int
+    plane_bytes: Int
+    plane_rows: Int  # of the output
+    width: Int
+    out_width: Int
+    block: Int  # rows staged at a time
+    padding_row: Int
+    row_taps: Int
+    row_offsets: Int
+    row_weights: Int
+    gap: Int  # from here on, see `ColumnTables`
+    pitch: Int
+    group: Int
+    advance: Int
+    steps: Int
+    starts: Int
+    picks: Int
+    column_taps: Int
+    column_weights: Int
 
 
 class Axis(NamedTuple):
@@ -86,13 +87,13 @@ def combine_taps(
     columns = column_tables(last, length, channels, lanes)
     rows, width, out_width = x.shape[0] * len(offsets), length * channels, len(last.first) * channels
     block = max(min(STAGED_BYTES // (columns.pitch * size), now(rows)) // columns.group, 1) * columns.group
-    padding = np.full(width, _identity(operation), numpy_dtype(x.dtype)) if OUTSIDE in offsets else None
+    padding = np.full(width, _identity(operation)) if OUTSIDE in offsets else None
     fresh_rows = -(-math.prod(lengths) // len(offsets))
     cached = CACHED_BYTES * (8 if channels >= lanes else 1)  # the processor foresees long rows by itself
     streams = now(x.size) * x.itemsize > cached and fresh_rows <= offsets.shape[1] + 1
 
     def table(array: Array | None, dtype: str) -> View | None:
-        return None if array is None else plan.table(array.astype(dtype))
+        return None if array is None else plan.table(array.astype(numpy_dtype(dtype)))
 
     code = CombineTaps(
         operation,
@@ -107,24 +108,15 @@ def combine_taps(
         picked_from=0 if columns.picks is None else int(columns.picks.max()) // lanes + 1,
         output=Output.of(out, epilogue),
     )
-    arguments = _Arguments(
-        *(
-            x,
-            x.byte_strides[0],
-            len(offsets),
-            width,
-            out_width,
-            block,
-            padding if padding is None else plan.table(padding),
-        ),
-        *(offsets.shape[1], plan.table(offsets), table(weights, register), last.size),
-        *(columns.gap, columns.pitch, columns.group, columns.advance, len(columns.starts)),
-        *(plan.table(columns.starts), table(columns.picks, INTEGER[size]), table(columns.weights, register)),
-    )
+    image = [x, x.byte_strides[0], len(offsets), width, out_width, block]
+    of_rows = [table(padding, x.dtype), offsets.shape[1], plan.table(offsets), table(weights, register)]
+    staging = [columns.gap, columns.pitch, columns.group, columns.advance, len(columns.starts)]
+    of_columns = [table(columns.starts, "int64"), table(columns.picks, INTEGER[size]), last.size]
+    arguments: list[Any] = [*image, *of_rows, *staging, *of_columns, table(columns.weights, register), out]
     vectors = (offsets.shape[1] + 1) * (width // lanes + 2) + (last.size + 2) * (out_width // lanes + 1)
     scratch = (2 * columns.gap + block * columns.pitch + 3 * lanes) * size
     operands = epilogue[1] if epilogue else ()
-    plan.launch(code, [*arguments, out, *operands], work=rows, cost=rows * vectors // 4, scratch=scratch)
+    plan.launch(code, [*arguments, *operands], work=rows, cost=rows * vectors // 4, scratch=scratch)
 
 
 def _identity(operation: str) -> float:
@@ -223,7 +215,7 @@ class _Combiner:
                     total.set(new)
         return totals
 
-    def stage_row(self, plane: Int, row: Int, target: Int, tail: Any) -> None:
+    def stage_row(self, plane: Int, row: Int, target: Int, tail: Mask) -> None:
         """Combine the input rows of one output row."""
         b, a, code, axis = self.b, self.a, self.code, self.code.rows
         entry = row * (axis.unrolled or a.row_taps)
@@ -242,7 +234,7 @@ class _Combiner:
 
         hoisted = [look_up(index) for index in range(axis.unrolled)]
 
-        def combined(column: Int, mask: Any) -> Vec:
+        def combined(column: Int, mask: Mask | None) -> Vec:
             def tap(index: IntLike) -> tuple[list[Vec], Vec | None]:
                 source, weight = hoisted[index] if hoisted and isinstance(index, int) else look_up(index)
                 address = source + column * ITEMSIZES[code.dtype]
@@ -299,12 +291,13 @@ class _Combiner:
         return [total * scale.low(total.lanes) for total in totals]
 
     def finish_pixel(self, step: Int, source: Int, position: Int) -> None:
-        b = self.b
-        for column, pieces in tiles(b, self.code.pixel, self.lanes, 8 if self.code.output.is_short else 1):
-            tile = source + column * self.size
-            totals = self.along_row(
-                step, lambda offset: [p.load(b, tile + offset, self.dtype) for p in pieces]
-            )
+        def load(tile: Int, pieces: list[Piece], offset: IntLike) -> list[Vec]:
+            return [piece.load(self.b, tile + offset, self.dtype) for piece in pieces]
+
+        for column, pieces in tiles(
+            self.b, self.code.pixel, self.lanes, 8 if self.code.output.is_short else 1
+        ):
+            totals = self.along_row(step, partial(load, source + column * self.size, pieces))
             for piece, total in zip(pieces, totals, strict=True):
                 self.store(position + column, piece.column, total, piece.count)
 
