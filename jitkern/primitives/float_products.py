@@ -30,8 +30,8 @@ def transposed(x: Tensor) -> Tensor:
 
 
 def _suits_groups(a: Tensor, b: Tensor) -> bool:
-    """Tell whether packing B for the dot-product instructions pays."""
-    return b.shape[-1] >= 8 and (is_constant(b) or a.shape[-2] > 4)
+    """Tell whether the dot-product instructions pay for narrowing A and packing B."""
+    return b.shape[-1] >= 20 and (is_constant(b) or a.shape[-2] > 4)
 
 
 def _narrow_product(a: Tensor, weight: Stored, isa: Isa) -> Tensor:
@@ -78,7 +78,7 @@ def _plain_product(a: Tensor, b: Tensor, total: str, isa: Isa) -> Tensor:
         return _oriented_product(transposed(b), transposed(a), n, total, isa, swapped=True)
     if not adjacent(b, -1) and not is_constant(b) and _suits_swapping(a.shape[-2], n, k, lanes):
         return _oriented_product(transposed(b), transposed(a), n, total, isa, swapped=True)
-    if _has_few_columns(n, k, lanes) and adjacent(a, -1) and (m >= max(16, 2 * n) or is_constant(b)):
+    if _has_few_columns(n, k, lanes) and adjacent(a, -1) and (m >= max(8, n * n // 8) or is_constant(b)):
         b = transposed(transposed(b).dense())
     return _oriented_product(a, b, m, total, isa, swapped=False)
 

@@ -203,7 +203,9 @@ class GeneratedTiles(_Generated[Tiles]):
             one_block=one_block,
             whole=whole,
             distant=m != 1 and not whole and right_bytes > (l2 if one_tile else l2 // 4),
-            ways=min(-(-INDEPENDENT_SUMS // (heights[0] * vectors)), 4) if one_tile and k >= 32 else 1,
+            ways=min(max(self.isa.registers // 2 // (heights[0] * vectors), 1), 4)
+            if one_tile and k >= 32
+            else 1,
         )
         scratch = depth * columns * ITEMSIZES[format.b] if packing else 0
         if code.has_partials_apart:

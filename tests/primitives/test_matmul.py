@@ -11,7 +11,8 @@ from support import assert_gradient, guarded, implementations, isa_level, run
 # Each reaches another path: tails, few rows, dot products, swapped operands, several blocks and groups.
 SHAPES = [
     (1, 1, 1), (3, 3, 3), (23, 23, 23), (13, 70, 600), (1, 300, 100), (37, 1, 50), (50, 3, 70),
-    (5, 41, 130), (1, 1, 777), (131, 290, 530), (30, 17, 1), (2, 3, 40_000),
+    (5, 41, 130), (1, 1, 777), (131, 290, 530), (30, 17, 1), (2, 3, 40_000), (70, 18, 200), (16, 70, 140),
+    (9, 300, 600),
 ]  # fmt: skip
 
 
@@ -137,16 +138,18 @@ def test_gemm(level, rng):
 
 
 @pytest.mark.parametrize("shape", [(200, 300, 600), (1, 1000, 700), (900, 1, 700), (4, 4, 70_000)])
-def test_threads_change_no_bit(rng, shape):
+@pytest.mark.parametrize("wrap", [np.asarray, jk.constant])
+def test_threads_change_no_bit(rng, shape, wrap):
     m, n, k = shape
     a, b, before, results = normal(rng, (m, k)), normal(rng, (k, n)), jk.get_num_threads(), []
     try:
         for count in (1, 2, 7):
             jk.set_num_threads(count)
-            results.append(jk.matmul(a, b).tobytes())
+            results.append(jk.matmul(a, wrap(b)))
     finally:
         jk.set_num_threads(before)
-    assert len(set(results)) == 1
+    assert len({result.tobytes() for result in results}) == 1
+    assert_product(results[0], a, b)
 
 
 @pytest.mark.parametrize("wrap", [np.asarray, jk.constant])

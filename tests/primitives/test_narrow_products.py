@@ -51,8 +51,8 @@ def test_exact_numbers_give_exact_products_through_views(extension, rng, storage
 def test_special_values_stay_in_their_row(level, storage):
     x = np.ones((4, 33), "float32")
     x[1, 32], x[2], x[3, 0] = np.nan, 0, np.inf
-    result = jk.linear(x, jk.constant(np.ones((16, 33)), dtype=storage))
-    np.testing.assert_allclose(result[:3], np.broadcast_to([[33], [np.nan], [0]], (3, 16)), rtol=1e-6)
+    result = jk.linear(x, jk.constant(np.ones((24, 33)), dtype=storage))
+    np.testing.assert_allclose(result[:3], np.broadcast_to([[33], [np.nan], [0]], (3, 24)), rtol=1e-6)
     assert not np.isfinite(result[3]).any()
 
 
@@ -89,7 +89,7 @@ def test_constants_pickle_as_stored_and_serve_as_any_input(level, rng, storage):
 def test_bfloat16_constants_need_no_ml_dtypes():
     script = """import sys; sys.modules["ml_dtypes"] = None
 import numpy as np, jitkern as jk
-w = jk.constant(np.ones((16, 5)), dtype="bfloat16")
+w = jk.constant(np.ones((24, 5)), dtype="bfloat16")
 assert (jk.linear(np.ones((3, 5), "float32"), w) == 5).all() and (jk.negative(w) == -1).all()"""
     subprocess.run([sys.executable, "-c", script], check=True)
 
