@@ -163,7 +163,7 @@ class MaxPoolGradient(Primitive):
 
 @implements(MaxPoolGradient)
 class GeneratedMaxPoolGradient(Implementation[MaxPoolGradient]):
-    """Window by window, with a pixel's channels in the lanes."""
+    """Window by window."""
 
     def lower(self, plan: Plan) -> None:
         (x, y, grad), (out,) = self.inputs, self.outputs
@@ -171,11 +171,12 @@ class GeneratedMaxPoolGradient(Implementation[MaxPoolGradient]):
         if planes is None or x.size == 0:
             return
         *lengths, length, channels = shape = tuple(map(int, planes.shape[1:]))
-        *outer, last = self.attrs.forward.taps(shape[:-1])
-        offsets, _ = row_tables(outer, lengths, [2 * int(step) for step in planes.strides[1:-2]])
+        forward, window = self.attrs.forward, self.attrs.forward.windows[-1]
+        *outer, last = forward.taps(shape[:-1])
+        offsets, _ = row_tables(outer, lengths, [int(step) for step in planes.byte_strides[1:-2]])
         (rows, row_taps), pixels = offsets.shape, len(last.first)
-        unrolled = (row_taps if row_taps <= 3 else 0, last.size if last.size <= 3 else 0)
-        tables = [rows, row_taps, plan.table(offsets), length, pixels, last.size, plan.table(last.first)]
-        code = RouteToWinners(x.dtype, channels, last.dilation, unrolled)
-        cost = y.size * row_taps * last.size // min(2 * channels, 16)
-        plan.launch(code, [x, y, grad, out, product(shape), *tables], work=planes.shape[0], cost=cost)
+        most_lanes = 8 if length + window.before <= 8 else 16
+        code = RouteToWinners(x.dtype, channels, window.size, window.stride, window.dilation, most_lanes)
+        geometry = [product(shape), rows, row_taps, plan.table(offsets), length, pixels, window.before]
+        cost = y.size * row_taps * window.size // 8
+        plan.launch(code, [x, y, out, grad, *geometry], work=planes.shape[0], cost=cost)

@@ -215,6 +215,13 @@ def test_both_orders_take_one_pass(native, last):
     assert len(implementations(jk.lrn, x, 5)) == 1
 
 
+@pytest.mark.parametrize(("size", "stride"), [(16, 9), (33, 20), (100, 50)])
+def test_long_windows_far_apart(native, size, stride):
+    x = image((2, 3, 301))
+    check(jk.max_pool, x, size, stride=stride, padding=5, ceil_mode=True)
+    check(jk.avg_pool, x, size, stride=stride, padding=5, count_include_pad=False)
+
+
 def test_integers():
     x = np.array([[[-3, -7, 100, 101]]], np.int8)
     np.testing.assert_array_equal(jk.max_pool(x, 2, padding=1), x[..., [0, 2, 3]], strict=True)

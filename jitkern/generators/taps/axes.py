@@ -76,14 +76,15 @@ class ColumnTables(NamedTuple):
     gap: int  # before the first staged row; it and the space between rows stand for the padding
     pitch: int  # from one staged row to the next
     group: int
+    lanes_hold: str  # the "channels" of a pixel, the "taps" of one output, or neighbouring "outputs"
     advance: int  # the outputs that a step makes
     starts: Array  # where each step's first tap begins
     picks: Array | None  # the element after that start for each lane, unless they follow one another
-    weights: Array | None  # by step, tap and, unless a step is a pixel, lane
+    weights: Array | None  # by step, tap and, where lanes hold outputs, lane
 
 
 def column_tables(taps: Taps, length: int, channels: int, lanes: int) -> ColumnTables:
-    """Plan the last axis. A step is a pixel if that fills a vector, and otherwise a vector of outputs."""
+    """Plan the last axis. Lanes hold whatever fills them best."""
     overhang = int(taps.first.max()) + (taps.size - 1) * taps.dilation + 1 - length
     gap = max(-int(taps.first.min()), overhang, 0) * channels
     pitch, outputs = length * channels + gap, len(taps.first) * channels
@@ -92,7 +93,7 @@ def column_tables(taps: Taps, length: int, channels: int, lanes: int) -> ColumnT
         pitch += -pitch % lanes
     gap += -gap % lanes
     if channels >= lanes:
-        return ColumnTables(gap, pitch, 1, channels, taps.first * channels, None, taps.weights)
+        return ColumnTables(gap, pitch, 1, "channels", channels, taps.first * channels, None, taps.weights)
 
     row = (taps.first[:, None] * channels + np.arange(channels)).ravel()
     sources = (np.arange(group)[:, None] * pitch + row).ravel()
@@ -103,6 +104,9 @@ def column_tables(taps: Taps, length: int, channels: int, lanes: int) -> ColumnT
         picks = sources[elements] - starts[:, None]
         if picks.max() < 2 * lanes:
             break
+    alike = taps.dilation == channels == 1 and (taps.weights is None or taps.weights.shape[1] == 1)
+    if alike and taps.size / min(advance, len(sources)) > taps.size / lanes + 4:
+        return ColumnTables(gap, pitch, 1, "taps", 1, taps.first, None, taps.weights)
     in_order = np.array_equal(picks, elements - elements[:, :1])
     weights = None if taps.weights is None else taps.weights[elements % outputs // channels].swapaxes(1, 2)
-    return ColumnTables(gap, pitch, group, advance, starts, None if in_order else picks, weights)
+    return ColumnTables(gap, pitch, group, "outputs", advance, starts, None if in_order else picks, weights)

@@ -21,7 +21,20 @@ from jitkern.generators.taps.columns import Piece, register_for, tiles
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.sizes import now
 from jitkern.runtime.views import ITEMSIZES, Array, View, numpy_dtype
-from jitkern.vector import Builder, Int, IntLike, Mask, Vec, fma, maximum, permute, permute2, select, where
+from jitkern.vector import (
+    Builder,
+    Int,
+    IntLike,
+    Mask,
+    Vec,
+    fma,
+    maximum,
+    permute,
+    permute2,
+    reduce,
+    select,
+    where,
+)
 from jitkern.vector.dtypes import INTEGER
 
 UNROLLED = 9  # more taps than this are a loop
@@ -104,7 +117,8 @@ def combine_taps(
         padded=padding is not None,
         columns=Axis.of(last.size, columns.weights),
         tap_step=last.dilation * channels,
-        pixel=channels if channels >= lanes else 0,
+        lanes_hold=columns.lanes_hold,
+        channels=channels,
         picked_from=0 if columns.picks is None else int(columns.picks.max()) // lanes + 1,
         output=Output.of(out, epilogue),
     )
@@ -135,7 +149,8 @@ class CombineTaps(JitCode):
     padded: bool  # whether some row taps lie outside the image
     columns: Axis
     tap_step: int  # elements from one column tap to the next
-    pixel: int  # the channels, where a step is a pixel
+    lanes_hold: str
+    channels: int
     picked_from: int  # the vectors from which a step permutes its lanes, if it does
     output: Output
 
@@ -180,6 +195,9 @@ class _Combiner:
         with b.loop(staged, staged + a.block * pitch, pitch) as row:
             fill(row + a.width * self.size, row + pitch)
 
+    def combine(self, total: Vec, x: Vec) -> Vec:
+        return maximum(total, x) if self.code.operation == "max" else total + x
+
     def over_taps(
         self,
         axis: Axis,
@@ -194,9 +212,7 @@ class _Combiner:
 
         def add(total: Vec | None, x: Vec, weight: Vec | None) -> Vec:
             if weight is None:
-                return (
-                    x if total is None else maximum(total, x) if self.code.operation == "max" else total + x
-                )
+                return x if total is None else self.combine(total, x)
             weight = weight.low(x.lanes)
             result = x * weight if total is None else fma(x, weight, total)
             return where(weight != 0, result, 0.0 if total is None else total) if masked else result
@@ -261,11 +277,13 @@ class _Combiner:
             position = b.var(start)
             with b.loop(a.steps) as step:
                 source = rows + b.load_int(a.starts + step * 8) * self.size
-                if self.code.pixel:
+                if self.code.lanes_hold == "channels":
                     self.finish_pixel(step, source, position)
+                elif self.code.lanes_hold == "taps":
+                    self.finish_window(step, source, position)
                 else:
                     self.finish_vector(step, source, position, end)
-                position.set(position + (self.code.pixel or a.advance))
+                position.set(position + a.advance)
             start.set(start + a.group * a.out_width)
 
     def along_row(self, step: Int, load: Callable[[IntLike], list[Vec]]) -> list[Vec]:
@@ -273,7 +291,7 @@ class _Combiner:
         b, a, axis = self.b, self.a, self.code.columns
 
         def weight(entry: Int) -> Vec:
-            if self.code.pixel:
+            if self.code.lanes_hold == "channels":
                 return b.broadcast(a.column_weights + entry * self.size, self.dtype)
             return b.load(a.column_weights + entry * b.isa.vector_bytes, self.dtype)
 
@@ -295,11 +313,21 @@ class _Combiner:
             return [piece.load(self.b, tile + offset, self.dtype) for piece in pieces]
 
         for column, pieces in tiles(
-            self.b, self.code.pixel, self.lanes, 8 if self.code.output.is_short else 1
+            self.b, self.code.channels, self.lanes, 8 if self.code.output.is_short else 1
         ):
             totals = self.along_row(step, partial(load, source + column * self.size, pieces))
             for piece, total in zip(pieces, totals, strict=True):
                 self.store(position + column, piece.column, total, piece.count)
+
+    def finish_window(self, step: Int, source: Int, position: Int) -> None:
+        b, a, total = self.b, self.a, self.b.var(self.identity)
+        with b.loop(0, a.column_taps - self.lanes, self.lanes) as tap:
+            total.set(self.combine(total, b.load(source + tap * self.size, self.dtype)))
+        rest = b.load(source + tap * self.size, self.dtype, count=a.column_taps - tap, fill=self.identity)
+        result = reduce(self.combine(total, rest), self.combine).low(1)
+        if self.code.columns.weights:
+            result = result * b.load(a.column_weights + step * self.size, self.dtype, lanes=1)
+        self.store(position, 0, result, None)
 
     def finish_vector(self, step: Int, source: Int, position: Int, end: Int) -> None:
         b, code = self.b, self.code
