@@ -13,10 +13,11 @@ from functools import partial
 from typing import Any
 
 from jitkern.graph.compile import Compiled
-from jitkern.runtime import entry, host, stub
+from jitkern.runtime import entry, host
 from jitkern.runtime.cache import code_cache
 from jitkern.runtime.entry import Entry
 from jitkern.runtime.patterns import Same, leaves
+from jitkern.runtime.stub import machine
 
 MAX_PLANS = 1024
 
@@ -95,7 +96,7 @@ def clear() -> None:
 def _after_fork() -> None:
     """Forget the parent's other threads. Planning anew starts workers for the child."""
     clear()
-    stub.tracing[:] = [thread for thread in stub.tracing if thread == threading.get_ident()]
+    machine.tracing[:] = [thread for thread in machine.tracing if thread == threading.get_ident()]
 
 
 host.on_change.append(clear)

@@ -13,8 +13,8 @@ import numpy as np
 
 from jitkern.graph.operators import Operators
 from jitkern.graph.primitive import Primitive
-from jitkern.runtime import stub
 from jitkern.runtime.sizes import Dim, Shape, Size, Sizes, larger, product
+from jitkern.runtime.stub import machine
 from jitkern.runtime.views import Buffer, View
 
 MAX_NODES = 50_000
@@ -51,11 +51,11 @@ class Graph:
         """Make this the graph that operations add to."""
         token = active_graph.set(self)
         try:
-            stub.tracing.append(threading.get_ident())
+            machine.tracing.append(threading.get_ident())
             yield self
         finally:
             active_graph.reset(token)
-            stub.tracing.remove(threading.get_ident())
+            machine.tracing.remove(threading.get_ident())
 
 
 active_graph: ContextVar[Graph | None] = ContextVar("active_graph", default=None)

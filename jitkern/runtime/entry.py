@@ -7,12 +7,14 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-from jitkern.runtime import blocks, cpython, host, stub
+from jitkern.runtime import blocks, cpython, host
 from jitkern.runtime.cache import map_code
 from jitkern.runtime.diagnostics import log
 from jitkern.runtime.libc import immortal
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.program import BeyondStub, Interface, Program, Writer
+from jitkern.runtime.stub import machine
+from jitkern.runtime.stub.search import Stub
 
 MAX_PROGRAMS = 256  # for one function
 
@@ -45,7 +47,7 @@ class Entry:
 
     def has_settled(self) -> bool:
         """Tell whether the stub sent this call back because its run-time sizes have stopped changing."""
-        settled = [program.streak for program in self.programs if program.streak[1] >= stub.SETTLED]
+        settled = [program.streak for program in self.programs if program.streak[1] >= machine.SETTLED]
         for streak in settled:
             streak[1] = 0
         return bool(settled)
@@ -68,23 +70,23 @@ def write_program(plan: Plan, interface: Interface, arrange: Callable[..., Any])
 
 def hits() -> int:
     """Return how many calls have found their plan."""
-    return int(stub.shared[stub.HITS // 8])
+    return int(machine.shared[machine.HITS // 8])
 
 
 def count_hit() -> None:
     """Count a call that found its plan in Python."""
-    stub.shared[stub.HITS // 8] += 1
+    machine.shared[machine.HITS // 8] += 1
 
 
 def reset_hits() -> None:
     """Start counting from 0."""
-    stub.shared[stub.HITS // 8] = 0
+    machine.shared[machine.HITS // 8] = 0
 
 
 def free_spare_memory() -> None:
     """Give back the memory that is kept for the next call."""
     blocks.recent.clear()
-    index, words = stub.SPARE_ARENA // 8, stub.shared
+    index, words = machine.SPARE_ARENA // 8, machine.shared
     arena, words[index] = words[index], 0  # no call in between, so no other thread runs
     ctypes.pythonapi.Py_DecRef(ctypes.c_void_p(int(arena)))
 
@@ -100,7 +102,7 @@ def _on_failure(entry: Entry, /, *args: Any, **kwargs: Any) -> Any:
 @cache
 def _stub() -> tuple[int, dict[str, int]]:
     """Return the address of the stub, and those of its handlers."""
-    immortal((stub.shared, stub.tracing, blocks.take, _on_miss, _on_failure))
-    generated = stub.Stub(_on_miss, _on_failure)
+    immortal((machine.shared, machine.tracing, blocks.take, _on_miss, _on_failure))
+    generated = Stub(_on_miss, _on_failure)
     start = immortal(map_code("entry_stub", generated.code)).address
     return start, {name: start + offset for name, offset in generated.handlers.items()}

@@ -11,16 +11,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jitkern.runtime import cpython as py
-from jitkern.runtime import pool, stub
+from jitkern.runtime import pool
 from jitkern.runtime.patterns import ArrayOperand, Container, Fixed, NumberOperand, Pattern, Same
 from jitkern.runtime.plan import Callback, Launch, Plan, Repeat, Step
 from jitkern.runtime.sizes import Dim, Size, bounds, now
+from jitkern.runtime.stub import machine
 from jitkern.runtime.views import Array, Buffer, View, address, numpy_dtype
 
 Operand = tuple[int, int]  # a slot of the frame, plus a constant
 
-_MAX_GATHERED = (stub.RESULTS - stub.GATHERED) // 8
-_MAX_RESULTS = (stub.SLOTS - stub.RESULTS) // 8
+_MAX_GATHERED = (machine.RESULTS - machine.GATHERED) // 8
+_MAX_RESULTS = (machine.SLOTS - machine.RESULTS) // 8
 
 
 class Interface(NamedTuple):
@@ -50,7 +51,7 @@ class BeyondStub(Exception):
 
 
 def _constant(value: int) -> Operand:
-    return (stub.ZERO, value)
+    return (machine.ZERO, value)
 
 
 def _float_bits(value: float) -> int:
@@ -64,14 +65,14 @@ class Writer:
         self._plan, self._interface, self._handlers = plan, interface, handlers
         self._words: list[int] = []
         self._objects: list[object] = []
-        self._free_slot = stub.SLOTS
+        self._free_slot = machine.SLOTS
         self._sizes: dict[int, Operand] = {}  # by id()
         self._addresses: dict[Buffer, Operand] = {}
         self._places: list[Operand] = []  # where each operand's object is
         self._pending: list[tuple[Operand, Dim]] = []  # words that must equal sizes still to be read
         self._symbols: list[Operand] = []
         self._numbers: set[Buffer] = set()
-        self._arena = stub.ZERO
+        self._arena = machine.ZERO
 
     def write(self, arrange: Callable[..., Any]) -> Program:
         """Return the program. `arrange` builds nested results from the arrays."""
@@ -93,7 +94,7 @@ class Writer:
 
     def _slot(self, count: int = 1) -> int:
         self._free_slot += 8 * count
-        if self._free_slot > stub.FRAME_BYTES:
+        if self._free_slot > machine.FRAME_BYTES:
             raise BeyondStub("it has too many operands")
         return self._free_slot - 8 * count
 
@@ -114,7 +115,7 @@ class Writer:
             if not size.operands:
                 raise AssertionError("the counter of a repeat was compared, or used outside it")
             left, right = map(self._size, size.operands)
-            if left[0] == right[0] == stub.ZERO:
+            if left[0] == right[0] == machine.ZERO:
                 self._sizes[id(size)] = _constant(size.value)
             elif size.operation == "add":
                 self._sizes[id(size)] = self._sum(left, right)
@@ -124,7 +125,7 @@ class Writer:
         return self._sizes[id(size)]
 
     def _sum(self, left: Operand, right: Operand) -> Operand:
-        if stub.ZERO in (left[0], right[0]):
+        if machine.ZERO in (left[0], right[0]):
             return (left[0] + right[0], left[1] + right[1])
         return self._result_of("add", left, right)
 
@@ -135,7 +136,7 @@ class Writer:
         elif buffer.data is not None:
             start = _constant(address(buffer.data))
         elif isinstance(buffer.number, Size):
-            start = (stub.FRAME, self._result_of("add", self._size(buffer.number), _constant(0))[0])
+            start = (machine.FRAME, self._result_of("add", self._size(buffer.number), _constant(0))[0])
         else:
             start = self._sum((self._arena, 0), self._size(self._plan.arena_offsets[buffer]))
         return self._sum(start, self._size(view.offset * view.itemsize))
@@ -146,12 +147,12 @@ class Writer:
         pattern, names, arguments = self._interface[:3]
         self._emit("form", len(pattern.items) - len(names), len(names))
         for index, name in enumerate(names):
-            self._emit("value", (stub.NAMES, py.TUPLE_ITEMS + 8 * index), self._keep(name))
+            self._emit("value", (machine.NAMES, py.TUPLE_ITEMS + 8 * index), self._keep(name))
         for index, item in enumerate(pattern.items):
-            self._compare(item, (stub.ARGUMENTS, 8 * index))
+            self._compare(item, (machine.ARGUMENTS, 8 * index))
         for relation, left, right in list(self._plan.sizes.facts.values()):
             sides = self._size(left), self._size(right)
-            if any(slot != stub.ZERO for slot, _ in sides):
+            if any(slot != machine.ZERO for slot, _ in sides):
                 self._emit(relation, *sides)
         for place, size in self._pending:
             self._emit("holds", place, self._size(size))
@@ -172,7 +173,7 @@ class Writer:
             number = self._result_of("instance", place, id(pattern.kind))
             in_object = pattern.kind not in (int, bool)
             value = (
-                (number[0], py.VALUE) if in_object else (stub.FRAME, self._result_of("integer", number)[0])
+                (number[0], py.VALUE) if in_object else (machine.FRAME, self._result_of("integer", number)[0])
             )
             buffer = self._interface.arguments[len(self._places)].buffer
             self._addresses[buffer] = value
@@ -227,9 +228,11 @@ class Writer:
             cursor = self._slot(3)
             self._emit("add", _constant(0), _constant(0), cursor)
             for key, item in zip(pattern.keys, pattern.items, strict=True):
-                self._emit("item", (slot, 0), (stub.FRAME, cursor))
-                self._compare(key, (stub.FRAME, cursor + 8))
-                self._compare(item, (stub.FRAME, self._result_of("add", (cursor + 16, 0), _constant(0))[0]))
+                self._emit("item", (slot, 0), (machine.FRAME, cursor))
+                self._compare(key, (machine.FRAME, cursor + 8))
+                self._compare(
+                    item, (machine.FRAME, self._result_of("add", (cursor + 16, 0), _constant(0))[0])
+                )
             return
         is_list = issubclass(pattern.kind, list)
         items = self._result_of("load", (slot, py.LIST_ITEMS)) if is_list else (slot, py.TUPLE_ITEMS)
@@ -267,7 +270,7 @@ class Writer:
             in_c_order = list(map(now, view.strides)) == list(
                 map(now, View.new(view.shape, view.dtype).strides)
             )
-            strides = _constant(0) if in_c_order else (stub.FRAME, stub.GATHERED + 32 + 8 * view.ndim)
+            strides = _constant(0) if in_c_order else (machine.FRAME, machine.GATHERED + 32 + 8 * view.ndim)
             header = [view.buffer.size, id(numpy_dtype(view.dtype)), view.ndim]
             sizes = view.shape if in_c_order else view.shape + view.byte_strides
             slot = self._slot()
@@ -276,9 +279,9 @@ class Writer:
         if self._plan.arena_offsets:
             self._arena, _ = self._result_of("arena", self._size(self._plan.arena_bytes))
         least, most = bounds(self._plan.cost)
-        if most > stub.RELEASE_GIL_FROM:
-            if least <= stub.RELEASE_GIL_FROM:
-                self._emit("skip", _constant(stub.RELEASE_GIL_FROM), self._size(self._plan.cost), 8)
+        if most > machine.RELEASE_GIL_FROM:
+            if least <= machine.RELEASE_GIL_FROM:
+                self._emit("skip", _constant(machine.RELEASE_GIL_FROM), self._size(self._plan.cost), 8)
             self._emit("release_gil")
 
     def _run(self, steps: Sequence[Step]) -> None:
@@ -298,8 +301,8 @@ class Writer:
             self._gather("launch", [work, scratch, *values], step.code.address)
             return
         stride = self._size(step.scratch.shape[1] if step.scratch else 0)
-        job = [_constant(step.code.address), (stub.FRAME, stub.GATHERED + 56), work, threads]
-        most = threads[1] if threads[0] == stub.ZERO else self._plan.threads
+        job = [_constant(step.code.address), (machine.FRAME, machine.GATHERED + 56), work, threads]
+        most = threads[1] if threads[0] == machine.ZERO else self._plan.threads
         self._gather("share", [*job, self._size(step.chunks), scratch, stride, *values], *pool.prepare(most))
 
     def _repeat(self, step: Repeat) -> None:
