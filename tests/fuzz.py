@@ -1,126 +1,34 @@
 """A differential fuzzer: every public function against its NumPy reference.
 
-    python tests/fuzz.py --seconds 1800 [--seed 0] [function ...]
+    python tests/fuzz.py --seconds 1800 [--seed 0] [--trials N] [function ...]
 
-Each trial draws arguments, lays them out in odd ways between unreadable pages, and sometimes spoils one. The
-call runs twice, since the second takes the entry stub. It must give the reference's result, or its error.
+A trial picks an instruction set and a thread count, draws arguments, lays them out in odd ways between
+unreadable pages, and sometimes spoils one. It calls the function eagerly, as a stream of changing lengths,
+on large arrays, under `jit` or under `grad`. Each call runs twice, since the second takes the entry stub,
+and must give the reference's result or its error. `trial(name, seed)` repeats one.
 """
 
 import argparse
+import faulthandler
 import itertools
+import multiprocessing
 import time
 import zlib
 
 import numpy as np
-from fuzz_cases import CASES
-from support import guarded
 
 import jitkern as jk
+from fuzz_cases import CASES, IN_PLACE
+from fuzz_draw import FLOATS, Draw, TooLarge
 from jitkern.graph.arguments import map_tree
 from jitkern.graph.function import Function
 from jitkern.graph.lower import Preference
+from jitkern.runtime import host
+from support import threads
 
 ERRORS = (TypeError, ValueError, IndexError, OverflowError)
-TOLERANCES = {"float16": 4e-3, "float32": 3e-5, "float64": 1e-12}
-
-
-class Draw:
-    """The random choices of one trial."""
-
-    def __init__(self, seed):
-        self.rng = np.random.default_rng(seed)
-        self.dtype = self.pick("float32", "float32", "float32", "float64", "float64", "float16", "int32")
-        self.specials = self.dtype != "int32" and self.chance(0.2)
-
-    def pick(self, *choices):
-        return choices[self.rng.integers(len(choices))]
-
-    def chance(self, probability):
-        return self.rng.random() < probability
-
-    def some(self, **options):
-        return {name: value for name, value in options.items() if self.chance(0.5)}
-
-    def size(self, most=70, low=0):
-        low = max(low, 0 if self.chance(0.1) else 1)
-        return int(self.rng.integers(low, self.pick(most, max(most // 6, low, min(most, 3))) + 1))
-
-    def shape(self, low, high, most=None):
-        ndim = int(self.rng.integers(low, high + 1))
-        return tuple(self.size(most or (0, 5000, 200, 40, 17)[ndim]) for _ in range(ndim))
-
-    def axis(self, shape):
-        return int(self.rng.integers(-len(shape), len(shape)))
-
-    def broadcastable(self, shape):
-        return tuple(self.pick(n, n, n, 1) for n in shape[self.pick(0, 0, 0, 1) :])
-
-    def integers(self, shape, stop, dtype=None):
-        return np.asarray(self.rng.integers(0, stop, shape)).astype(dtype or self.pick("int32", "int64"))
-
-    def offsets(self, count):
-        cuts = np.sort(self.rng.integers(0, count + 1, self.size(9)))
-        return np.array([0, *cuts, count], self.pick("int32", "int64"))
-
-    def values(self, shape, scale=2.0):
-        array = np.array(self.rng.standard_normal(shape) * scale).astype(self.dtype)
-        if self.specials and array.size and self.chance(0.5):
-            array.flat[self.rng.integers(array.size)] = self.pick(np.nan, np.inf, -np.inf, -0.0, 1e-40)
-        return array
-
-    def weight(self, shape):
-        array = self.values(shape, scale=0.2)
-        return jk.constant(array) if self.chance(0.4) else array
-
-    def image(self, channels):
-        ndim = self.pick(1, 2, 2, 2, 3)
-        x = self.values((self.size(3), channels, *(self.size((0, 60, 20, 8)[ndim], 1) for _ in range(ndim))))
-        return np.moveaxis(np.moveaxis(x, 1, -1).copy(), -1, 1) if self.chance(0.5) else x
-
-    def laid_out(self, x):
-        """Return an equal array in a random layout, next to an unreadable page."""
-        if not isinstance(x, np.ndarray):
-            return x
-        how, at_end = (
-            self.pick(*["same"] * 6, "permuted", "strided", "strided", "swapped", "field"),
-            self.chance(0.5),
-        )
-        if how == "same" or not x.ndim:
-            return guarded(x, at_end)
-        if how == "swapped":
-            return guarded(x.astype(x.dtype.newbyteorder()), at_end)
-        if how == "field":
-            result = guarded(np.zeros(x.shape, [("pad", "u1"), ("value", x.dtype)]), at_end)["value"]
-        elif how == "permuted":
-            order = self.rng.permutation(x.ndim)
-            result = guarded(x.transpose(order).copy(), at_end).transpose(np.argsort(order))
-        else:
-            axis, step = self.rng.integers(x.ndim), self.pick(1, 2, -1)
-            wide = [n * 2 + 3 if i == axis else n for i, n in enumerate(x.shape)]
-            result = guarded(np.full(wide, 77, x.dtype), at_end).swapaxes(0, axis)[::step]
-            result = result[: x.shape[axis]].swapaxes(0, axis)
-        result[...] = x
-        return result
-
-    def spoiled(self, value):
-        """Return something that is probably wrong in place of an argument."""
-        if not isinstance(value, np.ndarray):
-            return self.pick(-1, 0, None, "wrong", 2.5, (1, 2, 3, 4, 5, 6), 100)
-        options = [
-            None,
-            "wrong",
-            value[None],
-            value.astype(complex),
-            np.ma.array(value),
-            value.astype("float64"),
-        ]
-        if value.ndim:
-            options += [value[:-1], value[..., :-1], value[..., None, :].repeat(2, -2), value.sum(0)]
-        if value.size and value.dtype.kind == "i":
-            wrong = value.copy()
-            wrong.flat[self.rng.integers(value.size)] = self.pick(-1, 1000, -(2**31))
-            options += [wrong] * 6
-        return self.pick(*options)
+# Of the largest result, by the narrowest type that was involved.
+TOLERANCES = {"int8": 5e-2, "bfloat16": 3e-2, "float16": 4e-3, "float32": 3e-5, "float64": 1e-12}
 
 
 def reference_of(function):
@@ -131,7 +39,7 @@ def reference_of(function):
 
 def arrays_in(tree):
     found = []
-    map_tree(lambda x: found.append(np.asarray(x)) if isinstance(x, np.ndarray) else None, tree)
+    map_tree(lambda x: found.append(x) if isinstance(x, np.ndarray) else None, tree)
     return found
 
 
@@ -144,68 +52,192 @@ def outcome(function, args, kwargs):
     return arrays_in(result), arrays_in((args, {k: v for k, v in kwargs.items() if k != "out"})), error
 
 
-def assert_close(actual, expected, dtype):
+def assert_close(actual, expected, precisions):
     for mine, theirs in zip(actual, expected, strict=True):
         assert (mine.shape, mine.dtype.name) == (theirs.shape, theirs.dtype.name)
-        if theirs.dtype.name not in TOLERANCES:
-            np.testing.assert_array_equal(mine, theirs)
+        mine, theirs = np.asarray(mine), np.asarray(theirs)
+        if mine.tobytes() == theirs.tobytes() or theirs.dtype not in FLOATS:
+            assert np.array_equal(mine, theirs, equal_nan=True), f"{np.sum(mine != theirs)} elements differ"
             continue
-        tolerance = max(TOLERANCES[theirs.dtype.name], TOLERANCES.get(dtype, 0))
-        scale = np.abs(theirs[np.isfinite(theirs)]).max(initial=1).item()
-        np.testing.assert_allclose(mine.astype(float), theirs.astype(float), tolerance, tolerance * scale)
+        tolerance = max(TOLERANCES.get(name, 0) for name in (theirs.dtype.name, *precisions))
+        mine, theirs = mine.astype(float), theirs.astype(float)
+        scale = np.abs(theirs[np.isfinite(theirs)]).max(initial=1)
+        np.testing.assert_allclose(mine, theirs, tolerance, tolerance * scale)
+
+
+def output_for(d, expected, arguments):
+    """Return an `out` for a call, and whether it is memory of an argument."""
+    alike = [x for x in arrays_in(arguments) if (x.shape, x.dtype) == (expected.shape, expected.dtype)]
+    if d.chance(0.5) and alike and expected.ndim:
+        return alike[0][:: d.pick(1, 1, -1)], True
+    return d.laid_out(np.full_like(expected, 55)), False
+
+
+def compare(d, function, args, kwargs):
+    """Call a function cold and warm, check both against the reference, and return the results."""
+    copies = map_tree(lambda x: x.copy() if isinstance(x, np.ndarray) else x, (args, kwargs))
+    expected, expected_left, expected_error = outcome(reference_of(function), *copies)
+    layout_seed, results = d.rng.integers(2**32), []
+    for count in (jk.get_num_threads(), jk.get_num_threads(), 1)[: 3 if d.is_large else 2]:
+        d.rng = np.random.default_rng(layout_seed)
+        mine, named = map_tree(d.laid_out, (args, kwargs))
+        overwritten = False
+        if len(expected) == 1 and function.takes_out and d.chance(0.4):
+            named["out"], overwritten = output_for(d, expected[0], mine)
+        with threads(count):
+            actual, left, error = outcome(function, mine, named)
+        assert error is expected_error, f"{error} in place of {expected_error}"
+        if not results:
+            assert_close(actual, expected, d.precisions)
+        if not overwritten:
+            assert_close(left, arrays_in((args, kwargs)) if error else expected_left, d.precisions)
+        results.append([np.where(x == x, x, 0).tobytes() for x in actual + left if type(x) is np.ndarray])
+        assert results[-1] == results[0], "a warm call, or another thread count, gave other bits"
+    return actual
+
+
+def drawn(name, seed, call=0, growth=1, mistakes=0.0):
+    """Return a `Draw`, and the arguments that it gives for a function."""
+    for attempt in itertools.count():
+        d = Draw([*seed, attempt], call, growth)
+        try:
+            args, kwargs = CASES[name](d, name)
+        except TooLarge:
+            continue
+        if d.data.random() < mistakes:
+            rng, d.rng = d.rng, d.data
+            holder, key = d.pick(*((args, i) for i in range(len(args))), *((kwargs, key) for key in kwargs))
+            holder[key], d.rng = d.spoiled(holder[key]), rng
+        return d, args, kwargs
+
+
+def of_arrays(name, args, kwargs):
+    """Return the call as a function of a list of its arrays, and that list."""
+
+    def function(arrays):
+        given = iter(arrays)
+        mine, named = map_tree(lambda x: next(given) if isinstance(x, np.ndarray) else x, (args, kwargs))
+        return getattr(jk, name)(*mine, **named)
+
+    return function, arrays_in((args, kwargs))
+
+
+def eagerly(name, seed):
+    d, args, kwargs = drawn(name, seed, mistakes=0.25)
+    compare(d, getattr(jk, name), args, kwargs)
+
+
+def on_large_arrays(name, seed):
+    d, args, kwargs = drawn(name, seed, growth=1024)
+    compare(d, getattr(jk, name), args, kwargs)
+
+
+def as_a_stream(name, seed):
+    """Change some lengths from call to call, so that plans with run-time sizes are made and reused."""
+    constants = {}  # a plan is for one particular constant
+    same = lambda x: constants.setdefault(np.asarray(x).tobytes() + bytes(str(x.shape), "ascii"), x)  # noqa: E731
+    for call in range(8):
+        d, *arguments = drawn(name, seed, call, growth=(1, 1, 16)[seed[0] % 3], mistakes=0.2 * (call > 4))
+        args, kwargs = map_tree(lambda x: same(x) if isinstance(x, jk.Constant) else x, arguments)
+        compare(d, getattr(jk, name), args, kwargs)
+
+
+def under_jit(name, seed):
+    """Put exact element-wise work before and after the call, for it to fuse with."""
+    d, args, kwargs = drawn(name, seed, growth=(1, 1, 64)[seed[0] % 3], mistakes=0.1)
+    function, arrays = of_arrays(name, args, kwargs)
+    changed = [x.dtype in FLOATS and name not in IN_PLACE and d.chance(0.3) for x in arrays]
+    after = d.pick(lambda y: y, lambda y: -2 * y, lambda y: (y, abs(y)), lambda y: y.T, lambda y: y[None] + y)
+
+    def surrounded(arrays):
+        results = function(
+            [-(-x * 2) / 2 if change else x for x, change in zip(arrays, changed, strict=True)]
+        )
+        return map_tree(lambda y: y if y is None or y.dtype not in FLOATS else after(y), results)
+
+    compare(d, jk.jit(surrounded), [arrays], {})
+
+
+def under_grad(name, seed):
+    """Compare a gradient with that of the reference, and in float64 with central differences too."""
+    d, args, kwargs = drawn(name, seed, growth=(1, 1, 64)[seed[0] % 3])
+    if name in IN_PLACE or d.specials or not d.precisions <= {"float32", "float64"}:
+        return under_jit(name, seed)
+    function, arrays = of_arrays(name, args, kwargs)
+    results, _, _ = outcome(function, [arrays], {})
+    weights = [d.data.standard_normal(y.shape).astype(y.dtype) for y in results]
+
+    def loss(arrays, weights):
+        results = function(arrays)
+        pairs = zip(results if isinstance(results, tuple) else [results], weights, strict=False)
+        return sum((jk.sum(jk.multiply(y, w)) for y, w in pairs if y.dtype in FLOATS), start=jk.add(0.0, 0.0))
+
+    grads = compare(d, jk.grad(loss), [arrays, weights], {})
+    if grads and {x.dtype.name for x in grads + results} == {"float64"} and name != "stop_gradient":
+        assert_slope(d, lambda arrays: loss(arrays, weights), arrays, grads)
+
+
+def assert_slope(d, loss, arrays, grads):
+    """Check gradients along one direction. A step that crosses a kink is tried again, shorter."""
+    directions = [d.data.standard_normal(x.shape) if x.dtype in FLOATS else None for x in arrays]
+    terms = [g * v for g, v in zip(grads, [v for v in directions if v is not None], strict=True)]
+    slope, scale = sum(map(np.sum, terms)), sum(np.sum(abs(term)) for term in terms)
+
+    def moved(step):
+        return loss([x if v is None else x + step * v for x, v in zip(arrays, directions, strict=True)])
+
+    errors = (abs((moved(step) - moved(-step)) / (2 * step) - slope) for step in (1e-6, 1e-8, 1e-10))
+    assert not all(error > 1e-4 * (1 + scale) for error in errors), "central differences disagree"
+
+
+WAYS = [*[eagerly] * 6, *[as_a_stream] * 2, *[under_jit] * 3, *[under_grad] * 4, *[on_large_arrays] * 2]
 
 
 def trial(name, seed):
     """Run one trial, which `name` and `seed` reproduce."""
-    d = Draw([seed, zlib.crc32(name.encode())])
-    function = getattr(jk, name)
-    args, kwargs = CASES[name](d, name)
-    if d.chance(0.15):
-        holder, place = d.pick(*((args, i) for i in range(len(args))), *((kwargs, key) for key in kwargs))
-        holder[place] = d.spoiled(holder[place])
-    copies = map_tree(lambda x: x.copy() if isinstance(x, np.ndarray) else x, (args, kwargs))
-    expected, expected_left, expected_error = outcome(reference_of(function), *copies)
-
-    layout_seed = d.rng.integers(2**32)
-    for _ in range(2):
-        d.rng = np.random.default_rng(layout_seed)
-        mine, named = map_tree(lambda x: x if np.ma.isMaskedArray(x) else d.laid_out(x), (args, kwargs))
-        overwritten = False
-        if len(expected) == 1 and function.takes_out and d.chance(0.4):
-            alike = [
-                x for x in arrays_in(mine) if (x.shape, x.dtype) == (expected[0].shape, expected[0].dtype)
-            ]
-            overwritten = bool(alike) and d.chance(0.5)
-            named["out"] = (
-                alike[0][:: d.pick(1, -1)]
-                if overwritten and alike[0].ndim
-                else d.laid_out(np.empty_like(expected[0]))
-            )
-        actual, left, error = outcome(function, mine, named)
-        assert error is expected_error
-        assert_close(actual, expected, d.dtype)
-        if not overwritten:
-            assert_close(left, arrays_in((args, kwargs)) if error else expected_left, d.dtype)
+    seed = [seed, zlib.crc32(name.encode())]
+    d = Draw([*seed, 0, 0, 2])
+    way, cap = d.pick(*WAYS), d.pick("avx512", "avx512", "avx512_core", "avx2", "avx2", "avx2_vnni")
+    getattr(jk, name)._recent.clear()  # or earlier trials would decide which lengths are general
+    with host.capped(cap), threads(d.pick(1, 2, 2, 5)), np.errstate(all="ignore"):
+        way(name, seed)
 
 
-def fuzz(names, seconds, first_seed=0):
-    """Run trials of each function in turn. Return how many ran, and a line for each that failed."""
-    deadline, count, failures = time.monotonic() + seconds, 0, []
-    kinds = {}  # functions that draw alike mostly share a generator, so they share a turn
+def schedule(names, first_seed):
+    """Yield (name, seed) for ever. Functions that draw alike mostly share code, so they share a turn."""
+    kinds = {}
     for name in names:
         kinds.setdefault(CASES[name], []).append(name)
     for seed in itertools.count(first_seed):
-        for name in (kind[seed % len(kind)] for kind in kinds.values()):
-            if time.monotonic() > deadline:
-                return count, failures
-            count += 1
-            try:
-                with np.errstate(all="ignore"):
-                    trial(name, seed)
-            except Exception as error:
-                failures.append(
-                    f"trial({name!r}, {seed}): {type(error).__name__}: {' '.join(str(error).split())[:200]}"
-                )
+        yield from ((kind[seed % len(kind)], seed) for kind in kinds.values())
+
+
+def work(trials, deadline, started, failed):
+    faulthandler.enable()
+    for name, seed in trials:
+        if time.monotonic() > deadline:
+            return
+        started.value += 1
+        try:
+            trial(name, seed)
+        except Exception as error:
+            failed.value += 1
+            print(f"trial({name!r}, {seed}): {' '.join(repr(error).split())[:250]}", flush=True)
+
+
+def fuzz(names, seconds, first_seed=0, most=None):
+    """Run trials in a child process, and after a crash in another. Return the trials, mismatches and crashes."""
+    context, deadline, crashes = multiprocessing.get_context("fork"), time.monotonic() + seconds, 0
+    started, failed = context.RawValue("q"), context.RawValue("q")
+    trials_from = lambda start: itertools.islice(schedule(names, first_seed), start, most)  # noqa: E731
+    while True:
+        child = context.Process(target=work, args=(trials_from(started.value), deadline, started, failed))
+        child.start()
+        child.join()
+        if child.exitcode == 0:
+            return started.value, failed.value, crashes
+        crashes += 1
+        print(f"trial{next(trials_from(started.value - 1))}: exit code {child.exitcode}", flush=True)
 
 
 if __name__ == "__main__":
@@ -213,7 +245,8 @@ if __name__ == "__main__":
     parser.add_argument("functions", nargs="*", default=list(CASES))
     parser.add_argument("--seconds", type=float, default=60)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--trials", type=int, help="stop after this many")
     options = parser.parse_args()
-    count, failures = fuzz(options.functions, options.seconds, options.seed)
-    print(*failures, f"{count} trials on {jk.isa()}, {len(failures)} failed", sep="\n")
-    raise SystemExit(bool(failures))
+    count, mismatches, crashes = fuzz(options.functions, options.seconds, options.seed, options.trials)
+    print(f"{count} trials, {mismatches} mismatches, {crashes} crashes")
+    raise SystemExit(mismatches + crashes > 0)

@@ -1,0 +1,18 @@
+"""A short, seeded run of the fuzzer."""
+
+import pytest
+
+import jitkern as jk
+from fuzz import trial
+from fuzz_cases import CASES
+from jitkern.graph.function import Function
+
+
+def test_every_public_function_has_a_case():
+    assert set(CASES) == {name for name in jk.__all__ if isinstance(getattr(jk, name), Function)}
+
+
+@pytest.mark.parametrize("name", sorted({draw: name for name, draw in CASES.items()}.values()))
+def test_trials_match_the_reference(name):
+    for seed in range(3):
+        trial(name, seed)
