@@ -21,7 +21,7 @@ lint: $(VENV)/.installed-lint
 bench: $(VENV)/.installed-bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
-docs: $(VENV)/.installed-docs
+docs: $(VENV)/.installed-docs $(VENV)/.installed-examples
 	$(BIN)/mkdocs build --strict $(ARGS)
 
 $(BIN)/pip:
