@@ -35,9 +35,8 @@ class Across(Layout):
         totals = self.accumulators(phase, span.vectors)
 
         def step(here: Pointers, position: IntLike) -> None:
-            for which, results in enumerate(self.evaluate(phase, here, span, self.row_value)):
-                for port, value in results.items():
-                    totals[port].add(which, value, position)
+            for port, vectors in self.evaluate(phase, here, span, self.row_value).items():
+                totals[port].add(vectors, position)
 
         if self.rows == self.last:
             step(pointers, 0)

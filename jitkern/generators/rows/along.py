@@ -77,11 +77,9 @@ class Along(Layout):
 
             def step(position: IntLike, span: Span) -> None:
                 here = self.memory.moved(line, last, position)
-                for which, results in enumerate(self.evaluate(phase, here, span, known)):
-                    count = span.count_of(which)
-                    for port, value in results.items():
-                        mask = None if count is None else b.first(count, port.dtype, lanes)
-                        totals[port].add(which, value, position, mask)
+                for port, vectors in self.evaluate(phase, here, span, known).items():
+                    mask = None if span.count is None else b.first(span.count, port.dtype, lanes)
+                    totals[port].add(vectors, position, mask)
 
             if code.width:
                 step(0, self._row)

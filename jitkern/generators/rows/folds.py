@@ -48,11 +48,11 @@ class Accumulator:
         self.blocked = blocked and operation == "sum"
         self.totals = [b.var(self.start) for _ in range(count)] if self.blocked else self.running
 
-    def add(self, which: int, x: Vec, position: IntLike, mask: Mask | None = None) -> None:
-        """Take in the lanes of `mask`, found at `position` of the reduced axis."""
-        running = self.running[which]
-        combined = COMBINE[self.operation](running, x)
-        running.set(combined if mask is None else where(mask, combined, running))
+    def add(self, vectors: Sequence[Vec], position: IntLike, mask: Mask | None = None) -> None:
+        """Take in one step's vectors, from `position` of the reduced axis; of the last, only `mask`."""
+        for which, (running, x) in enumerate(zip(self.running, vectors, strict=False), 1):
+            combined = COMBINE[self.operation](running, x)
+            running.set(combined if mask is None or which < len(vectors) else where(mask, combined, running))
 
     def flush(self) -> None:
         """End a block."""
@@ -79,18 +79,17 @@ class Argmax(Accumulator):
         super().__init__(b, operation, dtype, lanes, count, blocked)
         self.positions = [b.var(b.zeros("int32", lanes)) for _ in range(count)]
         self.nans = [b.var(b.full(LAST_POSITION, "int32", lanes)) for _ in range(count)]
-        self._spread: tuple[Vec, Vec]
 
-    def add(self, which: int, x: Vec, position: IntLike, mask: Mask | None = None) -> None:
-        best, found, nan = self.running[which], self.positions[which], self.nans[which]
-        if which == 0:  # the others follow, with the same position
-            spread = self.b.full(position, "int32", x.lanes)
-            self._spread = spread, spread | _SIGN
+    def add(self, vectors: Sequence[Vec], position: IntLike, mask: Mask | None = None) -> None:
         if mask is not None:
-            x = where(mask, x, self.start)
-        found.set(where(x > best, self._spread[0], found))
-        nan.set(where(x.is_nan(), nan.min(self._spread[1]), nan))
-        best.set(x.max(best))
+            vectors = [*vectors[:-1], where(mask, vectors[-1], self.start)]
+        spread = self.b.full(position, "int32", self.start.lanes)
+        for x, best, found in zip(vectors, self.running, self.positions, strict=False):
+            found.set(where(x > best, spread, found))
+            best.set(x.max(best))
+        with self.b.if_(tree("sum", vectors).is_nan().any(), rare=True):
+            for x, nan in zip(vectors, self.nans, strict=False):
+                nan.set(where(x.is_nan(), nan.min(spread | _SIGN), nan))
 
     def results(self) -> list[Vec]:
         return [found.min(nan) & ~_SIGN for found, nan in zip(self.positions, self.nans, strict=True)]

@@ -29,7 +29,8 @@ class RowsCode(JitCode):
     width: int = 0  # the length of the last axis, if it is part of the code
     ragged: bool = False  # whether `width` is rounded up to whole vectors, and the true one is an argument
     tile: int = 1  # rows whose passes alternate, along the lanes
-    prefetch: bool = False  # whether the operands are too many bytes to be found in the nearest cache
+    prefetch: int = 0  # the cache level that inputs are fetched into ahead of their use, if any
+    large: bool = False  # whether the operands overflow the caches
     blocked: bool = False  # whether sums are long enough to need blocks
     stream: bool = False  # whether the first output goes past the caches
 

@@ -23,7 +23,7 @@ LONG_ROW = 8192  # elements from which the rows of a map are shared among thread
 UNROLLED_INSTRUCTIONS = 250  # the size that writing out a whole row may give the code
 PACKED_INSTRUCTIONS = 500
 NARROW = 20  # the widest rows that may share vectors
-STREAM_BYTES = 24 << 20  # of all operands, from which the output would leave the caches unread anyway
+LARGE_BYTES = 24 << 20  # of all operands, from which the output would leave the caches unread anyway
 
 
 class Work(NamedTuple):
@@ -74,7 +74,8 @@ def launch(plan: Plan, work: Work) -> None:
         Operand(view.dtype, tuple(_step(axis.strides[i], axis is lane_axis) for axis in axes))
         for i, view in enumerate(work.views)
     )
-    code = RowsCode(work.phases, operands, "across", _lanes(plan, work), len(kept) - 1)
+    large = _bytes(work) >= LARGE_BYTES
+    code = RowsCode(work.phases, operands, "across", _lanes(plan, work), len(kept) - 1, large=large)
     code = _along(code, work, axes, single_row) if along else _across(code, work, axes)
     arguments: list[View | Dim] = [axis.size for axis in axes]
     for i, (view, operand) in enumerate(zip(work.views, operands, strict=True)):
@@ -108,12 +109,12 @@ def _lanes(plan: Plan, work: Work) -> int:
     return plan.isa.vector_bytes // max(4, *(ITEMSIZES[dtype] for dtype in dtypes))
 
 
-def _streams(work: Work) -> bool:
+def _streams(code: RowsCode, work: Work) -> bool:
     last = work.passes[-1]
     output = last.targets[0]
     if last.folds or any(port.place == output.place and not port.carried for port in last.sources):
         return False
-    return work.views[output.place].itemsize >= 4 and _bytes(work) >= STREAM_BYTES
+    return code.large and work.views[output.place].itemsize >= 4
 
 
 def _bytes(work: Work) -> int:
@@ -123,21 +124,22 @@ def _bytes(work: Work) -> int:
 def _across(code: RowsCode, work: Work, axes: list[Axis]) -> RowsCode:
     inner = axes[code.outer + 1 :]
     if not inner:
-        return replace(code, item=FLAT_ITEM, stream=_streams(work), prefetch=_bytes(work) >= STREAM_BYTES)
-    return replace(code, item=MAX_UNROLL * code.lanes, blocked=elements(inner) > SUM_BLOCK)
+        return replace(code, item=FLAT_ITEM, stream=_streams(code, work), prefetch=int(code.large))
+    return replace(code, item=2 * MAX_UNROLL * code.lanes, blocked=elements(inner) > SUM_BLOCK)
 
 
 def _along(code: RowsCode, work: Work, axes: list[Axis], single_row: bool) -> RowsCode:
     lanes, inner, width = code.lanes, axes[code.outer + 1 :], axes[-1].size
     cost, length = sum(phase.cost for phase in work.passes), elements(inner)
     tile = 1 if single_row or length > 64 * lanes else 4 if length > 8 * lanes else lanes
-    reused = len(work.passes) > 1 and length > 256 * lanes  # what is fetched would displace the row itself
-    code = replace(
-        code, layout="along", tile=tile, prefetch=_bytes(work) > host.cache_sizes().l1 and not reused
-    )
+    code = replace(code, layout="along", tile=tile)
+    if len(work.passes) > 1 and tile == 1:  # in the nearest cache, the next row would displace this one
+        code = replace(code, prefetch=2 if code.large else 0)
+    elif _bytes(work) > host.cache_sizes().l1:
+        code = replace(code, prefetch=1)
     if single_row or width > min(max(UNROLLED_INSTRUCTIONS // cost, 2), 8) * lanes:
         blocked = len(inner) > 1 or length > SUM_BLOCK * 2 * lanes
-        return replace(code, blocked=blocked, stream=_streams(work) and width >= 16 * lanes)
+        return replace(code, blocked=blocked, stream=_streams(code, work) and width >= 16 * lanes)
     code = replace(code, blocked=len(inner) > 1)
     # A width that keeps changing goes into the code only where it is one of a few, and many rows gain.
     if isinstance(width, Size) and (width > NARROW or axes[code.outer].size < 256):

@@ -13,11 +13,12 @@ from typing import TYPE_CHECKING
 
 from jitkern.generators.rows.folds import Accumulator, accumulator
 from jitkern.generators.rows.operands import STILL, UNIT, Operands, Pointers
-from jitkern.generators.rows.phases import Phase, Port
+from jitkern.generators.rows.phases import Phase, Port, ports
 from jitkern.vector import (
     Builder,
     Int,
     IntLike,
+    Mask,
     Vec,
     select,
 )
@@ -107,9 +108,18 @@ class Layout:
         """Load one vector of a span."""
         return self.memory.load(port, pointers, span.axis, which * self.lanes, span.count_of(which))
 
+    def write(
+        self, port: Port, pointers: Pointers, span: Span, values: Sequence[Vec | Mask], stream: bool = False
+    ) -> None:
+        """Store the vectors of a span."""
+        for which, value in enumerate(values):
+            self.memory.store(
+                port, pointers, span.axis, value, which * self.lanes, span.count_of(which), stream
+            )
+
     def evaluate(
         self, phase: Phase, pointers: Pointers, span: Span, known: Callable[[Port, int], Vec | None]
-    ) -> list[dict[Port, Vec]]:
+    ) -> dict[Port, list[Vec]]:
         """Evaluate and store a phase on each vector of a span. Return the results that are not stored."""
 
         def source(port: Port, which: int) -> Vec:
@@ -119,15 +129,12 @@ class Layout:
         self.prefetch(phase, pointers, span)
         inputs = [[source(port, which) for port in phase.sources] for which in range(span.vectors)]
         results = phase.formula.evaluate_each(self.b, inputs, self.lanes)
-        kept: list[dict[Port, Vec]] = [{} for _ in results]
-        for which, values in enumerate(results):
-            for port, value in zip(phase.targets, values, strict=True):
-                if port.carried or port.fold:
-                    kept[which][port] = self.memory.vector(value, port.dtype)
-                else:
-                    stream = span.stream and port == phase.targets[0]
-                    offset, count = which * self.lanes, span.count_of(which)
-                    self.memory.store(port, pointers, span.axis, value, offset, count, stream)
+        kept = {}
+        for port, *values in zip(phase.targets, *results, strict=True):
+            if port.carried or port.fold:
+                kept[port] = [self.memory.vector(value, port.dtype) for value in values]
+            else:
+                self.write(port, pointers, span, values, stream=span.stream and port == phase.targets[0])
         return kept
 
     def prefetch(self, phase: Phase, pointers: Pointers, span: Span) -> None:
@@ -143,17 +150,24 @@ class Layout:
             ahead = self.memory.moved(pointers, self.rows, self.code.tile)
         else:
             ahead = [pointer + PREFETCH_BYTES for pointer in pointers]
-            wanted += () if span.stream else passes[-1].targets
+            wanted += passes[-1].targets if self.code.large and not span.stream else ()
         for place in sorted({port.place for port in wanted if not port.carried and not port.fold}):
             dtype, steps, cache = self.code.operands[place]
             if steps[span.axis] == UNIT and steps[self.rows] != STILL and not cache:
                 for offset in range(0, span.vectors * self.lanes * STORAGE[dtype][0], 64):
-                    self.b.prefetch(ahead[place] + offset)
+                    self.b.prefetch(ahead[place] + offset, self.code.prefetch)
 
     def unroll(self, phases: Sequence[Phase], axis: int) -> int:
         """Return how many vectors a step along an axis takes."""
         strided = any(operand.steps[axis] not in (STILL, UNIT) for operand in self.code.operands)
-        cost = sum(phase.cost for phase in phases)
+        cost = sum(phase.cost for phase in phases if phase.on_elements)
+        if (
+            axis < self.last
+            and cost <= 4
+            and not strided
+            and not any(p.fold == "argmax" for p in ports(phases))
+        ):
+            return 2 * MAX_UNROLL  # going down the columns, take more of each row
         return 1 if strided or cost > 100 else 2 if cost > 40 else MAX_UNROLL
 
     def sweep(
@@ -165,7 +179,9 @@ class Layout:
         singles = unroll == 1 or sum(phase.cost for phase in phases) <= CHEAP
 
         def whole_vectors() -> None:
-            for vectors in sorted({unroll, 1} if singles else {unroll}, reverse=True):
+            for vectors in sorted(
+                {unroll, min(unroll, MAX_UNROLL), 1} if singles else {unroll}, reverse=True
+            ):
                 last = stop - vectors * lanes
                 with b.while_(lambda: position <= last):  # noqa: B023
                     step(position, Span(axis, vectors, stream=self.code.stream and head is not None))
@@ -244,14 +260,12 @@ class Layout:
     def on_rows(self, phase: Phase, pointers: Pointers, span: Span) -> None:
         """Evaluate a phase of row values, with one row in each lane."""
 
-        results = self.evaluate(phase, pointers, span, self.row_value)
-        for port in results[0]:
-            self.carried[port.place] = [result[port] for result in results]
+        for port, values in self.evaluate(phase, pointers, span, self.row_value).items():
+            self.carried[port.place] = values
 
     def deliver(self, port: Port, values: list[Vec], pointers: Pointers, span: Span) -> None:
         """Hand on the result of a fold, with one row in each lane."""
         if port.carried:
             self.carried[port.place] = values
-            return
-        for which, value in enumerate(values):
-            self.memory.store(port, pointers, span.axis, value, which * self.lanes, span.count_of(which))
+        else:
+            self.write(port, pointers, span, values)

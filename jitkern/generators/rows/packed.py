@@ -89,9 +89,9 @@ class Packed(Layout):
 
     def _fold(self, port: Port, vectors: list[Vec]) -> Vec:
         if port.fold == "argmax":
-            (total,) = [accumulator(self.b, port.fold, port.dtype, self.lanes, 1, False)]
+            total = accumulator(self.b, port.fold, port.dtype, self.lanes, count=1, blocked=False)
             for position, column in enumerate(deinterleave(*vectors)):
-                total.add(0, column, position)
+                total.add([column], position)
             return total.results()[0]
         while len(vectors) % 2 == 0:  # neighbours are in one row, and combining them halves the shuffles
             pairs = zip(vectors[::2], vectors[1::2], strict=True)
