@@ -181,3 +181,27 @@ def test_hundreds_of_terms(native, rng):
 
     x = rng.random(40)
     np.testing.assert_array_equal(run(Function(polynomial), x), polynomial(x))
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis"), [((300_000,), 0), ((30_000, 7), 0), ((999, 301), 0), ((999, 301), 1)]
+)
+def test_bits_depend_on_neither_threads_nor_alignment(native, rng, shape, axis):
+    x, threads, results = rng.standard_normal(shape, "float32"), jk.get_num_threads(), set()
+    try:
+        for count in (1, 2, 3):
+            jk.set_num_threads(count)
+            moved = np.concatenate([np.zeros(count, "float32"), x.ravel()])[count:].reshape(shape)
+            results.add(jk.sum(moved, axis).tobytes() + jk.softmax(moved, axis).tobytes())
+    finally:
+        jk.set_num_threads(threads)
+    assert len(results) == 1
+
+
+def test_results_that_stream_past_the_caches(native, rng, monkeypatch):
+    monkeypatch.setattr("jitkern.generators.rows.launch.LARGE_BYTES", 0)
+    x = rng.standard_normal((9, 301), "float32")
+    for body, expected in ((jk.abs, abs(x)), (jk.softmax, softmax(x))):
+        out = guarded(np.zeros_like(x))
+        Function(lambda x, body=body: body(x))(guarded(x), out=out)
+        np.testing.assert_allclose(out, expected, rtol=2e-6)

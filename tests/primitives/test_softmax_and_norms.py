@@ -108,3 +108,30 @@ def test_bad_arguments():
 )
 def test_gradients(rng, function):
     assert_gradient(function, rng.standard_normal((8, 4, 4)), *rng.standard_normal((2, 4)))
+
+
+@pytest.mark.parametrize(
+    "attrs",
+    [
+        jk.Softmax(axis=0),
+        jk.LayerNorm(24),
+        jk.GroupNorm(6, 2),
+        jk.BatchNorm(5),
+        jk.Reduction("logsumexp", axis=1),
+    ],
+)
+def test_candidates_agree(rng, attrs):
+    arguments = [rng.random(x.shape, "float32") for x in attrs.example()]
+    *generated, reference = jk.candidates(attrs)
+    assert reference.name == "reference"
+    for kernel in generated:
+        np.testing.assert_allclose(kernel(*arguments), reference(*arguments), rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_statistics_of_a_batch_whose_first_image_differs(native, rng, channels_last):
+    x = images(rng, (8, 3, 20, 20), "float32", channels_last)
+    x[0] += 1000
+    expected = normalize(x, None, None, 1e-5, (0, 2, 3))
+    for result, wanted in zip(run(jk.batch_norm, x, return_stats=True), expected, strict=True):
+        np.testing.assert_allclose(result, wanted.squeeze(), rtol=5e-6)
