@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from jitkern.generators.brgemm import Format
-from jitkern.generators.conv import depthwise
+from jitkern.generators.conv import strips
 from jitkern.generators.conv.direct_plan import Planner
 from jitkern.generators.conv.problem import Problem
 from jitkern.generators.conv.winograd_plan import WinogradPlanner, best_patch
@@ -133,13 +133,9 @@ class Depthwise(Choice):
     family = "depthwise"
 
     def can_use(self) -> bool | str:
-        if not self.attrs.groups == self.attrs.inputs == self.attrs.outputs or self.is_empty:
-            return "it needs one input and one output channel in each group"
-        if any(phase.is_empty for phase in self.phases):
-            return "some outputs have no taps"
-        reasons = (
-            depthwise.reason_to_decline(self.problem(phase), self.attrs.dtype) for phase in self.phases
-        )
+        if self.is_empty or any(phase.is_empty for phase in self.phases):
+            return "some outputs have nothing to sum"
+        reasons = map(strips.reason_to_decline, map(self.problem, self.phases))
         return next(filter(None, reasons), True)
 
     def sums(self, x: Tensor, weight: Tensor) -> Tensor:

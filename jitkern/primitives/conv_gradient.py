@@ -17,10 +17,12 @@ from jitkern.primitives.pad import pad
 from jitkern.primitives.windows import Window, image_order, is_channels_last
 from jitkern.reference import conv as reference
 from jitkern.runtime.plan import Plan
-from jitkern.runtime.views import Array, View
+from jitkern.runtime.views import ITEMSIZES, Array
+from jitkern.runtime.sizes import product
+from jitkern.generators.conv import strips
+from jitkern.generators.conv.depthwise import DepthwiseWeightGradient
 from jitkern.x86 import Isa
 
-FEW_OUTPUTS = 3  # in a group: too few for a vector
 
 
 @dataclass(frozen=True)
@@ -90,7 +92,7 @@ def gradients(layer: Layer, node: Node, grad: Tensor, wanted: Sequence[bool]) ->
 
 @implements(ConvBackwardWeights)
 class Generated(Composition[ConvBackwardWeights]):
-    """Register tiles; or, where a group has only a few output channels, a fused sum of products."""
+    """A kernel sums runs of pixels, and a reduction adds the runs."""
 
     dtypes = ("float32", "float64")
 
@@ -99,52 +101,40 @@ class Generated(Composition[ConvBackwardWeights]):
         if any(tensor.size == 0 for tensor in tensors):
             return full(shape, 0, attrs.dtype)
         x, grad = (as_image(tensor, attrs.dtype) for tensor in tensors)
-        outputs = shape[0] // attrs.groups
-        if outputs <= FEW_OUTPUTS:
-            return self._sum_of_products(x, grad).reshape(shape)
-        step = WeightSums(attrs.windows, attrs.groups, attrs.dtype)
-        runs = apply(step, [x, grad], step.planner(x.view, grad.view, self.isa).shape, attrs.dtype)
-        runs = runs.narrow(3, 0, outputs)
+        problem = Problem.of(x.view, [grad.view], attrs.windows, attrs.groups)
+        step = WeightSums(attrs.windows, attrs.groups, attrs.dtype, strips.reason_to_decline(problem) is None)
+        if step.is_depthwise:
+            _, counts = strips.cut(problem, self.isa.vector_bytes // ITEMSIZES[attrs.dtype])
+            bands = product(counts if problem.lane_axis == 0 else counts[:2])
+            runs = apply(step, [x, grad], (bands, problem.depth, attrs.groups), attrs.dtype)
+        else:
+            planned = WeightGradientPlanner(problem.merged(), self.isa, attrs.dtype).shape
+            runs = apply(step, [x, grad], planned, attrs.dtype).narrow(3, 0, problem.group_outputs)
         sums = runs if runs.shape[0] == 1 else reduce("sum", runs, [0])
-        return sums.move_axis(2, 3).reshape(shape)
-
-    def _sum_of_products(self, x: Tensor, grad: Tensor) -> Tensor:
-        """Multiply views of shape (N, groups, outputs, inputs, *taps, *pixels), and sum over images and pixels."""
-        windows, groups, dtype = self.attrs.windows, self.attrs.groups, self.attrs.dtype
-        padded = pad(x, ((0, 0), (0, 0), *((w.before, max(w.after, 0)) for w in windows))).astype(dtype).view
-        (images, channels, *steps), inputs, pixels = padded.strides, x.shape[1] // groups, grad.shape[2:]
-        pairs = list(zip(steps, windows, strict=True))
-        seen = padded._replace(
-            shape=(x.shape[0], groups, 1, inputs, *(w.size for w in windows), *pixels),
-            strides=(
-                images,
-                channels * inputs,
-                0,
-                channels,
-                *(s * w.dilation for s, w in pairs),
-                *(s * w.stride for s, w in pairs),
-            ),
-        )
-        products = grad.reshape((x.shape[0], groups, -1, 1, *[1] * len(windows), *pixels)).astype(
-            dtype
-        ) * Tensor(seen)
-        return reduce("sum", products, [0, *range(-len(windows), 0)])
+        return sums.move_axis(-1, -2).reshape(shape)
 
 
 @dataclass(frozen=True)
-class WeightSums(ConvBackwardWeights):
-    """The sums of runs of pixels, as the kernel lays them out."""
+class WeightSums(Primitive):
+    """The sums of runs of pixels, as a kernel lays them out."""
 
-    def planner(self, x: View, grad: View, isa: Isa) -> WeightGradientPlanner:
-        """Plan the kernel."""
-        return WeightGradientPlanner(
-            Problem.of(x, [grad], self.windows, self.groups).merged(), isa, self.dtype
-        )
+    windows: tuple[Window, ...]
+    groups: int
+    dtype: str
+    is_depthwise: bool
+
+    def __str__(self) -> str:
+        return "sums for the gradient of a convolution's weight"
 
 
 @implements(WeightSums)
 class WeightSumsKernel(Implementation[WeightSums]):
-    """Register tiles over staged blocks."""
+    """Strips, or register tiles over staged blocks."""
 
     def lower(self, plan: Plan) -> None:
-        self.attrs.planner(self.inputs[0], self.inputs[1], self.isa).launch(plan, self.outputs[0])
+        (x, grad), (sums,) = self.inputs, self.outputs
+        problem = Problem.of(x, [grad], self.attrs.windows, self.attrs.groups)
+        if self.attrs.is_depthwise:
+            DepthwiseWeightGradient.add_to(plan, problem, sums)
+        else:
+            WeightGradientPlanner(problem.merged(), self.isa, sums.dtype).launch(plan, sums)

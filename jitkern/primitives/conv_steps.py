@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from jitkern.generators.brgemm import Format
-from jitkern.generators.conv import depthwise
+from jitkern.generators.conv.depthwise import Depthwise
 from jitkern.generators.conv.direct_plan import Planner
 from jitkern.generators.conv.problem import Problem
 from jitkern.generators.conv.winograd_plan import WinogradPlanner
@@ -120,4 +120,4 @@ class DepthwiseKernel(Summing[DepthwiseSums]):
         for problem, weights in zip(
             self.problems(self.epilogue, self.outputs[0]), self.inputs[1:], strict=True
         ):
-            depthwise.launch(plan, problem, weights)
+            Depthwise.add_to(plan, problem, weights)
