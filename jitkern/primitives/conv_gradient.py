@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from jitkern.generators.conv import strips
+from jitkern.generators.conv.depthwise import DepthwiseWeightGradient
 from jitkern.generators.conv.problem import Problem
 from jitkern.generators.conv.weight_gradient import WeightGradientPlanner
 from jitkern.graph.basic import full, reduce
@@ -13,16 +15,11 @@ from jitkern.primitives.conv import Conv
 from jitkern.primitives.conv_choices import ENTRIES, as_image
 from jitkern.primitives.conv_layer import Layer, window_attributes
 from jitkern.primitives.conv_transpose import ConvTranspose
-from jitkern.primitives.pad import pad
 from jitkern.primitives.windows import Window, image_order, is_channels_last
 from jitkern.reference import conv as reference
 from jitkern.runtime.plan import Plan
-from jitkern.runtime.views import ITEMSIZES, Array
 from jitkern.runtime.sizes import product
-from jitkern.generators.conv import strips
-from jitkern.generators.conv.depthwise import DepthwiseWeightGradient
-from jitkern.x86 import Isa
-
+from jitkern.runtime.views import ITEMSIZES, Array
 
 
 @dataclass(frozen=True)

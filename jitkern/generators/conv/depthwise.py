@@ -10,8 +10,7 @@ from jitkern.generators.brgemm import Output
 from jitkern.generators.conv.move import Run, walk
 from jitkern.generators.conv.parts import Kernel, Passed, Strided
 from jitkern.generators.conv.problem import Problem
-from jitkern.generators.conv.strips import Band, Strip, Strips, three_steps
-from jitkern.generators.conv import strips as S
+from jitkern.generators.conv.strips import AHEAD, Band, Strip, Strips, three_steps
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.views import ITEMSIZES, View
 from jitkern.vector import Builder, Vec, fma, reduce, where
@@ -32,7 +31,7 @@ class Depthwise(Kernel):
         """Add the kernel to a plan."""
         strips, targets = Strips.of(plan, problem, weights.dtype), tuple(map(three_steps, problem.outputs))
         steps = targets[0].steps
-        ahead = steps[2] * S.AHEAD if strips.along_channels else steps[1] * strips.sizes[0]
+        ahead = steps[2] * AHEAD if strips.along_channels else steps[1] * strips.sizes[0]
         cls(strips, problem.output, targets, weights, ahead).launch(plan, work=strips.work, cost=strips.cost)
 
     def gen_code(self, b: Builder) -> None:
@@ -59,7 +58,11 @@ class Depthwise(Kernel):
             sums = dict(enumerate(older, 1))
             for place in range(stride):
                 b.prefetch(source + strips.ahead)
-                ages = {tap: (at + spare) // stride for tap, at in enumerate(offsets) if (at + spare) % stride == place}
+                ages = {
+                    tap: (at + spare) // stride
+                    for tap, at in enumerate(offsets)
+                    if (at + spare) % stride == place
+                }
                 for column, x in enumerate(strips.read(b, strip, row + place, source)):
                     for tap, age in ages.items():
                         weight = weights[tap * width + column]
@@ -73,7 +76,9 @@ class Depthwise(Kernel):
         for _ in range((offsets[-1] + spare) // stride):
             started = step(started)
         carried = [b.var(total) for total in started]
-        starts = [target.at(band.channel, [band.image, band.top, strip.column]).address for target in self.targets]
+        starts = [
+            target.at(band.channel, [band.image, band.top, strip.column]).address for target in self.targets
+        ]
         with walk(b, [Run(band.rows, [target.steps[1] for target in self.targets])], starts) as pointers:
             *unfinished, finished = step(carried)
             self.output.store(b, [finished], pointers, [strip.count])

@@ -16,7 +16,7 @@ import numpy as np
 from jitkern.generators.conv.parts import Part, Passed, Strided
 from jitkern.generators.conv.problem import Axis, Problem, has_adjacent_channels, typical
 from jitkern.runtime.plan import Plan
-from jitkern.runtime.sizes import Dim, ceil_div, product
+from jitkern.runtime.sizes import Dim, ceil_div, now, product
 from jitkern.runtime.views import ALIGNMENT, FLOATS, ITEMSIZES, View
 from jitkern.vector import Builder, Int, Mask, Vec, deinterleave, select
 
@@ -25,6 +25,7 @@ MOST_SPAN = 13  # rows; each needs a register for its sum
 MOST_STRIDE = 4
 BAND_ROWS = 16  # each is a stream of reads and one of writes
 ITEM_COLUMNS = 16
+AHEAD = 3  # columns by which to prefetch, where vectors lie along the channels
 ITEM_VECTORS = 512
 
 
@@ -88,11 +89,16 @@ def cut(problem: Problem, lanes: int) -> tuple[tuple[int, int], tuple[Dim, Dim, 
     """Return the rows of a band and the size of a chunk; and the numbers of images, bands and chunks."""
     batch, down, across = _three_axes(problem)
     height, width = typical(down.outputs), int(across.outputs)
-    rows = ceil_div(height, ceil_div(height, BAND_ROWS))
+    crowded = now(problem.x.byte_strides[2]) % 2048 == 0  # then all rows share a few sets of the cache
+    rows = ceil_div(height, ceil_div(height, BAND_ROWS // 2 if crowded else BAND_ROWS))
     if problem.lane_axis == 0:
-        lines, chunk = width, ceil_div(width, ceil_div(width, ITEM_COLUMNS))
+        most = ITEM_COLUMNS if problem.groups > 2 * lanes else ITEM_COLUMNS // 4
+        lines, chunk = width, ceil_div(width, ceil_div(width, most))
     else:
-        lines, chunk = problem.groups, 1 if rows < height else ceil_div(ITEM_VECTORS, rows * ceil_div(width, lanes))
+        lines, chunk = (
+            problem.groups,
+            1 if rows < height else ceil_div(ITEM_VECTORS, rows * ceil_div(width, lanes)),
+        )
     return (int(rows), int(chunk)), (batch.outputs, ceil_div(down.outputs, rows), ceil_div(lines, chunk))
 
 
@@ -113,7 +119,7 @@ class Strips(Part):
     sizes: Passed  # as `cut` returns them
     counts: Passed
     zeros: Passed  # stands for a row of padding
-    ahead: Passed  # the images, rows and columns of outputs by which to prefetch
+    ahead: Passed  # bytes by which to prefetch
 
     @classmethod
     def of(cls, plan: Plan, problem: Problem, dtype: str) -> Strips:
@@ -173,7 +179,9 @@ class Strips(Part):
                     yield Band(item, image, channel, (self.channels - channel).min(lanes), top, rows, columns)
             else:
                 with b.loop(first, (first + chunk_size).min(self.channels)) as channel:
-                    yield Band(image * bands + band, image, channel, None, top, rows, (b.int(0), self.outputs[1]))
+                    yield Band(
+                        image * bands + band, image, channel, None, top, rows, (b.int(0), self.outputs[1])
+                    )
 
     def for_strips(self, b: Builder, band: Band, body: Callable[[Strip], None]) -> None:
         """Loop over a band's strips. The body is written once for those at an edge, and once for the rest."""
@@ -217,4 +225,3 @@ class Strips(Part):
         for start in pieces[::stride]:
             split = deinterleave(*(next(vectors) for _ in range(stride)))
             yield from (split[offset - start] for offset in offsets if 0 <= offset - start < stride)
-AHEAD = 2
