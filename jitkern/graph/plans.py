@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import os
-import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable
@@ -17,7 +16,6 @@ from jitkern.runtime import entry, host
 from jitkern.runtime.cache import code_cache
 from jitkern.runtime.entry import Entry
 from jitkern.runtime.patterns import Same, leaves
-from jitkern.runtime.stub import machine
 
 MAX_PLANS = 1024
 
@@ -93,13 +91,7 @@ def clear() -> None:
     entry.free_spare_memory()
 
 
-def _after_fork() -> None:
-    """Forget the parent's other threads. Planning anew starts workers for the child."""
-    clear()
-    machine.tracing[:] = [thread for thread in machine.tracing if thread == threading.get_ident()]
-
-
 host.on_change.append(clear)
 atexit.register(clear)  # so that no watcher calls into this module while it is torn down
 if hasattr(os, "register_at_fork"):  # Windows has no fork
-    os.register_at_fork(after_in_child=_after_fork)
+    os.register_at_fork(after_in_child=clear)  # planning anew starts workers for the child

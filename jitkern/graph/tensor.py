@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -51,14 +50,14 @@ class Graph:
         """Make this the graph that operations add to."""
         token = active_graph.set(self)
         try:
-            machine.tracing.append(threading.get_ident())
+            machine.tracing.append(None)
             yield self
         finally:
             active_graph.reset(token)
-            machine.tracing.remove(threading.get_ident())
+            machine.tracing.pop()
 
 
-active_graph: ContextVar[Graph | None] = ContextVar("active_graph", default=None)
+active_graph: ContextVar[Graph | None] = machine.active_trace
 
 
 def current_graph() -> Graph:

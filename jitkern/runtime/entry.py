@@ -102,7 +102,7 @@ def _on_failure(entry: Entry, /, *args: Any, **kwargs: Any) -> Any:
 @cache
 def _stub() -> tuple[int, dict[str, int]]:
     """Return the address of the stub, and those of its handlers."""
-    immortal((machine.shared, machine.tracing, blocks.take, _on_miss, _on_failure))
+    immortal((machine.shared, machine.tracing, machine.active_trace, blocks.take, _on_miss, _on_failure))
     generated = Stub(_on_miss, _on_failure)
     start = immortal(map_code("entry_stub", generated.code)).address
     return start, {name: start + offset for name, offset in generated.handlers.items()}

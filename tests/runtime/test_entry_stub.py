@@ -253,3 +253,17 @@ def test_a_length_that_stays_gets_a_plan_of_its_own():
     with python_calls() as calls:
         assert all(jk.square(x)[20] == 400 for _ in range(5000))
     assert len(calls) == 1 and type(jk.square.programs[-1].interface.arguments[0].shape[0]) is int
+
+
+def test_a_trace_sends_only_its_own_threads_calls_to_python():
+    x, weight, seen = np.ones(3), jk.constant(np.ones(3)), []
+    warm(jk.exp, x), warm(jk.exp, weight)
+
+    @jk.jit
+    def traced(y):
+        other = threading.Thread(target=lambda: seen.append(warm(jk.exp, x)))
+        other.start()
+        other.join()
+        return y + jk.exp(weight)
+
+    np.testing.assert_allclose(traced(x), 1 + seen[0])

@@ -1,5 +1,8 @@
 """The stub's frame and registers, and the pieces that all handlers are made of."""
 
+from contextvars import ContextVar
+from typing import Any
+
 import numpy as np
 
 from jitkern.runtime.libc import address_of
@@ -31,7 +34,9 @@ MAX_SPARE_ARENA = 128 << 20
 # Words that all calls share, under the GIL: the count of hits, and an arena that nobody is using.
 HITS, SPARE_ARENA = 0, 8
 shared = np.zeros(2, np.int64)
-tracing: list[int] = []  # the threads that are tracing. While there is one, every call goes to Python.
+# Calls inside a trace must reach Python. Looking up the variable takes a call, so the list says whether to.
+active_trace: ContextVar[Any] = ContextVar("active_trace", default=None)
+tracing: list[None] = []  # an entry for each trace under way, on any thread
 
 IP, TRIES, CURSOR, CURSOR_HOME, RESULT_COUNT = rbx, r12, r13, r14, r15
 

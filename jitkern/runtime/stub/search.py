@@ -19,8 +19,10 @@ from jitkern.runtime.stub.machine import (
     PROGRAM,
     RESULT_COUNT,
     RESULTS,
+    SAVED,
     TRIES,
     ZERO,
+    active_trace,
     tracing,
 )
 from jitkern.runtime.stub.running import Running
@@ -28,6 +30,7 @@ from jitkern.runtime.workers import enter, leave, word
 from jitkern.x86 import Label, Mem, Reg
 from jitkern.x86.registers import (
     eax,
+    esi,
     r12,
     r15,
     r15d,
@@ -60,6 +63,7 @@ class Stub(Comparing, Running):
 
     def _search(self, on_miss: Callable[..., Any], on_failure: Callable[..., Any]) -> None:
         asm, attempt, miss, ask_python = self.asm, Label(), self._miss, Label()
+        maybe_traced, not_traced = Label(), Label()
         enter(asm, FRAME_BYTES + OUTGOING)
         asm.LEA(rbp, Mem(0, rsp, OUTGOING))
         asm.BTR(rdx, 63)  # a flag of the vectorcall protocol
@@ -75,7 +79,8 @@ class Stub(Comparing, Running):
             asm.MOV(word(rbp, slot), value)
         asm.MOV(rax, id(tracing))
         asm.CMP(word(rax, py.LENGTH), 0)
-        asm.JNE(miss)
+        asm.JNE(maybe_traced)
+        asm.bind(not_traced)
         self._vectorcall_field(CURSOR_HOME, rdi)
         asm.MOV(CURSOR, word(CURSOR_HOME, 8))  # start at the last hit: loops meet their programs in order
         asm.MOV(rax, word(rdi, py.VALUE))
@@ -95,6 +100,18 @@ class Stub(Comparing, Running):
         asm.bind(self._differs)
         asm.INC(CURSOR)
         asm.JMP(attempt)
+
+        asm.bind(maybe_traced)
+        asm.MOV(rdi, id(active_trace))
+        asm.XOR(esi, esi)
+        asm.LEA(rdx, Mem(0, rbp, SAVED))
+        self._call("PyContextVar_Get")
+        self._release(word(rbp, SAVED))  # the context still holds it
+        asm.MOV(rax, id(None))
+        asm.CMP(rax, word(rbp, SAVED))
+        asm.JNE(miss)
+        asm.MOV(rdi, word(rbp, CALLABLE))
+        asm.JMP(not_traced)
 
         asm.bind(self._no_memory)
         self._discard_results()
