@@ -19,7 +19,7 @@ LONGEST_QUANTIZED = 2**31 // (255 * 127)  # the most steps of k whose sum fits a
 
 @dataclass(frozen=True)
 class NarrowRows(Primitive):
-    """Rows as `dtype`, padded. For uint8, floats get a scale a row, and int8 moves up by the zero point."""
+    """Rows as `dtype`, padded. For uint8, floats are quantized, and int8 moves up by `ZERO_POINT`."""
 
     dtype: str
 
@@ -32,25 +32,24 @@ class Generated(Implementation[NarrowRows]):
     """One pass over each row, and another for its scale."""
 
     def lower(self, plan: Plan) -> None:
-        (x,), (y, *scales) = self.inputs, self.outputs
-        arguments = [x, y, scales[0] if scales else None, x.byte_strides[0], x.shape[1], y.shape[1]]
+        (x,), (y, *quantization) = self.inputs, self.outputs
+        arguments = [x, y, x.byte_strides[0], x.shape[1], y.shape[1], *(quantization or (None, None))]
         plan.launch(NarrowCode(x.dtype, y.dtype), arguments, work=x.shape[0], cost=x.size // 24)
 
 
-def narrow_rows(x: Tensor, format: Format) -> tuple[Tensor, Tensor | None]:
-    """Return (..., k) as the A of a format with groups; and, if that quantized it, the (..., 1) scales."""
+def narrow_rows(x: Tensor, format: Format) -> list[Tensor]:
+    """Return (..., k) as the A of a grouped format; if quantized, with (..., 1) scales and zero points."""
     *leading, k = x.shape
     if x.view.strides[-1] != 1:
         x = x.dense()
     if x.dtype == format.a and k % format.group == 0:
-        return x, None
+        return [x]
     padded = ceil_div(k, format.group) * format.group
     outputs = [empty((product(leading), padded), format.a)]
     if format == QUADS and x.dtype not in ("int8", "uint8"):
-        outputs.append(empty((product(leading), 1), "float32"))
+        outputs += [empty((product(leading), 1), dtype) for dtype in ("float32", "int32")]
     record(NarrowRows(format.a), [x.reshape((product(leading), k))], outputs)
-    values, *scales = (y.reshape((*leading, y.shape[-1])) for y in outputs)
-    return values, scales[0] if scales else None
+    return [y.reshape((*leading, y.shape[-1])) for y in outputs]
 
 
 def bfloat16_product(a: Tensor, b: Tensor, isa: Isa) -> Tensor:
@@ -61,15 +60,15 @@ def bfloat16_product(a: Tensor, b: Tensor, isa: Isa) -> Tensor:
 def integer_product(a: Tensor, b: Tensor, isa: Isa) -> Tensor:
     """Return the int32 product of uint8 or int8 by int8."""
     total = tiled_product(narrow_rows(a, QUADS)[0], b, QUADS, isa)
-    return total if a.dtype == "uint8" else total - _zero_point_sums(b)
+    return total if a.dtype == "uint8" else total - _column_sums(b) * ZERO_POINT
 
 
 def quantized_product(a: Tensor, b: Tensor, isa: Isa) -> Tensor:
     """Return the float32 product of `a`, quantized by rows, and an int8 `b`."""
-    values, scales = narrow_rows(a, QUADS)
-    return (tiled_product(values, b, QUADS, isa) - _zero_point_sums(b)).astype("float32") * scales
+    values, scales, zero_points = narrow_rows(a, QUADS)
+    total = tiled_product(values, b, QUADS, isa) - _column_sums(b) * zero_points
+    return total.astype("float32") * scales
 
 
-def _zero_point_sums(b: Tensor) -> Tensor:
-    """Return what the zero point adds to each column of the product."""
-    return reduce("sum", b, [-2], "int32") * ZERO_POINT
+def _column_sums(b: Tensor) -> Tensor:
+    return reduce("sum", b, [-2], "int32")

@@ -38,7 +38,7 @@ def test_linear_stays_within_the_stated_error(extension, rng, storage, shape):
 @pytest.mark.parametrize("storage", NARROW)
 def test_exact_numbers_give_exact_products_through_views(extension, rng, storage):
     x, w = rng.integers(-127, 128, (9, 35)).astype("float32"), rng.integers(-127, 128, (40, 35))
-    x[:, 0] = w[:, 0] = 127
+    x[:, :2], w[:, 0] = (127, -127), 127
     w = w * 2.0 ** rng.integers(-2, 3, (40, 1))
     weight = jk.constant(w, dtype=storage)
     np.testing.assert_array_equal(jk.linear(x, weight), x @ w.T)

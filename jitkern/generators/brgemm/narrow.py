@@ -1,5 +1,6 @@
 """Prepares the rows of A for the dot-product instructions: narrow, and padded to a whole group."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -7,7 +8,7 @@ from jitkern.generators.jitcode import JitCode
 from jitkern.runtime.views import ITEMSIZES
 from jitkern.vector import Builder, Int, Vec, fma, reduce, where
 
-ZERO_POINT = 128  # what a quantized activation of 0 is stored as
+ZERO_POINT = 128  # what 0 is stored as, in rows that have no zero point of their own
 _ROUNDER = 1.5 * 2**23  # adding it to a float32 leaves the nearest integer in the low bits
 _WAYS = 4
 
@@ -20,17 +21,24 @@ class NarrowCode(JitCode):
     target: str
 
     def gen_code(self, b: Builder) -> None:
-        source, target, scales, source_stride, length, padded = b.args(6)
+        source, target, source_stride, length, padded, scales, zero_points = b.args(7)
         with b.loop(b.begin, b.end) as row:
             reading, writing = source + row * source_stride, target + row * padded * ITEMSIZES[self.target]
-            self.convert_row(b, reading, writing, length, padded, scales + row * 4)
+            self.convert_row(b, reading, writing, length, padded, scales + row * 4, zero_points + row * 4)
 
     def convert_row(
-        self, b: Builder, reading: Int, writing: Int, length: Int, padded: Int, scale_at: Int
+        self,
+        b: Builder,
+        reading: Int,
+        writing: Int,
+        length: Int,
+        padded: Int,
+        scale_at: Int,
+        zero_point_at: Int | None = None,
     ) -> None:
-        """Convert one row. `scale_at` gets its scale, if it is quantized."""
+        """Convert one row. If that quantizes it, store its scale, and a zero point of its own if asked."""
         if self.target == "uint8" and self.source not in ("int8", "uint8"):
-            self._quantize(b, reading, writing, length, padded, scale_at)
+            self._quantize(b, reading, writing, length, padded, scale_at, zero_point_at)
         else:
             self._convert(b, reading, writing, length, padded)
 
@@ -58,24 +66,41 @@ class NarrowCode(JitCode):
 
         self._walk(reading, length, padded, use)
 
-    def _quantize(
-        self, b: Builder, reading: Int, writing: Int, length: Int, padded: Int, scale_at: Int
-    ) -> None:
-        # Magnitudes order as their bits do, with NaN above all.
-        bounds = [b.var(b.zeros("int32")) for _ in range(_WAYS)]
-        self._walk(
-            reading,
-            length,
-            padded,
-            lambda x, at, count, way: bounds[way].set(bounds[way].max(abs(x).as_int())),
-        )
-        largest = reduce(bounds[0].max(bounds[1]).max(bounds[2].max(bounds[3])), Vec.max).as_float()
-        largest = where(largest < 2.0**-120, 2.0**-120, largest)  # or the factor would overflow
-        b.store(scale_at, (largest * (1 / 127) + (largest - largest)).low(1))  # NaN unless the row is finite
-        factor = 127 / largest
+    def _reaches(self, b: Builder, reading: Int, length: Int, padded: Int) -> list[Vec]:
+        """Return how far a row reaches above 0, and below it."""
+        # Positive floats order as their bits do, with NaN above all.
+        bounds = [[b.var(b.zeros("int32")) for _ in range(_WAYS)] for _ in range(2)]
 
         def use(x: Vec, at: Int, count: Int | None, way: int) -> None:
-            whole = fma(x, factor, _ROUNDER + ZERO_POINT).as_int() & 0xFF
-            b.store(writing + at, whole, "uint8", count=count)
+            for side, value in zip(bounds, (x, -x), strict=True):
+                side[way].set(side[way].max(value.as_int()))
+
+        self._walk(reading, length, padded, use)
+        return [reduce(functools.reduce(Vec.max, side), Vec.max) for side in bounds]
+
+    def _quantize(
+        self,
+        b: Builder,
+        reading: Int,
+        writing: Int,
+        length: Int,
+        padded: Int,
+        scale_at: Int,
+        zero_point_at: Int | None,
+    ) -> None:
+        above, below = self._reaches(b, reading, length, padded)
+        if zero_point_at is None:
+            above = below = above.max(below)
+        # 254 steps leave one for the rounding of the ends, and the floor keeps the reciprocal finite.
+        scale = (above.as_float() * 0.5 + below.as_float() * 0.5) / 127
+        scale = where(scale < 2.0**-126, 2.0**-126, scale)
+        b.store(scale_at, (scale + (scale - scale)).low(1))  # NaN unless the row is finite
+        factor, offset = 1 / scale, b.full(_ROUNDER + ZERO_POINT, "float32")
+        if zero_point_at is not None:
+            offset = fma(below.as_float(), factor, _ROUNDER)
+            b.store(zero_point_at, (offset.as_int() & 0xFF).low(1))
+
+        def use(x: Vec, at: Int, count: Int | None, way: int) -> None:
+            b.store(writing + at, fma(x, factor, offset).as_int() & 0xFF, "uint8", count=count)
 
         self._walk(reading, length, padded, use)
