@@ -6,6 +6,7 @@ Needs huggingface_hub, safetensors, tokenizers and tqdm. The weights (90 MB) are
 """
 
 import argparse
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -112,4 +113,5 @@ def main(arguments=None):
 
 
 if __name__ == "__main__":
+    sys.stdout.reconfigure(errors="backslashreplace")  # not every terminal can show every line
     main()
