@@ -42,8 +42,9 @@ class Embedder:
         )
         tokens = np.array([token for encoding in encodings for token in encoding.ids], np.int64)
         offsets = np.cumsum([0, *map(len, encodings)])
-        means = jk.embedding_bag(self.table, tokens, offsets, mode="mean")
-        return jk.divide(means, jk.maximum(jk.norm(means, axis=1, keepdims=True), 1e-12))
+        means: NDArray[np.float32] = jk.embedding_bag(self.table, tokens, offsets, mode="mean")
+        jk.divide(means, jk.maximum(jk.norm(means, axis=1, keepdims=True), 1e-12), out=means)
+        return means
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -110,7 +110,7 @@ class Embedding(Primitive):
     def gradient(self, node: Node, grads: Sequence[Any], wanted: Sequence[bool]) -> Sequence[Any]:
         return table_gradient(node.inputs[0], node.inputs[2], grads[0]), None, None
 
-    def call(self, table: Tensor, indices: Tensor) -> Tensor:  # type: ignore[override]
+    def call(self, table: Tensor, indices: Tensor) -> Tensor:
         return embedding(table, indices)
 
     def example(self) -> tuple[Array, Array]:
@@ -156,7 +156,7 @@ class EmbeddingBag(Primitive):
             values = values * weights.reshape((indices.size, 1))
         return table_gradient(table, flat, values) if wanted[0] else None, None, None, None, of_weights
 
-    def call(  # type: ignore[override]
+    def call(
         self, table: Tensor, indices: Tensor, offsets: Tensor | None = None, weights: Tensor | None = None
     ) -> Tensor:
         return embedding_bag(table, indices, offsets, self.mode, weights, self.padding_idx)
@@ -184,7 +184,7 @@ class GeneratedEmbedding(Implementation[Embedding]):
         table = Table(data, indices, scales)
         if self.attrs.width:
             code = GatherRows(table.layout, y.dtype)
-            plan.launch(code, [*table.arguments, y], work=table.count, cost=2 * table.cost)
+            plan.launch(code, [*table.arguments, y], work=table.length, cost=2 * table.cost)
 
 
 @implements(EmbeddingBag)

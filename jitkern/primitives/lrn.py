@@ -63,7 +63,7 @@ class Lrn(Primitive):
     within_channel: bool = False
     dtype: str = "float32"
 
-    def call(self, x: Tensor, alpha: Any = 1e-4, beta: Any = 0.75, k: Any = 1.0) -> Tensor:  # type: ignore[override]
+    def call(self, x: Tensor, alpha: Any = 1e-4, beta: Any = 0.75, k: Any = 1.0) -> Tensor:
         return lrn(x, self.size, alpha, beta, k, self.within_channel)
 
     def example(self) -> tuple[Array]:

@@ -29,7 +29,7 @@ def max_pool(
 ) -> Tensor:
     """Return the maximum of each window of an (N, C, *spatial) image, or NaN if the window holds one.
 
-    `size`, `stride` (by default `size`) and `dilation` are an integer or one for each axis, and `padding` is as
+    `size`, `stride` (by default `size`) and `dilation` are an integer or one for each axis. `padding` is as
     for `conv`, up to half a window. With `ceil_mode`, a last window that overhangs the image counts too.
     """
     return _pool(Pool("max", size, stride, padding, dilation, ceil_mode), x)
@@ -111,7 +111,7 @@ class Pool(Separable):
         inputs = [each.astype(x.dtype).dense(order) for each in (x, y, grads[0])]
         return (apply(MaxPoolGradient(self, x.dtype), inputs, x.shape, computed_as(x.dtype), order),)
 
-    def call(self, x: Tensor) -> Tensor:  # type: ignore[override]
+    def call(self, x: Tensor) -> Tensor:
         return _pool(self, x)
 
     def example(self) -> tuple[Array]:

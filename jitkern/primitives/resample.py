@@ -58,7 +58,7 @@ class Resample(Separable):
         first, rest = np.divmod(numerators.clip(0, (length - 1) * denominator), denominator)
         return Taps(first, 2, 1, np.stack([denominator - rest, rest], axis=1) / denominator)
 
-    def call(self, x: Tensor) -> Tensor:  # type: ignore[override]
+    def call(self, x: Tensor) -> Tensor:
         return resample(x, self.size, self.mode, self.align_corners)
 
     def example(self) -> tuple[Array]:

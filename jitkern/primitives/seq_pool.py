@@ -64,7 +64,7 @@ class SeqPool(Primitive):
         x, offsets = node.inputs
         return rows_gradient(grads[0], x, offsets, node.outputs[0], self.mode), None
 
-    def call(self, x: Tensor, offsets: Tensor | None = None) -> Tensor:  # type: ignore[override]
+    def call(self, x: Tensor, offsets: Tensor | None = None) -> Tensor:
         return seq_pool(x, offsets, self.mode)
 
     def example(self) -> tuple[Array]:

@@ -37,7 +37,7 @@ def max_pool_gradient(x: Array, y: Array, grad: Array, positions: Sequence[Array
     for taps in itertools.product(*(each.T for each in positions)):
         inside = [(tap >= 0) & (tap < length) for tap, length in zip(taps, x.shape[2:], strict=True)]
         windows = (..., *np.ix_(*inside))
-        sources = (..., *np.ix_(*(tap[used] for tap, used in zip(taps, inside, strict=True))))
+        sources: Any = (..., *np.ix_(*(tap[used] for tap, used in zip(taps, inside, strict=True))))
         wins = (x[sources] == y[windows]) | np.isnan(x[sources])
         np.add.at(result, sources, np.where(wins, remaining[windows], 0))
         remaining[windows] = np.where(wins, 0, remaining[windows])

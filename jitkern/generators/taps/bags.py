@@ -10,11 +10,11 @@ from jitkern.generators.taps.table import TABLE_ARGUMENTS, Table, TableLayout, T
 from jitkern.runtime.plan import Argument, Plan
 from jitkern.runtime.sizes import Dim, ceil_div
 from jitkern.runtime.views import ITEMSIZES, View
-from jitkern.vector import Builder, Int, IntLike, Vec, fma, maximum, permute, where
+from jitkern.vector import Builder, Int, Vec, fma, maximum, permute, where
 
 MODES = ("sum", "mean", "sqrt", "max")
 CHAIN = 64  # additions into one register, after which blocks are added pairwise
-LEVELS = 20  # blocks grow so that a bag has at most about 2 ** LEVELS of them
+LEVELS = 18  # blocks grow so that a bag has at most about 2 ** LEVELS of them
 SHARE_ELEMENTS = 1 << 15  # a single bag is shared among threads in parts of this size
 
 
@@ -73,10 +73,10 @@ def pool_bags(
 
     width = int(out.shape[1])
     part = max(SHARE_ELEMENTS // width, CHAIN)
-    if out.shape[0] == 1 and padding is None and table.count > 2 * part:
-        parts = plan.temporary((ceil_div(table.count, part), width), register_for(out.dtype))
+    if out.shape[0] == 1 and padding is None and table.length > 2 * part:
+        parts = plan.temporary((ceil_div(table.length, part), width), register_for(out.dtype))
         launch(table, Bags(None, part), "max" if mode == "max" else "sum", parts, weights)
-        launch(Table(parts), Bags(None, parts.shape[0]), mode, out, None, table.count)
+        launch(Table(parts), Bags(None, parts.shape[0]), mode, out, None, table.length)
     else:
         launch(table, bags, mode, out, weights)
 
@@ -107,14 +107,16 @@ class _Pooler:
         layout = code.table
         in_order = layout.spacing == "dense" and layout.index_dtype is None
         self.rows_per_vector = max(self.lanes // layout.width, 1) if in_order else 1
-        self.tile_vectors = 8 if self.lanes == 1 else 24 if b.avx512 else 12
+        # Rows in order are best read in one pass, even if some of the totals then spill to the stack.
+        most = 48 if layout.index_dtype is None else 24 if b.avx512 else 16
+        self.tile_vectors = 8 if self.lanes == 1 else most
         vectors = min(-(-layout.width // self.lanes), self.tile_vectors)
         self.stack = b.buffer((LEVELS + 2) * vectors * b.isa.vector_bytes)
 
     def emit(self) -> None:
         b, code, width = self.b, self.code, self.code.table.width
         with b.loop(b.begin, b.end) as bag:
-            start, stop = bag_bounds(b, bag, code.offset_dtype, self.bags, self.table.count)
+            start, stop = bag_bounds(b, bag, code.offset_dtype, self.bags, self.table.length)
             for column, pieces in tiles(b, width, self.lanes, self.tile_vectors):
                 self.count = b.var(stop - start) if code.padded else stop - start
                 totals = self.pool(start, stop, column, pieces)
@@ -123,11 +125,11 @@ class _Pooler:
     def combine(self, total: Vec, x: Vec) -> Vec:
         return maximum(total, x) if self.code.mode == "max" else total + x
 
-    def pool(self, start: Int, stop: Int, column: IntLike, pieces: list[Piece]) -> list[Vec]:
+    def pool(self, start: Int, stop: Int, column: Int | int, pieces: list[Piece]) -> list[Vec]:
         """Return the totals of one tile of a bag."""
         b, packed = self.b, self.rows_per_vector
         if packed > 1:
-            pieces = [Piece(0, packed * pieces[0].count, self.lanes)]
+            pieces = [Piece(0, packed * pieces[0].width, self.lanes)]
         tile = self.table.data + column * self.table.column_step
         ways = max(4 // len(pieces), 1)  # independent chains, to hide the latency of an addition
         totals = [b.var(b.full(self.identity, self.dtype, piece.lanes)) for piece in pieces]

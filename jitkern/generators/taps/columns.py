@@ -4,24 +4,24 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from jitkern.runtime.views import ITEMSIZES
-from jitkern.vector import Builder, Int, IntLike, Vec
+from jitkern.vector import Builder, Int, Vec
 
 
 class Piece(NamedTuple):
-    """`count` columns, from `column` of their tile on, in one vector of `lanes`."""
+    """`width` columns, from `column` of their tile on, in one vector of `lanes`."""
 
     column: int
-    count: int
+    width: int
     lanes: int
 
     def load(self, b: Builder, tile: Int, storage: str, dtype: str | None = None) -> Vec:
         """Read the piece from the tile that starts at an address."""
         address = tile + self.column * ITEMSIZES[storage]
-        return b.load(address, storage, dtype, lanes=self.lanes, count=self.count)
+        return b.load(address, storage, dtype, lanes=self.lanes, count=self.width)
 
     def store(self, tile: Int, x: Vec, storage: str) -> None:
         """Write the piece to the tile that starts at an address."""
-        x.b.store(tile + self.column * ITEMSIZES[storage], x, storage, count=self.count)
+        x.b.store(tile + self.column * ITEMSIZES[storage], x, storage, count=self.width)
 
 
 def pieces_of(width: int, lanes: int) -> list[Piece]:
@@ -33,7 +33,7 @@ def pieces_of(width: int, lanes: int) -> list[Piece]:
     return pieces
 
 
-def tiles(b: Builder, width: int, lanes: int, most: int) -> Iterator[tuple[IntLike, list[Piece]]]:
+def tiles(b: Builder, width: int, lanes: int, most: int) -> Iterator[tuple[Int | int, list[Piece]]]:
     """Generate the body of a Python `for` over tiles of at most `most` vectors: (first column, pieces)."""
     vectors = -(-width // lanes)
     count = -(-vectors // most)

@@ -24,7 +24,7 @@ from jitkern.runtime.views import ITEMSIZES, Array, View, numpy_dtype
 from jitkern.vector import (
     Builder,
     Int,
-    IntLike,
+    Int | int,
     Mask,
     Vec,
     fma,
@@ -202,7 +202,7 @@ class _Combiner:
         self,
         axis: Axis,
         count: Int,
-        tap: Callable[[IntLike], tuple[list[Vec], Vec | None]],
+        tap: Callable[[Int | int], tuple[list[Vec], Vec | None]],
         masked: bool = False,
     ) -> list[Vec]:
         """Combine the vectors that `tap` returns, with their weight, for each tap.
@@ -217,7 +217,7 @@ class _Combiner:
             result = x * weight if total is None else fma(x, weight, total)
             return where(weight != 0, result, 0.0 if total is None else total) if masked else result
 
-        def add_tap(totals: Sequence[Vec] | None, index: IntLike) -> list[Vec]:
+        def add_tap(totals: Sequence[Vec] | None, index: Int | int) -> list[Vec]:
             vectors, weight = tap(index)
             return [add(None if totals is None else totals[k], x, weight) for k, x in enumerate(vectors)]
 
@@ -239,7 +239,7 @@ class _Combiner:
         lanes = code.row_lanes
         scale = b.broadcast(weights, self.dtype, lanes=lanes) if axis.weights == "output" else None
 
-        def look_up(index: IntLike) -> tuple[Int, Vec | None]:
+        def look_up(index: Int | int) -> tuple[Int, Vec | None]:
             offset = b.load_int(a.row_offsets + (entry + index) * 8)
             source = (
                 select(offset == OUTSIDE, a.padding_row, plane + offset) if code.padded else plane + offset
@@ -251,7 +251,7 @@ class _Combiner:
         hoisted = [look_up(index) for index in range(axis.unrolled)]
 
         def combined(column: Int, mask: Mask | None) -> Vec:
-            def tap(index: IntLike) -> tuple[list[Vec], Vec | None]:
+            def tap(index: Int | int) -> tuple[list[Vec], Vec | None]:
                 source, weight = hoisted[index] if hoisted and isinstance(index, int) else look_up(index)
                 address = source + column * ITEMSIZES[code.dtype]
                 x = b.load(address, code.dtype, lanes=lanes, mask=mask)
@@ -286,7 +286,7 @@ class _Combiner:
                 position.set(position + a.advance)
             start.set(start + a.group * a.out_width)
 
-    def along_row(self, step: Int, load: Callable[[IntLike], list[Vec]]) -> list[Vec]:
+    def along_row(self, step: Int, load: Callable[[Int | int], list[Vec]]) -> list[Vec]:
         """Combine what `load` reads at the byte offset of each column tap."""
         b, a, axis = self.b, self.a, self.code.columns
 
@@ -295,7 +295,7 @@ class _Combiner:
                 return b.broadcast(a.column_weights + entry * self.size, self.dtype)
             return b.load(a.column_weights + entry * b.isa.vector_bytes, self.dtype)
 
-        def tap(index: IntLike) -> tuple[list[Vec], Vec | None]:
+        def tap(index: Int | int) -> tuple[list[Vec], Vec | None]:
             factor = weight(first + index) if axis.weights == "tap" else None
             return load(index * (self.code.tap_step * self.size)), factor
 
@@ -309,7 +309,7 @@ class _Combiner:
         return [total * scale.low(total.lanes) for total in totals]
 
     def finish_pixel(self, step: Int, source: Int, position: Int) -> None:
-        def load(tile: Int, pieces: list[Piece], offset: IntLike) -> list[Vec]:
+        def load(tile: Int, pieces: list[Piece], offset: Int | int) -> list[Vec]:
             return [piece.load(self.b, tile + offset, self.dtype) for piece in pieces]
 
         for column, pieces in tiles(
@@ -317,7 +317,7 @@ class _Combiner:
         ):
             totals = self.along_row(step, partial(load, source + column * self.size, pieces))
             for piece, total in zip(pieces, totals, strict=True):
-                self.store(position + column, piece.column, total, piece.count)
+                self.store(position + column, piece.column, total, piece.width)
 
     def finish_window(self, step: Int, source: Int, position: Int) -> None:
         b, a, total = self.b, self.a, self.b.var(self.identity)
@@ -333,7 +333,7 @@ class _Combiner:
         b, code = self.b, self.code
         picks = b.load(self.a.picks + step * b.isa.vector_bytes, INTEGER[self.size])
 
-        def picked(offset: IntLike) -> list[Vec]:
+        def picked(offset: Int | int) -> list[Vec]:
             low = b.load(source + offset, self.dtype)
             if code.picked_from < 2:
                 return [permute(low, picks) if code.picked_from else low]
@@ -346,7 +346,7 @@ class _Combiner:
         with b.else_():
             self.store(position, 0, total, end - position)
 
-    def store(self, position: Int, offset: int, total: Vec, count: IntLike | None) -> None:
+    def store(self, position: Int, offset: int, total: Vec, count: Int | int | None) -> None:
         output = self.code.output
         steps = zip(self.targets, output.column_bytes, strict=True)
         output.store(

@@ -7,7 +7,7 @@ from jitkern.generators.taps.columns import Piece
 from jitkern.runtime.plan import Argument
 from jitkern.runtime.sizes import Dim, now
 from jitkern.runtime.views import ITEMSIZES, View
-from jitkern.vector import Builder, Int, IntLike, Vec
+from jitkern.vector import Builder, Int, Vec
 
 LINE = 64
 MOST_ROWS_AHEAD = 96
@@ -34,7 +34,7 @@ class Table(NamedTuple):
     scales: View | None = None  # a float32 factor for each row of `data`
 
     @property
-    def count(self) -> Dim:
+    def length(self) -> Dim:
         """How many rows are read."""
         return self.data.shape[0] if self.indices is None else self.indices.size
 
@@ -51,12 +51,19 @@ class Table(NamedTuple):
     @property
     def arguments(self) -> list[Argument]:
         """The first arguments of a kernel that has a `TableReader`."""
-        return [self.data, self.data.shape[0], *self.data.byte_strides, self.indices, self.count, self.scales]
+        return [
+            self.data,
+            self.data.shape[0],
+            *self.data.byte_strides,
+            self.indices,
+            self.length,
+            self.scales,
+        ]
 
     @property
     def cost(self) -> Dim:
         """The nanoseconds that reading takes."""
-        return self.count * (self.data.shape[1] * self.data.itemsize + 32) // 100
+        return self.length * (self.data.shape[1] * self.data.itemsize + 32) // 100
 
 
 def _bytes_ahead(data: View, indexed: bool) -> int:
@@ -73,10 +80,12 @@ class TableReader:
 
     def __init__(self, b: Builder, layout: TableLayout) -> None:
         self.b, self.layout, self.itemsize = b, layout, ITEMSIZES[layout.dtype]
-        self.data, self.height, rows, columns, self.indices, self.count, self.scales = b.args(TABLE_ARGUMENTS)
-        self.row_step: IntLike = layout.width * self.itemsize if layout.spacing == "dense" else rows
-        self.column_step: IntLike = columns if layout.spacing == "elements" else self.itemsize
-        self.last = self.count - 1
+        self.data, self.height, rows, columns, self.indices, self.length, self.scales = b.args(
+            TABLE_ARGUMENTS
+        )
+        self.row_step: Int | int = layout.width * self.itemsize if layout.spacing == "dense" else rows
+        self.column_step: Int | int = columns if layout.spacing == "elements" else self.itemsize
+        self.last = self.length - 1
 
     def lanes(self, dtype: str) -> int:
         """Return how many columns one load can fetch as `dtype`."""
@@ -93,7 +102,7 @@ class TableReader:
     def load(self, row: Int, piece: Piece, dtype: str) -> Vec:
         """Read a piece of the tile that starts at the address `row`."""
         address = row + piece.column * self.column_step
-        return self.b.load(address, self.layout.dtype, dtype, lanes=piece.lanes, count=piece.count)
+        return self.b.load(address, self.layout.dtype, dtype, lanes=piece.lanes, count=piece.width)
 
     def scale(self, index: Int, dtype: str, lanes: int) -> Vec | None:
         """Return a row's factor, if rows have one."""
@@ -105,7 +114,7 @@ class TableReader:
         """Start fetching the same tile of a row that is read soon."""
         if not self.layout.bytes_ahead:
             return
-        size = (pieces[-1].column + pieces[-1].count) * self.itemsize
+        size = (pieces[-1].column + pieces[-1].width) * self.itemsize
         distance = max(self.layout.bytes_ahead // min(size, self.layout.width * self.itemsize), 2)
         if self.layout.index_dtype is None:
             index, offsets = position + distance, [*range(0, size, LINE)]

@@ -8,7 +8,7 @@ from jitkern.generators.taps.axes import OUTSIDE
 from jitkern.generators.taps.columns import register_for, tiles
 from jitkern.generators.taps.moves import fill_with_zeros
 from jitkern.runtime.views import ITEMSIZES
-from jitkern.vector import Builder, Int, IntLike, Mask, Vec, permute, where
+from jitkern.vector import Builder, Int, Mask, Vec, permute, where
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class _Router:
             with b.if_(offset != OUTSIDE):
                 yield plane + offset // self.size
 
-    def column_taps(self) -> Iterator[IntLike]:
+    def column_taps(self) -> Iterator[Int | int]:
         if self.code.size <= 3:
             yield from range(self.code.size)
         else:
