@@ -25,8 +25,8 @@ def lrn(
 ) -> Tensor:
     """Return `x / (k + alpha * mean(x ** 2)) ** beta` for an (N, C, *spatial) image.
 
-    The mean is over `size` neighbouring channels, or with `within_channel` over `size` pixels along each spatial
-    axis. Those past the edge count as zeros, and an even window has one more before its centre than after it.
+    The mean is over `size` neighbouring channels, or with `within_channel` over `size` pixels along each
+    spatial axis. Those past the edge count as zeros, and an even window has one more before its centre.
     """
     axes, (size,) = spatial_axes("x", x), per_axis("size", size, 1)
     for name, value in {"alpha": alpha, "beta": beta, "k": k}.items():

@@ -24,7 +24,6 @@ from jitkern.runtime.views import ITEMSIZES, Array, View, numpy_dtype
 from jitkern.vector import (
     Builder,
     Int,
-    Int | int,
     Mask,
     Vec,
     fma,
