@@ -140,7 +140,9 @@ class Backward:
             return None
         if not path:
             first, *rest = (sums.pop(owner) for sums in (self._wholes, self._parts) if owner in sums)
-            return cast(sum(rest, first), x.dtype)
+            grad = cast(sum(rest, first), x.dtype)
+            is_reordered = x.ndim > 2 and grad.view.is_dense()  # as after an image was flattened
+            return grad.dense(x.view.order) if is_reordered else grad
         part = self._part(owner, path)
         if part is None:
             raise TypeError("an update through this view has no gradient: update a copy")

@@ -18,6 +18,7 @@ from jitkern.primitives.embedding_grad import AddRows
 from jitkern.runtime.views import FLOATS
 from jitkern.trace.backward import GRADIENT, STOP, VARIABLE, Backward, marked
 from jitkern.trace.jit import Jitted, Positions, jit, positions
+from jitkern.trace.layers import keep_channels_last
 from jitkern.trace.scope import run_user_function
 
 
@@ -34,12 +35,13 @@ class _Recording:
     def __init__(
         self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], varied: Sequence[int]
     ) -> None:
-        nodes = current_graph().nodes
-        start = len(nodes)
+        graph = current_graph()
+        start = len(graph.nodes)
         args = [map_tree(_variable, x) if position in varied else x for position, x in enumerate(args)]
         self.arguments = tuple(args[position] for position in varied)
         self.result = run_user_function(function, args, kwargs)
-        self._span = range(start, len(nodes))
+        keep_channels_last(graph, start)  # now, so that the backward pass has that order too
+        self._span = range(start, len(graph.nodes))
 
     def pull_back(self, results: Sequence[Tensor], cotangents: Sequence[Tensor], sparse: bool = False) -> Any:
         """Return the gradients, nested as the arguments are; None for what is not a float."""

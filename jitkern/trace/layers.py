@@ -2,11 +2,10 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from typing import Any
 
 from jitkern.graph.basic import Map, Reduce, assign
 from jitkern.graph.constant import stored
-from jitkern.graph.tensor import Graph, Node, Tensor, empty, is_constant, number, record
+from jitkern.graph.tensor import Graph, Node, Tensor, Viewed, empty, is_constant, number, record
 from jitkern.primitives.conv_layer import Layer
 from jitkern.primitives.windows import image_order
 from jitkern.runtime.views import FLOATS, Buffer
@@ -34,8 +33,12 @@ def fold_scales(graph: Graph) -> None:
             graph.nodes.append(node)
 
 
+def _kind(node: Node) -> str:
+    return type(node.primitive).__name__
+
+
 def _has_plain_weights(node: Node) -> bool:
-    if type(node.primitive).__name__ != "Conv" or node.outputs[0].dtype not in FLOATS:
+    if _kind(node) != "Conv" or node.outputs[0].dtype not in FLOATS:
         return False
     _, weight, bias = node.inputs
     return is_constant(weight) and stored(weight) is None and (bias is None or is_constant(bias))
@@ -43,9 +46,7 @@ def _has_plain_weights(node: Node) -> bool:
 
 def _chain(layer: Node, readers: dict[Buffer, list[Node]], writes: Counter[Buffer]) -> list[Node]:
     """Return a layer and the scales and shifts that follow it, while nothing else sees the values between."""
-    chain, image = [layer], layer.inputs[0].view.buffer
-    if writes[image] > (1 if image.size else 0):  # the layer cannot wait, since its image is updated in place
-        return chain
+    chain = [layer]
     while len(users := readers[(y := chain[-1].outputs[0]).view.buffer]) == 1 and writes[y.view.buffer] == 1:
         (node,) = users
         name = node.primitive.operation.name if isinstance(node.primitive, Map) else None
@@ -56,7 +57,9 @@ def _chain(layer: Node, readers: dict[Buffer, list[Node]], writes: Counter[Buffe
         if node.outputs[0].dtype != y.dtype or not all(_is_constant_per_channel(x, y) for x in others):
             break
         chain.append(node)
-    return chain
+    read = (x.view.buffer for node in chain for x in node.inputs if x is not None)
+    is_updated = any(writes[buffer] > (1 if buffer.size else 0) for buffer in read)
+    return [layer] if is_updated else chain  # the folded layer runs where the chain ended
 
 
 def _is_constant_per_channel(x: Tensor, image: Tensor) -> bool:
@@ -86,13 +89,16 @@ def _record_folded(chain: Sequence[Node]) -> None:
     record(layer.primitive, [x, weight, shift.astype(y.dtype).broadcast_to(channels).dense()], [y])
 
 
-def keep_channels_last(graph: Graph) -> None:
-    """Give the images between layers the order that layers prefer. Whatever else reads one gets a copy."""
-    nodes = graph.nodes
+def keep_channels_last(graph: Graph, start: int = 0) -> None:
+    """Give the images between layers, from node `start` on, the order that layers prefer.
+
+    Whatever else reads such an image gets a copy in the order that it had.
+    """
+    nodes = graph.nodes[start:]
     if not any(isinstance(node.primitive, Layer) for node in nodes):
         return
-    graph.nodes = []
-    writes = Counter(x.view.buffer for node in nodes for x in node.outputs)
+    del graph.nodes[start:]
+    writes = Counter(x.view.buffer for n in nodes if not isinstance(n.primitive, Viewed) for x in n.outputs)
     wanted = _linked_to_layers(nodes)
     twins: dict[Tensor, Tensor] = {}
     for node in nodes:
@@ -115,11 +121,11 @@ def keep_channels_last(graph: Graph) -> None:
 
 
 def _takes_any_order(node: Node) -> bool:
-    return isinstance(node.primitive, Layer | Map | Reduce) or type(node.primitive).__name__ in _ANY_ORDER
+    return isinstance(node.primitive, Layer | Map | Reduce) or _kind(node) in _ANY_ORDER
 
 
 def _linked_to_layers(nodes: Sequence[Node]) -> set[Tensor]:
-    """Return the images that a layer reads, and those that are computed with them, but for the results."""
+    """Return the images that are convolved, pooled or reduced, and those that are computed with them."""
     read = {x.view.buffer for node in nodes for x in node.inputs if x is not None}
     neighbours: defaultdict[Tensor, list[Tensor]] = defaultdict(list)
     for node in nodes:
@@ -129,7 +135,7 @@ def _linked_to_layers(nodes: Sequence[Node]) -> set[Tensor]:
                 if x is not None and x.ndim == y.ndim and y.view.buffer in read:
                     neighbours[x].append(y)
                     neighbours[y].append(x)
-    pending: list[Any] = [node.inputs[0] for node in nodes if isinstance(node.primitive, Layer)]
+    pending = [x.inputs[0] for x in nodes if isinstance(x.primitive, Layer | Reduce) or _kind(x) == "Pool"]
     linked: set[Tensor] = set()
     while pending:
         if (x := pending.pop()) not in linked:

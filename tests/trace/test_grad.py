@@ -43,6 +43,15 @@ def test_against_finite_differences(function, rng):
     assert_gradient(function, rng.normal(size=(3, 4)), rng.normal(size=4))
 
 
+def test_network_in_another_memory_order(rng):
+    def network(x, w):
+        first = np.tanh(jk.conv(x, w, padding=1))
+        second = jk.batch_norm(jk.conv(first, w, padding=1)) + first
+        return jk.max_pool(jk.conv(second, w), 2).reshape(2, -1) * first[:, 0, :1, 0]
+
+    assert_gradient(network, rng.normal(size=(2, 3, 6, 6)), rng.normal(size=(3, 3, 3, 3)) / 4)
+
+
 def test_trees_dtypes_and_orders(level, rng):
     def loss(params, x, scale):
         return ((x @ params["w"] + params["rest"][0]) * scale).sum(), {"x": x * 2}
