@@ -12,7 +12,7 @@ from jitkern.graph.function import public
 from jitkern.graph.primitive import Composition, Primitive, implements
 from jitkern.graph.tensor import Node, Tensor, broadcast_shapes, empty, number, record, runtime_number
 from jitkern.primitives import binary, eltwise
-from jitkern.primitives.reduction import average, count_of, short_fast_axes
+from jitkern.primitives.reduction import FINITE_SHIFT, average, count_of, short_fast_axes
 from jitkern.reference import normalization as reference
 from jitkern.runtime.sizes import Dim, ceil_div
 from jitkern.runtime.views import Array, numpy_dtype
@@ -102,7 +102,7 @@ class FromMoments(Composition[Normalize]):
             variance = average(x * x, axes)
             y = x * _inverse_deviation(variance, eps)
             return _scaled(y, weight, bias), full(variance.shape, 0, dtype), variance
-        rough = average(_sample(x, axes), axes)
+        rough = map_elements(FINITE_SHIFT, average(_sample(x, axes), axes))
         spread = _spread(rough, x, axes)
         deviation = x - spread
         # This corrects for the sample, and for the rounding of a mean that dwarfs the deviations.

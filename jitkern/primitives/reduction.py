@@ -26,7 +26,7 @@ Axes: TypeAlias = tuple[int, ...]
 _reduction = public(static=["axis", "keepdims"])
 
 # A shift that cancels out, so no gradient flows through it. An infinite one would turn inf - inf into NaN.
-_FINITE_SHIFT = Operation(
+FINITE_SHIFT = Operation(
     "finite shift",
     lambda x: np.where(np.isfinite(x), x, 0),
     lambda x: where(abs(x) < inf, x, 0.0),
@@ -184,7 +184,7 @@ def std(x: Tensor, axis: AxisArgument = None, keepdims: bool = False, *, ddof: A
 def logsumexp(x: Tensor, axis: AxisArgument = None, keepdims: bool = False) -> Tensor:
     """Return log(sum(exp(x))) over some axes, without overflow."""
     axes, wide = axes_of(x, axis), widened(x)
-    shift = map_elements(_FINITE_SHIFT, fold("fmax", wide, axes))
+    shift = map_elements(FINITE_SHIFT, fold("fmax", wide, axes))
     result = eltwise.log(fold("sum", eltwise.exp(wide - shift), axes)) + shift
     return _finish(result.astype(float_dtype(x)), axes, keepdims)
 

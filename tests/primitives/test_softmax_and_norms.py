@@ -81,6 +81,12 @@ def test_group_and_batch_norm(level, rng, dtype, tolerance, channels_last, shape
     assert (y.strides, y.dtype) == (grouped.strides, grouped.dtype) == (x.strides, x.dtype)
 
 
+def test_statistics_of_infinite_rows(level):
+    y, mean, var = jk.layer_norm(np.float32([[1, 2, np.inf], [np.inf, 0, -np.inf]]), return_stats=True)
+    np.testing.assert_array_equal(mean, [np.inf, np.nan])
+    assert np.isnan(y).all() and np.isnan(var).all()
+
+
 def test_bad_arguments():
     x = np.ones((2, 6, 4), "float32")
     with pytest.raises(ValueError, match=r"weight must have shape \(4,\), not \(6,\)"):

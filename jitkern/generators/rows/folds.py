@@ -83,7 +83,7 @@ class Argmax(Accumulator):
     def add(self, vectors: Sequence[Vec], position: IntLike, mask: Mask | None = None) -> None:
         if mask is not None:
             vectors = [*vectors[:-1], where(mask, vectors[-1], self.start)]
-        spread = self.b.full(position, "int32", self.start.lanes)
+        spread = self.b.full(self.b.int(position), "int32", self.start.lanes)
         for x, best, found in zip(vectors, self.running, self.positions, strict=False):
             found.set(where(x > best, spread, found))
             best.set(x.max(best))
