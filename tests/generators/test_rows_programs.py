@@ -179,7 +179,7 @@ def test_hundreds_of_terms(native, rng):
             total = total * x + power % 7
         return total
 
-    x = rng.random(40)
+    x = rng.random(700)
     np.testing.assert_array_equal(run(Function(polynomial), x), polynomial(x))
 
 

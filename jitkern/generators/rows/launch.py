@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from jitkern.generators.formula import Term
 from jitkern.generators.rows.kernel import RowsCode
-from jitkern.generators.rows.layout import MAX_UNROLL, SUM_BLOCK
+from jitkern.generators.rows.layout import COSTLY, SUM_BLOCK, UNROLL
 from jitkern.generators.rows.nest import Axis, elements, loops, memory_order
 from jitkern.generators.rows.operands import SHORT_STEPS, STILL, STRIDED, UNIT, Operand
 from jitkern.generators.rows.phases import Phase, Port, ports
@@ -76,6 +76,8 @@ def launch(plan: Plan, work: Work) -> None:
     )
     large = _bytes(work) >= LARGE_BYTES
     code = RowsCode(work.phases, operands, "across", _lanes(plan, work), len(kept) - 1, large=large)
+    cost = sum(phase.cost for phase in work.passes)
+    code = replace(code, long=cost > COSTLY and lane_axis.size >= 32 * code.lanes)
     code = _along(code, work, axes, single_row) if along else _across(code, work, axes)
     arguments: list[View | Dim] = [axis.size for axis in axes]
     for i, (view, operand) in enumerate(zip(work.views, operands, strict=True)):
@@ -88,7 +90,7 @@ def launch(plan: Plan, work: Work) -> None:
         arguments += [scratch, *cache_strides]
         scratch = scratch + size
     items = elements(kept[:-1]) * ceil_div(kept[-1].size, code.item)
-    picoseconds = 80 * sum(phase.cost + 4 for phase in work.passes) // code.lanes  # for each element
+    picoseconds = 80 * (cost + 4 * len(work.passes)) // code.lanes  # for each element
     plan.launch(code, arguments, work=items, cost=elements(axes) * picoseconds // 1000, scratch=scratch)
 
 
@@ -125,7 +127,7 @@ def _across(code: RowsCode, work: Work, axes: list[Axis]) -> RowsCode:
     inner = axes[code.outer + 1 :]
     if not inner:
         return replace(code, item=FLAT_ITEM, stream=_streams(code, work), prefetch=int(code.large))
-    return replace(code, item=2 * MAX_UNROLL * code.lanes, blocked=elements(inner) > SUM_BLOCK)
+    return replace(code, item=2 * UNROLL * code.lanes, blocked=elements(inner) > SUM_BLOCK)
 
 
 def _along(code: RowsCode, work: Work, axes: list[Axis], single_row: bool) -> RowsCode:

@@ -30,7 +30,8 @@ if TYPE_CHECKING:
 SUM_BLOCK = 32  # additions to one running sum before it joins its total
 PEEL_FROM = 8  # vectors in a run, from which aligning its stores repays a partial vector
 CHEAP = 12  # instructions in a step, up to which one more copy of it is worth its code
-MAX_UNROLL = 4
+COSTLY = 40  # and from which unrolling it is worth the code only for a `long` axis
+UNROLL = 4
 PREFETCH_BYTES = 4096
 
 
@@ -158,17 +159,17 @@ class Layout:
                     self.b.prefetch(ahead[place] + offset, self.code.prefetch)
 
     def unroll(self, phases: Sequence[Phase], axis: int) -> int:
-        """Return how many vectors a step along an axis takes."""
-        strided = any(operand.steps[axis] not in (STILL, UNIT) for operand in self.code.operands)
+        """Return how many vectors a step along an axis takes. More hide more latency, but take more code."""
+        if any(operand.steps[axis] not in (STILL, UNIT) for operand in self.code.operands):
+            return 1
         cost = sum(phase.cost for phase in phases if phase.on_elements)
-        if (
-            axis < self.last
-            and cost <= 4
-            and not strided
-            and not any(p.fold == "argmax" for p in ports(phases))
-        ):
-            return 2 * MAX_UNROLL  # going down the columns, take more of each row
-        return 1 if strided or cost > 100 else 2 if cost > 40 else MAX_UNROLL
+        if axis < self.last and cost <= 4 and all(port.fold != "argmax" for port in ports(phases)):
+            return 2 * UNROLL  # going down the columns, take more of each row
+        if cost <= COSTLY:
+            return UNROLL
+        if not self.code.long:
+            return 2 if cost <= 100 else 1
+        return 2 * UNROLL if cost <= 180 and self.b.avx512 else UNROLL if cost <= 500 else 2
 
     def sweep(
         self, phases: Sequence[Phase], axis: int, start: IntLike, stop: Int, head: Int | None, step: Step
@@ -179,9 +180,7 @@ class Layout:
         singles = unroll == 1 or sum(phase.cost for phase in phases) <= CHEAP
 
         def whole_vectors() -> None:
-            for vectors in sorted(
-                {unroll, min(unroll, MAX_UNROLL), 1} if singles else {unroll}, reverse=True
-            ):
+            for vectors in sorted({unroll, min(unroll, UNROLL), 1} if singles else {unroll}, reverse=True):
                 last = stop - vectors * lanes
                 with b.while_(lambda: position <= last):  # noqa: B023
                     step(position, Span(axis, vectors, stream=self.code.stream and head is not None))
