@@ -45,7 +45,9 @@ class Execution:
             return
         values = [self._address(x) if isinstance(x, View) else self._value(x) for x in step.arguments]
         scratch = (self._address(step.scratch), now(step.scratch.shape[1])) if step.scratch else (0, 0)
-        if pool.run(step.code, values, work, self._value(step.threads), self._value(step.chunks), *scratch):
+        if pool.run(
+            step.code, values, work, self._value(step.threads), self._value(step.chunks), *scratch, step.cost
+        ):
             if step.on_error:
                 self._call(step.on_error)
             raise ValueError(f"{step.code.key.name} refused its data")

@@ -38,6 +38,7 @@ class Launch(NamedTuple):
     work: Dim
     threads: Dim
     chunks: Dim  # for each thread
+    cost: int
     scratch: View | None  # one row for each thread
     on_error: Callback | None
 
@@ -99,7 +100,9 @@ class Plan:
         if isinstance(scratch, Size) or scratch:
             rows = View.new((threads, ceil_div(scratch, ALIGNMENT) * ALIGNMENT), "uint8")
         values = tuple(map(_as_integer_or_view, arguments))
-        self.steps.append(Launch(generator.build(self.isa), values, work, threads, chunks, rows, on_error))
+        self.steps.append(
+            Launch(generator.build(self.isa), values, work, threads, chunks, now(cost), rows, on_error)
+        )
         self.cost = self.cost + cost
 
     def temporary(self, shape: Sequence[Dim], dtype: str) -> View:

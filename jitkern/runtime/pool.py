@@ -74,13 +74,13 @@ def _start(worker: int, index: int) -> bool:
     return error & 0xFFFFFFFF == 0
 
 
-def run(code: Code, arguments: Sequence[int], work: int, threads: int, chunks: int, *scratch: int) -> int:
-    """Run a kernel over `work` items and return its status. `scratch` is an address and a thread's bytes."""
+def run(code: Code, arguments: Sequence[int], work: int, threads: int, chunks: int, *rest: int) -> int:
+    """Run a kernel and return its status. The `rest` are the scratch, its stride and the cost."""
     values = ffi.new("int64_t[]", list(arguments))
     pointer = int(ffi.cast("uintptr_t", values))
     if threads == 1:
-        return libc.call(code.address, pointer, 0, work, scratch[0])
-    job = np.array([code.address, pointer, work, threads, chunks, *scratch], np.int64)
+        return libc.call(code.address, pointer, 0, work, rest[0])
+    job = np.array([code.address, pointer, work, threads, chunks, *rest], np.int64)
     return libc.call(*prepare(threads), address(job))
 
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jitkern.runtime import cpython as py
-from jitkern.runtime import pool
+from jitkern.runtime import pool, workers
 from jitkern.runtime.patterns import ArrayOperand, Container, Fixed, NumberOperand, Pattern, Same
 from jitkern.runtime.plan import Callback, Launch, Plan, Repeat, Step
 from jitkern.runtime.sizes import Dim, Size, bounds, now
@@ -301,9 +301,18 @@ class Writer:
             self._gather("launch", [work, scratch, *values], step.code.address)
             return
         stride = self._size(step.scratch.shape[1] if step.scratch else 0)
-        job = [_constant(step.code.address), (machine.FRAME, machine.GATHERED + 56), work, threads]
+        job = [
+            _constant(step.code.address),
+            (machine.FRAME, machine.GATHERED + workers.JOB_BYTES),
+            work,
+            threads,
+        ]
         most = threads[1] if threads[0] == machine.ZERO else self._plan.threads
-        self._gather("share", [*job, self._size(step.chunks), scratch, stride, *values], *pool.prepare(most))
+        self._gather(
+            "share",
+            [*job, self._size(step.chunks), scratch, stride, _constant(step.cost), *values],
+            *pool.prepare(most),
+        )
 
     def _repeat(self, step: Repeat) -> None:
         count = self._size(step.count)

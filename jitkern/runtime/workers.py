@@ -31,12 +31,14 @@ from jitkern.x86.registers import (
 
 MAX_THREADS = 1024
 SPIN_TICKS = 150_000  # of the time-stamp counter: about 50 microseconds, before a worker sleeps
+WORTH_WAKING = 40_000  # nanoseconds of work. Less than this wakes workers only if such jobs come in a row.
 
 # A job, as the caller lays it out and the pool copies it: eight-byte words.
 KERNEL, ARGUMENTS, WORK, THREADS, CHUNKS, SCRATCH, SCRATCH_STRIDE = range(0, 56, 8)  # CHUNKS for each thread
-CONTROL = 56  # the caller's MXCSR
+COST, JOB_BYTES = 56, 64
+CONTROL = 56  # in the pool's copy, the caller's MXCSR
 # The pool's state. What different threads write lies on different cache lines.
-BUSY, STARTED, STATUS, SEATS = 128, 136, 256, 384
+BUSY, STARTED, LAST_JOB, STATUS, SEATS = 128, 136, 144, 256, 384
 # Each thread's seat.
 MAILBOX, INDEX, POOL, NEXT_CHUNK, SEAT_BYTES = 0, 8, 16, 64, 128
 IDLE, POSTED, RUNNING, ASLEEP = range(4)
@@ -101,9 +103,18 @@ def _futex(asm: Assembler, seat: Reg, operation: int, value: int) -> None:
 
 def _share(asm: Assembler, take_chunks: Label) -> None:
     """Run the job at rsi on the pool at rdi, or on this thread alone if another caller has the pool."""
-    alone, reset, post, posted, collect, collected, wait = (Label() for _ in range(7))
+    alone, worthwhile, reset, post, posted, collect, collected, wait = (Label() for _ in range(8))
     asm.CMP(word(rsi, THREADS), 1)
     asm.JE(alone)
+    _ticks(asm)
+    asm.MOV(rcx, word(rdi, LAST_JOB))
+    asm.MOV(word(rdi, LAST_JOB), rax)
+    asm.SUB(rax, rcx)
+    asm.CMP(rax, 2 * SPIN_TICKS)
+    asm.JB(worthwhile)
+    asm.CMP(word(rsi, COST), WORTH_WAKING)
+    asm.JL(alone)
+    asm.bind(worthwhile)
     asm.MOV(eax, 1)
     asm.XCHG(word(rdi, BUSY), rax)
     asm.TEST(eax, eax)
@@ -165,6 +176,10 @@ def _share(asm: Assembler, take_chunks: Label) -> None:
     asm.JZ(succeeded)
     asm.MOV(word(rbx, STATUS), 0)
     asm.bind(succeeded)
+    asm.MOV(rcx, rax)
+    _ticks(asm)
+    asm.MOV(word(rbx, LAST_JOB), rax)
+    asm.MOV(rax, rcx)
     asm.MOV(word(rbx, BUSY), 0)
     leave(asm)
     asm.RET()
