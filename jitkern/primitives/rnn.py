@@ -15,6 +15,7 @@ from jitkern.graph.primitive import Primitive
 from jitkern.graph.tensor import Tensor, empty, record
 from jitkern.primitives.linear import linear
 from jitkern.primitives.rnn_cell import cast_all, make_cell, peephole_rows
+from jitkern.primitives.rnn_input import padded_linear
 from jitkern.primitives.rnn_layer import Operands, Recurrence
 from jitkern.runtime.views import FLOATS, Array, numpy_dtype
 
@@ -152,8 +153,9 @@ def _layer(
     dtype = dtype if dtype in FLOATS else "float64"
     wide = computed_as(dtype)
     operands = Operands._make([*cast_all(wide, *given[:-1]), _checked_lengths(given.lengths)])
+    project = linear if given.lengths is None else padded_linear
     operands = operands._replace(
-        gates=linear(operands.gates, _weights(w_ih, wide), *cast_all(wide, bias)),
+        gates=project(operands.gates, _weights(w_ih, wide), *cast_all(wide, bias)),
         w_hh=_weights(given.w_hh, wide),
         peephole=peephole_rows(operands.peephole, hidden),
     )

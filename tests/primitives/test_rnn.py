@@ -164,6 +164,23 @@ def test_gradient(level, rng, kind, names, options):
     assert_gradient(function, *arrays.values())
 
 
+@pytest.mark.parametrize(("kind", "names", "options"), VARIANTS[1:])
+def test_gradients_ignore_the_padding(level, rng, kind, names, options):
+    arrays = draw(rng, kind, names, "float64", 4, 3, 7)
+    del arrays["lengths"]
+    lengths = np.array([4, 0, 2])
+
+    @jk.grad
+    def gradient(arrays, lengths):
+        return sum((y * y).sum() for y in getattr(jk, kind)(**arrays, lengths=lengths, **options))
+
+    expected = gradient(arrays, lengths)
+    for name in {"x", "attention"} & set(arrays):
+        arrays[name][:, 1], arrays[name][2:, 2] = np.nan, np.inf
+    for name, found in gradient(arrays, lengths).items():
+        np.testing.assert_array_equal(found, expected[name], err_msg=name)
+
+
 def test_cells_are_one_step(level, rng):
     a = draw(rng, "lstm", ["c0", "peephole"], "float32", 1, 3, 21)
     gates = a["x"][0] @ a["w_ih"].T
