@@ -1,12 +1,12 @@
 """Updates of chosen rows of tables, in which the gradients of a repeated row are summed first."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from jitkern.generators.jitcode import JitCode
 from jitkern.runtime.sizes import Dim
 from jitkern.runtime.views import ITEMSIZES
-from jitkern.vector import Builder, Int, Vec, where
+from jitkern.vector import Builder, Int, IntLike, Mask, Vec, where
 from jitkern.vector.math.common import two_sum
 
 # A position's link is twice the next position with the same row, or 0, plus 1 if an earlier one has it.
@@ -14,6 +14,8 @@ MAX_POSITIONS = 2**28
 _SLOTS_PER_POSITION = 4
 _GOLDEN_RATIO = 0x9E3779B97F4A7C15 - 2**64
 _PREFETCH_DISTANCE, _PREFETCH_BYTES = 8, 512
+_LINE = 64
+_ALIGN_FROM = 4  # vectors in a row
 
 
 @dataclass(frozen=True)
@@ -86,7 +88,7 @@ class UpdateRows(JitCode):
             for row, storage in zip(
                 rows_at((position + _PREFETCH_DISTANCE).min(b.end - 1)), self.tables, strict=True
             ):
-                for offset in range(0, min(self.width * ITEMSIZES[storage], _PREFETCH_BYTES), 64):
+                for offset in range(0, min(self.width * ITEMSIZES[storage], _PREFETCH_BYTES), _LINE):
                     b.prefetch(row + offset)
             link = b.load_int(links + position * 4, "int32")
             with b.if_(link & 1 == 0):
@@ -105,29 +107,37 @@ class UpdateRows(JitCode):
             return 1
         return min(b.lanes(self.dtype), 1 << max(self.width - 1, 0).bit_length())
 
-    def _across_row(self, b: Builder, emit: Callable[[Int | int, int], None], unrolled: int = 1) -> None:
+    def _across_row(self, b: Builder, emit: Callable[[IntLike, int], None], unrolled: int = 1) -> None:
         """Call `emit(column, count)` for each vector of a row. Up to `unrolled` vectors need no loop."""
         lanes = self._lanes(b)
-        looped = self.width // lanes * lanes if self.width > unrolled * lanes else 0
-        if looped:
-            with b.loop(0, looped, lanes) as column:
-                emit(column, lanes)
-        for first in range(looped, self.width, lanes):
-            emit(first, min(self.width - first, lanes))
+        whole = self.width // lanes * lanes
+        for column in _columns(b, 0, whole, lanes, unrolled):
+            emit(column, lanes)
+        if whole < self.width:
+            emit(whole, self.width - whole)
 
     def _update(self, b: Builder, factors: list[Vec], gradient: Int, rows: list[Int]) -> None:
         lanes, layouts = self._lanes(b), list(zip(rows, self.tables, self.column_strides, strict=True))
+        unrolled, size = 8 // len(self.tables), ITEMSIZES[self.tables[0]]
 
-        def update(column: Int | int, count: int) -> None:
+        def update(column: IntLike, count: IntLike | None = None, mask: Mask | None = None) -> None:
             places = [(row + column * (step * ITEMSIZES[storage]), storage) for row, storage, step in layouts]
             places.insert(0, (gradient + column * ITEMSIZES[self.dtype], self.dtype))
-            old = [
-                b.load(address, storage, self.dtype, lanes=lanes, count=count) for address, storage in places
-            ]
+            old = [b.load(*place, self.dtype, lanes=lanes, count=count, mask=mask) for place in places]
             for (address, storage), new in zip(places[1:], self.rule(factors, *old), strict=True):
-                b.store(address, new, storage, count=count)
+                b.store(address, new, storage, count=count, mask=mask)
 
-        self._across_row(b, update, unrolled=8 // len(self.tables))
+        if lanes * size < _LINE or self.width < _ALIGN_FROM * lanes:
+            self._across_row(b, update, unrolled)
+            return
+        # Start at the cache line in which the row does: stores across two lines take much longer.
+        early, whole = rows[0] % _LINE // size, self.width // lanes * lanes
+        update(-early, mask=~b.first(early, self.dtype))
+        for column in _columns(b, lanes, whole, lanes, unrolled):
+            update(column - early)
+        for first in range(whole, self.width + lanes - 1, lanes):
+            with b.if_(early > first - self.width):
+                update(first - early, early + (self.width - first))
 
     def _sum_chain(self, b: Builder, gradients: Int, links: Int, first: Int) -> None:
         """Leave the sum of a chain's gradients in the scratch. It is compensated, for long chains."""
@@ -135,18 +145,18 @@ class UpdateRows(JitCode):
         totals, errors = b.scratch, b.scratch + self._row_bytes
         position = b.var(first)
 
-        def load(row: Int, column: Int | int, count: int) -> Vec:
+        def load(row: Int, column: IntLike, count: int) -> Vec:
             return b.load(row + column * size, self.dtype, lanes=lanes, count=count)
 
-        def store(column: Int | int, count: int, total: Vec, error: Vec) -> None:
+        def store(column: IntLike, count: int, total: Vec, error: Vec) -> None:
             b.store(totals + column * size, total, count=count)
             b.store(errors + column * size, error, count=count)
 
-        def add(column: Int | int, count: int) -> None:
+        def add(column: IntLike, count: int) -> None:
             total, lost = two_sum(load(totals, column, count), load(gradient, column, count))
             store(column, count, total, load(errors, column, count) + lost)
 
-        def finish(column: Int | int, count: int) -> None:
+        def finish(column: IntLike, count: int) -> None:
             total, error = load(totals, column, count), load(errors, column, count)
             store(column, count, where(error.is_nan(), total, total + error), error)
 
@@ -158,3 +168,12 @@ class UpdateRows(JitCode):
             position.set(b.load_int(links + position * 4, "int32") >> 1)
             b.break_if(position == 0)
         self._across_row(b, finish)
+
+
+def _columns(b: Builder, start: int, stop: int, lanes: int, unrolled: int) -> Iterator[IntLike]:
+    """Loop over the first column of each vector, or write out up to `unrolled` of them."""
+    if stop - start <= unrolled * lanes:
+        yield from range(start, stop, lanes)
+        return
+    with b.loop(start, stop, lanes) as column:
+        yield column
