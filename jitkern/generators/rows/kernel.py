@@ -31,7 +31,7 @@ class RowsCode(JitCode):
     tile: int = 1  # rows whose passes alternate, along the lanes
     prefetch: int = 0  # the cache level that inputs are fetched into ahead of their use, if any
     large: bool = False  # whether the operands overflow the caches
-    long: bool = False  # whether a costly formula runs along many vectors
+    unroll: int = 1  # of costly passes
     blocked: bool = False  # whether sums are long enough to need blocks
     stream: bool = False  # whether the first output goes past the caches
 

@@ -17,6 +17,7 @@ from jitkern.runtime import host
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.sizes import Dim, Size, ceil_div, now
 from jitkern.runtime.views import ITEMSIZES, View
+from jitkern.x86 import Isa
 
 FLAT_ITEM = 256  # elements of a flat map in one work item
 LONG_ROW = 8192  # elements from which the rows of a map are shared among threads
@@ -77,7 +78,8 @@ def launch(plan: Plan, work: Work) -> None:
     large = _bytes(work) >= LARGE_BYTES
     code = RowsCode(work.phases, operands, "across", _lanes(plan, work), len(kept) - 1, large=large)
     cost = sum(phase.cost for phase in work.passes)
-    code = replace(code, long=cost > COSTLY and lane_axis.size >= 32 * code.lanes)
+    if cost > COSTLY:
+        code = replace(code, unroll=_unroll(cost, lane_axis.size // code.lanes, elements(axes), plan.isa))
     code = _along(code, work, axes, single_row) if along else _across(code, work, axes)
     arguments: list[View | Dim] = [axis.size for axis in axes]
     for i, (view, operand) in enumerate(zip(work.views, operands, strict=True)):
@@ -109,6 +111,15 @@ def _lanes(plan: Plan, work: Work) -> int:
         loaded = [port.place for port in phase.sources if not port.carried and port.place < len(work.views)]
         dtypes.update(work.views[i].dtype for i in loaded if any(work.views[i].strides))
     return plan.isa.vector_bytes // max(4, *(ITEMSIZES[dtype] for dtype in dtypes))
+
+
+def _unroll(cost: int, vectors: Dim, size: Dim, isa: Isa) -> int:
+    """Return how many vectors a costly formula takes at once: as many as repay the time to generate them."""
+    if vectors < 32:
+        return 2 if cost <= 100 else 1
+    if cost <= 180 and isa.vector_bytes == 64 and size >= 1 << 17:
+        return 2 * UNROLL
+    return UNROLL if cost <= 500 else 2
 
 
 def _streams(code: RowsCode, work: Work) -> bool:

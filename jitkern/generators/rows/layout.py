@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from jitkern.generators.rows.folds import Accumulator, accumulator
 from jitkern.generators.rows.operands import STILL, UNIT, Operands, Pointers
-from jitkern.generators.rows.phases import Phase, Port, ports
+from jitkern.generators.rows.phases import Phase, Port
 from jitkern.vector import (
     Builder,
     Int,
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 SUM_BLOCK = 32  # additions to one running sum before it joins its total
 PEEL_FROM = 8  # vectors in a run, from which aligning its stores repays a partial vector
 CHEAP = 12  # instructions in a step, up to which one more copy of it is worth its code
-COSTLY = 40  # and from which unrolling it is worth the code only for a `long` axis
+COSTLY = 40  # and past which its unrolling depends on the size of the work
 UNROLL = 4
 PREFETCH_BYTES = 4096
 
@@ -163,13 +163,9 @@ class Layout:
         if any(operand.steps[axis] not in (STILL, UNIT) for operand in self.code.operands):
             return 1
         cost = sum(phase.cost for phase in phases if phase.on_elements)
-        if axis < self.last and cost <= 4 and all(port.fold != "argmax" for port in ports(phases)):
+        if axis < self.last and cost <= 4:
             return 2 * UNROLL  # going down the columns, take more of each row
-        if cost <= COSTLY:
-            return UNROLL
-        if not self.code.long:
-            return 2 if cost <= 100 else 1
-        return 2 * UNROLL if cost <= 180 and self.b.avx512 else UNROLL if cost <= 500 else 2
+        return UNROLL if cost <= COSTLY else self.code.unroll
 
     def sweep(
         self, phases: Sequence[Phase], axis: int, start: IntLike, stop: Int, head: Int | None, step: Step

@@ -33,7 +33,8 @@ class Phase(NamedTuple):
     @property
     def cost(self) -> int:
         """Roughly the instructions for one vector."""
-        return self.formula.cost + len(self.sources) + len(self.targets)
+        stores = sum(4 if port.fold == "argmax" else 1 for port in self.targets)
+        return self.formula.cost + len(self.sources) + stores
 
     @property
     def folds(self) -> list[Port]:
