@@ -50,7 +50,7 @@ class Normalize(Primitive):
         direct = weighted - spread(level) if self.centered else weighted
         x_grad = (direct - unit * spread(along)) * scale
         count = runtime_number(count_of(x, axes))
-        if grads[1] is not None:
+        if grads[1] is not None and self.centered:
             x_grad = x_grad + grads[1] / count
         if grads[2] is not None:
             x_grad = x_grad + (x.astype(dtype) - mean) * (2 * grads[2] / count)
@@ -83,6 +83,16 @@ def _averages(first: Tensor, second: Tensor, axes: Sequence[int]) -> tuple[Tenso
     return average(first, fast or axes), average(second, fast or axes)
 
 
+def _joins_statistics(parameter: Tensor, statistic: Tensor, x: Tensor) -> bool:
+    """Tell whether a weight or bias is best merged with a statistic before it meets the elements."""
+    merged = broadcast_shapes(parameter.shape, statistic.shape)
+    if merged == statistic.shape:
+        return True
+    # With channels last, leaving it for the elements would cut a group's one long row into short ones.
+    fastest = next((axis for axis in reversed(x.view.order) if x.shape[axis] != 1), 0)
+    return merged != x.shape and merged[fastest] != 1
+
+
 def _scaled(x: Tensor, scale: Tensor | None, shift: Tensor | None) -> Tensor:
     """Return x * scale + shift in the dtype of `x`."""
     if scale is None and shift is None:
@@ -110,16 +120,9 @@ class FromMoments(Composition[Normalize]):
         variance = binary.maximum(squares - residue * residue, 0)
         scale = _inverse_deviation(variance, eps)
         scale, shift = _spread(scale, x, axes), _spread(-residue * scale, x, axes)
-        if all(
-            each is None or broadcast_shapes(each.shape, scale.shape) == scale.shape
-            for each in (weight, bias)
-        ):
-            scale, shift, weight, bias = (
-                _scaled(scale, weight, None),
-                _scaled(shift, weight, bias),
-                None,
-                None,
-            )
+        if all(each is None or _joins_statistics(each, scale, x) for each in (weight, bias)):
+            scale, shift = _scaled(scale, weight, None), _scaled(shift, weight, bias)
+            weight = bias = None
         return _scaled(_scaled(x - spread, scale, shift), weight, bias), rough + residue, variance
 
 

@@ -75,9 +75,10 @@ def test_group_and_batch_norm(level, rng, dtype, tolerance, channels_last, shape
     for result, wanted in zip((y, mean, var), expected, strict=True):
         np.testing.assert_allclose(result, wanted.squeeze(), **close)
     np.testing.assert_allclose(run(jk.batch_norm, x, mean, var, w, b), expected[0], **close)
-    grouped = run(jk.group_norm, x, 3, w, b)
-    unit = normalize(x.reshape(shape[0], 3, -1), None, None, 1e-5, (2,))[0].reshape(shape)
-    np.testing.assert_allclose(grouped, unit * w[:, None, None] + b[:, None, None], **close)
+    for groups in (1, 3):
+        grouped = run(jk.group_norm, x, groups, w, b)
+        unit = normalize(x.reshape(shape[0], groups, -1), None, None, 1e-5, (2,))[0].reshape(shape)
+        np.testing.assert_allclose(grouped, unit * w[:, None, None] + b[:, None, None], **close)
     assert (y.strides, y.dtype) == (grouped.strides, grouped.dtype) == (x.strides, x.dtype)
 
 
@@ -107,6 +108,7 @@ def test_bad_arguments():
         jk.layer_norm,
         lambda x, w, b: jk.add(*jk.layer_norm(x * w + b, return_stats=True)[1:]),
         lambda x, w, b: jk.rms_norm(x, w) + b,
+        lambda x, w, b: jk.add(*jk.rms_norm(x * w + b, return_stats=True)[1:]),
         lambda x, w, b: jk.group_norm(x, 2, w, b),
         lambda x, w, b: jk.batch_norm(x, None, None, w, b),
         lambda x, w, b: jk.batch_norm(x, b, w * w + 1, w, b),
