@@ -1,7 +1,7 @@
 """Rows of a table picked by index, as they are or pooled in bags."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -183,7 +183,8 @@ class GeneratedEmbedding(Implementation[Embedding]):
             data, y = (view._replace(dtype=_BITS[y.itemsize]) for view in (data, y))
         table = Table(data, indices, scales)
         if self.attrs.width:
-            code = GatherRows(table.layout, y.dtype)
+            is_long = self.attrs.width * data.itemsize > 2048  # the processor then foresees most of a row
+            code = GatherRows(replace(table.layout, bytes_ahead=0) if is_long else table.layout, y.dtype)
             plan.launch(code, [*table.arguments, y], work=table.length, cost=2 * table.cost)
 
 

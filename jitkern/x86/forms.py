@@ -39,6 +39,8 @@ def choose(isa: Isa, name: str, operands: Sequence[Operand]) -> Encoding:
     examples = [_example(name, operand) for operand in operands]
     if name in _VNNI or name in _BF16:
         return _newer_instruction(isa, name, examples)
+    if name == "VBROADCASTSS":  # PeachPy lacks its EVEX form for xmm, which its integer twin has
+        return _with_opcode(_from_peachpy(isa, "VPBROADCASTD", examples), _66, 0x18)
     encoding = _from_peachpy(isa, name, examples)
     if name == "VMOVNTPS" and encoding([fields_of(example) for example in examples])[0] == _EVEX:
         return _with_opcode(encoding, _NO_PREFIX, 0x2B)  # PeachPy has the wrong prefix for xmm and ymm

@@ -222,6 +222,16 @@ def test_long_windows_far_apart(native, size, stride):
     check(jk.avg_pool, x, size, stride=stride, padding=5, count_include_pad=False)
 
 
+@pytest.mark.parametrize("last", [False, True])
+def test_what_follows_runs_in_registers(native, last):
+    x, block = (
+        image((2, 19, 5, 21), last=last),
+        jk.jit(lambda x: jk.gelu(jk.avg_pool(x, 3, stride=1, padding=1) + x)),
+    )
+    assert len(implementations(block, x)) == 1
+    check(block, x)
+
+
 def test_integers():
     x = np.array([[[-3, -7, 100, 101]]], np.int8)
     np.testing.assert_array_equal(jk.max_pool(x, 2, padding=1), x[..., [0, 2, 3]], strict=True)

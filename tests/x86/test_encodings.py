@@ -217,3 +217,7 @@ assert [name for name in sys.modules if name.startswith("peachpy")] == ["peachpy
 assert sys.modules["peachpy"] is theirs and not hasattr(theirs, "x86_64")
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_float_is_broadcast_to_any_xmm_register():
+    assert text("VBROADCASTSS", Reg("xmm", 16), Reg("xmm", 1)) == "vbroadcastss xmm16,xmm1"
