@@ -32,6 +32,7 @@ _EXPORTS = {
     "primitives.linear": "Linear linear",
     # Convolutions
     "primitives.conv": "Conv conv",
+    "primitives.conv_quantized": "quantized_conv",
     "primitives.conv_transpose": "ConvTranspose conv_transpose",
     # Sequences
     "primitives.attention": "Attention attention",

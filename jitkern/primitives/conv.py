@@ -63,15 +63,21 @@ def conv(
     integer, "same", "valid", or an integer or a (before, after) pair for each axis. `post` is any element-wise
     function of one value. The result has the memory order of `x`.
     """
+    layer = checked_layer(Conv, x, weight, bias, groups, stride=stride, padding=padding, dilation=dilation)
+    has_shape("bias", bias, (layer.outputs,))
+    sums = conv_layer.record_layer(layer, x, weight, bias, output_lengths(x, layer.windows))
+    return finish(sums, (x, weight, bias), residual, post)
+
+
+def checked_layer(kind: type[Conv], x: Tensor, weight: Tensor, bias: Tensor | None, groups: Any, **options: Any) -> Conv:
+    """Return the attributes of the convolution that these arguments ask for."""
     groups = conv_layer.check_weight(x, weight, groups, LAYOUT)
     if x.shape[1] != weight.shape[1] * groups:
         raise conv_layer.mismatch(x, weight, groups, LAYOUT)
-    windows = parse_windows(x, weight.shape[2:], stride, padding, dilation)
+    windows = parse_windows(x, weight.shape[2:], **options)
     dtype = conv_layer.sum_dtype(x, weight, bias)
     channels = int(x.shape[1]), int(weight.shape[0])
-    layer = Conv(*channels, **conv_layer.window_attributes(windows), groups=groups, dtype=dtype)
-    sums = conv_layer.record_layer(layer, x, weight, bias, output_lengths(x, windows))
-    return finish(sums, (x, weight, bias), residual, post)
+    return kind(*channels, **conv_layer.window_attributes(windows), groups=groups, dtype=dtype)
 
 
 for entry in ENTRIES:

@@ -1,62 +1,68 @@
-"""The lists of `conv` and `conv_transpose`. Each entry prepares the weights, and records a step that multiplies."""
+"""The list of `conv` and `conv_transpose`. Each entry prepares the weights, and records a step that sums."""
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
+
+import numpy as np
 
 from jitkern.generators.brgemm import Format
+from jitkern.generators.brgemm.narrow import ZERO_POINT
 from jitkern.generators.conv import strips
 from jitkern.generators.conv.direct_plan import Planner
 from jitkern.generators.conv.problem import Problem
 from jitkern.generators.conv.winograd_plan import WinogradPlanner, best_patch
-from jitkern.graph.basic import full
+from jitkern.graph.basic import full, reduce
+from jitkern.graph.constant import Stored, stored
 from jitkern.graph.primitive import Composition
-from jitkern.graph.tensor import Tensor, apply, is_constant
+from jitkern.graph.tensor import Tensor, apply, current_graph, is_constant
 from jitkern.primitives.conv_layer import Layer, Phase, per_channel
 from jitkern.primitives.conv_steps import DepthwiseSums, DirectSums, Sums, WinogradSums
 from jitkern.primitives.matmul import matmul
+from jitkern.primitives.narrow_products import LONGEST_QUANTIZED, PAIRS, QUADS, narrow_rows
+from jitkern.primitives.pad import pad
 from jitkern.primitives.panels import pack_panels
 from jitkern.primitives.windows import image_order, is_channels_last
+from jitkern.runtime.sizes import product
 from jitkern.runtime.views import FLOATS, View
 
 PACKING_CYCLES = 0.4  # for each weight
+FEWEST_NARROW_OUTPUTS = 20  # as in a matrix product: with fewer, rounding the image costs more than it saves
 
 
 class Choice(Composition[Layer]):
     """Computes the sums, and adds the bias in what becomes their epilogue."""
 
-    dtypes = ("float32", "float64")
+    dtypes: ClassVar[tuple[str, ...]] = ("float32", "float64")
 
     @cached_property
     def phases(self) -> tuple[Phase, ...]:
         """The convolutions that make up the result."""
         return tuple(self.attrs.phases(self.outputs[0].shape[2:]))
 
-    @property
-    def format(self) -> Format:
-        """How the factors are stored."""
-        return Format(self.attrs.dtype, self.attrs.dtype)
+    @cached_property
+    def problems(self) -> list[Problem]:
+        """The same, as the kernels see them."""
+        x, (y,) = self.inputs[0], self.outputs
+        return [Problem.of(x, [phase.of(y)], phase.windows, self.attrs.groups) for phase in self.phases]
 
     @property
-    def taps_first(self) -> bool:
-        """Whether sums run over taps and then channels, as the weight lies in memory."""
-        return bool(self.inputs[1].order[-1] == 1)
+    def format(self) -> Format:
+        """How float factors are stored."""
+        return Format(self.attrs.dtype, self.attrs.dtype)
 
     @property
     def is_empty(self) -> bool:
         """Whether there is nothing to multiply."""
         return bool(self.outputs[0].size == 0 or self.inputs[0].size == 0)
 
-    def problem(self, phase: Phase) -> Problem:
-        """Return one of them as the kernels see it."""
-        return Problem.of(self.inputs[0], [phase.of(self.outputs[0])], phase.windows, self.attrs.groups)
+    def planner(self, format: Format, along_channels: bool) -> Planner:
+        """Plan the direct kernel for the phase with the most taps."""
+        return Planner(max(self.problems, key=lambda each: each.depth).merged(), self.isa, format, along_channels)
 
     def expand(self, *tensors: Any) -> Tensor:
         (x, weight, bias), (y,), dtype = tensors, self.outputs, self.attrs.dtype
-        if self.is_empty:
-            sums = full(y.shape, 0, dtype, y.order)
-        else:
-            sums = self.sums(as_image(x, dtype), weight)
+        sums = full(y.shape, 0, dtype, y.order) if self.is_empty else self.sums(x, weight)
         return sums if bias is None else sums + per_channel(bias.astype(dtype), y.ndim)
 
     def sums(self, x: Tensor, weight: Tensor) -> Tensor:
@@ -64,67 +70,45 @@ class Choice(Composition[Layer]):
         raise NotImplementedError
 
     def record(self, step: Sums, inputs: Sequence[Tensor | None]) -> Tensor:
-        """Record the step that multiplies."""
-        return apply(step, inputs, self.outputs[0].shape, self.attrs.dtype, self.outputs[0].order)
+        """Record the step that sums."""
+        return apply(step, inputs, self.outputs[0].shape, step.format.total, self.outputs[0].order)
 
+    def matrices(self, weight: Tensor, phase: Phase, taps_first: bool, multiple: int = 1) -> Tensor:
+        """Return a phase's weights as (groups, outputs, depth), with the inputs padded to a multiple."""
+        w = self.attrs.phase_weight(weight, phase)
+        if extra := -w.shape[2] % multiple:
+            w = pad(w, tuple((0, extra if axis == 2 else 0) for axis in range(w.ndim)))
+        w = w.move_axis(2, -1) if taps_first else w
+        if w.view.order[-1] == 1:  # if it is copied, keep the outputs adjacent
+            return w.move_axis(1, -1).reshape((w.shape[0], -1, w.shape[1])).move_axis(1, 2)
+        return w.reshape((*w.shape[:2], -1))
 
-class Direct(Choice):
-    """Any layer. Vectors lie along the output channels or along the pixels, whichever wastes less."""
-
-    def sums(self, x: Tensor, weight: Tensor) -> Tensor:
-        problem = max(map(self.problem, self.phases), key=lambda each: each.depth).merged()
-        channels, pixels = (Planner(problem, self.isa, self.format, along) for along in (True, False))
-        packing = 0 if is_constant(weight) else PACKING_CYCLES * problem.depth * self.attrs.outputs
-        along_channels = channels.choose().cycles + packing < pixels.choose().cycles
+    def direct(self, x: Tensor, weight: Tensor, planner: Planner, zero: Tensor | None = None) -> Tensor:
+        """Record the direct kernel. `zero` is the byte that pads an image of bytes, if it is not 0."""
+        format = planner.format
+        taps_first = format.group > 1 or weight.view.order[-1] <= 1
 
         def prepared(phase: Phase) -> Tensor:
-            w = _matrices(self.attrs.phase_weight(weight, phase), self.taps_first)
-            if along_channels:
-                w = w if w.dtype in FLOATS else w.astype(self.attrs.dtype)
-                return pack_panels(w.move_axis(1, 2), self.format, channels.width)
-            return w.astype(self.attrs.dtype).dense()
+            w = self.matrices(weight, phase, taps_first, format.group)
+            if planner.along_channels:
+                return pack_panels(w.move_axis(1, 2), format, planner.width)
+            return w.astype(format.a).dense()
 
-        weights = [None if phase.is_empty else prepared(phase) for phase in self.phases]
-        step = DirectSums(self.phases, self.attrs.groups, self.format, along_channels, self.taps_first)
-        return self.record(step, [x, *weights])
+        step = DirectSums(self.phases, self.attrs.groups, format, planner.along_channels, taps_first)
+        return self.record(step, [x, zero, *(None if phase.is_empty else prepared(phase) for phase in self.phases)])
 
-
-class Winograd(Choice):
-    """Fewer products than the direct form, from weights that are transformed once."""
-
-    family = "winograd"
-
-    @cached_property
-    def best(self) -> list[tuple[float, tuple[int, ...]]]:
-        """The estimated cycles and the patch of each phase."""
-        return [best_patch(self.problem(phase).merged(), self.isa, self.attrs.dtype) for phase in self.phases]
-
-    def can_use(self) -> bool | str:
-        if not is_constant(Tensor(self.inputs[1])):
-            return "the weight is not a constant"
-        if self.attrs.groups > 1 or min(self.attrs.inputs, self.attrs.outputs) < 8 or self.is_empty:
-            return "it needs one group of at least 8 channels"
-        planners = [
-            Planner(self.problem(phase).merged(), self.isa, self.format, True) for phase in self.phases
-        ]
-        direct = sum(planner.choose().cycles for planner in planners)
-        return sum(cycles for cycles, _ in self.best) < 0.97 * direct or "the direct form is faster"
-
-    def sums(self, x: Tensor, weight: Tensor) -> Tensor:
-        dtype, patches = self.attrs.dtype, tuple(patch for _, patch in self.best)
-        transformed, plain = [], []
-        for phase, patch in zip(self.phases, patches, strict=True):
-            w = self.attrs.phase_weight(weight.astype(dtype), phase)
-            planner = WinogradPlanner(self.problem(phase).merged(), self.isa, dtype, patch)
-            panels = pack_panels(_matrices(w, self.taps_first).move_axis(1, 2), self.format, planner.width)
-            inputs, width = self.attrs.inputs, planner.width
-            if not self.taps_first:
-                panels = panels.reshape((planner.panels, inputs, -1, width)).move_axis(1, 2)
-            by_tap = panels.reshape((planner.panels, -1, inputs * width))
-            transformed.append(matmul(Tensor(View.of(planner.weight_matrix())), by_tap).dense())
-            plain.append(_matrices(w, self.taps_first).dense())
-        step = WinogradSums(self.phases, 1, self.format, patches, self.taps_first)
-        return self.record(step, [x, *transformed, *plain])
+    def centred_bytes(self, x: Tensor, weight: Tensor, zero_point: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+        """Return the int32 sums of an image less its zero point; and its scales, if floats were quantized."""
+        order = image_order(x.ndim, is_channels_last(x.view))
+        pixels = x.transpose(order)
+        rows = pixels.reshape((x.shape[0], product(x.shape[1:])))
+        values, scales = narrow_rows(rows, QUADS)
+        image = values.narrow(1, 0, rows.shape[1]).reshape(pixels.shape).transpose(np.argsort(order).tolist())
+        zero = Tensor(View.of(np.array(0 if x.dtype == "uint8" else ZERO_POINT, np.int32)))
+        zero = zero if zero_point is None else zero + zero_point
+        shift = per_channel(reduce("sum", weight, range(1, x.ndim), "int32") * zero, x.ndim)
+        total = self.direct(x if x.dtype == "uint8" else image, weight, self.planner(QUADS, True), zero) - shift
+        return total, None if scales is None else scales.reshape((x.shape[0], *[1] * (x.ndim - 1)))
 
 
 class Depthwise(Choice):
@@ -135,29 +119,129 @@ class Depthwise(Choice):
     def can_use(self) -> bool | str:
         if self.is_empty or any(phase.is_empty for phase in self.phases):
             return "some outputs have nothing to sum"
-        reasons = map(strips.reason_to_decline, map(self.problem, self.phases))
-        return next(filter(None, reasons), True)
+        return next(filter(None, map(strips.reason_to_decline, self.problems)), True)
 
     def sums(self, x: Tensor, weight: Tensor) -> Tensor:
-        order = (1, 0) if self.problem(self.phases[0]).lane_axis == 0 else (0, 1)
-        weights = [self.attrs.phase_weight(weight, phase) for phase in self.phases]
-        filters = [w.reshape((self.attrs.groups, -1)).astype(self.attrs.dtype).dense(order) for w in weights]
-        return self.record(DepthwiseSums(self.phases, self.attrs.groups, self.format), [x, *filters])
+        groups, order = self.attrs.groups, (1, 0) if self.problems[0].lane_axis == 0 else (0, 1)
+        weights = [self.attrs.phase_weight(weight, phase).reshape((groups, -1)) for phase in self.phases]
+        filters = [w.astype(self.attrs.dtype).dense(order) for w in weights]
+        return self.record(DepthwiseSums(self.phases, groups, self.format), [x, *filters])
+
+
+class Winograd(Choice):
+    """Fewer products than the direct form, from weights that are transformed once."""
+
+    family = "winograd"
+
+    @cached_property
+    def best(self) -> list[tuple[float, tuple[int, ...]]]:
+        """The estimated cycles and the patch of each phase."""
+        return [best_patch(problem.merged(), self.isa, self.attrs.dtype) for problem in self.problems]
+
+    def beats(self, format: Format) -> bool:
+        """Tell whether it applies, and is faster than the direct kernel with this format."""
+        attrs = self.attrs
+        if attrs.groups > 1 or min(attrs.inputs, attrs.outputs) < 8 or not all(patch for _, patch in self.best):
+            return False
+        direct = sum(Planner(problem.merged(), self.isa, format, True).choose().cycles for problem in self.problems)
+        return sum(cycles for cycles, _ in self.best) < 0.97 * direct
+
+    def can_use(self) -> bool | str:
+        if not is_constant(Tensor(self.inputs[1])):
+            return "the weight is not a constant"
+        return (not self.is_empty and self.beats(self.format)) or "the direct form is faster"
+
+    def sums(self, x: Tensor, weight: Tensor) -> Tensor:
+        dtype, inputs, patches = self.attrs.dtype, self.attrs.inputs, tuple(patch for _, patch in self.best)
+        taps_first = weight.view.order[-1] <= 1
+        transformed, plain = [], []
+        for phase, problem, patch in zip(self.phases, self.problems, patches, strict=True):
+            w = self.matrices(weight.astype(dtype), phase, taps_first)
+            planner = WinogradPlanner(problem.merged(), self.isa, dtype, patch)
+            panels = pack_panels(w.move_axis(1, 2), self.format, planner.width)
+            if not taps_first:
+                panels = panels.reshape((planner.panels, inputs, -1, planner.width)).move_axis(1, 2)
+            by_tap = panels.reshape((planner.panels, -1, inputs * planner.width))
+            transformed.append(matmul(Tensor(View.of(planner.weight_matrix())), by_tap).dense())
+            plain.append(w.dense())
+        step = WinogradSums(self.phases, 1, self.format, patches, taps_first)
+        return self.record(step, [as_image(x, dtype), *transformed, *plain])
+
+
+class Direct(Choice):
+    """Any layer of floats. Vectors lie along the output channels or along the pixels, whichever wastes less."""
+
+    def sums(self, x: Tensor, weight: Tensor) -> Tensor:
+        channels, pixels = self.planner(self.format, True), self.planner(self.format, False)
+        as_it_is = not is_constant(weight) and not self.attrs.is_transposed  # along the pixels
+        packing = PACKING_CYCLES * channels.depth * self.attrs.outputs if as_it_is else 0
+        planner = channels if channels.choose().cycles + packing < pixels.choose().cycles else pixels
+        weight = weight if weight.dtype in FLOATS else weight.astype(self.attrs.dtype)
+        if self.attrs.is_transposed and weight.view.order[-1] > 1:  # one transpose, and not one for each phase
+            weight = weight.dense((*range(2, x.ndim), 0, 1))
+        return self.direct(as_image(x, self.attrs.dtype), weight, planner)
+
+
+class Narrow(Choice):
+    """Floats by a bfloat16 or int8 weight, on the CPU's dot products. The image is rounded to match."""
+
+    family = "narrow"
+    dtypes = ("float32",)
+
+    @cached_property
+    def weight(self) -> Stored | None:
+        """The weight as it is stored, if the dot products can use it."""
+        (x, weight, _), attrs = self.inputs, self.attrs
+        made = (y for node in current_graph().nodes for y in node.outputs if y.view.buffer is weight.buffer)
+        tensor = Tensor(weight, base=next(made, None))
+        found = Stored(tensor, None) if x.dtype == weight.dtype == "bfloat16" else stored(tensor)
+        inputs = attrs.inputs // attrs.groups
+        if found is None or found.scales is None:
+            even = attrs.groups == 1 or inputs % 2 == 0  # or a pair would reach into the next group
+            return found if found and found.values.dtype == "bfloat16" and self.isa.bf16 and even else None
+        by_output = not attrs.is_transposed and found.scales.size == found.scales.shape[0]
+        return found if self.isa.vnni and by_output and self.problems[0].depth <= LONGEST_QUANTIZED else None
+
+    def can_use(self) -> bool | str:
+        attrs = self.attrs
+        if self.is_empty or self.inputs[0].dtype not in FLOATS or self.weight is None:
+            return "the weight is not narrow, or the CPU lacks its dot product"
+        if attrs.outputs < FEWEST_NARROW_OUTPUTS * attrs.groups or attrs.inputs < 3 * attrs.groups:
+            return "there are too few channels"
+        winograd = Winograd(attrs, self.inputs, self.outputs, self.isa)
+        format = PAIRS if self.weight.scales is None else QUADS
+        return not (is_constant(self.weight.values) and winograd.beats(format)) or "Winograd is faster"
+
+    def sums(self, x: Tensor, weight: Tensor) -> Tensor:
+        assert self.weight is not None
+        values, scales = self.weight
+        if scales is None:
+            return self.direct(as_image(x, "float32"), values, self.planner(PAIRS, True))
+        total, image_scales = self.centred_bytes(x, values)
+        return total.astype("float32") * image_scales * per_channel(scales, x.ndim)
+
+
+class Bytes(Choice):
+    """uint8 or int8 by int8, exactly."""
+
+    dtypes = ("int32",)
+
+    def can_use(self) -> bool | str:
+        x, weight, _ = self.inputs
+        signed = x.dtype == "int8" and not self.attrs.is_transposed
+        return (weight.dtype == "int8" and (x.dtype == "uint8" or signed)) or "it needs bytes by int8"
+
+    def sums(self, x: Tensor, weight: Tensor) -> Tensor:
+        if x.dtype == "uint8":
+            return self.direct(x, weight, self.planner(QUADS, True))
+        return self.centred_bytes(x, weight)[0]
 
 
 def as_image(x: Tensor, dtype: str) -> Tensor:
     """Return an image as floats whose channels or pixels are adjacent. Only rare ones are copied."""
     x = x if x.dtype in FLOATS else x.astype(dtype)
-    return (
-        x
-        if x.view.strides[1] == 1 or x.view.strides[-1] == 1
-        else x.dense(image_order(x.ndim, is_channels_last(x.view)))
-    )
+    adjacent = x.view.strides[1] == 1 or x.view.strides[-1] == 1
+    return x if adjacent else x.dense(image_order(x.ndim, is_channels_last(x.view)))
 
 
-def _matrices(w: Tensor, taps_first: bool) -> Tensor:
-    """Return a phase's weights as (groups, outputs, products in a sum)."""
-    return (w.move_axis(2, -1) if taps_first else w).reshape((*w.shape[:2], -1))
-
-
-ENTRIES = (Depthwise, Winograd, Direct)
+ENTRIES = (Depthwise, Narrow, Winograd, Direct, Bytes)

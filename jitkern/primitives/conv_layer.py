@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -38,6 +38,7 @@ class Layer(Primitive):
     Its node takes the image, the weight and the bias or None. The memory order of its output is free.
     """
 
+    is_transposed: ClassVar[bool] = False
     inputs: int
     outputs: int
     size: Any
@@ -146,7 +147,6 @@ def record_layer(
     layer: Layer, x: Tensor, weight: Tensor, bias: Tensor | None, lengths: Sequence[Dim]
 ) -> Tensor:
     """Record a layer's node, with its result in the memory order of the image."""
-    has_shape("bias", bias, (layer.outputs,))
     order = image_order(x.ndim, is_channels_last(x.view))
     return apply(layer, [x, weight, bias], (x.shape[0], layer.outputs, *lengths), layer.dtype, order)
 

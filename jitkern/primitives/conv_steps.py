@@ -47,13 +47,13 @@ class Summing(Implementation[S]):
 
 @dataclass(frozen=True)
 class DirectSums(Sums):
-    """By the direct kernel."""
+    """By the direct kernel. Before the weights comes the byte with which to pad, or None."""
 
     along_channels: bool
     taps_first: bool
 
     def __str__(self) -> str:
-        return f"direct convolution, with vectors along the {'channels' if self.along_channels else 'pixels'}"
+        return f"direct convolution of {self.format.a}, with vectors along the {'channels' if self.along_channels else 'pixels'}"
 
 
 @implements(DirectSums)
@@ -63,10 +63,10 @@ class DirectKernel(Summing[DirectSums]):
     def lower(self, plan: Plan) -> None:
         attrs = self.attrs
         for problem, weights in zip(
-            self.problems(self.epilogue, self.outputs[0]), self.inputs[1:], strict=True
+            self.problems(self.epilogue, self.outputs[0]), self.inputs[2:], strict=True
         ):
             planner = Planner(problem.merged(), self.isa, attrs.format, attrs.along_channels)
-            planner.launch(plan, weights, attrs.taps_first)
+            planner.launch(plan, weights, attrs.taps_first, zero=self.inputs[1])
 
 
 @dataclass(frozen=True)

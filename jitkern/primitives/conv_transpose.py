@@ -8,7 +8,7 @@ import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from jitkern.graph.checks import has_shape
 from jitkern.graph.function import public
@@ -30,6 +30,7 @@ LAYOUT = "(in, out / groups, *window)"
 class ConvTranspose(Layer):
     """A transposed convolution from `inputs` to `outputs` channels, for images of any size."""
 
+    is_transposed: ClassVar[bool] = True
     output_padding: Any = 0
 
     def __post_init__(self) -> None:
@@ -140,6 +141,7 @@ def conv_transpose(
         raise ValueError(
             f"padding {padding} leaves nothing of x of shape {x.shape} and weight of shape {weight.shape}"
         )
+    has_shape("bias", bias, (layer.outputs,))
     sums = conv_layer.record_layer(layer, x, weight, bias, lengths)
     return finish(sums, (x, weight, bias), residual, post)
 

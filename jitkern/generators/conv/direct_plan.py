@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -46,11 +47,11 @@ class Planner:
         self.problem, self.isa, self.format, self.along_channels = problem, isa, format, along_channels
         self.lanes, self.itemsize = format.lanes(isa), ITEMSIZES[format.total]
         self.inputs, self.outputs = problem.group_inputs, problem.group_outputs
-        self.depth = problem.depth // format.group
+        self.depth = problem.depth // self.inputs * -(-self.inputs // format.group)
         self.source_interleaved = has_adjacent_channels(problem.x)
         self.interleaved = along_channels and (self.source_interleaved or format.group > 1)
         whole = not any(axis.is_padded for axis in problem.axes) and problem.x.dtype == format.a
-        self.in_place = along_channels and whole and self.source_interleaved
+        self.in_place = along_channels and whole and self.source_interleaved and self.inputs % format.group == 0
         self.tile = tile_shape(isa, format, self.outputs)
         self.width = self.tile.width if along_channels else self._channels_per_tile()
         self.group_units = -(-self.outputs // self.width)
@@ -125,7 +126,7 @@ class Planner:
             )
         weights = outputs * self.depth * self.itemsize
         cycles += weights / (24 if weights > caches.l2 // 2 else 256)
-        staged = copied * self.slab_groups * self.inputs * self.itemsize
+        staged = copied * self.slab_groups * self.inputs * ITEMSIZES[self.format.a]
         held = staged + pixels * self.part_units * self.width * self.itemsize
         return cycles, 1 + 0.03 * (held > caches.l1 * 3 // 4) + max(held / caches.l2 - 0.4, 0)
 
@@ -155,7 +156,7 @@ class Planner:
         gapless = all(count == 1 or dense == step for count, dense, step in steps)
         return gapless and problem.lane_axis == -1 and problem.outputs[0].strides[-1] == 1
 
-    def launch(self, plan: Plan, weights: View | None, taps_first: bool, gate: View | None = None) -> None:
+    def launch(self, plan: Plan, weights: View | None, taps_first: bool, gate: View | None = None, zero: View | None = None) -> None:
         """Add the kernel. Weights are (groups, panels, depth, width) if packed, or else (groups, out, depth).
 
         The depth runs over channels and then taps, or the other way if `taps_first`. Without weights, sums are 0.
@@ -166,8 +167,9 @@ class Planner:
             staging, reading = stage.in_place(problem)
         else:
             dtype = self.format.a if self.along_channels else self.format.b
-            channels = self.slab_groups * self.inputs
+            channels = self.slab_groups * self.inputs + -self.inputs % self.format.group
             staging, reading = stage.staged(plan, problem, layout, channels, dtype, self.interleaved)
+            staging = replace(staging, zero=zero, has_zero=zero is not None)
         table = np.add.outer(
             np.arange(0, self.inputs, self.format.group) * int(reading.channel), reading.taps
         )

@@ -22,6 +22,7 @@ from jitkern.generators.conv.problem import Axis, Problem, has_adjacent_channels
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.sizes import Dim, ceil_div
 from jitkern.runtime.views import ALIGNMENT, ITEMSIZES, Array
+from jitkern.vector.dtypes import STORAGE
 from jitkern.vector import Builder, Int, IntLike, select
 
 
@@ -103,6 +104,8 @@ class Stage(Part):
     table: Passed = 0  # for each segment: its offset in the copy, and its start on each axis
     table_bytes: Passed = 0
     size: Passed = 0
+    has_zero: bool = False
+    zero: Passed = None  # the byte with which to pad, if it is not 0
 
     def start(self, b: Builder) -> Int:
         """Return the variable in which `fill` notes where the copy holds zeros."""
@@ -144,9 +147,10 @@ class Stage(Part):
                 pattern = pattern * room + select(at_edge, start.min(room - 2) + 1, 0)
         with b.if_(pattern != zeros):
             zeros.set(pattern)
+            filling = b.broadcast(self.zero, "int32") * 0x01010101 if self.has_zero else b.zeros("int32")
             with b.loop(b.scratch, b.scratch + self.size, ALIGNMENT) as line:
                 for offset in range(0, ALIGNMENT, b.isa.vector_bytes):
-                    b.store(line + offset, b.zeros("float32"))
+                    b.store(line + offset, filling)
 
 
 def _clipping(axis: Axis, layout: Segments) -> Clipping:
@@ -186,7 +190,7 @@ def staged(
     apart = int(x.strides[-1]) * layout[-1].step
     few = x.shape[0] <= MOST_SPACING and not interleaved and apart <= MOST_SPACING
     reads = ALONG_CHANNELS if has_adjacent_channels(x) and not few else spacing(apart)
-    computed = "float64" if dtype == "float64" else "float32"
+    computed = STORAGE[dtype][1]
     move = Move(x.dtype, computed, reads, ALONG_CHANNELS if interleaved else 1, Output(dtype))
     whole_rows = (
         interleaved and reads == ALONG_CHANNELS and apart == x.shape[0] == channels == pixel // itemsize

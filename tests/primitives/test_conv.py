@@ -1,0 +1,252 @@
+"""conv and conv_transpose: every kernel against the float64 reference, and that against PyTorch."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import jitkern as jk
+from jitkern.graph.explain import lowered_call
+from support import assert_gradient, guarded, isa_level, run
+
+TOLERANCES = {"float16": 1e-3, "float32": 2e-6, "float64": 1e-14}
+
+
+def channels_last(x):
+    return np.moveaxis(np.moveaxis(x, 1, -1).copy(), -1, 1)
+
+
+ORDERS = [np.ascontiguousarray, channels_last]
+
+
+def oracle(function, *arrays, **options):
+    with isa_level("reference"), np.errstate(invalid="ignore"):
+        return function(*(np.asarray(x).astype(np.float64) for x in arrays), **options)
+
+
+def assert_close(result, expected, tolerance=None):
+    """Compare within a share of the largest output; values that are not finite must be the same."""
+    scale = np.abs(expected[np.isfinite(expected)]).max(initial=1e-30)
+    np.testing.assert_allclose(result, expected, rtol=0, atol=(tolerance or TOLERANCES[result.dtype.name]) * scale)
+
+
+def steps(function, *args, **options):
+    return [str(task.attrs) for task, _ in lowered_call(function, *args, **options).tasks]
+
+
+def operands(rng, function, shape, outputs, size, groups=1, dtype="float32"):
+    channels = (outputs, shape[1] // groups) if function is jk.conv else (shape[1], outputs // groups)
+    shapes = shape, (*channels, *[size] * (len(shape) - 2)), (outputs,)
+    return [rng.standard_normal(each).astype(dtype) for each in shapes]
+
+
+LAYERS = {
+    "3x3": (jk.conv, (2, 19, 9, 11), 35, 3, {"padding": 1}),
+    "first layer": (jk.conv, (1, 3, 30, 37), 32, 7, {"stride": 2, "padding": 3}),
+    "1x1": (jk.conv, (3, 20, 7, 7), 70, 1, {}),
+    "long sums": (jk.conv, (1, 170, 5, 6), 24, 3, {"padding": "same", "dilation": 2}),
+    "groups": (jk.conv, (1, 24, 10, 10), 18, 3, {"groups": 6, "padding": ((0, 2), (3, 1))}),
+    "depthwise": (jk.conv, (2, 21, 19, 37), 21, 3, {"groups": 21, "padding": 1}),
+    "depthwise, strided": (jk.conv, (1, 16, 12, 40), 16, 5, {"groups": 16, "stride": 2, "padding": "same"}),
+    "1d": (jk.conv, (2, 5, 300), 9, 3, {"dilation": 64, "stride": 9, "padding": 20}),
+    "3d": (jk.conv, (1, 4, 5, 6, 7), 17, 2, {"stride": (1, 2, 1), "padding": 1}),
+    "up": (jk.conv_transpose, (1, 18, 6, 7), 3, 3, {"stride": 2, "padding": 1, "output_padding": 1}),
+    "up, with holes": (jk.conv_transpose, (2, 6, 19), 20, 2, {"stride": 3, "groups": 2}),
+}
+
+
+@pytest.mark.parametrize("order", ORDERS)
+@pytest.mark.parametrize("name", LAYERS)
+def test_layers(native, rng, name, order):
+    function, shape, outputs, size, options = LAYERS[name]
+    x, w, b = operands(rng, function, shape, outputs, size, options.get("groups", 1))
+    x.flat[100], x.flat[-1] = np.nan, np.inf
+    expected = oracle(function, x, w, b, **options)
+    for at_end in (True, False):
+        out = guarded(order(np.zeros(expected.shape, np.float32)), at_end)
+        run(function, guarded(order(x), at_end), guarded(w, at_end), guarded(b, at_end), **options, out=out)
+        assert_close(out, expected)
+    assert function(order(x), w, b, **options).strides[1] == out.strides[1]
+
+
+@st.composite
+def layers(draw):
+    axes, groups = draw(st.integers(1, 3)), draw(st.sampled_from([1, 1, 2, 9]))
+    each_axis = lambda low, high: draw(st.tuples(*[st.integers(low, high)] * axes))  # noqa: E731
+    inputs, outputs = (draw(st.sampled_from([1, 3, 17])) for _ in range(2))
+    options = {"stride": each_axis(1, 2), "dilation": each_axis(1, 2), "padding": each_axis(0, 2), "groups": groups}
+    function, size = draw(st.sampled_from([jk.conv, jk.conv, jk.conv_transpose])), draw(st.integers(1, 3))
+    shape = (draw(st.integers(1, 3)), groups * inputs, *each_axis(5, 40 // axes**2 + 2))
+    dtype = draw(st.sampled_from(list(TOLERANCES)))
+    x, w, b = operands(np.random.default_rng(0), function, shape, groups * outputs, size, groups, dtype)
+    return function, draw(st.sampled_from(ORDERS))(x), draw(st.sampled_from(ORDERS))(w), b, options
+
+
+@settings(max_examples=25)
+@given(layers(), st.sampled_from(["avx512", "avx2"]), st.booleans())
+def test_drawn_layers(layer, isa, constant):
+    function, x, w, b, options = layer
+    with isa_level(isa if jk.isa() == "avx512" else "avx2"):
+        result = run(function, guarded(x), jk.constant(w) if constant else guarded(w), b, **options)
+    assert_close(result, oracle(function, x, w, b, **options))
+
+
+def test_against_pytorch():
+    torch = pytest.importorskip("torch")
+
+    @settings(max_examples=15)
+    @given(layers())
+    def compare(layer):
+        function, *arrays, options = layer
+        arrays = [x.astype(np.float64) for x in arrays]
+        if function is jk.conv_transpose:
+            options |= {"output_padding": tuple(stride - 1 for stride in options["stride"])}
+        theirs = getattr(torch.nn.functional, f"{function.__name__}{arrays[0].ndim - 2}d")
+        expected = theirs(*map(torch.tensor, arrays), **options).numpy()
+        assert_close(oracle(function, *arrays, **options), expected)
+        assert_close(function(*arrays, **options), expected)
+
+    compare()
+
+
+@pytest.mark.parametrize("order", ORDERS)
+@pytest.mark.parametrize("groups", [1, 24])
+def test_bias_residual_and_post_run_in_the_kernel(native, rng, order, groups):
+    x, w, b = operands(rng, jk.conv, (2, 24, 6, 9), 24, 3, groups)
+    residual = guarded(order(rng.standard_normal(x.shape, np.float32)))
+    sums = oracle(jk.conv, x, w, b, padding=1, groups=groups) + residual
+    for post, expected in ((jk.relu, np.maximum(sums, 0)), (jk.elu, np.where(sums > 0, sums, np.expm1(sums)))):
+        arguments = order(x), jk.constant(w), b
+        options = {"padding": 1, "groups": groups, "residual": residual, "post": post}
+        assert_close(run(jk.conv, *arguments, **options), expected)
+        assert len(steps(jk.conv, *arguments, **options)) == 1
+
+
+@pytest.mark.parametrize(
+    ("shape", "size", "order"),
+    [((1, 256, 14, 14), 3, channels_last), ((2, 33, 23, 30), 3, np.asarray), ((1, 48, 201), 5, channels_last)],
+)
+def test_winograd(native, rng, shape, size, order):
+    x, w, b = operands(rng, jk.conv, shape, 40, size)
+    x, weight = guarded(order(np.maximum(x, 0))), jk.constant(w)
+    assert "Winograd" in steps(jk.conv, x, weight, b, padding="same")[0]
+    assert "Winograd" not in " ".join(steps(jk.conv, x, w, b, padding="same"))
+    assert_close(run(jk.conv, x, weight, b, padding="same"), oracle(jk.conv, x, w, b, padding="same"), 1e-5)
+    for special in (np.inf, np.nan, 3e38):  # the last overflows only in a transform
+        x[0, 1, 5] = 0
+        x[(0, 1, *[5] * (x.ndim - 2))] = special
+        small = jk.constant(w / 16)
+        expected = oracle(jk.conv, x, small, b, padding="same")
+        assert_close(jk.conv(x, small, b, padding="same"), expected, 1e-5)
+
+
+@pytest.mark.parametrize("groups", [1, 32])
+def test_threads_give_the_same_bits(native, rng, groups):
+    x, w, _ = operands(rng, jk.conv, (3, 32, 30, 30), 32, 3, groups)
+    forward = lambda x, w: jk.conv(x, w, padding=1, groups=groups)  # noqa: E731
+    before, results = jk.get_num_threads(), []
+    try:
+        for threads in (1, 7):
+            jk.set_num_threads(threads)
+            gradients = jk.grad(lambda x, w: jk.square(forward(x, w)).sum(), argnums=(0, 1))(x, w)
+            results.append([y.tobytes() for y in (forward(x, w), forward(x, jk.constant(w)), *gradients)])
+    finally:
+        jk.set_num_threads(before)
+    assert results[0] == results[1]
+
+
+@pytest.mark.parametrize("groups", [1, 8])
+def test_new_batches_and_lengths_share_code(native, rng, groups):
+    w = rng.standard_normal((8, 8 // groups, 3), np.float32)
+    for index in range(30):
+        if index == 15:
+            generated = jk.cache_info().misses
+        x = channels_last(rng.standard_normal((2 + index % 3, 8, 300 + 7 * index), np.float32))
+        assert_close(jk.conv(x, w, padding=1, groups=groups), oracle(jk.conv, x, w, padding=1, groups=groups))
+    assert jk.cache_info().misses == generated
+
+
+def test_edges(level):
+    x, w, b = np.ones((1, 2, 2, 2), np.float32), np.ones((3, 2, 1, 1), np.float32), np.arange(3, dtype=np.float32)
+    y = jk.conv(x, w, b, padding=5)
+    assert (y[0, :, 0, 0] == b).all() and (y[0, :, 5, 5] == b + 2).all() and y.sum() == 144 * 3 + 24
+    assert jk.conv(x[:0], w).shape == (0, 3, 2, 2) and jk.conv(x, w[:0]).shape == (1, 0, 2, 2)
+    assert (jk.conv(x[:, :0], w[:, :0], b) == b[:, None, None]).all()
+    assert jk.conv_transpose(x, w.swapaxes(0, 1), stride=3, padding="same").shape == (1, 3, 6, 6)
+    assert jk.conv([[[1, 2, 3]]], [[[10, 1]]]).tolist() == [[[12, 23]]]
+
+
+def test_any_strides(native, rng):
+    x, w, _ = operands(rng, jk.conv, (2, 12, 9, 20), 5, 3)
+    for view in (x[..., ::-1], x[..., ::2], x.swapaxes(2, 3), np.broadcast_to(x[:1, :1], x.shape)):
+        assert_close(run(jk.conv, view, w[:, ::-1], padding=1), oracle(jk.conv, view, w[:, ::-1], padding=1))
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes", "options", "error", "message"),
+    [
+        (jk.conv, [(1, 4, 5), (2, 3, 3)], {}, ValueError, r"\(1, 4, 5\).*\(2, 3, 3\)"),
+        (jk.conv, [(4, 5), (2, 4)], {}, ValueError, "spatial"),
+        (jk.conv, [(1, 4, 5), (2, 4, 3), (3,)], {}, ValueError, "bias"),
+        (jk.conv, [(1, 4, 5), (3, 2, 3)], {"groups": 2}, ValueError, "groups"),
+        (jk.conv, [(1, 4, 5), (2, 4, 6)], {}, ValueError, "does not fit"),
+        (jk.conv, [(1, 4, 5), (2, 4, 3)], {"stride": 0}, ValueError, "stride"),
+        (jk.conv, [(1, 4, 5), (2, 4, 3)], {"dilation": 1.5}, TypeError, "dilation"),
+        (jk.conv, [(1, 4, 5), (2, 4, 3)], {"padding": "full"}, ValueError, "padding"),
+        (jk.conv_transpose, [(1, 4, 5), (2, 4, 3)], {}, ValueError, r"\(1, 4, 5\).*\(2, 4, 3\)"),
+        (jk.conv_transpose, [(1, 4, 5), (4, 4, 3)], {"output_padding": 1}, ValueError, "output_padding"),
+        (jk.conv_transpose, [(1, 4, 5), (4, 4, 3)], {"padding": 4}, ValueError, "padding"),
+        (jk.quantized_conv, [(1, 4, 5), (4, 4, 3)], {}, TypeError, "int8"),
+    ],
+)
+def test_bad_arguments(function, shapes, options, error, message):
+    with pytest.raises(error, match=message):
+        function(*map(np.ones, shapes), **options)
+
+
+@pytest.mark.parametrize("attrs", [jk.Conv(4, 4, 3, padding=1, groups=4), jk.ConvTranspose(3, 5, (2,), stride=2)])
+def test_every_candidate(rng, attrs):
+    arrays = [rng.standard_normal(x.shape, np.float32) for x in attrs.example()]
+    *kernels, reference = jk.candidates(attrs)
+    assert reference.name == "reference"
+    for kernel in kernels:
+        assert_close(kernel(*arrays), reference(*arrays))
+
+
+@pytest.mark.parametrize(
+    ("name", "order"),
+    [
+        ("3x3", channels_last),
+        ("groups", np.asarray),
+        ("depthwise", channels_last),
+        ("depthwise, strided", np.asarray),
+        ("up", np.asarray),
+    ],
+)
+def test_gradients(native, rng, name, order):
+    function, shape, outputs, size, options = LAYERS[name]
+    x, w, b = operands(rng, function, shape, outputs, size, options.get("groups", 1), "float64")
+    layer = lambda x, w, b: function(x, w, b, **options)  # noqa: E731
+    assert_gradient(layer, guarded(order(x)), w, b, tolerance=1e-5)
+    run(jk.grad(lambda *arrays: layer(*arrays).sum(), argnums=(0, 1, 2)), order(x), w, b)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int8"])
+@pytest.mark.parametrize("isa", ["avx512", "avx2"])
+def test_bytes_are_exact(rng, isa, dtype):
+    x = channels_last(rng.integers(0, 256, (2, 14, 6, 7)).astype(dtype))
+    w = rng.choice(np.array([-128, 127], np.int8), (10, 7, 3, 3))
+    scales, zero_points = rng.random(10), rng.integers(-3, 3, 10)
+    with isa_level(isa):
+        total = run(jk.conv, guarded(x), guarded(w), padding=1, groups=2)
+        scaled = run(jk.quantized_conv, x, w, 0.5, scales, 100, zero_points, padding=1, groups=2)
+    assert total.dtype == np.int32 and (total == oracle(jk.conv, x, w, padding=1, groups=2)).all()
+    real = (w - zero_points[:, None, None, None]) * scales[:, None, None, None]
+    assert_close(scaled, oracle(jk.conv, (x - 100.0) / 2, real, padding=1, groups=2))
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float16", 2e-6), ("bfloat16", 4e-3), ("int8", 2e-2)])
+def test_narrow_weights(native, rng, dtype, tolerance):
+    x, w, b = operands(rng, jk.conv, (2, 33, 9, 9), 40, 3)
+    weight, options = jk.constant(w, dtype=dtype), {"padding": 1, "dilation": 2}
+    assert_close(run(jk.conv, guarded(x), weight, b, **options), oracle(jk.conv, x, weight, b, **options), tolerance)
