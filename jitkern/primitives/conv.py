@@ -69,7 +69,9 @@ def conv(
     return finish(sums, (x, weight, bias), residual, post)
 
 
-def checked_layer(kind: type[Conv], x: Tensor, weight: Tensor, bias: Tensor | None, groups: Any, **options: Any) -> Conv:
+def checked_layer(
+    kind: type[Conv], x: Tensor, weight: Tensor, bias: Tensor | None, groups: Any, **options: Any
+) -> Conv:
     """Return the attributes of the convolution that these arguments ask for."""
     groups = conv_layer.check_weight(x, weight, groups, LAYOUT)
     if x.shape[1] != weight.shape[1] * groups:

@@ -58,7 +58,9 @@ class Choice(Composition[Layer]):
 
     def planner(self, format: Format, along_channels: bool) -> Planner:
         """Plan the direct kernel for the phase with the most taps."""
-        return Planner(max(self.problems, key=lambda each: each.depth).merged(), self.isa, format, along_channels)
+        return Planner(
+            max(self.problems, key=lambda each: each.depth).merged(), self.isa, format, along_channels
+        )
 
     def expand(self, *tensors: Any) -> Tensor:
         (x, weight, bias), (y,), dtype = tensors, self.outputs, self.attrs.dtype
@@ -95,20 +97,26 @@ class Choice(Composition[Layer]):
             return w.astype(format.a).dense()
 
         step = DirectSums(self.phases, self.attrs.groups, format, planner.along_channels, taps_first)
-        return self.record(step, [x, zero, *(None if phase.is_empty else prepared(phase) for phase in self.phases)])
+        return self.record(
+            step, [x, zero, *(None if phase.is_empty else prepared(phase) for phase in self.phases)]
+        )
 
-    def centred_bytes(self, x: Tensor, weight: Tensor, zero_point: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+    def centred_bytes(
+        self, x: Tensor, weight: Tensor, zero_point: Tensor | None = None
+    ) -> tuple[Tensor, Tensor | None]:
         """Return the int32 sums of an image less its zero point; and its scales, if floats were quantized."""
         order = image_order(x.ndim, is_channels_last(x.view))
         pixels = x.transpose(order)
         rows = pixels.reshape((x.shape[0], product(x.shape[1:])))
-        values, scales = narrow_rows(rows, QUADS)
+        values, *by_image = narrow_rows(rows, QUADS) if x.dtype != "uint8" else [rows]
         image = values.narrow(1, 0, rows.shape[1]).reshape(pixels.shape).transpose(np.argsort(order).tolist())
-        zero = Tensor(View.of(np.array(0 if x.dtype == "uint8" else ZERO_POINT, np.int32)))
-        zero = zero if zero_point is None else zero + zero_point
-        shift = per_channel(reduce("sum", weight, range(1, x.ndim), "int32") * zero, x.ndim)
-        total = self.direct(x if x.dtype == "uint8" else image, weight, self.planner(QUADS, True), zero) - shift
-        return total, None if scales is None else scales.reshape((x.shape[0], *[1] * (x.ndim - 1)))
+        if by_image:
+            scales, zero = (each.reshape((x.shape[0], *[1] * (x.ndim - 1))) for each in by_image)
+        else:
+            scales, zero = None, Tensor(View.of(np.array(0 if x.dtype == "uint8" else ZERO_POINT, np.int32)))
+            zero = zero if zero_point is None else zero + zero_point
+        shift = per_channel(reduce("sum", weight, range(1, x.ndim), "int32"), x.ndim)
+        return self.direct(image, weight, self.planner(QUADS, True), zero) - shift * zero, scales
 
 
 class Depthwise(Choice):
@@ -141,9 +149,15 @@ class Winograd(Choice):
     def beats(self, format: Format) -> bool:
         """Tell whether it applies, and is faster than the direct kernel with this format."""
         attrs = self.attrs
-        if attrs.groups > 1 or min(attrs.inputs, attrs.outputs) < 8 or not all(patch for _, patch in self.best):
+        if (
+            attrs.groups > 1
+            or min(attrs.inputs, attrs.outputs) < 8
+            or not all(patch for _, patch in self.best)
+        ):
             return False
-        direct = sum(Planner(problem.merged(), self.isa, format, True).choose().cycles for problem in self.problems)
+        direct = sum(
+            Planner(problem.merged(), self.isa, format, True).choose().cycles for problem in self.problems
+        )
         return sum(cycles for cycles, _ in self.best) < 0.97 * direct
 
     def can_use(self) -> bool | str:
@@ -177,7 +191,9 @@ class Direct(Choice):
         packing = PACKING_CYCLES * channels.depth * self.attrs.outputs if as_it_is else 0
         planner = channels if channels.choose().cycles + packing < pixels.choose().cycles else pixels
         weight = weight if weight.dtype in FLOATS else weight.astype(self.attrs.dtype)
-        if self.attrs.is_transposed and weight.view.order[-1] > 1:  # one transpose, and not one for each phase
+        if (
+            self.attrs.is_transposed and weight.view.order[-1] > 1
+        ):  # one transpose, and not one for each phase
             weight = weight.dense((*range(2, x.ndim), 0, 1))
         return self.direct(as_image(x, self.attrs.dtype), weight, planner)
 

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from jitkern.graph.basic import computed_as
-from jitkern.graph.checks import dtype_argument, has_shape, integer
+from jitkern.graph.checks import dtype_argument, integer
 from jitkern.graph.constant import result_dtype
 from jitkern.graph.primitive import Primitive
 from jitkern.graph.tensor import Node, Tensor, apply

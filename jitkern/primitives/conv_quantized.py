@@ -63,7 +63,9 @@ def quantized_conv(
     """
     if x.dtype not in ("uint8", "int8") or weight.dtype != "int8":
         raise TypeError(f"x must be uint8 or int8 and weight int8, not {x.dtype} and {weight.dtype}")
-    layer = checked_layer(CentredConv, x, weight, None, groups, stride=stride, padding=padding, dilation=dilation)
+    layer = checked_layer(
+        CentredConv, x, weight, None, groups, stride=stride, padding=padding, dilation=dilation
+    )
     has_shape("bias", bias, (layer.outputs,))
     zero_point = None if x_zero_point is None else _zero_point(x_zero_point, x.dtype)
     lengths = output_lengths(x, layer.windows)
@@ -72,7 +74,9 @@ def quantized_conv(
         if weight_zero_point.dtype in FLOATS:
             raise TypeError(f"weight_zero_point must be an integer, not {weight_zero_point.dtype}")
         window_sums = record_layer(layer, x, full(weight.shape, 1, "int8"), zero_point, lengths)
-        total = total - _by_output("weight_zero_point", weight_zero_point, weight).astype("int32") * window_sums
+        total = (
+            total - _by_output("weight_zero_point", weight_zero_point, weight).astype("int32") * window_sums
+        )
     has_ndim("x_scale", x_scale, 0)
     scales = x_scale.astype("float32") * _by_output("weight_scale", weight_scale, weight).astype("float32")
     result = total.astype("float32") * scales

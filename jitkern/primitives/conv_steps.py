@@ -47,7 +47,7 @@ class Summing(Implementation[S]):
 
 @dataclass(frozen=True)
 class DirectSums(Sums):
-    """By the direct kernel. Before the weights comes the byte with which to pad, or None."""
+    """By the direct kernel. Before the weights comes `Problem.zero`."""
 
     along_channels: bool
     taps_first: bool
@@ -65,8 +65,10 @@ class DirectKernel(Summing[DirectSums]):
         for problem, weights in zip(
             self.problems(self.epilogue, self.outputs[0]), self.inputs[2:], strict=True
         ):
-            planner = Planner(problem.merged(), self.isa, attrs.format, attrs.along_channels)
-            planner.launch(plan, weights, attrs.taps_first, zero=self.inputs[1])
+            padded = problem._replace(zero=self.inputs[1]).merged()
+            Planner(padded, self.isa, attrs.format, attrs.along_channels).launch(
+                plan, weights, attrs.taps_first
+            )
 
 
 @dataclass(frozen=True)

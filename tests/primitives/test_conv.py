@@ -27,7 +27,9 @@ def oracle(function, *arrays, **options):
 def assert_close(result, expected, tolerance=None):
     """Compare within a share of the largest output; values that are not finite must be the same."""
     scale = np.abs(expected[np.isfinite(expected)]).max(initial=1e-30)
-    np.testing.assert_allclose(result, expected, rtol=0, atol=(tolerance or TOLERANCES[result.dtype.name]) * scale)
+    np.testing.assert_allclose(
+        result, expected, rtol=0, atol=(tolerance or TOLERANCES[result.dtype.name]) * scale
+    )
 
 
 def steps(function, *args, **options):
@@ -74,7 +76,12 @@ def layers(draw):
     axes, groups = draw(st.integers(1, 3)), draw(st.sampled_from([1, 1, 2, 9]))
     each_axis = lambda low, high: draw(st.tuples(*[st.integers(low, high)] * axes))  # noqa: E731
     inputs, outputs = (draw(st.sampled_from([1, 3, 17])) for _ in range(2))
-    options = {"stride": each_axis(1, 2), "dilation": each_axis(1, 2), "padding": each_axis(0, 2), "groups": groups}
+    options = {
+        "stride": each_axis(1, 2),
+        "dilation": each_axis(1, 2),
+        "padding": each_axis(0, 2),
+        "groups": groups,
+    }
     function, size = draw(st.sampled_from([jk.conv, jk.conv, jk.conv_transpose])), draw(st.integers(1, 3))
     shape = (draw(st.integers(1, 3)), groups * inputs, *each_axis(5, 40 // axes**2 + 2))
     dtype = draw(st.sampled_from(list(TOLERANCES)))
@@ -115,7 +122,10 @@ def test_bias_residual_and_post_run_in_the_kernel(native, rng, order, groups):
     x, w, b = operands(rng, jk.conv, (2, 24, 6, 9), 24, 3, groups)
     residual = guarded(order(rng.standard_normal(x.shape, np.float32)))
     sums = oracle(jk.conv, x, w, b, padding=1, groups=groups) + residual
-    for post, expected in ((jk.relu, np.maximum(sums, 0)), (jk.elu, np.where(sums > 0, sums, np.expm1(sums)))):
+    for post, expected in (
+        (jk.relu, np.maximum(sums, 0)),
+        (jk.elu, np.where(sums > 0, sums, np.expm1(sums))),
+    ):
         arguments = order(x), jk.constant(w), b
         options = {"padding": 1, "groups": groups, "residual": residual, "post": post}
         assert_close(run(jk.conv, *arguments, **options), expected)
@@ -124,7 +134,11 @@ def test_bias_residual_and_post_run_in_the_kernel(native, rng, order, groups):
 
 @pytest.mark.parametrize(
     ("shape", "size", "order"),
-    [((1, 256, 14, 14), 3, channels_last), ((2, 33, 23, 30), 3, np.asarray), ((1, 48, 201), 5, channels_last)],
+    [
+        ((1, 256, 14, 14), 3, channels_last),
+        ((2, 33, 23, 30), 3, np.asarray),
+        ((1, 48, 201), 5, channels_last),
+    ],
 )
 def test_winograd(native, rng, shape, size, order):
     x, w, b = operands(rng, jk.conv, shape, 40, size)
@@ -167,7 +181,11 @@ def test_new_batches_and_lengths_share_code(native, rng, groups):
 
 
 def test_edges(level):
-    x, w, b = np.ones((1, 2, 2, 2), np.float32), np.ones((3, 2, 1, 1), np.float32), np.arange(3, dtype=np.float32)
+    x, w, b = (
+        np.ones((1, 2, 2, 2), np.float32),
+        np.ones((3, 2, 1, 1), np.float32),
+        np.arange(3, dtype=np.float32),
+    )
     y = jk.conv(x, w, b, padding=5)
     assert (y[0, :, 0, 0] == b).all() and (y[0, :, 5, 5] == b + 2).all() and y.sum() == 144 * 3 + 24
     assert jk.conv(x[:0], w).shape == (0, 3, 2, 2) and jk.conv(x, w[:0]).shape == (1, 0, 2, 2)
@@ -204,7 +222,9 @@ def test_bad_arguments(function, shapes, options, error, message):
         function(*map(np.ones, shapes), **options)
 
 
-@pytest.mark.parametrize("attrs", [jk.Conv(4, 4, 3, padding=1, groups=4), jk.ConvTranspose(3, 5, (2,), stride=2)])
+@pytest.mark.parametrize(
+    "attrs", [jk.Conv(4, 4, 3, padding=1, groups=4), jk.ConvTranspose(3, 5, (2,), stride=2)]
+)
 def test_every_candidate(rng, attrs):
     arrays = [rng.standard_normal(x.shape, np.float32) for x in attrs.example()]
     *kernels, reference = jk.candidates(attrs)
@@ -249,4 +269,6 @@ def test_bytes_are_exact(rng, isa, dtype):
 def test_narrow_weights(native, rng, dtype, tolerance):
     x, w, b = operands(rng, jk.conv, (2, 33, 9, 9), 40, 3)
     weight, options = jk.constant(w, dtype=dtype), {"padding": 1, "dilation": 2}
-    assert_close(run(jk.conv, guarded(x), weight, b, **options), oracle(jk.conv, x, weight, b, **options), tolerance)
+    assert_close(
+        run(jk.conv, guarded(x), weight, b, **options), oracle(jk.conv, x, weight, b, **options), tolerance
+    )

@@ -144,6 +144,10 @@ class Tile:
             for total, part in zip(chain(*self.totals), chain(*other), strict=True):
                 total.set(total + part)
 
+    def step(self, elements: Sequence[Int], source: Int) -> None:
+        """Add one step of k: the element of A at each address, times the padded row of B at `source`."""
+        self._multiply(elements, self._load(source, padded=True), self.totals)
+
     def _load(self, source: Int, padded: bool) -> list[Vec]:
         vector_bytes, loaded = self.lanes * self.format.column_bytes, self.format.loaded(self.format.b)
         return [

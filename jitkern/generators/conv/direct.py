@@ -20,17 +20,6 @@ from jitkern.vector import Builder, Int, IntLike
 ENTRY = 8  # bytes in an entry of a table of offsets
 
 
-def add_step(tile: Tile, elements: Sequence[Int], source: Int) -> None:
-    """Add one step to a tile: the element of A at each address, times the row of B at `source`."""
-    b, format = tile.b, tile.format
-    starts = (source + index * tile.lanes * format.column_bytes for index in range(len(tile.counts)))
-    vectors = [b.load(start, *format.loaded(format.b)) for start in starts]
-    for address, totals in zip(elements, tile.totals, strict=True):
-        x = b.broadcast(address, *format.loaded(format.a))
-        for total, y in zip(totals, vectors, strict=True):
-            total.set(format.multiply_add(total, x, y))
-
-
 @dataclass(frozen=True)
 class Products(Part):
     """The sums of one unit over one block. Long sums are taken in passes, which meet in scratch memory."""
@@ -135,7 +124,7 @@ class AlongChannels(Products):
             tile, weights = Tile(b, self.format, self.rows, self.columns), b.var(panel)
 
             def step(offset: Int, place: int) -> None:
-                add_step(tile, [row + offset for row in rows], weights + place * row_bytes)
+                tile.step([row + offset for row in rows], weights + place * row_bytes)
                 if b.avx512 or place == 0:
                     b.prefetch(ahead, 2)
                     ahead.set(ahead + self.weights_step)
@@ -167,7 +156,7 @@ class AlongPixels(Products):
             inputs, taken = unit.inputs + column * itemsize, b.var(start * weight_bytes)
 
             def step(offset: Int, place: int) -> None:
-                add_step(tile, [row + taken + place * weight_bytes for row in weights], inputs + offset)
+                tile.step([row + taken + place * weight_bytes for row in weights], inputs + offset)
                 if place == self.unroll - 1:
                     taken.set(taken + self.unroll * weight_bytes)
 

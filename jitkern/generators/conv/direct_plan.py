@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -51,7 +50,9 @@ class Planner:
         self.source_interleaved = has_adjacent_channels(problem.x)
         self.interleaved = along_channels and (self.source_interleaved or format.group > 1)
         whole = not any(axis.is_padded for axis in problem.axes) and problem.x.dtype == format.a
-        self.in_place = along_channels and whole and self.source_interleaved and self.inputs % format.group == 0
+        self.in_place = (
+            along_channels and whole and self.source_interleaved and self.inputs % format.group == 0
+        )
         self.tile = tile_shape(isa, format, self.outputs)
         self.width = self.tile.width if along_channels else self._channels_per_tile()
         self.group_units = -(-self.outputs // self.width)
@@ -87,6 +88,8 @@ class Planner:
         """Return the fastest block and tile."""
         choices = []
         for block, pieces in blocks.block_shapes(self.problem.axes, MOST_PIXELS):
+            if block[0] > 1 and self.problem.pads_by_image:
+                continue
             layout = stage.segments(self.problem.axes, block, not self.along_channels)
             count = sum(number for _, number in pieces)
             steps = dense_steps(block if self.along_channels else [axis.extent for axis in layout], 1)
@@ -156,7 +159,7 @@ class Planner:
         gapless = all(count == 1 or dense == step for count, dense, step in steps)
         return gapless and problem.lane_axis == -1 and problem.outputs[0].strides[-1] == 1
 
-    def launch(self, plan: Plan, weights: View | None, taps_first: bool, gate: View | None = None, zero: View | None = None) -> None:
+    def launch(self, plan: Plan, weights: View | None, taps_first: bool, gate: View | None = None) -> None:
         """Add the kernel. Weights are (groups, panels, depth, width) if packed, or else (groups, out, depth).
 
         The depth runs over channels and then taps, or the other way if `taps_first`. Without weights, sums are 0.
@@ -169,7 +172,6 @@ class Planner:
             dtype = self.format.a if self.along_channels else self.format.b
             channels = self.slab_groups * self.inputs + -self.inputs % self.format.group
             staging, reading = stage.staged(plan, problem, layout, channels, dtype, self.interleaved)
-            staging = replace(staging, zero=zero, has_zero=zero is not None)
         table = np.add.outer(
             np.arange(0, self.inputs, self.format.group) * int(reading.channel), reading.taps
         )

@@ -59,6 +59,7 @@ class Problem(NamedTuple):
     axes: tuple[Axis, ...]
     groups: int
     formula: Formula | None
+    zero: View | None = None  # the int32 that pads bytes, if not 0: a single one, or one for each image
 
     @classmethod
     def of(
@@ -86,11 +87,11 @@ class Problem(NamedTuple):
         strides: list[list[Dim]] = []
         for index in kept or [len(self.axes) - 1]:
             axis, steps = self.axes[index], [view.strides[index + 1] for view in views]
-            if axes and axis.is_pointwise and axes[-1].is_pointwise:
-                if strides[-1] == [step * axis.length for step in steps]:
-                    length = axes.pop().length * axis.length
-                    axis = Axis(length, length)
-                    strides.pop()
+            plain = len(axes) > self.pads_by_image and axis.is_pointwise and axes[-1].is_pointwise
+            if plain and strides[-1] == [step * axis.length for step in steps]:
+                length = axes.pop().length * axis.length
+                axis = Axis(length, length)
+                strides.pop()
             axes.append(axis)
             strides.append(steps)
         shapes = [[axis.length for axis in axes], *[[axis.outputs for axis in axes]] * len(self.outputs)]
@@ -99,6 +100,11 @@ class Problem(NamedTuple):
             for view, shape, *steps in zip(views, shapes, *strides, strict=True)
         )
         return self._replace(x=x, outputs=tuple(outputs), axes=tuple(axes))
+
+    @property
+    def pads_by_image(self) -> bool:
+        """Whether images differ in their padding. The first axis then stays the batch."""
+        return self.zero is not None and self.zero.size != 1 and any(axis.is_padded for axis in self.axes)
 
     @property
     def group_inputs(self) -> int:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -22,8 +22,8 @@ from jitkern.generators.conv.problem import Axis, Problem, has_adjacent_channels
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.sizes import Dim, ceil_div
 from jitkern.runtime.views import ALIGNMENT, ITEMSIZES, Array
-from jitkern.vector.dtypes import STORAGE
 from jitkern.vector import Builder, Int, IntLike, select
+from jitkern.vector.dtypes import STORAGE
 
 
 class Segments(NamedTuple):
@@ -105,7 +105,7 @@ class Stage(Part):
     table_bytes: Passed = 0
     size: Passed = 0
     has_zero: bool = False
-    zero: Passed = None  # the byte with which to pad, if it is not 0
+    zero: Passed = None  # the address of `Problem.zero`, and the bytes to the next image's
 
     def start(self, b: Builder) -> Int:
         """Return the variable in which `fill` notes where the copy holds zeros."""
@@ -139,7 +139,9 @@ class Stage(Part):
 
     def _clear(self, b: Builder, corner: Sequence[Int], zeros: Int) -> None:
         """Fill the copy with zeros, unless the last block had its padding in the same places."""
-        pattern = b.int(0)
+        pattern = zero = (
+            b.load_int(self.zero[0] + corner[0] * self.zero[1], "uint8") if self.has_zero else b.int(0)
+        )
         for start, axis in zip(corner, self.axes, strict=True):
             if axis.padded:
                 at_edge = (start + axis.first < 0) | (start + axis.last >= axis.length)
@@ -147,7 +149,7 @@ class Stage(Part):
                 pattern = pattern * room + select(at_edge, start.min(room - 2) + 1, 0)
         with b.if_(pattern != zeros):
             zeros.set(pattern)
-            filling = b.broadcast(self.zero, "int32") * 0x01010101 if self.has_zero else b.zeros("int32")
+            filling = b.full(zero, "int32") * 0x01010101 if self.has_zero else b.zeros("int32")
             with b.loop(b.scratch, b.scratch + self.size, ALIGNMENT) as line:
                 for offset in range(0, ALIGNMENT, b.isa.vector_bytes):
                     b.store(line + offset, filling)
@@ -204,6 +206,8 @@ def staged(
     axes = tuple(map(_clipping, problem.axes, layout))
     copy = Strided(0, channel, steps)
     stage = Stage(Strided.of(x), axes, copy, move, whole_rows, plan.table(table), table.nbytes, size)
+    if problem.zero is not None:
+        stage = replace(stage, has_zero=True, zero=(problem.zero, 4 * problem.pads_by_image))
     taps = [
         [segment * far + place * near for segment, place in axis.taps]
         for axis, far, near in zip(layout, segment_steps, steps, strict=True)

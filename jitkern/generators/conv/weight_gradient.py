@@ -15,7 +15,7 @@ import numpy as np
 from jitkern.generators.brgemm import Format, Output, Place, Tile, tile_shape
 from jitkern.generators.conv import blocks, stage
 from jitkern.generators.conv.blocks import Block, Grid, Shape, dense_steps, is_flat
-from jitkern.generators.conv.direct import ENTRY, add_step
+from jitkern.generators.conv.direct import ENTRY
 from jitkern.generators.conv.move import ALONG_CHANNELS, Move, spacing
 from jitkern.generators.conv.parts import Kernel, Passed, Strided
 from jitkern.generators.conv.problem import Problem, has_adjacent_channels
@@ -89,7 +89,7 @@ class WeightGradient(Kernel):
             grad = b.var(b.scratch + self.panel.address)
             with b.loop(self.pixel_table, self.pixel_table + pixels * ENTRY, ENTRY) as entry:
                 offset = b.load_int(entry)
-                add_step(tile, [row + offset for row in rows], grad)
+                tile.step([row + offset for row in rows], grad)
                 grad.set(grad + row_bytes)
             staged, target = tile.stage(), b.var(sums.row(top))
             with b.loop(staged.address, staged.row((count - top).min(self.rows)), staged.stride) as source:
