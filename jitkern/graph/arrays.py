@@ -1,6 +1,7 @@
 """Turns whatever users pass into NumPy arrays that kernels can read."""
 
 import sys
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -34,14 +35,28 @@ def is_readable(array: Array) -> bool:
 
 def _convert(name: str, value: Any) -> Array:
     try:
-        if str(getattr(value, "dtype", "")) == "torch.bfloat16":  # NumPy's DLPack has no bfloat16
-            return np.from_dlpack(value.view(sys.modules["torch"].int16)).view(numpy_dtype("bfloat16"))
-        if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
-            return np.from_dlpack(value)
+        if isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
+            return _of_torch(value)
+        if not isinstance(value, np.ndarray) and hasattr(value, "__dlpack__"):
+            if not hasattr(value, "__array__"):
+                return np.from_dlpack(value)
+            if hasattr(value, "shape"):  # a tensor, whose `__array__` may copy; it serves where DLPack cannot
+                with suppress(BufferError, RuntimeError):
+                    return np.from_dlpack(value)
         array = np.asarray(memoryview(value) if isinstance(value, bytes) else value)
     except (ValueError, RuntimeError, BufferError) as error:
         kind = ValueError if isinstance(error, ValueError) else TypeError
         raise kind(f"{name} cannot be read as an array: {error}") from error
-    if isinstance(value, list | tuple | np.generic):
-        array.flags.writeable = False  # an update would be lost
+    if not isinstance(value, np.ndarray) and not isinstance(array.base, memoryview):
+        array = array.view()  # it may be a copy, in which an update would be lost
+        array.flags.writeable = False
+    return array
+
+
+def _of_torch(tensor: Any) -> Array:
+    """Go through `numpy`, since DLPack's arrays are read-only in NumPy 2.0. Neither knows bfloat16."""
+    torch = sys.modules["torch"]
+    if tensor.dtype == torch.bfloat16 and not tensor.requires_grad:
+        return _of_torch(tensor.view(torch.int16)).view(numpy_dtype("bfloat16"))
+    array: Array = tensor.numpy()
     return array
