@@ -226,7 +226,7 @@ def work(trials, deadline, started, failed):
 
 
 def fuzz(names, seconds, first_seed=0, most=None):
-    """Run trials in a child process, and after a crash in another. Return the trials, mismatches and crashes."""
+    """Run trials in a child process, replaced if it dies. Count the trials, mismatches and crashes."""
     context, deadline, crashes = multiprocessing.get_context("fork"), time.monotonic() + seconds, 0
     started, failed = context.RawValue("q"), context.RawValue("q")
     trials_from = lambda start: itertools.islice(schedule(names, first_seed), start, most)  # noqa: E731

@@ -1,5 +1,7 @@
 """The random choices of one fuzzer trial: sizes, dtypes, values, layouts and mistakes."""
 
+import mmap
+
 import ml_dtypes
 import numpy as np
 
@@ -108,7 +110,7 @@ class Draw:
         """Return an equal array in a random layout, next to an unreadable page."""
         if type(x) is not np.ndarray:
             return x
-        how = self.pick(*["same"] * 16, *["permuted", "strided", "strided"] * 3, "swapped", "field")
+        how = self.pick(*["same"] * 16, *["permuted", "strided", "strided"] * 3, "swapped", "field", "far")
         at_end = self.chance(0.5)
         if how == "same" or not x.ndim or (how == "swapped" and x.dtype == BFLOAT16):
             return guarded(x, at_end)
@@ -116,6 +118,8 @@ class Draw:
             return guarded(x.astype(x.dtype.newbyteorder()), at_end)
         if how == "field":
             result = guarded(np.zeros(x.shape, [("pad", "u1"), ("value", x.dtype)]), at_end)["value"]
+        elif how == "far" and 0 < x.size < 5000:
+            result = _far_apart(x, self.axis(x.shape))
         elif how == "permuted":
             order = self.rng.permutation(x.ndim)
             result = guarded(x.transpose(order).copy(), at_end).transpose(np.argsort(order))
@@ -142,6 +146,16 @@ class Draw:
             wrong.flat[self.data.integers(value.size)] = self.pick(-1, 100, *extremes)
             options += [wrong] * 6
         return self.pick(*options)
+
+
+def _far_apart(x, axis):
+    """Return room for `x` in which one axis spans 9 GiB, which is past the reach of 32-bit offsets."""
+    moved = np.empty_like(np.moveaxis(x, axis, 0), order="C")
+    stride = (9 << 30) // max(len(moved) - 1, 1) // 64 * 64
+    no_reserve = 0x4000
+    memory = mmap.mmap(-1, (9 << 30) + x.nbytes, mmap.MAP_PRIVATE | no_reserve)
+    memory.madvise(mmap.MADV_NOHUGEPAGE)
+    return np.moveaxis(np.ndarray(moved.shape, x.dtype, memory, 0, (stride, *moved.strides[1:])), 0, axis)
 
 
 def _allowed(shape):
