@@ -151,13 +151,16 @@ def lift(name: str, value: Any, role: str = OPERAND) -> Any:
     if isinstance(value, int | float | Size) and not isinstance(value, np.generic):
         return number(value)
     array = as_array(name, value)
+    scope = current_scope()
     if isinstance(value, np.generic):
+        if scope is not None:
+            scope.adopt(name, np.array(value))  # it may be an element, or a statistic, of a captured array
         literal = Tensor(View.of(array))
         literal.view.buffer.number = array.item()
         return literal
     if isinstance(value, tuple | list):
         return Constant(array).tensor()
-    scope = current_scope()
     if scope is None or not isinstance(value, np.ndarray):
         raise captured_array(name)
-    return scope.adopt(name, array)
+    scope.adopt(name, array)
+    return Constant(array).tensor()

@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from importlib import import_module
 from typing import Any, Protocol
 
-from jitkern.graph.tensor import Graph, Tensor, active_graph
+from jitkern.graph.tensor import Graph, active_graph
 from jitkern.runtime.views import Array
 
 
@@ -20,8 +20,8 @@ class Scope(Protocol):
     def call(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Run a function of the package for the user's code."""
 
-    def adopt(self, name: str, array: Array) -> Tensor:
-        """Return the tensor for a plain array, which the user's function must have created itself."""
+    def adopt(self, name: str, array: Array) -> None:
+        """Note that a plain array becomes a constant, so the user's function must have created it."""
 
 
 active_scope: ContextVar[Scope | None] = ContextVar("active_scope", default=None)

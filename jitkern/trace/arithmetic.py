@@ -13,7 +13,7 @@ import numpy as np
 
 import jitkern as jk
 from jitkern.graph.arguments import lift
-from jitkern.graph.basic import float_dtype, promote
+from jitkern.graph.basic import computed_as, float_dtype, promote
 from jitkern.graph.checks import dtype_argument, integer
 from jitkern.graph.tensor import Tensor
 from jitkern.primitives import reduction
@@ -23,7 +23,7 @@ from jitkern.trace.errors import unsupported
 
 __all__ = [
     *("absolute", "all", "amax", "amin", "any", "argmax", "argmin", "around", "average", "clip", "conj"),
-    *("conjugate", "count_nonzero", "deg2rad", "degrees", "diff", "dot", "einsum", "fabs", "inner"),
+    *("conjugate", "count_nonzero", "cumsum", "deg2rad", "degrees", "diff", "dot", "einsum", "fabs", "inner"),
     *("isclose", "max", "mean", "min", "nan_to_num", "nanmean", "nansum", "norm", "outer", "positive"),
     *("prod", "ptp", "rad2deg", "radians", "result_type", "round", "std", "sum", "tensordot", "var"),
     *("vecdot", "where"),
@@ -128,6 +128,17 @@ sum, prod, mean = map(_in_dtype, (reduction.sum, reduction.prod, reduction.mean)
 max, min, argmax, argmin = map(_plain, (reduction.max, reduction.min, reduction.argmax, reduction.argmin))
 var, std = map(_spread, (reduction.var, reduction.std))
 amax, amin, around, conj, conjugate, deg2rad, rad2deg = max, min, round, positive, positive, radians, degrees
+
+
+def cumsum(a: Tensor, axis: int | None = None) -> Tensor:
+    """Add the array to itself shifted by 1, 2, 4... places, so the error is that of a pairwise sum."""
+    a, axis = (shapes.ravel(a), 0) if axis is None else (a, axis)
+    dtype = a.dtype if a.dtype in FLOATS else "uint64" if "uint" in a.dtype else "int64"
+    total = shapes.astype(a, computed_as(dtype))
+    for shift in (1 << power for power in range(builtins.max(int(a.shape[axis]) - 1, 0).bit_length())):
+        done, rest = shapes.array_split(total, [shift], axis)
+        total = jk.concat([done, rest + shapes.along(total, axis, slice(-shift))], axis)
+    return total.astype(dtype)
 
 
 def count_nonzero(a: Tensor, axis: Any = None, *, keepdims: bool = False) -> Tensor:

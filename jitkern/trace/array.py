@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -19,8 +20,8 @@ from jitkern.trace import functions, indexing
 from jitkern.trace.errors import UnsupportedAttributeError, needs_value, unsupported, user_line
 
 _METHODS = (
-    "all any argmax argmin astype clip conj copy dot max mean min prod ravel repeat round squeeze std sum "
-    "swapaxes take var"
+    "all any argmax argmin astype clip conj copy cumsum dot max mean min prod ravel repeat round squeeze "
+    "std sum swapaxes take var"
 )
 
 
@@ -111,7 +112,14 @@ class TracedArray(NDArrayOperatorsMixin):
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         out = options.pop("out", (None,))[0]
-        return _stored(self._apply(functions.for_ufunc(ufunc, method), *inputs, **options), out)
+        result = self._apply(functions.for_ufunc(ufunc, method), *inputs, **options)
+        is_operator = sys._getframe(1).f_globals.get("__name__") in (
+            NDArrayOperatorsMixin.__module__,
+            __name__,
+        )
+        if result.tensor().weak and not is_operator:  # of a Python number, `np.sqrt` gives a NumPy one
+            result = result.astype(result.dtype)
+        return _stored(result, out)
 
     def __array_function__(self, function: Any, types: Any, args: Sequence[Any], kwargs: Any) -> Any:
         name = f"{function.__module__}.{function.__name__}".removeprefix("numpy.")
@@ -172,6 +180,12 @@ class TracedArray(NDArrayOperatorsMixin):
 
     def __setitem__(self, key: Any, value: Any) -> None:
         self._apply(indexing.write, self, key, value)
+
+    def __copy__(self) -> Any:
+        return self.copy()
+
+    def __deepcopy__(self, memo: object) -> Any:
+        return self.copy()
 
     def __len__(self) -> int:
         if not self.ndim:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
+import weakref
 from collections.abc import Callable, Sequence
 from types import FunctionType
 from typing import Any
@@ -33,7 +34,8 @@ class Jitted(Function):
     ) -> None:
         if not callable(function):
             raise TypeError(f"fn must be a function, not {function!r}")
-        super().__init__(self._record)
+        # A bound method would make a cycle, and a dropped function would keep its weights until collected.
+        super().__init__(functools.partial(type(self)._record, weakref.proxy(self)))
         functools.update_wrapper(self, function, updated=())
         self.takes_out = False
         self._function = function

@@ -12,9 +12,8 @@ import numpy as np
 from jitkern.graph.arguments import TREE, lift, map_tree
 from jitkern.graph.basic import copy
 from jitkern.graph.closures import Snapshot
-from jitkern.graph.constant import Constant
 from jitkern.graph.tensor import Tensor, current_graph
-from jitkern.graph.users import active_scope, captured_array
+from jitkern.graph.users import active_scope, captured_array, current_scope
 from jitkern.runtime.views import Array, Buffer
 from jitkern.trace.array import TracedArray
 from jitkern.trace.captures import changeable_source
@@ -61,8 +60,8 @@ class Scope:
         finally:
             self.in_user_code = before
 
-    def adopt(self, name: str, array: Array) -> Tensor:
-        """Return a snapshot of a plain array. `check_adopted` refuses it later if it was captured."""
+    def adopt(self, name: str, array: Array) -> None:
+        """Note a plain array that becomes a constant. `check_adopted` refuses it later if it was captured."""
         owner = array
         while isinstance(owner.base, np.ndarray):
             owner = owner.base
@@ -70,7 +69,6 @@ class Scope:
         if owner.base is not None:  # a view of memory that something else owns
             raise captured_array(place)
         self.adopted.append((place, weakref.ref(owner)))
-        return Constant(array).tensor()
 
     def check_adopted(self, function: Callable[..., Any], arguments: Any) -> None:
         """Require that the plain arrays died with the function, and came from nothing that can change."""
@@ -81,20 +79,23 @@ class Scope:
                 raise captured_array(place)
         if self.adopted and (source := changeable_source(function, arguments)):
             raise TypeError(
-                f"{self.adopted[0][0]} is a plain array that would be computed only once, and may come from "
+                f"{self.adopted[0][0]} would be computed only once, and may come from "
                 f"{source}: pass it as an argument, or wrap it in jk.constant"
             )
 
 
 def run_user_function(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Call a user's function with its tensors as traced arrays, and return its results as tensors."""
-    scope = Scope()
+    scope, outer = Scope(), current_scope()
     token = active_scope.set(scope)
     try:
         given = [_presented(value) for value in args]
         named = {name: _presented(value) for name, value in kwargs.items()}
         result = lift("the result", function(*given, **named), TREE)
-        scope.check_adopted(function, (given, named))
+        if isinstance(outer, Scope):  # which may have created what this function captured
+            outer.adopted += scope.adopted
+        else:
+            scope.check_adopted(function, (given, named))
     finally:
         active_scope.reset(token)
     return result

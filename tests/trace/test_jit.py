@@ -68,7 +68,7 @@ def test_function_sees_an_array():
     def function(x):
         assert x.dtype == np.float32 and x.shape == (2, 3) and type(x.shape[0]) is int
         assert (x.ndim, x.size, len(x), np.ndim(x), np.result_type(x, 2.0)) == (2, 6, 2, 2, np.float32)
-        assert not hasattr(x, "cumsum")
+        assert not hasattr(x, "sort")
         return jk.linear(x, x, post=lambda y: np.tanh(y).astype(y.dtype))
 
     assert jk.jit(function)(np.ones((2, 3), np.float32)).dtype == np.float32
@@ -92,6 +92,16 @@ def test_new_lengths_share_a_plan_unless_the_function_reads_them(native, rng, re
     assert len(traces) > 12 if reads_length else len(traces) < 8
 
 
+def test_numbers_promote_as_in_numpy():
+    def function(x, a):
+        a += 1
+        return x * (-a / 2), x * np.sqrt(a)
+
+    x = np.ones(3, np.float32)
+    for result, expected in zip(jk.jit(function)(x, 3.0), function(x, 3.0), strict=True):
+        assert_array_equal(result, expected, strict=True)
+
+
 def test_results_alias_nothing():
     function = jk.jit(lambda x: (x, x.T, (y := x + 1), y))
     x = np.ones((3, 3))
@@ -109,6 +119,14 @@ def test_nested_jit_and_methods(rng):
     models.clear()
     gc.collect()
     assert weight() is None
+
+
+def test_dropped_function_frees_its_constants():
+    weight = jk.constant(np.ones((20, 20)))
+    function, watcher = jk.grad(lambda x, weight=weight: (x @ weight).sum()), weakref.ref(weight)
+    function(np.ones((20, 20)))
+    del function, weight
+    assert watcher() is None
 
 
 def test_pickling():
@@ -136,6 +154,12 @@ def test_arrays_that_the_function_creates():
 
     assert_array_equal(jk.jit(function)(np.ones(3)), function(np.ones(3)))
 
+    def outer(x):
+        weights = np.arange(3) / np.sqrt(4.0)
+        return jk.grad(lambda y: (y * weights).sum())(x) * np.float32(2)
+
+    assert_array_equal(jk.jit(outer)(np.ones(3)), [0, 1, 2])
+
 
 @pytest.mark.parametrize(
     "function",
@@ -144,6 +168,8 @@ def test_arrays_that_the_function_creates():
         lambda x: CAPTURED[::-1] * x,
         lambda x: x * (CAPTURED * 2),
         lambda x: jk.add(x, CAPTURED),
+        lambda x: x / CAPTURED.sum(),
+        lambda x: jk.grad(lambda y: (y * CAPTURED).sum())(x),
         lambda x: x + np.random.default_rng().normal(size=3),
         lambda x: CAPTURED,
     ],

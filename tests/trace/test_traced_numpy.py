@@ -36,6 +36,7 @@ np.tile(m, (2, 1, 3)); np.pad(m, (1, 2), constant_values=3); np.tril(x); np.triu
 x[-1, ::-2, None, 1:4]; x[..., 2]; x[5:]; x[1, 2, 3]; x[i]; x[:, i]; x[i, :, i[0]]; x[1, :, i]; x[:, 1, i]
 x[[0, 2], ..., None]; x[i[0, 0]]; m[np.arange(2), i[0]]; np.take(x, i, 2); m.take([7, 0])
 np.take_along_axis(m[:2], i, 1)
+x.cumsum(-1); np.cumsum(x > 0); v[:1].cumsum(); v[:0].cumsum()
 """
 
 
