@@ -98,6 +98,28 @@ def test_changing_lengths_share_code(native, rng):
     assert misses[-1] == misses[-8]
 
 
+@pytest.mark.parametrize("width", [2, 3, 5, 6, 7, 10, 12, 13, 20])
+def test_narrow_rows_share_vectors(native, rng, width):
+    def program(x, row, column):
+        y = x * column + row
+        return y, y - jk.sum(y, 1, keepdims=True), jk.argmax(y, 1)
+
+    dtype = "float64" if width % 3 == 0 else "float32"
+    x, row, column = (guarded(rng.integers(-4, 5, s).astype(dtype)) for s in ((267, width), (267, 1), width))
+    y = x * column + row
+    np.testing.assert_array_equal(run(jk.add, x, row), x + row)
+    expected = y, y - y.sum(1, keepdims=True), y.argmax(1)
+    for result, wanted in zip(run(Function(program), x, row, column), expected, strict=True):
+        np.testing.assert_array_equal(result, wanted)
+
+
+def test_bits_do_not_depend_on_earlier_calls(native, rng):
+    seasoned = Function(lambda x: jk.softmax(x))
+    for shape in ((9, 5), (300, 6), (40, 7), (500, 30), (11, 100), (30, 10), (400, 10), (3, 5000), (70, 3)):
+        x = rng.standard_normal(shape, "float32")
+        np.testing.assert_array_equal(seasoned(x), Function(lambda x: jk.softmax(x))(x))
+
+
 def test_transposed_operands(native, rng):
     x, y = rng.standard_normal((2, 37, 37)).astype("float32")
     np.testing.assert_array_equal(run(Function(lambda x, y: x * y - y), x, y.T), x * y.T - y.T)

@@ -36,7 +36,7 @@ def test_any_axes_of_any_shape(data):
     np.testing.assert_array_equal(run(jk.sum, x, axis), x.sum(axis), strict=True)
 
 
-@pytest.mark.parametrize("shape", [(37, 3), (20, 10), (5, 19), (3, 300)])
+@pytest.mark.parametrize("shape", [(277, 3), (20, 10), (5, 19), (3, 300)])
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_extremes_with_ties_and_special_values(native, rng, shape, dtype):
     x = rng.integers(-3, 3, shape).astype(dtype)
@@ -58,6 +58,8 @@ def test_integers_follow_numpy(native, rng, dtype):
 def test_long_sums_stay_accurate(native):
     ones = np.broadcast_to(np.ones((1, 2), "float32"), (20_000_000, 2))
     np.testing.assert_array_equal(jk.mean(ones, axis=0), [1, 1])
+    lines = np.broadcast_to(np.full((1, 70, 64), 0.1, "float32"), (4000, 70, 64))
+    np.testing.assert_allclose(jk.mean(lines, (0, 2)), 0.1, rtol=2e-6)
     for shape, axis in (((2_000_000,), 0), ((1_000_000, 2), 0), ((20_000, 100), 0), ((70, 30_000), 1)):
         np.testing.assert_allclose(jk.mean(np.full(shape, 0.1, "float32"), axis), 0.1, rtol=1e-6)
 

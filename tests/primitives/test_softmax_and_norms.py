@@ -21,7 +21,7 @@ def images(rng, shape, dtype, channels_last):
 @pytest.mark.parametrize("log", [False, True])
 def test_softmax(level, rng, dtype, tolerance, log):
     function = jk.log_softmax if log else jk.softmax
-    for shape, axis in (((37, 3), 1), ((18, 19), -1), ((5, 300), 1), ((2, 21, 40), 1)):
+    for shape, axis in (((277, 3), 1), ((18, 19), -1), ((5, 300), 1), ((2, 21, 40), 1)):
         x = guarded((3 * rng.standard_normal(shape) + 500).astype(dtype))
         assert len(implementations(function, x, axis)) == 1
         np.testing.assert_allclose(
@@ -37,7 +37,7 @@ def test_softmax_special_values_and_shapes(level):
     assert jk.softmax([[1], [2]]).tolist() == [[1], [1]]
 
 
-@pytest.mark.parametrize("shape", [(40, 10), (7, 500), (600_000,)])
+@pytest.mark.parametrize("shape", [(300, 10), (7, 500), (600_000,)])
 def test_softmax_in_place(native, rng, shape):
     x = rng.standard_normal(shape).astype("float32")
     expected = softmax(x)
@@ -47,7 +47,7 @@ def test_softmax_in_place(native, rng, shape):
 @DTYPES
 @pytest.mark.parametrize("width", [3, 19, 300])
 def test_layer_and_rms_norm(level, rng, dtype, tolerance, width):
-    x, weight, bias = (guarded(rng.standard_normal(s).astype(dtype)) for s in ((2, 11, width), width, width))
+    x, weight, bias = (guarded(rng.standard_normal(s).astype(dtype)) for s in ((2, 131, width), width, width))
     assert len(implementations(jk.layer_norm, x, weight, bias)) == 1
     results = run(jk.layer_norm, x, weight, bias, return_stats=True)
     for result, expected in zip(results, normalize(x, weight, bias, 1e-5, (2,)), strict=True):

@@ -23,7 +23,7 @@ FLAT_ITEM = 256  # elements of a flat map in one work item
 LONG_ROW = 8192  # elements from which the rows of a map are shared among threads
 UNROLLED_INSTRUCTIONS = 250  # the size that writing out a whole row may give the code
 PACKED_INSTRUCTIONS = 500
-NARROW = 20  # the widest rows that may share vectors
+PACKED_WIDTH, PACKED_ROWS = 20, 256  # rows share vectors if they are so narrow, and so many
 LARGE_BYTES = 24 << 20  # of all operands, from which the output would leave the caches unread anyway
 
 
@@ -154,23 +154,22 @@ def _along(code: RowsCode, work: Work, axes: list[Axis], single_row: bool) -> Ro
         blocked = len(inner) > 1 or length > SUM_BLOCK * 2 * lanes
         return replace(code, blocked=blocked, stream=_streams(code, work) and width >= 16 * lanes)
     code = replace(code, blocked=len(inner) > 1)
-    # A width that keeps changing goes into the code only where it is one of a few, and many rows gain.
-    if isinstance(width, Size) and (width > NARROW or axes[code.outer].size < 256):
+    if len(inner) == 1 and width * cost <= PACKED_INSTRUCTIONS and _packs(work, axes, lanes):
+        return replace(code, layout="packed", width=int(width), item=lanes)
+    if isinstance(width, Size):
         return replace(code, width=int(ceil_div(width, lanes)) * lanes, ragged=True)
-    width = int(width)
-    if len(inner) == 1 and width * cost <= PACKED_INSTRUCTIONS and _packs(work, axes, width, lanes):
-        return replace(code, layout="packed", width=width, item=lanes)
     return replace(code, width=width)
 
 
-def _packs(work: Work, axes: list[Axis], width: int, lanes: int) -> bool:
-    """Tell whether rows can lie end to end in vectors, and gain by it."""
+def _packs(work: Work, axes: list[Axis], lanes: int) -> bool:
+    """Tell whether rows can lie end to end in vectors, and gain enough to put their width in the code."""
+    rows, width = axes[-2].size, axes[-1].size
+    if rows < PACKED_ROWS or width > min(2 * lanes, PACKED_WIDTH) or width % lanes == 0:
+        return False
     for between, within in zip(axes[-2].strides, axes[-1].strides, strict=True):
         if within != 0 and not (within == 1 and (between == 0 or between == width)):
             return False
-    if width % lanes == 0 or width > min(2 * lanes, NARROW) or axes[-2].size < lanes // 2:
-        return False
-    odd_part = width // (width & -width)  # separating so many vectors takes its square in instructions
+    odd_part = width // (int(width) & -int(width))  # separating so many vectors takes its square in shuffles
     return odd_part <= 7 or not any(phase.folds for phase in work.phases)
 
 

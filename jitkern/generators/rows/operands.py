@@ -65,8 +65,8 @@ class Operands:
         if steps[axis] == STILL:
             return b.broadcast(address, storage, port.dtype, lanes=self.lanes)
         if steps[axis] != UNIT:
-            if count is None:
-                return self._gathered(address, stride, steps[axis], storage, port.dtype)
+            if count is None or isinstance(count, int):
+                return self._gathered(address, stride, steps[axis], storage, port.dtype, count or self.lanes)
             staged = self._staging()
             self._copy(staged, STORAGE[storage][0], address, stride, storage, count)
             address = staged
@@ -110,25 +110,22 @@ class Operands:
         for start, half in zip((0, x.lanes // 2), halves(x), strict=True):  # the positions of an argmax
             b.store(address + start * 8, half, storage, count=None if count is None else b.int(count) - start)
 
-    def _gathered(self, address: Int, stride: IntLike, step: int | None, storage: str, dtype: str) -> Vec:
-        """Load a whole vector of spaced elements, in ways that beat the processor's own gather."""
+    def _gathered(
+        self, address: Int, stride: IntLike, step: int | None, storage: str, dtype: str, count: int
+    ) -> Vec:
+        """Load `count` spaced elements, in ways that beat the processor's own gather."""
         b, lanes, size = self.b, self.lanes, STORAGE[storage][0]
         if step == -1:
-            backwards = b.load(address - (lanes - 1) * size, storage, dtype, lanes=lanes)
-            return permute(backwards, range(lanes - 1, -1, -1))
+            backwards = b.load(address - (count - 1) * size, storage, dtype, lanes=lanes, count=count)
+            return permute(backwards, [(count - 1 - lane) % lanes for lane in range(lanes)])
         if step is not None:
-            counts = [lanes] * (step - 1) + [lanes - (step - 1)]  # the last gap may be unreadable
-            starts = (address + which * lanes * size for which in range(step))
-            return deinterleave(
-                *(
-                    b.load(start, storage, dtype, lanes=lanes, count=count)
-                    for start, count in zip(starts, counts, strict=True)
-                )
-            )[0]
-        parts = []
-        for _ in range(lanes):
-            parts.append(b.load(address, storage, dtype, lanes=1))
-            address = address + stride
+            reach = (count - 1) * step + 1  # the last gap may be unreadable
+            starts = range(0, step * lanes, lanes)
+            dense = [b.load(address + i * size, storage, dtype, lanes=lanes, count=reach - i) for i in starts]
+            return deinterleave(*dense)[0]
+        parts = [b.zeros(dtype, 1)] * lanes
+        for lane in range(count):
+            parts[lane], address = b.load(address, storage, dtype, lanes=1), address + stride
         while len(parts) > 1:
             parts = [join(*pair) for pair in zip(parts[::2], parts[1::2], strict=True)]
         return parts[0]

@@ -13,11 +13,12 @@ from jitkern.generators.rows.nest import Axis, elements, loops, memory_order
 from jitkern.generators.rows.phases import Phase, Port, Schedule, ports
 from jitkern.generators.rows.statements import Flow, Statement, register_dtype, still_axes
 from jitkern.runtime.plan import Plan
-from jitkern.runtime.sizes import Dim, larger
+from jitkern.runtime.sizes import Dim, larger, smaller
 from jitkern.runtime.views import Buffer, View
 
 BLOCK_ALONG = 16384  # elements of a row in one block, where vectors run along it
 BLOCK_ACROSS = 128  # and where they run across the rows
+BLOCK_LINES = 128  # runs of the fastest reduced axis in one block, whose sums are added one by one
 MANY_ROWS = 64  # enough to keep threads busy without blocks
 NARROW = 64  # so few rows, side by side in memory, fill vectors badly
 INTERLEAVED = 16  # positions of the reduced axis that then share the lanes with them
@@ -47,6 +48,8 @@ def _needs_split(work: Work) -> bool:
         return False
     axes = _axes(work)
     length = elements([axis for axis in axes if axis.reduced])
+    if elements([axis for axis in axes if axis.reduced][:-1]) > 2 * BLOCK_LINES:
+        return True
     one_pass = len(work.passes) == 1
     if not axes or axes[-1].reduced:
         few_rows = one_pass and elements([axis for axis in axes if not axis.reduced]) < MANY_ROWS
@@ -59,7 +62,7 @@ def _is_narrow(work: Work, axes: list[Axis]) -> bool:
     if len(axes) < 2 or axes[-1].reduced or not axes[-2].reduced:
         return False
     positions, rows = axes[-2:]
-    if rows.size >= NARROW or positions.size < 4 * INTERLEAVED:
+    if rows.size >= NARROW or rows.size % 32 == 0 or positions.size < 4 * INTERLEAVED:
         return False
     pairs = zip(positions.strides, rows.strides, strict=True)
     return all(between == 0 or between == within * rows.size for between, within in pairs)
@@ -110,8 +113,10 @@ def _fold(plan: Plan, work: Work) -> None:
     if _is_narrow(work, axes):
         _in_parts(plan, work, len(axes) - 2, INTERLEAVED, interleaved=True)
         return
-    deeper = elements([axes[i] for i in work.reduced[1:]])
-    block = larger((BLOCK_ALONG if axes[-1].reduced else BLOCK_ACROSS) // deeper, 1)
+    deeper = [axes[i] for i in work.reduced[1:]]
+    block = (BLOCK_ALONG if axes[-1].reduced else BLOCK_ACROSS) // elements(deeper)
+    if deeper:
+        block = larger(smaller(block, BLOCK_LINES // elements(deeper[:-1])), 1)
     _in_parts(plan, work, work.reduced[0], block, interleaved=False)
 
 
@@ -128,12 +133,11 @@ def _in_parts(plan: Plan, work: Work, axis: int, block: Dim, interleaved: bool) 
     ]
     partials = {port.place: View.new(partial_shape, port.dtype) for port in phase.folds}
     views = list(work.views)
-    if interleaved:
-        loaded = {port.place for port in phase.sources}
-        tiled = {i: _tiled(plan, views[i], axis, block) for i in loaded if views[i].strides[axis] == 0}
+    loaded = {port.place for port in phase.sources if interleaved}
+    tiled = {i: _tiled(plan, views[i], axis, block) for i in loaded if views[i].strides[axis] == 0}
     for first, count, length, done in ((0, blocks, block, 0), (blocks * block, 1, rest, counts[0])):
         part = [_cut(view, axis, first, count, length) for view in views]
-        for place, view in tiled.items() if interleaved else ():
+        for place, view in tiled.items():
             part[place] = _with_axis(view, part[place].shape, axis)
         for place, partial in partials.items():
             own = partial.narrow(axis, done, part[place].shape[part_axis])
