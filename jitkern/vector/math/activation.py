@@ -7,7 +7,7 @@ from math import pi, sqrt
 from jitkern.vector import Vec, fma, fms, fnma, raw_max, raw_min, where
 from jitkern.vector.math import coefficients
 from jitkern.vector.math.common import LN2, clamp, layout, piecewise, polynomial, with_sign_of
-from jitkern.vector.math.exponential import HEADROOM, split
+from jitkern.vector.math.exponential import split, subnormal_headroom, vanishing_point
 from jitkern.vector.math.logarithm import log1p_exp_nonpositive
 
 
@@ -18,39 +18,30 @@ def _saturation(x: Vec) -> float:
 
 def _sigmoid_fraction(x: Vec, precise: bool = False) -> tuple[Vec, Vec]:
     """The sigmoid of a clamped `x` as 2^n / (2^n + e^-r), with both sides scaled to stay normal."""
-    headroom = _headroom(x)
+    headroom = subnormal_headroom(x)
     power, r, series = split(x, headroom, precise)
     mirrored = [coefficient * (-1) ** i for i, coefficient in enumerate(series)]
     return power, fma(r, polynomial(r, mirrored[1:], 2.0**headroom), power + 2.0**headroom)
 
 
-def _headroom(x: Vec) -> int:
-    return layout(x).fraction_bits + 16
-
-
 def sigmoid(x: Vec) -> Vec:
     """1 / (1 + e^-x)."""
-    numerator, denominator = _sigmoid_fraction(clamp(x, -layout(x).underflow * LN2, _saturation(x)))
+    numerator, denominator = _sigmoid_fraction(clamp(x, vanishing_point(x), _saturation(x)))
     return numerator / denominator
-
-
-def _lowest_gate(x: Vec) -> float:
-    """Where x e^x has become zero."""
-    return -(layout(x).underflow + 11) * LN2
 
 
 def silu(x: Vec) -> Vec:
     """x * sigmoid(x). The product comes first, since the sigmoid alone is subnormal sooner."""
-    held = raw_max(_lowest_gate(x), x)
+    held = raw_max(vanishing_point(x), x)
     numerator, denominator = _sigmoid_fraction(held, precise=x.dtype == "float64")
     return where(x > _saturation(x), x, held * numerator / denominator)
 
 
 def mish(x: Vec) -> Vec:
     """x * tanh(softplus(x)), which is x n / (n + 2) with n = e^x (e^x + 2)."""
-    held = raw_max(_lowest_gate(x), x)
-    power, r, series = split(raw_min(_saturation(x), held), _headroom(x))
-    e = polynomial(r, series, 2.0 ** -_headroom(x)) * power
+    held = raw_max(vanishing_point(x), x)
+    power, r, series = split(raw_min(_saturation(x), held), subnormal_headroom(x))
+    e = polynomial(r, series, 2.0 ** -subnormal_headroom(x)) * power
     n = e * (e + 2.0)
     return held * (n / (n + 2.0))
 
@@ -86,8 +77,8 @@ def gelu(x: Vec) -> Vec:
     a = raw_min(38.75, abs(x))
     minus_half = -0.5 * a
     exponent = minus_half * a
-    power, r, series = split(exponent, HEADROOM)
-    gaussian = polynomial(r + fms(minus_half, a, exponent), series, 2.0**-HEADROOM)
+    power, r, series = split(exponent, subnormal_headroom(x))
+    gaussian = polynomial(r + fms(minus_half, a, exponent), series, 2.0 ** -subnormal_headroom(x))
     inverse = 1.0 / (a + 5.0)
     scaled_tail = polynomial(fnma(inverse, 10.0, 1.0), coefficients.SCALED_NORMAL_TAIL)
     return fnma(a * (inverse * power), scaled_tail * gaussian, raw_max(-0.0, x))

@@ -15,12 +15,18 @@ from jitkern.vector.math.common import (
     with_sign_of,
 )
 
-# A power of two that would be subnormal is built this many binades too high, and brought down by a product.
-HEADROOM = 64
-
-
 # 2^(j / 16). AVX-512 reads this with one shuffle, which replaces two terms in float32 and five in float64.
 _SIXTEENTHS = [2 ** (j / 16) for j in range(16)]
+
+
+def subnormal_headroom(x: Vec) -> int:
+    """How many binades too high to build a power of two that may be subnormal. A product brings it down."""
+    return layout(x).fraction_bits + 16
+
+
+def vanishing_point(x: Vec) -> float:
+    """Where a power with that headroom is exactly 0. Stopping here spares a slow underflow."""
+    return -(layout(x).bias + subnormal_headroom(x)) * LN2
 
 
 def _reduce(x: Vec, headroom: int = 0, steps: int = 1) -> tuple[Vec, Vec, Vec]:
@@ -83,8 +89,8 @@ def exp(x: Vec) -> Vec:
 
 def exp_nonpositive(x: Vec, precise: bool = False) -> Vec:
     """e^x for x <= 0, -inf and NaN, in fewer instructions than `exp`. It is exactly 1 at 0."""
-    power, r, series = split(raw_max(-layout(x).underflow * LN2, x), HEADROOM, precise)
-    return polynomial(r, series, 2.0**-HEADROOM) * power
+    power, r, series = split(raw_max(vanishing_point(x), x), subnormal_headroom(x), precise)
+    return polynomial(r, series, 2.0 ** -subnormal_headroom(x)) * power
 
 
 def exp2(x: Vec) -> Vec:
