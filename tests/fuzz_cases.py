@@ -137,7 +137,18 @@ def convolution(d, name):
 
 
 case("conv")(convolution)
-case("conv_transpose")(lambda d, name: convolution(d, name))  # a turn of its own
+
+
+@case("conv_transpose quantized_conv")
+def other_convolutions(d, name):
+    if name == "conv_transpose":
+        return convolution(d, name)
+    (x, weight), options = convolution(d, "conv")
+    x, weight = d.integers(x.shape, 256, d.pick("uint8", "int8")), d.integers(weight.shape, 256, "int8")
+    options |= d.some(
+        x_scale=0.01, weight_scale=d.values(weight.shape[:1]), x_zero_point=3, weight_zero_point=2
+    )
+    return [x, d.pick(weight, jk.constant(weight))], options
 
 
 @case("max_pool avg_pool resample")
