@@ -215,6 +215,12 @@ def _combine(operation: str, left: Any, right: Any) -> Any:
             return left
         if (operation, right) == ("multiply", 0):
             return 0
+        # Constant factors combine, so that a length which is reshaped there and back is the same size again.
+        inner, factor = symbolic.operands if symbolic.operation == "multiply" else (symbolic, None)
+        if isinstance(factor, int) and operation == "multiply":
+            return inner * (factor * right)
+        if isinstance(factor, int) and operation == "divide" and right > 0 and factor % right == 0:
+            return inner * (factor // right)
     if operation == "divide" and right <= 0:  # the stub divides by positive numbers only
         return int(left) // int(right)
     for low, high in ((left, right), (right, left)) if operation in ("min", "max") else ():
