@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jitkern.graph.basic import computed_as, copy, float_dtype, full, map_elements
-from jitkern.graph.checks import dtype_argument, flag, has_shape, in_range, integer
+from jitkern.graph.checks import flag, has_shape, in_range, integer
 from jitkern.graph.function import public
 from jitkern.graph.primitive import Composition, Primitive, implements
 from jitkern.graph.tensor import Node, Tensor, broadcast_shapes, empty, number, record, runtime_number
@@ -257,7 +257,7 @@ class LayerNorm(Primitive):
     def __post_init__(self) -> None:
         integer("width", self.width, 1)
         flag("rms", self.rms)
-        object.__setattr__(self, "dtype", dtype_argument("dtype", self.dtype))
+        super().__post_init__()
 
     def call(self, x: Tensor, *tensors: Any, **named: Any) -> Any:
         has_shape("x", x, (*x.shape[:-1], self.width))
@@ -279,7 +279,7 @@ class GroupNorm(Primitive):
     def __post_init__(self) -> None:
         if integer("channels", self.channels, 1) % integer("groups", self.groups, 1):
             raise ValueError(f"groups must divide the {self.channels} channels, which {self.groups} does not")
-        object.__setattr__(self, "dtype", dtype_argument("dtype", self.dtype))
+        super().__post_init__()
 
     def call(self, x: Tensor, *tensors: Any, **named: Any) -> Any:
         has_shape("x", x, (*x.shape[:1], self.channels, *x.shape[2:]))
@@ -298,7 +298,7 @@ class BatchNorm(Primitive):
 
     def __post_init__(self) -> None:
         integer("channels", self.channels, 1)
-        object.__setattr__(self, "dtype", dtype_argument("dtype", self.dtype))
+        super().__post_init__()
 
     def call(self, x: Tensor, *tensors: Any, **named: Any) -> Any:
         has_shape("x", x, (*x.shape[:1], self.channels, *x.shape[2:]))

@@ -10,8 +10,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from jitkern.generators.formula import Operation
+from jitkern.graph.arguments import lift
 from jitkern.graph.basic import computed_as, float_dtype, full, map_elements, reduce
-from jitkern.graph.checks import axis_index, choice, dtype_argument, flag
+from jitkern.graph.checks import axis_index, choice, flag
 from jitkern.graph.function import public
 from jitkern.graph.primitive import Primitive
 from jitkern.graph.tensor import Tensor, number, runtime_number
@@ -189,11 +190,12 @@ def logsumexp(x: Tensor, axis: AxisArgument = None, keepdims: bool = False) -> T
     return _finish(result.astype(float_dtype(x)), axes, keepdims)
 
 
-@public(static=["axis", "keepdims"])
+@public(static=["p", "axis", "keepdims"])
 def norm(x: Tensor, p: Any = 2, axis: AxisArgument = None, keepdims: bool = False) -> Tensor:
     """Return the vector `p`-norm over some axes. `p` may be any number, 0 and the infinities included."""
+    p = lift("p", p)
     if p.ndim or p.within(-inf, inf) is not True:
-        raise ValueError(f"p must be a number that is known before the call runs, and not NaN: got {p}")
+        raise ValueError("p must be a number, not NaN, and under jit not computed or held in an array")
     axes, wide = axes_of(x, axis), widened(x)
     if p.within(2, 2):
         result = map_elements(_ROOT, fold("sum", eltwise.square(wide), axes))
@@ -204,7 +206,8 @@ def norm(x: Tensor, p: Any = 2, axis: AxisArgument = None, keepdims: bool = Fals
     elif p.within(0, 0):
         result = fold("sum", logic.not_equal(wide, number(0)), axes, wide.dtype)
     else:
-        power = p.astype(wide.dtype)
+        literal = p.view.buffer.number
+        power = (p if literal is None else runtime_number(literal)).astype(wide.dtype)
         result = fold("sum", eltwise.abs(wide) ** power, axes) ** (1 / power)
     return _finish(result.astype(float_dtype(x)), axes, keepdims)
 
@@ -227,7 +230,7 @@ class Reduction(Primitive):
     def __post_init__(self) -> None:
         choice("function", self.function, list(FUNCTIONS))
         flag("keepdims", self.keepdims)
-        object.__setattr__(self, "dtype", dtype_argument("dtype", self.dtype))
+        super().__post_init__()
 
     def call(self, *tensors: Any, **named: Any) -> Any:
         return FUNCTIONS[self.function](*tensors, axis=self.axis, keepdims=self.keepdims, **named)

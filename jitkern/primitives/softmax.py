@@ -8,7 +8,7 @@ import numpy as np
 
 from jitkern.generators.formula import Operation
 from jitkern.graph.basic import float_dtype, map_elements
-from jitkern.graph.checks import axis_index, dtype_argument, flag, integer
+from jitkern.graph.checks import axis_index, flag, integer
 from jitkern.graph.function import public
 from jitkern.graph.primitive import Composition, Primitive, implements
 from jitkern.graph.tensor import Node, Tensor, apply
@@ -32,7 +32,7 @@ class Softmax(Primitive):
     def __post_init__(self) -> None:
         integer("axis", self.axis)
         flag("log", self.log)
-        object.__setattr__(self, "dtype", dtype_argument("dtype", self.dtype))
+        super().__post_init__()
 
     def reference(self, *arrays: Array) -> Array:
         return reference.softmax(arrays[0], self.axis, self.log)

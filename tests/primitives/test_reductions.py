@@ -69,7 +69,7 @@ def test_logsumexp_at_extremes(level):
     np.testing.assert_allclose(run(jk.logsumexp, x, 1), [1000 + np.log(2), -np.inf, np.inf, np.nan])
 
 
-@pytest.mark.parametrize("p", [0, 1, 3, 0.5, -1.5, np.inf, -np.inf])
+@pytest.mark.parametrize("p", [0, 1, np.int8(3), np.array(0.5), -1.5, np.inf, -np.inf])
 def test_norm_orders(native, rng, p):
     x = rng.standard_normal((4, 30))
     np.testing.assert_allclose(run(jk.norm, x, p, 1), np.linalg.norm(x, p, 1), rtol=1e-13)
