@@ -21,7 +21,7 @@ class JitCode:
         """Return the machine code, from the cache if it is there."""
 
         def generate() -> bytes:
-            with _collector_paused():
+            with collector_paused():
                 b = Builder(isa)
                 self.gen_code(b)
                 return b.finish()
@@ -33,8 +33,8 @@ _paused = False
 
 
 @contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Hold off the cyclic collector, whose passes over a kernel's live IR take a third of generation time."""
+def collector_paused() -> Iterator[None]:
+    """Hold off the cyclic collector, whose passes over live IR take a third of the time to compile."""
     global _paused
     if not gc.isenabled():
         yield

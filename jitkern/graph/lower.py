@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from jitkern.generators.jitcode import collector_paused
 from jitkern.graph.basic import assign
 from jitkern.graph.fuse import fuse
 from jitkern.graph.primitive import Composition, Implementation, Primitive, usable
@@ -31,6 +32,7 @@ class Lowered(NamedTuple):
     tasks: list[tuple[Task, list[Step]]]
 
 
+@collector_paused()
 def lower(graph: Graph, external: set[Buffer], preference: Preference | None = None) -> Lowered:
     """Return the plan that gives the `external` buffers, arguments and results, their final contents."""
     compositions: list[Task] = []

@@ -46,11 +46,7 @@ class View(NamedTuple):
     @classmethod
     def new(cls, shape: Sequence[Dim], dtype: str, order: Sequence[int] | None = None) -> View:
         """Return a dense view of a new buffer. `order` lists the axes from slowest to fastest."""
-        strides: list[Dim] = [1] * len(shape)
-        count: Dim = 1
-        for axis in reversed(range(len(shape)) if order is None else order):
-            strides[axis] = count
-            count = count * shape[axis]
+        strides, count = _dense_strides(shape, order)
         return cls(Buffer(count * ITEMSIZES[dtype]), dtype, tuple(shape), tuple(strides))
 
     @classmethod
@@ -97,9 +93,9 @@ class View(NamedTuple):
 
     def same_layout(self, other: View) -> bool:
         """Tell whether two views have one shape and step alike, wherever they start."""
-        return self.shape == other.shape and all(
-            size == 1 or mine == theirs
-            for size, mine, theirs in zip(self.shape, self.strides, other.strides, strict=True)
+        steps = zip(self.shape, self.strides, other.strides, strict=True)
+        return self.shape == other.shape and (
+            self.strides == other.strides or all(size == 1 or mine == theirs for size, mine, theirs in steps)
         )
 
     def same_elements(self, other: View) -> bool:
@@ -118,14 +114,12 @@ class View(NamedTuple):
 
     def transpose(self, axes: Sequence[int]) -> View:
         """Return the view with its axes in another order."""
-        return self._replace(
-            shape=tuple(self.shape[axis] for axis in axes), strides=tuple(self.strides[axis] for axis in axes)
-        )
+        return self._laid_out([self.shape[axis] for axis in axes], [self.strides[axis] for axis in axes])
 
     def broadcast_to(self, shape: Sequence[Dim]) -> View:
         """Return the view repeated along new leading axes and axes of one element."""
-        kept = (0 if size == 1 else stride for size, stride in zip(self.shape, self.strides, strict=True))
-        return self._replace(shape=tuple(shape), strides=(0,) * (len(shape) - self.ndim) + tuple(kept))
+        kept = [0 if size == 1 else stride for size, stride in zip(self.shape, self.strides, strict=True)]
+        return self._laid_out(shape, [0] * (len(shape) - len(kept)) + kept)
 
     def narrow(self, axis: int, start: Dim, count: Dim, step: int = 1) -> View:
         """Return `count` positions of one axis."""
@@ -137,7 +131,7 @@ class View(NamedTuple):
     def reshape(self, shape: Sequence[Dim]) -> View | None:
         """Return the same elements, in C order, under another shape; or None if that takes a copy."""
         if self.is_dense():
-            return self._replace(shape=tuple(shape), strides=View.new(shape, self.dtype).strides)
+            return self._laid_out(shape, _dense_strides(shape)[0])
         old = [(size, stride) for size, stride in zip(self.shape, self.strides, strict=True) if size != 1]
         strides: list[Dim] = []
         run: Dim = 1  # evenly spaced elements taken from the old axes
@@ -154,10 +148,23 @@ class View(NamedTuple):
                     return None
             strides.append(step * used)
             used = used * size
-        return self._replace(shape=tuple(shape), strides=tuple(reversed(strides)))
+        return self._laid_out(shape, strides[::-1])
+
+    def _laid_out(self, shape: Sequence[Dim], strides: Sequence[Dim]) -> View:
+        return View(self.buffer, self.dtype, tuple(shape), tuple(strides), self.offset)
 
     def __repr__(self) -> str:
         return f"{self.dtype}[{', '.join(str(now(size)) for size in self.shape)}]"
+
+
+def _dense_strides(shape: Sequence[Dim], order: Sequence[int] | None = None) -> tuple[list[Dim], Dim]:
+    """Return the strides that leave no gaps, and the number of elements."""
+    strides: list[Dim] = [1] * len(shape)
+    count: Dim = 1
+    for axis in reversed(range(len(shape)) if order is None else order):
+        strides[axis] = count
+        count = count * shape[axis]
+    return strides, count
 
 
 @cache
