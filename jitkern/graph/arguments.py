@@ -53,6 +53,8 @@ def plain(name: str, value: Any, role: str) -> Any:
         keys, items = (list(value), value.values()) if isinstance(value, dict) else (range(len(value)), value)
         new = [plain(f"{name}[{key!r}]", item, inner) for key, item in zip(keys, items, strict=True)]
         return value if all(map(operator.is_, new, items)) else _like(type(value), list(keys), new)
+    if role == TREE and isinstance(value, type | np.dtype):
+        return value
     if role in (STATIC, TREE) and callable(value) and not isinstance(value, type):
         return snapshot(value)
     if role == STATIC:
@@ -96,7 +98,7 @@ def _holds_items(value: Any, role: str) -> bool:
 
 
 def _is_label(value: Any) -> bool:
-    return value is None or isinstance(value, str)
+    return value is None or isinstance(value, str | np.dtype)
 
 
 def container(value: Any, read: Callable[[Any, Any], Pattern]) -> Container:
@@ -139,9 +141,7 @@ def lift(name: str, value: Any, role: str = OPERAND) -> Any:
     if isinstance(value, Tensor):
         return value
     if role == TREE:
-        return map_tree(
-            lambda x: x if x is None or isinstance(x, str) or callable(x) else lift(name, x), value
-        )
+        return map_tree(lambda x: x if _is_label(x) or callable(x) else lift(name, x), value)
     if role == SEQUENCE and isinstance(value, tuple | list):
         return [lift(name, item) for item in value]
     if value is None and role == OPTIONAL:

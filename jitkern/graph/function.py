@@ -13,7 +13,7 @@ from jitkern.graph.arguments import OPERAND, OPTIONAL, SEQUENCE, STATIC, Operand
 from jitkern.graph.compile import Call, Compiled, compile_call, store
 from jitkern.graph.lower import Preference
 from jitkern.graph.plans import Plans
-from jitkern.graph.tensor import Graph, active_graph
+from jitkern.graph.tensor import BroadcastError, Graph, active_graph
 from jitkern.graph.users import current_scope
 from jitkern.runtime import entry
 from jitkern.runtime.entry import Entry
@@ -145,7 +145,11 @@ class PublicFunction(Function):
 
     def trace(self, *args: Any, **kwargs: Any) -> Any:
         defaults = {name: x for name, x in self._numbers.items() if name not in self._positional[: len(args)]}
-        return super().trace(*args, **defaults | kwargs)
+        try:
+            return super().trace(*args, **defaults | kwargs)
+        except BroadcastError as error:
+            given = dict(zip(self._positional, args, strict=False)) | kwargs
+            raise BroadcastError(error.args[0].partition(":")[0] + _named_shapes(given)) from None
 
     @property
     def __signature__(self) -> inspect.Signature:
@@ -160,6 +164,15 @@ class PublicFunction(Function):
 
     def __repr__(self) -> str:
         return f"<jitkern function {self.body.__name__}>"
+
+
+def _named_shapes(arguments: dict[str, Any]) -> str:
+    found = []
+    for name, value in arguments.items():
+        is_list = isinstance(value, list | tuple)
+        items = {f"{name}[{i}]": x for i, x in enumerate(value)} if is_list else {name: value}
+        found += [f"{label} is {x.shape}" for label, x in items.items() if getattr(x, "shape", ())]
+    return ": " + ", ".join(found)
 
 
 def public(

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import inspect
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
 from jitkern.graph import plans
-from jitkern.graph.arguments import OPTIONAL, STATIC
+from jitkern.graph.arguments import OPTIONAL, SEQUENCE, STATIC
 from jitkern.graph.basic import promote
 from jitkern.graph.compile import compile_call, trace
 from jitkern.graph.function import Function
@@ -20,6 +21,10 @@ from jitkern.runtime import entry, host
 from jitkern.runtime.cache import Code, CodeKey, code_cache
 from jitkern.runtime.plan import Callback, Launch, leaf_steps
 from jitkern.x86 import REFERENCE
+
+_ROLES = dict.fromkeys(("post", "approximate", "return_stats"), STATIC) | dict.fromkeys(
+    ("arrays", "scales"), SEQUENCE
+)
 
 _kernels: dict[CodeKey, Kernel] = {}
 _best: dict[CodeKey, Kernel] = {}
@@ -36,6 +41,8 @@ class Kernel(Function):
         super().__init__(self._apply, preference)
         self.attrs = attrs
         self.name = name
+        parameters = inspect.signature(attrs.call).parameters.values()
+        self._positional = [x.name for x in parameters if x.kind is x.POSITIONAL_OR_KEYWORD]
         isa = preference.isas[0] if preference.isas else REFERENCE
         self.key = CodeKey.of(type(attrs).__name__, (attrs, preference.implementation), isa)
         # The attributes that a call derives from its arguments, and that must therefore come out the same.
@@ -62,12 +69,15 @@ class Kernel(Function):
         return code.disassemble() if (code := self._main_code) else ""
 
     def role(self, parameter: int | str) -> tuple[str, str]:
+        if isinstance(parameter, int) and parameter < len(self._positional):
+            parameter = self._positional[parameter]
         name, _ = super().role(parameter)
-        return name, STATIC if parameter == "post" else OPTIONAL
+        return name, _ROLES.get(name, OPTIONAL)
 
     def _apply(self, *tensors: Any, **named: Any) -> Any:
         nodes, dtype = current_graph().nodes, getattr(self.attrs, "dtype", None)
-        given = [x for x in (*tensors, *named.values()) if isinstance(x, Tensor)]
+        items = (x if isinstance(x, list) else [x] for x in (*tensors, *named.values()))
+        given = [x for item in items for x in item if isinstance(x, Tensor)]
         if dtype and given and dtype not in (promote(*given), *(x.dtype for x in given if not x.weak)):
             raise TypeError(f"{self!r} takes {dtype}, not {given[0].dtype}")
         first = len(nodes)
@@ -103,7 +113,7 @@ def candidates(attrs: Primitive) -> list[Kernel]:
 
 
 def _candidates(attrs: Primitive) -> Iterator[Kernel]:
-    probe = Function(attrs.call)
+    probe = Kernel(attrs, "reference", Preference(()), None)
     graph, _, _ = trace(probe.trace, probe.read(attrs.example(), {}))
     node = _node_of(attrs, graph.nodes)
     if node is None:  # the kind is nothing but maps, so there is one way on each instruction set

@@ -13,7 +13,7 @@ from jitkern.graph.checks import dtype_argument, integer
 from jitkern.runtime import host
 from jitkern.runtime.plan import Callback, Plan
 from jitkern.runtime.sizes import Size
-from jitkern.runtime.views import Array, View
+from jitkern.runtime.views import View
 from jitkern.x86 import REFERENCE, Isa
 
 if TYPE_CHECKING:
@@ -27,13 +27,15 @@ class Primitive:
     propagation: ClassVar[str] = "forward"  # or "backward_data", "backward_weights"
 
     def __post_init__(self) -> None:
-        """Accept a dtype in any of NumPy's ways, and hold integer fields to their type."""
+        """Accept any spelling of a dtype and lists for tuples, and hold integer fields to their type."""
         for name, kind in _field_types(type(self)):
             value = getattr(self, name)
             if name == "dtype" and value is not None:
                 object.__setattr__(self, name, dtype_argument(name, value))
             elif kind in (int, "int") and not isinstance(value, Size):
                 object.__setattr__(self, name, integer(name, value))
+            elif isinstance(value, list):
+                object.__setattr__(self, name, _as_tuples(value))
 
     def reference(self, *arrays: Any) -> Any:
         """Compute the outputs with NumPy: an array or a tuple. An in-place kind updates, and returns None."""
@@ -47,9 +49,13 @@ class Primitive:
         """Apply these attributes to tensors, as their kernel object does. Usually the public function."""
         raise TypeError(f"{type(self).__name__} is only a step of other operations")
 
-    def example(self) -> tuple[Array | float, ...]:
+    def example(self) -> tuple[Any, ...]:
         """Return small arguments for `call`. A kernel object shows the code that runs on them."""
         raise TypeError(f"{type(self).__name__} is only a step of other operations")
+
+
+def _as_tuples(value: Any) -> Any:
+    return tuple(map(_as_tuples, value)) if isinstance(value, list | tuple) else value
 
 
 @cache

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -12,11 +13,12 @@ import numpy as np
 
 from jitkern.graph.operators import Operators
 from jitkern.graph.primitive import Primitive
-from jitkern.runtime.sizes import Dim, Shape, Size, Sizes, larger, product
+from jitkern.runtime.sizes import Dim, Shape, Size, Sizes, larger, now, product
 from jitkern.runtime.stub import machine
 from jitkern.runtime.views import Buffer, View
 
 MAX_NODES = 50_000
+MAX_ELEMENTS = 2**56  # more than any address space holds, and their bytes still count in 64 bits
 
 
 class Node(NamedTuple):
@@ -153,6 +155,8 @@ class Tensor(Operators):
 
 def empty(shape: Sequence[Dim], dtype: str, order: Sequence[int] | None = None) -> Tensor:
     """Return a new dense tensor. `order` lists its axes from slowest to fastest."""
+    if math.prod(map(now, shape)) > MAX_ELEMENTS:
+        raise ValueError(f"a result of shape {tuple(shape)} is too large")
     return Tensor(View.new(shape, dtype, order))
 
 
@@ -201,6 +205,10 @@ def apply(
     return result
 
 
+class BroadcastError(ValueError):
+    """Shapes that do not broadcast. The public function that was called adds its arguments' names."""
+
+
 def broadcast_shapes(*shapes: Shape) -> Shape:
     """Return the shape that all of these broadcast to."""
     result: list[Dim] = [1] * max(map(len, shapes), default=0)
@@ -209,5 +217,5 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
             if result[axis] == 1:
                 result[axis] = size
             elif size != 1 and size != result[axis]:
-                raise ValueError(f"shapes {' and '.join(map(str, shapes))} do not broadcast")
+                raise BroadcastError(f"shapes {' and '.join(map(str, shapes))} do not broadcast")
     return tuple(result)

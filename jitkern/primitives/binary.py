@@ -283,7 +283,7 @@ class Binary(Primitive):
 
 @dataclass(frozen=True)
 class WeightedSum(Primitive):
-    """The attributes of `weighted_sum`. Its kernel takes `count` arrays, and then their scales."""
+    """The attributes of `weighted_sum`. Its kernel is called as `kernel(arrays, scales)`."""
 
     count: int = 2
     dtype: str = "float32"
@@ -292,8 +292,10 @@ class WeightedSum(Primitive):
         integer("count", self.count, 1)
         super().__post_init__()
 
-    def call(self, *tensors: Any, **named: Any) -> Any:
-        return weighted_sum(tensors[: self.count], tensors[self.count :], **named)
+    def call(self, arrays: Sequence[Tensor], scales: Any) -> Any:
+        if isinstance(arrays, list) and len(arrays) != self.count:
+            raise ValueError(f"arrays must hold {self.count} arrays, not {len(arrays)}")
+        return weighted_sum(arrays, scales)
 
-    def example(self) -> tuple[Array | float, ...]:
-        return *(np.ones(1000, numpy_dtype(self.dtype)) for _ in range(self.count)), *[0.5] * self.count
+    def example(self) -> tuple[list[Array], list[float]]:
+        return [np.ones(1000, numpy_dtype(self.dtype)) for _ in range(self.count)], [0.5] * self.count

@@ -34,12 +34,12 @@ class Concat(Primitive):
     def gradient(self, node: Node, grads: Sequence[Any], wanted: Sequence[bool]) -> Sequence[Any]:
         return [part for part, _ in _parts(grads[0], node.inputs, self.axis)]
 
-    def call(self, *tensors: Any, **named: Any) -> Tensor:
-        return concat(tensors, self.axis, **named)
+    def call(self, arrays: Sequence[Tensor]) -> Tensor:
+        return concat(arrays, self.axis)
 
-    def example(self) -> tuple[Array, ...]:
+    def example(self) -> tuple[list[Array]]:
         shape = (4,) * (self.axis + 1 if self.axis >= 0 else -self.axis)
-        return tuple(np.zeros(shape, numpy_dtype(self.dtype)) for _ in range(2))
+        return ([np.zeros(shape, numpy_dtype(self.dtype)) for _ in range(2)],)
 
 
 def _parts(whole: Tensor, arrays: Sequence[Tensor], axis: int) -> Iterator[tuple[Tensor, Tensor]]:

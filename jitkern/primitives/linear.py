@@ -30,9 +30,9 @@ class Linear(Primitive):
         integer("inputs", self.inputs, 0)
         integer("outputs", self.outputs, 0)
 
-    def call(self, *tensors: Any, **named: Any) -> Any:
-        has_shape("weight", tensors[1], (self.outputs, self.inputs))
-        return linear(*tensors, **named)
+    def call(self, x: Tensor, weight: Tensor, bias: Tensor | None = None, **named: Any) -> Any:
+        has_shape("weight", weight, (self.outputs, self.inputs))
+        return linear(x, weight, bias, **named)
 
     def example(self) -> tuple[Array | float, ...]:
         shapes = (64, self.inputs), (self.outputs, self.inputs), (self.outputs,)

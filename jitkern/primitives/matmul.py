@@ -53,8 +53,7 @@ class MatMul(Primitive):
             return for_a, transposed(matmul(transposed(grad), a))
         return for_a, matmul(transposed(a), grad)
 
-    def call(self, *tensors: Any, **named: Any) -> Any:
-        a, b = tensors
+    def call(self, a: Tensor, b: Tensor) -> Any:
         if b.ndim < 2 or self.k not in (None, b.shape[-2]) or self.n not in (None, b.shape[-1]):
             raise ValueError(f"b must have shape (..., {self.k}, {self.n}), not {b.shape}")
         return matmul(a, b)

@@ -41,8 +41,8 @@ class Pad(Primitive):
         first, *others = (reduce("sum", border, range(x.ndim)).reshape(()) for border in borders)
         return inside, sum(others, first)
 
-    def call(self, *tensors: Any, **named: Any) -> Tensor:
-        return pad(tensors[0], self.widths, *tensors[1:], **named)
+    def call(self, x: Tensor, value: Any = 0) -> Tensor:
+        return pad(x, self.widths, value)
 
     def example(self) -> tuple[Array]:
         return (np.zeros((4,) * len(self.widths), numpy_dtype(self.dtype)),)

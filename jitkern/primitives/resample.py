@@ -62,7 +62,8 @@ class Resample(Separable):
         return resample(x, self.size, self.mode, self.align_corners)
 
     def example(self) -> tuple[Array]:
-        return (np.zeros((1, 1, *[4] * len(self.size)), numpy_dtype(self.dtype)),)
+        axes = len(self.size) if np.ndim(self.size) else 2
+        return (np.zeros((1, 1, *[4] * axes), numpy_dtype(self.dtype)),)
 
 
 implements(Resample)(GeneratedSeparable)

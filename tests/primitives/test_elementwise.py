@@ -264,7 +264,7 @@ def test_kernels():
         (jk.Eltwise("relu"), [x], [0, 1, 3]),
         (jk.Binary("multiply"), [x, x], [4, 1, 9]),
         (jk.Prelu(), [x, np.float32([0.5])], [-1, 1, 3]),
-        (jk.WeightedSum(2), [x, x, 1.0, 2.0], [-6, 3, 9]),
+        (jk.WeightedSum(2), [[x, x], [1.0, 2.0]], [-6, 3, 9]),
     ):
         for kernel in jk.candidates(attrs):
             np.testing.assert_array_equal(kernel(*operands), [wanted])

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 import jitkern as jk
+from jitkern.graph.arguments import map_tree
 from jitkern.reference import movement
 from jitkern.runtime.views import numpy_dtype
 from support import assert_gradient, guarded, run
@@ -214,7 +215,7 @@ def test_attribute_classes_run_every_candidate():
         jk.Pad(((1, 0), (2, 2))),
     ]
     for attrs in (*kinds, jk.ToBlocked(8), jk.FromBlocked(20)):
-        arrays = [counting(x.shape) for x in attrs.example()]
+        arrays = map_tree(lambda x: counting(x.shape), attrs.example())
         *generated, reference = jk.candidates(attrs)
         assert reference.name == "reference"
         assert generated or jk.isa() == "reference"
