@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from jitkern.graph.basic import computed_as, copy, float_dtype, full, map_elements
+from jitkern.graph.basic import computed_as, copy, full, map_elements
 from jitkern.graph.checks import flag, has_shape, in_range, integer
+from jitkern.graph.constant import result_dtype
 from jitkern.graph.function import public
 from jitkern.graph.primitive import Composition, Primitive, implements
 from jitkern.graph.tensor import Node, Tensor, broadcast_shapes, empty, number, record, runtime_number
@@ -15,7 +16,7 @@ from jitkern.primitives import binary, eltwise
 from jitkern.primitives.reduction import FINITE_SHIFT, average, count_of, short_fast_axes
 from jitkern.reference import normalization as reference
 from jitkern.runtime.sizes import Dim, ceil_div
-from jitkern.runtime.views import Array, numpy_dtype
+from jitkern.runtime.views import FLOATS, Array, numpy_dtype
 
 Result = Tensor | tuple[Tensor, Tensor, Tensor]
 
@@ -130,11 +131,16 @@ def _normalize(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: Tensor, axes: Sequence[int], centered: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
     in_range("eps", eps, 0)
-    dtype, order = float_dtype(x), x.view.order
+    dtype, order = _result_dtype(x, weight, bias), x.view.order
     shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
     y, mean, variance = empty(x.shape, dtype, order), *(empty(shape, computed_as(dtype)) for _ in range(2))
     record(Normalize(tuple(axes), centered, dtype), [x, weight, bias, eps], [y, mean, variance])
     return y, mean, variance
+
+
+def _result_dtype(*tensors: Tensor | None) -> str:
+    common = result_dtype(*tensors)
+    return common if common in FLOATS else "float64"
 
 
 def _inverse_deviation(variance: Tensor, eps: Tensor) -> Tensor:
@@ -240,9 +246,10 @@ def batch_norm(
         y, center, variance = _normalize(x, weight, bias, eps, [0, *range(2, x.ndim)], True)
     else:
         in_range("eps", eps, 0)
-        dtype = computed_as(float_dtype(x))
+        result = _result_dtype(x, mean, var, weight, bias)
+        dtype = computed_as(result)
         scale = _scaled(_inverse_deviation(variance.astype(dtype), eps), weight, None)
-        y = _scaled(x.astype(dtype) - center.astype(dtype), scale, bias).astype(float_dtype(x))
+        y = _scaled(x.astype(dtype) - center.astype(dtype), scale, bias).astype(result)
     return _result(y, center, variance, channels, return_stats)
 
 

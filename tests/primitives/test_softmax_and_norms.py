@@ -88,6 +88,12 @@ def test_statistics_of_infinite_rows(level):
     assert np.isnan(y).all() and np.isnan(var).all()
 
 
+def test_wider_parameters_widen_the_result(level):
+    x, mean = np.full((2, 3), 1000, "float32"), np.full(3, 1000 - 1e-9)
+    assert jk.layer_norm(x, mean).dtype == jk.group_norm(x, 1, None, mean).dtype == "float64"
+    np.testing.assert_allclose(jk.batch_norm(x, mean, np.ones(3), eps=0), x - mean, rtol=1e-14)
+
+
 def test_bad_arguments():
     x = np.ones((2, 6, 4), "float32")
     with pytest.raises(ValueError, match=r"weight must have shape \(4,\), not \(6,\)"):
