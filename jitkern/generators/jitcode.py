@@ -1,10 +1,10 @@
 """The base of all code generators."""
 
 import gc
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from jitkern.runtime import fork
 from jitkern.runtime.cache import Code, CodeKey, code_cache
 from jitkern.vector import Builder
 from jitkern.x86 import Isa
@@ -54,5 +54,4 @@ def _resume_collector() -> None:
         gc.enable()
 
 
-if hasattr(os, "register_at_fork"):  # Windows has no fork
-    os.register_at_fork(after_in_child=_resume_collector)
+fork.in_child(_resume_collector)

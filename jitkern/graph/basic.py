@@ -11,7 +11,7 @@ from jitkern.generators.formula import Operation
 from jitkern.graph.primitive import Primitive
 from jitkern.graph.tensor import Node, Tensor, apply, broadcast_shapes, number, record
 from jitkern.runtime.sizes import Dim, Shape
-from jitkern.runtime.views import FLOATS, Array, dtype_name, numpy_dtype
+from jitkern.runtime.views import FLOATS, HALF_FLOATS, Array, dtype_name, numpy_dtype
 
 COPY = Operation("copy", lambda x: x, lambda x: x, lambda grad, result, x: (grad,), cost=0, integers=True)
 
@@ -78,7 +78,7 @@ class Reduce(Primitive):
 
 def computed_as(dtype: str) -> str:
     """Return the dtype in which arithmetic on `dtype` is done."""
-    return "float32" if dtype in ("float16", "bfloat16") else dtype
+    return "float32" if dtype in HALF_FLOATS else dtype
 
 
 def promote(*tensors: Tensor | None) -> str:

@@ -16,7 +16,7 @@ from jitkern.graph.primitive import Composition, Primitive, implements
 from jitkern.graph.tensor import Tensor, record
 from jitkern.reference import narrowing
 from jitkern.runtime.sizes import product
-from jitkern.runtime.views import Array, View, aligned_bytes
+from jitkern.runtime.views import HALF_FLOATS, Array, View, aligned_bytes
 
 NARROW = ("bfloat16", "float16", "int8")
 
@@ -174,6 +174,6 @@ def stored(x: Tensor) -> Stored | None:
 def result_dtype(*tensors: Tensor | None) -> str:
     """Return the common dtype, in which narrow constants have no say unless the rest are not floats."""
     others = [x for x in tensors if x is not None and stored(x) is None]
-    if others and promote(*others) in ("float16", "bfloat16"):
+    if others and promote(*others) in HALF_FLOATS:
         return promote(*others)
     return promote(*tensors)

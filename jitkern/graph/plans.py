@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import os
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable
@@ -12,7 +11,7 @@ from functools import partial
 from typing import Any
 
 from jitkern.graph.compile import Compiled
-from jitkern.runtime import entry, host
+from jitkern.runtime import entry, fork, host
 from jitkern.runtime.cache import code_cache
 from jitkern.runtime.entry import Entry
 from jitkern.runtime.patterns import Same, leaves
@@ -93,5 +92,4 @@ def clear() -> None:
 
 host.on_change.append(clear)
 atexit.register(clear)  # so that no watcher calls into this module while it is torn down
-if hasattr(os, "register_at_fork"):  # Windows has no fork
-    os.register_at_fork(after_in_child=clear)  # planning anew starts workers for the child
+fork.in_child(clear)  # planning anew starts workers for the child

@@ -8,12 +8,14 @@ from dataclasses import dataclass, fields
 from functools import cache
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, TypeVar
 
+import numpy as np
+
 from jitkern.generators.formula import Formula
 from jitkern.graph.checks import dtype_argument, integer
 from jitkern.runtime import host
 from jitkern.runtime.plan import Callback, Plan
 from jitkern.runtime.sizes import Size
-from jitkern.runtime.views import View
+from jitkern.runtime.views import Array, View, numpy_dtype
 from jitkern.x86 import REFERENCE, Isa
 
 if TYPE_CHECKING:
@@ -28,11 +30,12 @@ class Primitive:
 
     def __post_init__(self) -> None:
         """Accept any spelling of a dtype and lists for tuples, and hold integer fields to their type."""
-        for name, kind in _field_types(type(self)):
+        kind: type = type(self)
+        for name, annotation in _field_types(kind):
             value = getattr(self, name)
             if name == "dtype" and value is not None:
                 object.__setattr__(self, name, dtype_argument(name, value))
-            elif kind in (int, "int") and not isinstance(value, Size):
+            elif annotation in (int, "int") and not isinstance(value, Size):
                 object.__setattr__(self, name, integer(name, value))
             elif isinstance(value, list):
                 object.__setattr__(self, name, _as_tuples(value))
@@ -52,6 +55,10 @@ class Primitive:
     def example(self) -> tuple[Any, ...]:
         """Return small arguments for `call`. A kernel object shows the code that runs on them."""
         raise TypeError(f"{type(self).__name__} is only a step of other operations")
+
+    def example_array(self, *shape: int) -> Array:
+        """Return an array of the attributes' dtype, for `example`."""
+        return np.ones(shape, numpy_dtype(vars(self)["dtype"]))
 
 
 def _as_tuples(value: Any) -> Any:

@@ -20,7 +20,7 @@ from jitkern.primitives.binary import clip, where
 from jitkern.primitives.define import define, like_numpy
 from jitkern.primitives.eltwise import erf, exp, tanh
 from jitkern.reference import eltwise as reference
-from jitkern.runtime.views import Array, numpy_dtype
+from jitkern.runtime.views import Array
 from jitkern.vector import Vec, math, raw_max, raw_min
 
 # Beyond this, every smooth activation is straight. Derivatives hold x within it, to keep clear of inf * 0.
@@ -171,7 +171,7 @@ class Eltwise(Primitive):
         return FUNCTIONS[self.function](*tensors, **named)
 
     def example(self) -> tuple[Array | float, ...]:
-        return np.ones(1000, numpy_dtype(self.dtype)), *((0, 1) if self.function == "clip" else ())
+        return self.example_array(1000), *((0, 1) if self.function == "clip" else ())
 
 
 @dataclass(frozen=True)
@@ -184,4 +184,4 @@ class Prelu(Primitive):
         return prelu(*tensors, **named)
 
     def example(self) -> tuple[Array, ...]:
-        return np.ones((2, 8, 100), numpy_dtype(self.dtype)), np.ones(8, numpy_dtype(self.dtype))
+        return self.example_array(2, 8, 100), self.example_array(8)

@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
-import numpy as np
-
 from jitkern.graph.basic import computed_as, float_dtype, full, reduce
 from jitkern.graph.checks import choice, flag, has_ndim, integer
 from jitkern.graph.function import public
@@ -17,8 +15,8 @@ from jitkern.primitives.panels import pack_panels
 from jitkern.primitives.training import keep_for_gradient
 from jitkern.reference import attention as reference
 from jitkern.runtime.plan import Plan
-from jitkern.runtime.sizes import Dim, Shape
-from jitkern.runtime.views import FLOATS, Array, numpy_dtype
+from jitkern.runtime.sizes import Dim, Shape, round_up
+from jitkern.runtime.views import FLOATS, HALF_FLOATS, Array
 
 
 @dataclass(frozen=True)
@@ -62,7 +60,7 @@ class Attention(Primitive):
         return attention(*tensors, **named, causal=self.causal)
 
     def example(self) -> tuple[Array, ...]:
-        return tuple(np.zeros((2, 32, self.depth), numpy_dtype(self.dtype)) for _ in range(3))
+        return tuple(self.example_array(2, 32, self.depth) for _ in range(3))
 
 
 @dataclass(frozen=True)
@@ -180,7 +178,7 @@ class FewQueries(Implementation[Attention]):
 class Narrow(Composition[Attention]):
     """Every block of queries reads all the keys and values, so narrow ones are paired or widened first."""
 
-    dtypes = ("bfloat16", "float16")
+    dtypes = HALF_FLOATS
 
     def expand(self, *tensors: Any) -> None:
         q, k, v, *rest = tensors
@@ -192,7 +190,7 @@ class Narrow(Composition[Attention]):
             and v.size
             and not attrs.training
         ):
-            pairs = pack_panels(v, PAIRS, -(-int(v.shape[-1]) // 16) * 16)
+            pairs = pack_panels(v, PAIRS, round_up(int(v.shape[-1]), 16))
             pairs = pairs.reshape((*v.shape[:-2], *pairs.shape[-2:]))
             record(PairedAttention(attrs.depth, attrs.dtype, attrs.causal), [q, k, pairs, *rest], outputs)
         else:

@@ -20,7 +20,7 @@ from jitkern.graph.primitive import Primitive
 from jitkern.graph.tensor import Tensor, number
 from jitkern.primitives import logic
 from jitkern.primitives.define import Elementwise, check_integers, define, fits, like_numpy
-from jitkern.runtime.views import FLOATS, Array, numpy_dtype
+from jitkern.runtime.views import FLOATS, Array
 from jitkern.vector import Mask, Vec, math
 
 
@@ -278,7 +278,7 @@ class Binary(Primitive):
         return FUNCTIONS[self.function](*tensors, **named)
 
     def example(self) -> tuple[Array, ...]:
-        return np.ones(1000, numpy_dtype(self.dtype)), np.ones(1000, numpy_dtype(self.dtype))
+        return self.example_array(1000), self.example_array(1000)
 
 
 @dataclass(frozen=True)
@@ -298,4 +298,4 @@ class WeightedSum(Primitive):
         return weighted_sum(arrays, scales)
 
     def example(self) -> tuple[list[Array], list[float]]:
-        return [np.ones(1000, numpy_dtype(self.dtype)) for _ in range(self.count)], [0.5] * self.count
+        return [self.example_array(1000) for _ in range(self.count)], [0.5] * self.count

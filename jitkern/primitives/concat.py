@@ -39,7 +39,7 @@ class Concat(Primitive):
 
     def example(self) -> tuple[list[Array]]:
         shape = (4,) * (self.axis + 1 if self.axis >= 0 else -self.axis)
-        return ([np.zeros(shape, numpy_dtype(self.dtype)) for _ in range(2)],)
+        return ([self.example_array(*shape) for _ in range(2)],)
 
 
 def _parts(whole: Tensor, arrays: Sequence[Tensor], axis: int) -> Iterator[tuple[Tensor, Tensor]]:

@@ -14,7 +14,7 @@ from jitkern.graph.tensor import Tensor, apply
 from jitkern.primitives.indices import check_offsets
 from jitkern.reference import crf as reference
 from jitkern.runtime.plan import Plan
-from jitkern.runtime.views import FLOATS, Array, numpy_dtype
+from jitkern.runtime.views import FLOATS, Array
 
 
 @dataclass(frozen=True)
@@ -45,8 +45,7 @@ class CrfDecode(Primitive):
         return crf_decode(*tensors, **named)
 
     def example(self) -> tuple[Array, ...]:
-        dtype = numpy_dtype(self.dtype)
-        return np.zeros((4, self.tags), dtype), np.zeros((self.tags, self.tags), dtype)
+        return self.example_array(4, self.tags), self.example_array(self.tags, self.tags)
 
 
 @public()

@@ -12,7 +12,7 @@ from jitkern.graph.basic import map_elements, promote
 from jitkern.graph.checks import in_range
 from jitkern.graph.function import public
 from jitkern.graph.tensor import Tensor
-from jitkern.runtime.views import FLOATS
+from jitkern.runtime.views import FLOATS, HALF_FLOATS
 
 Elementwise = Callable[..., Tensor]
 
@@ -68,7 +68,7 @@ def compare(operation: Operation, x: Tensor, y: Tensor) -> Tensor:
     are_integers = x.dtype not in FLOATS and y.dtype not in FLOATS
     if common == "bool":
         dtypes = ("int32", "int32")
-    elif common in ("float16", "bfloat16"):  # a number compares as the narrow dtype would hold it
+    elif common in HALF_FLOATS:  # a number compares as the narrow dtype would hold it
         x, y = x.astype(common), y.astype(common)
     elif are_integers and (common in FLOATS or not (fits(x, common) and fits(y, common))):
         dtypes = (_widest(x), _widest(y))

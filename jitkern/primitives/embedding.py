@@ -26,7 +26,7 @@ from jitkern.reference import bags
 from jitkern.runtime import host
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.sizes import product
-from jitkern.runtime.views import FLOATS, Array, numpy_dtype
+from jitkern.runtime.views import FLOATS, Array
 
 # Rows that are only copied move as these, by item size, and keep every bit.
 _BITS = {1: "uint8", 2: "uint16", 4: "float32", 8: "float64"}
@@ -114,7 +114,7 @@ class Embedding(Primitive):
         return embedding(table, indices)
 
     def example(self) -> tuple[Array, Array]:
-        return np.zeros((4, self.width), numpy_dtype(self.dtype)), np.arange(3)
+        return self.example_array(4, self.width), np.arange(3)
 
 
 @dataclass(frozen=True)
@@ -162,7 +162,7 @@ class EmbeddingBag(Primitive):
         return embedding_bag(table, indices, offsets, self.mode, weights, self.padding_idx)
 
     def example(self) -> tuple[Array, Array, Array]:
-        table = np.zeros((3 + abs(self.padding_idx or 0), self.width), numpy_dtype(self.dtype))
+        table = self.example_array(3 + abs(self.padding_idx or 0), self.width)
         return table, np.arange(3), np.array([0, 1, 3])
 
 

@@ -9,12 +9,12 @@ from jitkern.graph.tensor import Tensor, number, record
 from jitkern.reference import bags
 from jitkern.runtime.plan import Callback, Plan
 from jitkern.runtime.sizes import Dim, smaller
-from jitkern.runtime.views import Array
+from jitkern.runtime.views import INTEGERS, Array
 
 
 def check_indices(name: str, indices: Tensor, limit: Dim) -> Tensor:
     """Return indices as dense int32 or int64. The call raises IndexError unless all are in [0, limit)."""
-    indices = _as_integers(name, indices)
+    indices = as_integers(name, indices).dense()
     record(CheckIndices(name), [indices, length_tensor(limit)], [])
     return indices
 
@@ -24,15 +24,16 @@ def check_offsets(name: str, offsets: Tensor, total: Dim) -> Tensor:
     has_ndim(name, offsets, 1)
     if offsets.shape[0] == 0:
         raise ValueError(f"{name} must have one entry more than there are sequences, not shape (0,)")
-    offsets = _as_integers(name, offsets)
+    offsets = as_integers(name, offsets).dense()
     record(CheckOffsets(name), [offsets, length_tensor(total)], [])
     return offsets
 
 
-def _as_integers(name: str, x: Tensor) -> Tensor:
-    if "int" not in x.dtype and x.size != 0:  # an empty list arrives as float64
+def as_integers(name: str, x: Tensor) -> Tensor:
+    """Return an argument that must hold integers as int32 or int64, which kernels read."""
+    if x.dtype not in INTEGERS and x.size != 0:  # an empty list arrives as float64
         raise TypeError(f"{name} must be integers, not {x.dtype}")
-    return (x if x.dtype in ("int32", "int64") else x.astype("int64")).dense()
+    return x if x.dtype in ("int32", "int64") else x.astype("int64")
 
 
 def length_tensor(length: Dim) -> Tensor:

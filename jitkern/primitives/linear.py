@@ -4,8 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from jitkern.graph.basic import computed_as
 from jitkern.graph.checks import has_ndim, has_shape, integer
 from jitkern.graph.function import public
@@ -14,7 +12,7 @@ from jitkern.graph.tensor import Tensor
 from jitkern.primitives.float_products import transposed
 from jitkern.primitives.matmul import product_dtype, record_matmul
 from jitkern.primitives.post import finish
-from jitkern.runtime.views import Array, numpy_dtype
+from jitkern.runtime.views import Array
 
 
 @dataclass(frozen=True)
@@ -36,7 +34,7 @@ class Linear(Primitive):
 
     def example(self) -> tuple[Array | float, ...]:
         shapes = (64, self.inputs), (self.outputs, self.inputs), (self.outputs,)
-        return tuple(np.zeros(shape, numpy_dtype(self.dtype)) for shape in shapes)
+        return tuple(self.example_array(*shape) for shape in shapes)
 
 
 @public(static=["post"])

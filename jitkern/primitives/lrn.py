@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from jitkern.generators.taps.axes import Taps, window_taps
 from jitkern.graph.basic import computed_as, float_dtype
 from jitkern.graph.checks import flag, has_ndim
@@ -16,7 +14,7 @@ from jitkern.primitives.eltwise import rsqrt, sqrt
 from jitkern.primitives.separable import GeneratedSeparable, Separable, apply_separable
 from jitkern.primitives.windows import is_channels_last, per_axis, spatial_axes
 from jitkern.runtime.sizes import product
-from jitkern.runtime.views import Array, numpy_dtype
+from jitkern.runtime.views import Array
 
 
 @public(static=["size", "within_channel"])
@@ -67,7 +65,7 @@ class Lrn(Primitive):
         return lrn(x, self.size, alpha, beta, k, self.within_channel)
 
     def example(self) -> tuple[Array]:
-        return (np.zeros((1, 8, 4, 4), numpy_dtype(self.dtype)),)
+        return (self.example_array(1, 8, 4, 4),)
 
 
 @dataclass(frozen=True)

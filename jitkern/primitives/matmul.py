@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from jitkern.graph.basic import computed_as, full, promote, reduce
 from jitkern.graph.checks import has_ndim, has_shape, integer
 from jitkern.graph.constant import result_dtype
@@ -21,7 +19,7 @@ from jitkern.primitives.narrow_products import (
 from jitkern.primitives.post import finish
 from jitkern.reference import matmul as reference
 from jitkern.runtime.sizes import Dim, Shape, Size, product
-from jitkern.runtime.views import FLOATS, Array, numpy_dtype
+from jitkern.runtime.views import FLOATS, Array
 
 
 @dataclass(frozen=True)
@@ -60,7 +58,7 @@ class MatMul(Primitive):
 
     def example(self) -> tuple[Array | float, ...]:
         k, n = (64 if length is None else length for length in (self.k, self.n))
-        return np.zeros((64, k), numpy_dtype(self.dtype)), np.zeros((k, n), numpy_dtype(self.dtype))
+        return self.example_array(64, k), self.example_array(k, n)
 
 
 @public()

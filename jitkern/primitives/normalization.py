@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from jitkern.graph.basic import computed_as, copy, full, map_elements
 from jitkern.graph.checks import flag, has_shape, in_range, integer
 from jitkern.graph.constant import result_dtype
@@ -16,7 +14,7 @@ from jitkern.primitives import binary, eltwise
 from jitkern.primitives.reduction import FINITE_SHIFT, average, count_of, short_fast_axes
 from jitkern.reference import normalization as reference
 from jitkern.runtime.sizes import Dim, ceil_div
-from jitkern.runtime.views import FLOATS, Array, numpy_dtype
+from jitkern.runtime.views import FLOATS, Array
 
 Result = Tensor | tuple[Tensor, Tensor, Tensor]
 
@@ -271,7 +269,7 @@ class LayerNorm(Primitive):
         return (rms_norm if self.rms else layer_norm)(x, *tensors, **named)
 
     def example(self) -> tuple[Array, ...]:
-        x = np.ones((8, self.width), numpy_dtype(self.dtype))
+        x = self.example_array(8, self.width)
         return (x, x[0]) if self.rms else (x, x[0], x[1])
 
 
@@ -293,7 +291,7 @@ class GroupNorm(Primitive):
         return group_norm(x, self.groups, *tensors, **named)
 
     def example(self) -> tuple[Array, ...]:
-        return _example_images(self.channels, self.dtype, parameters=2)
+        return self.example_array(2, self.channels, 14, 14), *self.example_array(2, self.channels)
 
 
 @dataclass(frozen=True)
@@ -312,10 +310,4 @@ class BatchNorm(Primitive):
         return batch_norm(x, *tensors, **named)
 
     def example(self) -> tuple[Array, ...]:
-        return _example_images(self.channels, self.dtype, parameters=4)
-
-
-def _example_images(channels: int, dtype: str, parameters: int) -> tuple[Array, ...]:
-    return np.ones((2, channels, 14, 14), numpy_dtype(dtype)), *np.ones(
-        (parameters, channels), numpy_dtype(dtype)
-    )
+        return self.example_array(2, self.channels, 14, 14), *self.example_array(4, self.channels)

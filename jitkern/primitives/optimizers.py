@@ -19,7 +19,7 @@ from jitkern.primitives.indices import check_indices
 from jitkern.reference import optimizers as reference
 from jitkern.runtime.plan import Callback, Plan
 from jitkern.runtime.sizes import product
-from jitkern.runtime.views import FLOATS, ITEMSIZES, Array, numpy_dtype
+from jitkern.runtime.views import FLOATS, ITEMSIZES, Array
 from jitkern.vector import Builder, Vec, fma, fnma, interleave, math, maximum, permute
 
 _BELOW_ONE = nextafter(1.0, 0.0)
@@ -296,7 +296,7 @@ class Sgd(Primitive):
         return sgd(*tensors, **named)
 
     def example(self) -> tuple[Array | float, ...]:
-        return *_zeros(2, self.dtype), 0.1, *([np.arange(16)] if self.sparse else [])
+        return *(self.example_array(16, 64) for _ in range(2)), 0.1, *([np.arange(16)] if self.sparse else [])
 
 
 @dataclass(frozen=True)
@@ -314,8 +314,4 @@ class Adam(Primitive):
         return (adamw if self.decay else adam)(param, grad, m, v, step=step, **named)
 
     def example(self) -> tuple[Array | float, ...]:
-        return *_zeros(4, self.dtype), 1
-
-
-def _zeros(count: int, dtype: str) -> list[Array]:
-    return [np.zeros((16, 64), numpy_dtype(dtype)) for _ in range(count)]
+        return *(self.example_array(16, 64) for _ in range(4)), 1

@@ -14,7 +14,7 @@ from jitkern.graph.tensor import Node, Tensor, apply, number, record
 from jitkern.primitives.concat import Concat
 from jitkern.reference import movement
 from jitkern.runtime.sizes import Shape, ceil_div
-from jitkern.runtime.views import Array, numpy_dtype
+from jitkern.runtime.views import INTEGERS, Array
 
 Widths = tuple[tuple[int, int], ...]
 
@@ -45,7 +45,7 @@ class Pad(Primitive):
         return pad(x, self.widths, value)
 
     def example(self) -> tuple[Array]:
-        return (np.zeros((4,) * len(self.widths), numpy_dtype(self.dtype)),)
+        return (self.example_array(*[4] * len(self.widths)),)
 
 
 def _regions(padded: Tensor, shape: Shape, widths: Widths) -> Iterator[Tensor]:
@@ -93,7 +93,7 @@ def pad(x: Tensor, widths: Any, value: Tensor = 0) -> Tensor:  # type: ignore[as
     """Surround `x` with `value`. `widths` is an integer, a (before, after) pair, or a pair per axis."""
     pairs = _width_pairs(widths, x.ndim)
     has_ndim("value", value, 0)
-    if "int" in x.dtype:
+    if x.dtype in INTEGERS:
         in_range("value", value, np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
     shape = [before + size + after for (before, after), size in zip(pairs, x.shape, strict=True)]
     return apply(Pad(pairs, x.dtype), [x, value], shape, x.dtype, x.view.order)
@@ -120,7 +120,7 @@ class ToBlocked(Primitive):
         return to_blocked(*tensors, block=self.block, **named)
 
     def example(self) -> tuple[Array]:
-        return (np.zeros((1, self.block, 4, 4), numpy_dtype(self.dtype)),)
+        return (self.example_array(1, self.block, 4, 4),)
 
 
 @dataclass(frozen=True)
@@ -144,7 +144,7 @@ class FromBlocked(Primitive):
         return from_blocked(*tensors, channels=self.channels, **named)
 
     def example(self) -> tuple[Array]:
-        return (np.zeros((1, -(-self.channels // 16), 4, 4, 16), numpy_dtype(self.dtype)),)
+        return (self.example_array(1, ceil_div(self.channels, 16), 4, 4, 16),)
 
 
 def _same_channels(plain: Tensor, blocked: Tensor) -> Iterator[tuple[Tensor, Tensor]]:

@@ -18,7 +18,7 @@ from jitkern.primitives.windows import Window, image_order, is_channels_last, ou
 from jitkern.reference.taps import max_pool_gradient
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.sizes import product
-from jitkern.runtime.views import FLOATS, Array, numpy_dtype
+from jitkern.runtime.views import FLOATS, Array
 
 LONG_WINDOW = 16  # from this length on, a window of one row is better read with whole vectors
 
@@ -116,7 +116,7 @@ class Pool(Separable):
 
     def example(self) -> tuple[Array]:
         sizes = np.full(2, self.size) if np.ndim(self.size) == 0 else np.array(self.size)
-        return (np.zeros((1, 1, *(2 * sizes * self.dilation)), numpy_dtype(self.dtype)),)
+        return (self.example_array(1, 1, *(2 * sizes * self.dilation)),)
 
 
 @implements(Pool)

@@ -18,7 +18,7 @@ from jitkern.graph.primitive import Primitive
 from jitkern.graph.tensor import Tensor, number, runtime_number
 from jitkern.primitives import binary, eltwise, logic
 from jitkern.runtime.sizes import Dim, product
-from jitkern.runtime.views import FLOATS, Array, numpy_dtype
+from jitkern.runtime.views import FLOATS, Array
 from jitkern.vector import where
 
 AxisArgument: TypeAlias = int | Sequence[int] | None
@@ -238,4 +238,4 @@ class Reduction(Primitive):
     def example(self) -> tuple[Array, ...]:
         axes = self.axis if isinstance(self.axis, tuple) else (self.axis or 0,)
         ndim = builtins.max([2, *(axis + 1 if axis >= 0 else -axis for axis in axes)])
-        return (np.ones((2,) * (ndim - 2) + (8, 200), numpy_dtype(self.dtype)),)
+        return (self.example_array(*[2] * (ndim - 2), 8, 200),)

@@ -14,10 +14,10 @@ from jitkern.graph import basic
 from jitkern.graph.checks import choice, dtype_argument, integer
 from jitkern.graph.function import public
 from jitkern.graph.primitive import Composition, Primitive, implements
-from jitkern.graph.tensor import Node, Tensor, apply, broadcast_shapes, current_graph, number
+from jitkern.graph.tensor import Node, Tensor, apply, broadcast_shapes, number
 from jitkern.reference import movement
 from jitkern.runtime.sizes import Dim, Size
-from jitkern.runtime.views import FLOATS, Array, numpy_dtype
+from jitkern.runtime.views import FLOATS, HALF_FLOATS, INTEGERS, Array, numpy_dtype
 from jitkern.vector import Vec, convert
 from jitkern.vector.dtypes import STORAGE
 
@@ -44,10 +44,6 @@ def _saturation(dtype: str) -> Operation:
     )
 
 
-def _is_integer(dtype: str) -> bool:
-    return "int" in dtype
-
-
 @dataclass(frozen=True)
 class Reorder(Primitive):
     """A dense copy of `dtype` elements as `target` (by default the same), in an order of `ORDERS`."""
@@ -70,7 +66,7 @@ class Reorder(Primitive):
     def reference(self, *arrays: Any) -> Array:
         x, scale, zero_point = arrays
         if scale is not None:
-            function = movement.dequantize if _is_integer(self.dtype) else movement.quantize
+            function = movement.dequantize if self.dtype in INTEGERS else movement.quantize
             x = function(*(each.astype(self.scaled_in) for each in (x, scale, zero_point)))
         return movement.convert(x, numpy_dtype(self.target or self.dtype))
 
@@ -78,7 +74,7 @@ class Reorder(Primitive):
         (x, scale, zero_point), (grad,) = node.inputs, grads
         if scale is None:
             return grad, None, None
-        if not _is_integer(self.dtype):
+        if self.dtype not in INTEGERS:
             raise TypeError("quantizing has no gradient")
         return None, grad * (basic.cast(x, grad.dtype) - zero_point), -grad * scale
 
@@ -86,7 +82,7 @@ class Reorder(Primitive):
         return reorder(*tensors, dtype=self.target, order=self.order, **named)
 
     def example(self) -> tuple[Array]:
-        return (np.zeros((2, 16, 16), numpy_dtype(self.dtype)),)
+        return (self.example_array(2, 16, 16),)
 
 
 @implements(Reorder)
@@ -97,11 +93,11 @@ class Converted(Composition[Reorder]):
         x, scale, zero_point = tensors
         target = self.outputs[0].dtype
         if scale is not None:
-            operation = DEQUANTIZE if _is_integer(x.dtype) else QUANTIZE
+            operation = DEQUANTIZE if x.dtype in INTEGERS else QUANTIZE
             x = basic.map_elements(operation, x, scale, zero_point, dtypes=[self.attrs.scaled_in] * 3)
-        if _is_integer(target) and not np.can_cast(numpy_dtype(x.dtype), target):
+        if target in INTEGERS and not np.can_cast(numpy_dtype(x.dtype), target):
             return basic.map_elements(_saturation(target), x, dtypes=[x.dtype], result=target)
-        if target in ("float16", "bfloat16") and x.dtype in _PAST_FLOAT32:
+        if target in HALF_FLOATS and x.dtype in _PAST_FLOAT32:
             return basic.map_elements(ROUND_TO_ODD, x, dtypes=[x.dtype], result="float32")
         result: Tensor = x
         return result
@@ -114,7 +110,7 @@ def _axes_in(order: str, x: Tensor) -> Sequence[int]:
 
 
 def _check_quantizing(x: Tensor, target: str, scale: Tensor, zero_point: Tensor) -> None:
-    if not any(_is_integer(a) and b in FLOATS for a, b in ((x.dtype, target), (target, x.dtype))):
+    if not any(a in INTEGERS and b in FLOATS for a, b in ((x.dtype, target), (target, x.dtype))):
         raise TypeError(
             f"scale and zero_point convert between a float and an integer dtype, not {x.dtype} and {target}"
         )
@@ -122,8 +118,7 @@ def _check_quantizing(x: Tensor, target: str, scale: Tensor, zero_point: Tensor)
         if broadcast_shapes(tensor.shape, x.shape) != x.shape:
             raise ValueError(f"{name} has shape {tensor.shape}, which does not broadcast to {x.shape}")
     if scale.within(math.ulp(0.0), sys.float_info.max) is False:
-        value = current_graph().numbers.get(scale.view.buffer, scale.view.buffer.number)
-        raise ValueError(f"scale must be positive and finite, not {value}")
+        raise ValueError(f"scale must be positive and finite, not {scale.value_now}")
 
 
 @public(static=["dtype", "order"])
@@ -142,7 +137,7 @@ def reorder(
     integers are dequantized (to float32 by default) as `(x - zero_point) * scale`.
     """
     scaled = scale is not None or zero_point is not None
-    default = "float32" if scaled and _is_integer(x.dtype) else x.dtype
+    default = "float32" if scaled and x.dtype in INTEGERS else x.dtype
     target = default if dtype is None else dtype_argument("dtype", dtype)
     attrs = Reorder(x.dtype, target, order)
     if scaled:

@@ -13,7 +13,7 @@ from jitkern.graph.primitive import implements
 from jitkern.graph.tensor import Tensor
 from jitkern.primitives.separable import GeneratedSeparable, Separable, apply_separable
 from jitkern.primitives.windows import per_axis, spatial_axes
-from jitkern.runtime.views import Array, numpy_dtype
+from jitkern.runtime.views import Array
 
 
 @public(static=["size", "mode", "align_corners"])
@@ -63,7 +63,7 @@ class Resample(Separable):
 
     def example(self) -> tuple[Array]:
         axes = len(self.size) if np.ndim(self.size) else 2
-        return (np.zeros((1, 1, *[4] * axes), numpy_dtype(self.dtype)),)
+        return (self.example_array(1, 1, *[4] * axes),)
 
 
 implements(Resample)(GeneratedSeparable)

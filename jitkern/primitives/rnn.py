@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from jitkern.generators.recurrent.cells import Cell
 from jitkern.graph.basic import computed_as
 from jitkern.graph.checks import flag, has_ndim, has_shape, integer
@@ -13,11 +11,12 @@ from jitkern.graph.constant import result_dtype
 from jitkern.graph.function import public
 from jitkern.graph.primitive import Primitive
 from jitkern.graph.tensor import Tensor, empty, record
+from jitkern.primitives.indices import as_integers
 from jitkern.primitives.linear import linear
 from jitkern.primitives.rnn_cell import cast_all, make_cell, peephole_rows
 from jitkern.primitives.rnn_input import padded_linear
 from jitkern.primitives.rnn_layer import Operands, Recurrence
-from jitkern.runtime.views import FLOATS, Array, numpy_dtype
+from jitkern.runtime.views import FLOATS, Array
 
 
 @dataclass(frozen=True)
@@ -62,7 +61,7 @@ class Rnn(Primitive):
 
     def example(self) -> tuple[Array, ...]:
         shapes = (2, 1, self.inputs), (self._rows, self.inputs), (self._rows, self.hidden)
-        return tuple(np.zeros(shape, numpy_dtype(self.dtype)) for shape in shapes)
+        return tuple(self.example_array(*shape) for shape in shapes)
 
 
 @public(static=["reverse", "activations", "gate_order"], out=False)
@@ -152,7 +151,8 @@ def _layer(
     dtype = result_dtype(w_ih, bias, *given[:-1])
     dtype = dtype if dtype in FLOATS else "float64"
     wide = computed_as(dtype)
-    operands = Operands._make([*cast_all(wide, *given[:-1]), _checked_lengths(given.lengths)])
+    lengths = None if given.lengths is None else as_integers("lengths", given.lengths)
+    operands = Operands._make([*cast_all(wide, *given[:-1]), lengths])
     project = linear if given.lengths is None else padded_linear
     operands = operands._replace(
         gates=project(operands.gates, _weights(w_ih, wide), *cast_all(wide, bias)),
@@ -193,11 +193,3 @@ def _check(cell: Cell, w_ih: Tensor, given: Operands) -> tuple[int, int]:
     has_shape("attention", given.attention, (steps, batch))
     has_shape("lengths", given.lengths, (batch,))
     return hidden, width
-
-
-def _checked_lengths(lengths: Tensor | None) -> Tensor | None:
-    if lengths is None or lengths.dtype in ("int32", "int64"):
-        return lengths
-    if "int" not in lengths.dtype and lengths.size != 0:
-        raise TypeError(f"lengths must be integers, not {lengths.dtype}")
-    return lengths.astype("int64")

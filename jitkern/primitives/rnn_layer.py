@@ -15,7 +15,7 @@ from jitkern.primitives.concat import concat
 from jitkern.primitives.rnn_steps import run_steps
 from jitkern.primitives.training import keep_for_gradient
 from jitkern.reference import rnn as reference
-from jitkern.runtime.sizes import Dim
+from jitkern.runtime.sizes import Dim, Shape, round_up
 from jitkern.runtime.views import Array
 
 _PADDING = 16  # rows of a state hold whole vectors: a masked store is slow to read back in the next step
@@ -108,13 +108,13 @@ class _Sizes:
         self.hidden, self.width = int(columns) // self.gates, int(x.w_hh.shape[1])
         self.projected = None if x.projection is None else self.width
 
-    def working_shapes(self) -> dict[str, tuple[Dim, ...]]:
+    def working_shapes(self) -> dict[str, Shape]:
         """Return the arrays that the stages write besides y. Training keeps every step's."""
         cell, training = self.attrs.cell, self.attrs.training
         slots = (self.steps + 1 if training else 2, self.batch)
         rows = (self.steps, self.batch) if training else (self.batch,)
         two_products = self.projected is not None or not cell.linear_before_reset
-        shapes = {"h": (*slots, 1, _padded(self.width))}
+        shapes: dict[str, Shape] = {"h": (*slots, 1, _padded(self.width))}
         if cell.kind == "lstm":
             shapes["c"] = (*slots, 1, _padded(self.hidden))
         if two_products or (training and cell.kind == "gru"):
@@ -125,19 +125,14 @@ class _Sizes:
 
     def per_step(self, x: Tensor | None, parts: int = 1) -> Any:
         """Return an array with a row for each step of each sequence, as the stages take it."""
-        return (
-            None
-            if x is None
-            else x.dense().reshape((self.steps, self.batch, parts, self.columns(x) // parts))
-        )
-
-    def columns(self, x: Tensor) -> Dim:
-        """Return the length of such an array's rows."""
-        return x.shape[2] if x.ndim == 3 else 1
+        if x is None:
+            return None
+        columns = x.shape[2] if x.ndim == 3 else 1
+        return x.dense().reshape((self.steps, self.batch, parts, columns // parts))
 
 
 def _padded(units: int) -> int:
-    return -(-units // _PADDING) * _PADDING
+    return round_up(units, _PADDING)
 
 
 def _slot(state: Tensor, slot: Dim, units: int) -> Tensor:
@@ -192,7 +187,7 @@ class Backward(Composition[RecurrenceBackward]):
     def expand(self, *tensors: Any) -> list[Tensor]:
         attrs, x, (d_y, d_h, d_c) = self.attrs.forward, Operands(*tensors[:9]), tensors[9:12]
         self.sizes = sizes = _Sizes(attrs, x)
-        self.kept = dict(zip(sizes.working_shapes(), tensors[12:], strict=True))
+        self.kept: dict[str, Tensor] = dict(zip(sizes.working_shapes(), tensors[12:], strict=True))
         self.written = written = self._new_gradients(x)
         found = {"gates": written["d_gates"].reshape(x.gates.shape)}
         states = [("h", d_h, sizes.width), ("c", d_c, sizes.hidden)][: attrs.result_count - 1]

@@ -141,6 +141,9 @@ def _pack(matrix: Tensor, product: Product, chunks: Chunks) -> tuple[Tensor | No
 class Generated(Implementation[Steps]):
     """Each thread takes some sequences through all the steps, or some of the units through one stage."""
 
+    steps: Dim
+    batch: Dim
+
     def lower(self, plan: Plan) -> None:
         code = self.attrs.code
         self.lengths, *rest = self.inputs

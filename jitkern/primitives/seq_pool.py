@@ -16,7 +16,7 @@ from jitkern.primitives.indices import check_offsets
 from jitkern.primitives.seq_pool_grad import rows_gradient
 from jitkern.reference import bags
 from jitkern.runtime.plan import Plan
-from jitkern.runtime.views import FLOATS, Array, numpy_dtype
+from jitkern.runtime.views import FLOATS, Array
 
 
 @public(static=["mode"])
@@ -68,7 +68,7 @@ class SeqPool(Primitive):
         return seq_pool(x, offsets, self.mode)
 
     def example(self) -> tuple[Array]:
-        return (np.zeros((4, self.width), numpy_dtype(self.dtype)),)
+        return (self.example_array(4, self.width),)
 
 
 @implements(SeqPool)

@@ -4,15 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from jitkern.graph.basic import assign
 from jitkern.graph.checks import integer
 from jitkern.graph.function import public
 from jitkern.graph.primitive import Composition, Primitive, implements
 from jitkern.graph.tensor import Node, Tensor, apply
 from jitkern.reference import movement
-from jitkern.runtime.views import Array, numpy_dtype
+from jitkern.runtime.views import Array
 
 
 @dataclass(frozen=True)
@@ -36,7 +34,7 @@ class ChannelShuffle(Primitive):
         return channel_shuffle(*tensors, groups=self.groups, **named)
 
     def example(self) -> tuple[Array]:
-        return (np.zeros((1, 4 * self.groups, 4, 4), numpy_dtype(self.dtype)),)
+        return (self.example_array(1, 4 * self.groups, 4, 4),)
 
 
 @implements(ChannelShuffle)

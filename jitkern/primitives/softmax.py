@@ -8,14 +8,14 @@ import numpy as np
 
 from jitkern.generators.formula import Operation
 from jitkern.graph.basic import float_dtype, map_elements
-from jitkern.graph.checks import axis_index, flag, integer
+from jitkern.graph.checks import axis_index, flag
 from jitkern.graph.function import public
 from jitkern.graph.primitive import Composition, Primitive, implements
 from jitkern.graph.tensor import Node, Tensor, apply
 from jitkern.primitives import eltwise
 from jitkern.primitives.reduction import fold, widened
 from jitkern.reference import normalization as reference
-from jitkern.runtime.views import Array, numpy_dtype
+from jitkern.runtime.views import Array
 from jitkern.vector import math
 
 _EXP_NONPOSITIVE = Operation("exp", np.exp, math.exp_nonpositive, cost=10)
@@ -30,7 +30,6 @@ class Softmax(Primitive):
     dtype: str = "float32"
 
     def __post_init__(self) -> None:
-        integer("axis", self.axis)
         flag("log", self.log)
         super().__post_init__()
 
@@ -48,7 +47,7 @@ class Softmax(Primitive):
 
     def example(self) -> tuple[Array, ...]:
         ndim = max(2, self.axis + 1, -self.axis)
-        return (np.ones((2,) * (ndim - 2) + (8, 200), numpy_dtype(self.dtype)),)
+        return (self.example_array(*[2] * (ndim - 2), 8, 200),)
 
 
 @implements(Softmax)

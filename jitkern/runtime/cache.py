@@ -1,12 +1,12 @@
 """The cache of generated code, by key."""
 
 import operator
-import os
 import threading
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import NamedTuple
 
+from jitkern.runtime import fork
 from jitkern.runtime.code import Code
 from jitkern.runtime.key import CodeKey
 from jitkern.x86 import REFERENCE
@@ -157,5 +157,4 @@ def map_code(name: str, code: bytes) -> Code:
 
 
 code_cache = CodeCache()
-if hasattr(os, "register_at_fork"):  # Windows has no fork
-    os.register_at_fork(after_in_child=code_cache._forget_other_threads)
+fork.in_child(code_cache._forget_other_threads)

@@ -26,8 +26,10 @@ class Entry:
     programs: tuple[Program, ...]  # the stub reads this slot; it is replaced whole, so it is never half made
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        is_final = cls.__flags__ & cpython.HAS_VECTORCALL or not cpython.is_plain_cpython()
-        entry = super().__new__(cls if is_final else cpython.with_vectorcall(cls))
+        kind: type = cls
+        if cpython.is_plain_cpython() and not kind.__flags__ & cpython.HAS_VECTORCALL:
+            kind = cpython.with_vectorcall(kind)
+        entry: Entry = super().__new__(kind)
         entry.programs = ()
         return entry
 
@@ -43,7 +45,7 @@ class Entry:
         others = [other for other in self.programs if other is not program]
         self.programs = (*others[1 - MAX_PROGRAMS :], program)
         fields = (ctypes.c_int64 * 2).from_address(id(self) + type(self).__basicsize__ - 16)
-        fields[:] = _stub()[0], len(self.programs) - 1
+        fields[:] = [_stub()[0], len(self.programs) - 1]  # the two words that `with_vectorcall` adds
 
     def has_settled(self) -> bool:
         """Tell whether the stub sent this call back because its run-time sizes have stopped changing."""

@@ -33,7 +33,7 @@ class Execution:
             if isinstance(step, Launch):
                 self._launch(step)
             elif isinstance(step, Repeat):
-                for index in range(self._value(step.count)):
+                for index in range(self._value(step.times)):
                     self._counters[id(step.counter)] = index
                     self.run(step.steps)
             else:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import numpy as np
 
 from jitkern.runtime.code import Code
-from jitkern.runtime.sizes import Dim, Size, Sizes, ceil_div, larger, now, smaller
+from jitkern.runtime.sizes import Dim, Size, Sizes, larger, now, round_up, smaller
 from jitkern.runtime.views import ALIGNMENT, Array, Buffer, View, aligned_bytes
 from jitkern.x86 import Isa
 
@@ -52,10 +52,10 @@ class Callback(NamedTuple):
 
 
 class Repeat(NamedTuple):
-    """Steps that run `count` times, with `counter` going up from 0."""
+    """Steps that run many `times`, with `counter` going up from 0."""
 
     counter: Size
-    count: Dim
+    times: Dim
     steps: list[Step]
 
 
@@ -98,7 +98,7 @@ class Plan:
             chunks = smaller(cost // (self.threads * WORK_PER_CHUNK) + 1, MAX_CHUNKS)
         rows = None
         if isinstance(scratch, Size) or scratch:
-            rows = View.new((threads, ceil_div(scratch, ALIGNMENT) * ALIGNMENT), "uint8")
+            rows = View.new((threads, round_up(scratch, ALIGNMENT)), "uint8")
         values = tuple(map(_as_integer_or_view, arguments))
         self.steps.append(
             Launch(generator.build(self.isa), values, work, threads, chunks, now(cost), rows, on_error)
@@ -152,7 +152,7 @@ class Plan:
         starts = []
         for size in cell_sizes:
             starts.append(self.arena_bytes)
-            self.arena_bytes = self.arena_bytes + ceil_div(size, ALIGNMENT) * ALIGNMENT
+            self.arena_bytes = self.arena_bytes + round_up(size, ALIGNMENT)
         self.arena_offsets = {buffer: starts[cell] for buffer, cell in cell_of.items()}
 
 
@@ -175,11 +175,16 @@ def buffers_of(step: Step) -> Iterator[Buffer]:
         yield from (view.buffer for view in views if isinstance(view, View))
 
 
+def float_bits(value: float) -> int:
+    """Return the word that holds a float64."""
+    return int.from_bytes(struct.pack("<d", value), "little", signed=True)
+
+
 def _is_temporary(buffer: Buffer) -> bool:
     return buffer.data is None and buffer.number is None
 
 
 def _as_integer_or_view(argument: Argument) -> View | Dim:
     if isinstance(argument, float):
-        return int.from_bytes(struct.pack("<d", argument), "little", signed=True)
+        return float_bits(argument)
     return 0 if argument is None else argument

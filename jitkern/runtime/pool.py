@@ -1,6 +1,5 @@
 """The thread pool: native threads that never touch Python, started when a call first needs them."""
 
-import os
 import signal
 import threading
 from collections.abc import Sequence
@@ -8,7 +7,7 @@ from functools import cache
 
 import numpy as np
 
-from jitkern.runtime import host, libc, workers
+from jitkern.runtime import fork, host, libc, workers
 from jitkern.runtime.cache import Code, map_code
 from jitkern.runtime.libc import ffi, immortal
 from jitkern.runtime.views import Array, address, aligned_bytes
@@ -70,8 +69,9 @@ def _start(worker: int, index: int) -> bool:
     words[(seat + workers.INDEX) // 8], words[(seat + workers.POOL) // 8] = index, address(words)
     handle = np.zeros(1, np.int64)
     error = libc.call(libc.address_of("pthread_create"), address(handle), 0, worker, address(words) + seat)
-    words[workers.STARTED // 8] += error & 0xFFFFFFFF == 0
-    return error & 0xFFFFFFFF == 0
+    has_started = error & 0xFFFFFFFF == 0  # a C int fills half the register
+    words[workers.STARTED // 8] += has_started
+    return has_started
 
 
 def run(code: Code, arguments: Sequence[int], work: int, threads: int, chunks: int, *rest: int) -> int:
@@ -93,5 +93,4 @@ def _forget_workers() -> None:
         state()[workers.STARTED // 8] = 1
 
 
-if hasattr(os, "register_at_fork"):  # Windows has no fork
-    os.register_at_fork(after_in_child=_forget_workers)
+fork.in_child(_forget_workers)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import array
 import itertools
-import struct
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -13,7 +12,7 @@ import numpy as np
 from jitkern.runtime import cpython as py
 from jitkern.runtime import pool, workers
 from jitkern.runtime.patterns import ArrayOperand, Container, Fixed, NumberOperand, Pattern, Same
-from jitkern.runtime.plan import Callback, Launch, Plan, Repeat, Step
+from jitkern.runtime.plan import Callback, Launch, Plan, Repeat, Step, float_bits
 from jitkern.runtime.sizes import Dim, Size, bounds, now
 from jitkern.runtime.stub import machine
 from jitkern.runtime.views import Array, Buffer, View, address, numpy_dtype
@@ -54,8 +53,8 @@ def _constant(value: int) -> Operand:
     return (machine.ZERO, value)
 
 
-def _float_bits(value: float) -> int:
-    return int(struct.unpack("<q", struct.pack("<d", value))[0])
+def _address_of(slot: Operand) -> Operand:
+    return (machine.FRAME, slot[0])
 
 
 class Writer:
@@ -103,6 +102,10 @@ class Writer:
         self._emit(handler, *operands, slot)
         return (slot, 0)
 
+    def _copy(self, operand: Operand) -> Operand:
+        """Return a new slot that starts with an operand's value."""
+        return self._result_of("add", operand, _constant(0))
+
     def _keep(self, value: object) -> int:
         self._objects.append(value)
         return id(value)
@@ -136,7 +139,7 @@ class Writer:
         elif buffer.data is not None:
             start = _constant(address(buffer.data))
         elif isinstance(buffer.number, Size):
-            start = (machine.FRAME, self._result_of("add", self._size(buffer.number), _constant(0))[0])
+            start = _address_of(self._copy(self._size(buffer.number)))
         else:
             start = self._sum((self._arena, 0), self._size(self._plan.arena_offsets[buffer]))
         return self._sum(start, self._size(view.offset * view.itemsize))
@@ -160,7 +163,7 @@ class Writer:
         for (buffer, low, high), answer in self._interface.ranges.items():
             if dtypes[buffer] not in ("float64", "int64", "bool"):
                 raise BeyondStub(f"it checks a {dtypes[buffer]} scalar")
-            bounds = _float_bits(low), _float_bits(high)
+            bounds = float_bits(low), float_bits(high)
             self._emit("within", self._addresses[buffer], dtypes[buffer] != "float64", *bounds, answer)
         self._compare_extents()
 
@@ -172,9 +175,7 @@ class Writer:
                 raise BeyondStub("it takes an integer past int64")
             number = self._result_of("instance", place, id(pattern.kind))
             in_object = pattern.kind not in (int, bool)
-            value = (
-                (number[0], py.VALUE) if in_object else (machine.FRAME, self._result_of("integer", number)[0])
-            )
+            value = (number[0], py.VALUE) if in_object else _address_of(self._result_of("integer", number))
             buffer = self._interface.arguments[len(self._places)].buffer
             self._addresses[buffer] = value
             self._numbers.add(buffer)
@@ -187,7 +188,7 @@ class Writer:
                 self._emit("holds", _constant(id(pattern.reference) + py.VALUE), _constant(pattern.identity))
         elif pattern.kind is float:
             number = self._result_of("instance", place, id(float))
-            self._emit("holds", (number[0], py.VALUE), _constant(_float_bits(pattern.value)))
+            self._emit("holds", (number[0], py.VALUE), _constant(float_bits(pattern.value)))
         elif pattern.kind in (str, int) or issubclass(pattern.kind, np.integer | np.dtype):
             self._emit("value", place, id(pattern.value))
         else:
@@ -230,9 +231,7 @@ class Writer:
             for key, item in zip(pattern.keys, pattern.items, strict=True):
                 self._emit("item", (slot, 0), (machine.FRAME, cursor))
                 self._compare(key, (machine.FRAME, cursor + 8))
-                self._compare(
-                    item, (machine.FRAME, self._result_of("add", (cursor + 16, 0), _constant(0))[0])
-                )
+                self._compare(item, _address_of(self._copy((cursor + 16, 0))))
             return
         is_list = issubclass(pattern.kind, list)
         items = self._result_of("load", (slot, py.LIST_ITEMS)) if is_list else (slot, py.TUPLE_ITEMS)
@@ -267,9 +266,8 @@ class Writer:
             if not isinstance(view, View):
                 self._emit("pass_back", self._places[view])
                 continue
-            in_c_order = list(map(now, view.strides)) == list(
-                map(now, View.new(view.shape, view.dtype).strides)
-            )
+            c_strides = View.new(view.shape, view.dtype).strides
+            in_c_order = list(map(now, view.strides)) == list(map(now, c_strides))
             strides = _constant(0) if in_c_order else (machine.FRAME, machine.GATHERED + 32 + 8 * view.ndim)
             header = [view.buffer.size, id(numpy_dtype(view.dtype)), view.ndim]
             sizes = view.shape if in_c_order else view.shape + view.byte_strides
@@ -315,8 +313,8 @@ class Writer:
         )
 
     def _repeat(self, step: Repeat) -> None:
-        count = self._size(step.count)
-        counter = self._result_of("add", _constant(0), _constant(0))
+        count = self._size(step.times)
+        counter = self._copy(_constant(0))
         outside, top = dict(self._sizes), len(self._words)  # what the loop computes ends with it
         self._sizes[id(step.counter)] = counter
         self._emit("skip", counter, count, 0)

@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Iterable
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast, overload
 
 ARITHMETIC: dict[str, Callable[[int, int], int]] = {
     "add": operator.add,
@@ -174,9 +174,22 @@ def larger(left: Dim, right: Dim) -> Dim:
     return _combine("max", left, right)
 
 
+@overload
+def ceil_div(size: int, divisor: int) -> int: ...
+@overload
+def ceil_div(size: Dim, divisor: Dim) -> Dim: ...
 def ceil_div(size: Dim, divisor: Dim) -> Dim:
     """Return how many groups of `divisor` hold `size`."""
     return (size + (divisor - 1)) // divisor
+
+
+@overload
+def round_up(size: int, multiple: int) -> int: ...
+@overload
+def round_up(size: Dim, multiple: Dim) -> Dim: ...
+def round_up(size: Dim, multiple: Dim) -> Dim:
+    """Return the least multiple that is at least `size`."""
+    return ceil_div(size, multiple) * multiple
 
 
 def product(sizes: Iterable[Dim]) -> Dim:
@@ -199,12 +212,16 @@ def _settled(size: Any) -> Dim:
     return operator.index(size)
 
 
-def _combine(operation: str, left: Any, right: Any) -> Any:
+def _combine(operation: str, left: Any, right: Any) -> Dim:
+    """Apply an operation of `ARITHMETIC`. A result that cannot vary is a plain number."""
     if isinstance(left, float) or isinstance(right, float):
         return ARITHMETIC[operation](*(int(x) if isinstance(x, Size) else x for x in (left, right)))
     if not (hasattr(left, "__index__") and hasattr(right, "__index__")):
-        return NotImplemented
-    left, right = _settled(left), _settled(right)
+        return cast(Dim, NotImplemented)  # so that Python asks the other operand, such as a tensor
+    return _combine_integers(operation, _settled(left), _settled(right))
+
+
+def _combine_integers(operation: str, left: Dim, right: Dim) -> Dim:
     if operation in ("add", "multiply") and not isinstance(left, Size):
         left, right = right, left
     symbolic = left if isinstance(left, Size) else right
@@ -223,9 +240,10 @@ def _combine(operation: str, left: Any, right: Any) -> Any:
             return inner * (factor // right)
     if operation == "divide" and right <= 0:  # the stub divides by positive numbers only
         return int(left) // int(right)
-    for low, high in ((left, right), (right, left)) if operation in ("min", "max") else ():
-        if bounds(low)[1] <= bounds(high)[0]:
-            return low if operation == "min" else high
+    if operation in ("min", "max"):
+        for low, high in ((left, right), (right, left)):
+            if bounds(low)[1] <= bounds(high)[0]:
+                return low if operation == "min" else high
     return symbolic.sizes.compute(operation, left, right)
 
 

@@ -16,7 +16,9 @@ from jitkern.runtime.sizes import Dim, Shape, larger, now, product, smaller
 Array = NDArray[Any]
 
 ALIGNMENT = 64
-FLOATS = ("float32", "float64", "float16", "bfloat16")
+HALF_FLOATS = ("float16", "bfloat16")
+FLOATS = ("float32", "float64", *HALF_FLOATS)
+INTEGERS = tuple(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64))
 ITEMSIZES = {"bool": 1, "bfloat16": 2, "float16": 2, "float32": 4, "float64": 8} | {
     f"{kind}{8 * size}": size for kind in ("int", "uint") for size in (1, 2, 4, 8)
 }

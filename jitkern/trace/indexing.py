@@ -12,6 +12,7 @@ from jitkern.graph.tensor import Tensor
 from jitkern.primitives.define import check_integers
 from jitkern.primitives.indices import check_indices
 from jitkern.runtime.sizes import Dim, product
+from jitkern.runtime.views import INTEGERS
 from jitkern.trace.errors import needs_value, unsupported
 
 
@@ -72,7 +73,7 @@ def gather(x: Tensor, arrays: dict[int, Tensor], position: int) -> Tensor:
 
 def _from_front(indices: Tensor, length: Dim) -> Tensor:
     """Return checked indices, with the negative ones counted from the end."""
-    if "int" not in indices.dtype and indices.size:
+    if indices.dtype not in INTEGERS and indices.size:
         raise IndexError(f"an index array must hold integers, not {indices.dtype}")
     indices = indices.astype("int64")
     wraps = jk.logical_and(indices < 0, indices >= -length)
