@@ -1,7 +1,8 @@
 """A runtime x86-64 JIT for NumPy arrays."""
 
-from importlib import import_module
 from typing import Any
+
+from jitkern import lazy
 
 # Modules load when one of their names is first used, which keeps start-up short.
 _EXPORTS = {
@@ -61,7 +62,7 @@ __all__ = sorted(_MODULES)
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module 'jitkern' has no attribute {name!r}")
-    value = globals()[name] = getattr(import_module(f"jitkern.{_MODULES[name]}"), name)
+    value = globals()[name] = getattr(lazy.load(f"jitkern.{_MODULES[name]}"), name)
     return value
 
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import dataclasses
 import inspect
 from collections.abc import Iterator
-from functools import cached_property
 from typing import Any
 
+from jitkern import lazy
 from jitkern.graph import plans
 from jitkern.graph.arguments import OPTIONAL, SEQUENCE, STATIC
 from jitkern.graph.basic import promote
@@ -49,7 +49,7 @@ class Kernel(Function):
         names = [field.name for field in dataclasses.fields(attrs)] if sample else []
         self._fixed = [x for x in names if getattr(attrs, x) == getattr(sample, x) is not None]
 
-    @cached_property
+    @lazy.cached_property
     def _example(self) -> Lowered:
         call = self.read(self.attrs.example(), {})
         return compile_call(self.trace, call, preference=self.preference).lowered

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+
+from jitkern import lazy
 
 if TYPE_CHECKING:
     from jitkern.graph.tensor import Tensor
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
 
 def _forward(name: str, module: str = "jitkern", swap: bool = False) -> Callable[..., Tensor]:
     def method(*operands: Any) -> Tensor:
-        result: Tensor = getattr(import_module(module), name)(*(operands[::-1] if swap else operands))
+        result: Tensor = getattr(lazy.load(module), name)(*(operands[::-1] if swap else operands))
         return result
 
     return method
@@ -46,7 +47,7 @@ class Operators:
 
 
 def _as_array(constant: Any) -> Any:
-    return import_module("jitkern.trace.array").from_constant(constant)
+    return lazy.load("jitkern.trace.array").from_constant(constant)
 
 
 def _on_array(name: str) -> Callable[..., Any]:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from importlib import import_module
 from typing import Any, Protocol
 
+from jitkern import lazy
 from jitkern.graph.tensor import Graph, active_graph
 from jitkern.runtime.views import Array
 
@@ -38,7 +38,7 @@ def on_tensors(value: Any) -> Any:
     is_ours = str(getattr(value, "__module__", "")).startswith("jitkern.")
     if is_ours or isinstance(value, type) or not callable(value):
         return value
-    return lambda *tensors: import_module("jitkern.trace.scope").run_user_function(value, tensors, {})
+    return lambda *tensors: lazy.load("jitkern.trace.scope").run_user_function(value, tensors, {})
 
 
 def captured_array(name: str) -> TypeError:

@@ -1,11 +1,11 @@
 """The list of `conv` and `conv_transpose`. Each entry prepares the weights, and records a step that sums."""
 
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
 
+from jitkern import lazy
 from jitkern.generators.brgemm import Format
 from jitkern.generators.brgemm.narrow import ZERO_POINT
 from jitkern.generators.conv import strips
@@ -35,12 +35,12 @@ class Choice(Composition[Layer]):
 
     dtypes: ClassVar[tuple[str, ...]] = ("float32", "float64")
 
-    @cached_property
+    @lazy.cached_property
     def phases(self) -> tuple[Phase, ...]:
         """The convolutions that make up the result."""
         return tuple(self.attrs.phases(self.outputs[0].shape[2:]))
 
-    @cached_property
+    @lazy.cached_property
     def problems(self) -> list[Problem]:
         """The same, as the kernels see them."""
         x, (y,) = self.inputs[0], self.outputs
@@ -141,7 +141,7 @@ class Winograd(Choice):
 
     family = "winograd"
 
-    @cached_property
+    @lazy.cached_property
     def best(self) -> list[tuple[float, tuple[int, ...]]]:
         """The estimated cycles and the patch of each phase."""
         return [best_patch(problem.merged(), self.isa, self.attrs.dtype) for problem in self.problems]
@@ -204,7 +204,7 @@ class Narrow(Choice):
     family = "narrow"
     dtypes = ("float32",)
 
-    @cached_property
+    @lazy.cached_property
     def weight(self) -> Stored | None:
         """The weight as it is stored, if the dot products can use it."""
         (x, weight, _), attrs = self.inputs, self.attrs

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from jitkern import lazy
 from jitkern.graph.basic import computed_as
 from jitkern.graph.checks import dtype_argument, integer
 from jitkern.graph.constant import result_dtype
@@ -83,10 +84,10 @@ class Layer(Primitive):
         raise NotImplementedError
 
     def gradient(self, node: Node, grads: Sequence[Tensor | None], wanted: Sequence[bool]) -> Sequence[Any]:
-        from jitkern.primitives.conv_gradient import gradients  # which needs both kinds of layer
-
         assert grads[0] is not None
-        return gradients(self, node, grads[0], wanted)
+        backward = lazy.load("jitkern.primitives.conv_gradient")  # which imports both kinds of layer
+        gradients: Sequence[Any] = backward.gradients(self, node, grads[0], wanted)
+        return gradients
 
     def example(self) -> tuple[Array | float, ...]:
         lengths = [

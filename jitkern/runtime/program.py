@@ -80,6 +80,7 @@ class Writer:
         if self._symbols:
             self._gather("settle", [_constant(now(self._plan.cost)), *self._symbols], address(streak))
         self._emit("commit")
+        self._keep_nested_operands()
         self._allocate()
         self._run(self._plan.steps)
         self._return(arrange)
@@ -259,6 +260,14 @@ class Writer:
             raise BeyondStub("a kernel has too many arguments")
         self._emit(handler, len(operands), *operands, *after)
 
+    def _keep_nested_operands(self) -> None:
+        """Keep alive what another thread could take out of its list or dict."""
+        for index, place in enumerate(self._places):
+            if place[0] != machine.ARGUMENTS:
+                slot = self._slot(2)
+                self._emit("keep", place, slot)
+                self._places[index] = (machine.FRAME, slot)
+
     def _allocate(self) -> None:
         if len(self._interface.results) > _MAX_RESULTS:
             raise BeyondStub("it has too many results")
@@ -327,7 +336,7 @@ class Writer:
 
     def _return(self, arrange: Callable[..., Any]) -> None:
         returns = self._interface.returns
-        if self._plan.arena_offsets or self._handlers["release_gil"] in self._words:
+        if any(self._handlers[name] in self._words for name in ("keep", "arena", "release_gil")):
             self._emit("clean_up")
         if isinstance(returns, Fixed):
             self._emit("pass_back", _constant(self._keep((returns.value,)) + py.TUPLE_ITEMS))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Sequence
 from functools import cache
 from typing import Any, NamedTuple
@@ -10,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from jitkern import lazy
 from jitkern.runtime import blocks
 from jitkern.runtime.sizes import Dim, Shape, larger, now, product, smaller
 
@@ -172,7 +172,7 @@ def _dense_strides(shape: Sequence[Dim], order: Sequence[int] | None = None) -> 
 @cache
 def numpy_dtype(name: str) -> np.dtype[Any]:
     """Return NumPy's dtype. bfloat16 needs the ml_dtypes package."""
-    return np.dtype(importlib.import_module("ml_dtypes").bfloat16 if name == "bfloat16" else name)
+    return np.dtype(lazy.load("ml_dtypes").bfloat16 if name == "bfloat16" else name)
 
 
 @cache

@@ -1,8 +1,8 @@
 """A stage's product for one chunk of units: register tiles, whose sums wait on the stack for the cell."""
 
 from dataclasses import dataclass
-from functools import cached_property
 
+from jitkern import lazy
 from jitkern.generators.brgemm import Format, Place, Tile, tile_shape
 from jitkern.runtime.views import ITEMSIZES
 from jitkern.vector import Builder, Condition, Int, IntLike, select
@@ -25,7 +25,7 @@ class Chunks:
     gates: int
     single: bool  # whether there is only one sequence
 
-    @cached_property
+    @lazy.cached_property
     def width(self) -> int:
         """The units in a whole chunk."""
         return tile_shape(self.isa, self.format).width

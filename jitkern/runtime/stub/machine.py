@@ -22,8 +22,8 @@ from jitkern.x86.registers import (
 )
 
 # The frame, at rbp: fixed slots, the operands being gathered, the results so far, and the program's slots.
-(ZERO, FRAME, CALLABLE, ARGUMENTS, COUNT, NAMES, PROGRAM, ARENA, THREAD_STATE, SAVED) = range(0, 80, 8)
-GATHERED, RESULTS, SLOTS, FRAME_BYTES = 128, 128 + 8 * 512, 128 + 8 * 1024, 32 << 10
+(ZERO, FRAME, CALLABLE, ARGUMENTS, COUNT, NAMES, PROGRAM, ARENA, THREAD_STATE, SAVED, HELD) = range(0, 88, 8)
+GATHERED, RESULTS, SLOTS, FRAME_BYTES = 128, 128 + 8 * 512, 128 + 8 * 1024, 48 << 10
 OUTGOING = 16  # for a call's arguments past the sixth
 
 ALIGN_FROM = 4096  # a smaller result gains less from alignment than the second allocation costs

@@ -12,6 +12,7 @@ from jitkern.runtime.stub.machine import (
     CURSOR_HOME,
     FRAME_BYTES,
     GATHERED,
+    HELD,
     HITS,
     IP,
     MAX_SPARE_ARENA,
@@ -61,11 +62,21 @@ class Running(Machine):
         asm.MOV(word(CURSOR_HOME, 8), CURSOR)
         asm.MOV(rax, word(rbp, PROGRAM))
         asm.INC(word(rax))
-        asm.MOV(word(rbp, ARENA), 0)
-        asm.MOV(word(rbp, THREAD_STATE), 0)
+        for slot in (ARENA, THREAD_STATE, HELD):
+            asm.MOV(word(rbp, slot), 0)
         asm.MOV(rax, address(shared))
         asm.INC(word(rax, HITS))
         self._next(1)
+
+    def op_keep(self) -> None:
+        """Where an object is; two slots, which keep it until `clean_up` and link to those kept before it."""
+        self._object(rax)
+        self._retain(rax)
+        self._store(3, rax)
+        self.asm.MOV(rax, word(rbp, HELD))
+        self.asm.MOV(Mem(8, rbp, 8, r9), rax)
+        self.asm.MOV(word(rbp, HELD), r9)
+        self._next(4)
 
     def op_pass_back(self) -> None:
         """Where an object is, which becomes the next result."""
@@ -258,8 +269,21 @@ class Running(Machine):
         asm.bind(drop)
         self._call("Py_DecRef")
         asm.bind(done)
+        self._release_held()
         asm.POP(rax)
         asm.RET()
+
+    def _release_held(self) -> None:
+        asm, again, done = self.asm, Label(), Label()
+        asm.bind(again)
+        asm.MOV(rax, word(rbp, HELD))
+        asm.TEST(rax, rax)
+        asm.JZ(done)
+        asm.MOV(rcx, Mem(8, rbp, 8, rax))
+        asm.MOV(word(rbp, HELD), rcx)
+        self._release(Mem(8, rbp, 0, rax))
+        asm.JMP(again)
+        asm.bind(done)
 
     def _retain(self, value: Reg) -> None:
         """Add a reference, unless the object is immortal (then the count's low half is negative)."""

@@ -32,6 +32,8 @@ from jitkern.x86.registers import (
     eax,
     esi,
     r12,
+    r13,
+    r14,
     r15,
     r15d,
     rax,
@@ -115,6 +117,7 @@ class Stub(Comparing, Running):
 
         asm.bind(self._no_memory)
         self._discard_results()
+        asm.ADD(rsp, FRAME_BYTES)
         asm.XOR(eax, eax)
         asm.JMP(self._return)
         asm.bind(self._failed)
@@ -124,19 +127,20 @@ class Stub(Comparing, Running):
         asm.bind(miss)
         asm.MOV(rdi, id(on_miss))
         asm.bind(ask_python)
-        asm.MOV(rsi, word(rbp, CALLABLE))
+        for register, slot in ((rsi, CALLABLE), (r13, ARGUMENTS), (r14, COUNT), (r15, NAMES)):
+            asm.MOV(register, word(rbp, slot))
+        asm.ADD(rsp, FRAME_BYTES)  # calls nest in a trace, and a frame for each would overflow the stack
         self._call("PyMethod_New")
         asm.TEST(rax, rax)
         asm.JZ(self._return)
         asm.MOV(rbx, rax)
-        asm.MOV(rdi, rax)
-        for register, slot in ((rsi, ARGUMENTS), (rdx, COUNT), (rcx, NAMES)):
-            asm.MOV(register, word(rbp, slot))
+        for register, value in ((rdi, rax), (rsi, r13), (rdx, r14), (rcx, r15)):
+            asm.MOV(register, value)
         self._vectorcall_field(rax, rdi)
         asm.CALL(word(rax))
         self._release_keeping_result(rbx)
         asm.bind(self._return)
-        leave(asm, FRAME_BYTES + OUTGOING)
+        leave(asm, OUTGOING)
         asm.RET()
 
     def _discard_results(self) -> None:
