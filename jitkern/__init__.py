@@ -49,7 +49,8 @@ _EXPORTS = {
     "primitives.reorder": "Reorder broadcast_to copy reorder",
     "primitives.concat": "Concat concat",
     "primitives.shuffle": "ChannelShuffle channel_shuffle",
-    "primitives.pad": "FromBlocked Pad ToBlocked from_blocked pad to_blocked",
+    "primitives.pad": "Pad pad",
+    "primitives.blocked": "FromBlocked ToBlocked from_blocked to_blocked",
     # Whole functions
     "trace.jit": "jit",
     "trace.grad": "SparseRows grad stop_gradient value_and_grad vjp",

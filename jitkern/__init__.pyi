@@ -27,6 +27,8 @@ from jitkern.primitives.activations import Prelu as Prelu
 from jitkern.primitives.attention import Attention as Attention
 from jitkern.primitives.binary import Binary as Binary
 from jitkern.primitives.binary import WeightedSum as WeightedSum
+from jitkern.primitives.blocked import FromBlocked as FromBlocked
+from jitkern.primitives.blocked import ToBlocked as ToBlocked
 from jitkern.primitives.concat import Concat as Concat
 from jitkern.primitives.conv import Conv as Conv
 from jitkern.primitives.conv_transpose import ConvTranspose as ConvTranspose
@@ -41,9 +43,7 @@ from jitkern.primitives.normalization import GroupNorm as GroupNorm
 from jitkern.primitives.normalization import LayerNorm as LayerNorm
 from jitkern.primitives.optimizers import Adam as Adam
 from jitkern.primitives.optimizers import Sgd as Sgd
-from jitkern.primitives.pad import FromBlocked as FromBlocked
 from jitkern.primitives.pad import Pad as Pad
-from jitkern.primitives.pad import ToBlocked as ToBlocked
 from jitkern.primitives.pooling import Pool as Pool
 from jitkern.primitives.reduction import Reduction as Reduction
 from jitkern.primitives.reorder import Reorder as Reorder

@@ -17,8 +17,8 @@ from jitkern.graph.primitive import Primitive
 from jitkern.graph.tensor import Tensor
 from jitkern.primitives import eltwise
 from jitkern.primitives.binary import clip, where
-from jitkern.primitives.define import define, like_numpy
 from jitkern.primitives.eltwise import erf, exp, tanh
+from jitkern.primitives.shared.define import define, like_numpy
 from jitkern.reference import eltwise as reference
 from jitkern.runtime.views import Array
 from jitkern.vector import Vec, math, raw_max, raw_min

@@ -10,9 +10,9 @@ from jitkern.graph.function import public
 from jitkern.graph.primitive import Composition, Implementation, Primitive, implements
 from jitkern.graph.tensor import Node, Tensor, apply, broadcast_shapes, empty, record, runtime_number
 from jitkern.primitives.attention_launch import Heads, readable
-from jitkern.primitives.narrow_products import PAIRS
-from jitkern.primitives.panels import pack_panels
-from jitkern.primitives.training import keep_for_gradient
+from jitkern.primitives.products.narrow import PAIRS
+from jitkern.primitives.products.panels import pack_panels
+from jitkern.primitives.shared.training import keep_for_gradient
 from jitkern.reference import attention as reference
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.sizes import Dim, Shape, round_up

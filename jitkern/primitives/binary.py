@@ -19,7 +19,7 @@ from jitkern.graph.function import public
 from jitkern.graph.primitive import Primitive
 from jitkern.graph.tensor import Tensor, number
 from jitkern.primitives import logic
-from jitkern.primitives.define import Elementwise, check_integers, define, fits, like_numpy
+from jitkern.primitives.shared.define import Elementwise, check_integers, define, fits, like_numpy
 from jitkern.runtime.views import FLOATS, Array
 from jitkern.vector import Mask, Vec, math
 

@@ -11,8 +11,8 @@ from jitkern.graph.tensor import Tensor
 from jitkern.primitives import conv_layer
 from jitkern.primitives.conv_choices import ENTRIES
 from jitkern.primitives.conv_layer import Layer, Phase
-from jitkern.primitives.post import finish
-from jitkern.primitives.windows import output_lengths, parse_windows
+from jitkern.primitives.shared.post import finish
+from jitkern.primitives.shared.windows import output_lengths, parse_windows
 from jitkern.reference import conv as reference
 from jitkern.runtime.sizes import Shape
 from jitkern.runtime.views import Array

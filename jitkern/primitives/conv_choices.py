@@ -19,10 +19,10 @@ from jitkern.graph.tensor import Tensor, apply, current_graph, is_constant
 from jitkern.primitives.conv_layer import Layer, Phase, per_channel
 from jitkern.primitives.conv_steps import DepthwiseSums, DirectSums, Sums, WinogradSums
 from jitkern.primitives.matmul import matmul
-from jitkern.primitives.narrow_products import LONGEST_QUANTIZED, PAIRS, QUADS, narrow_rows
 from jitkern.primitives.pad import pad
-from jitkern.primitives.panels import pack_panels
-from jitkern.primitives.windows import image_order, is_channels_last
+from jitkern.primitives.products.narrow import LONGEST_QUANTIZED, PAIRS, QUADS, narrow_rows
+from jitkern.primitives.products.panels import pack_panels
+from jitkern.primitives.shared.windows import image_order, is_channels_last
 from jitkern.runtime.sizes import product
 from jitkern.runtime.views import FLOATS, View
 

@@ -12,7 +12,7 @@ from jitkern.graph.checks import dtype_argument, integer
 from jitkern.graph.constant import result_dtype
 from jitkern.graph.primitive import Primitive
 from jitkern.graph.tensor import Node, Tensor, apply
-from jitkern.primitives.windows import Window, image_order, is_channels_last, per_axis, spatial_axes
+from jitkern.primitives.shared.windows import Window, image_order, is_channels_last, per_axis, spatial_axes
 from jitkern.runtime.sizes import Dim, Shape
 from jitkern.runtime.views import Array, View, numpy_dtype
 

@@ -14,8 +14,8 @@ from jitkern.graph.tensor import Tensor
 from jitkern.primitives.conv import Conv, checked_layer
 from jitkern.primitives.conv_choices import Bytes
 from jitkern.primitives.conv_layer import per_channel, record_layer
-from jitkern.primitives.post import finish
-from jitkern.primitives.windows import output_lengths
+from jitkern.primitives.shared.post import finish
+from jitkern.primitives.shared.windows import output_lengths
 from jitkern.runtime.views import FLOATS, Array
 
 

@@ -17,8 +17,8 @@ from jitkern.graph.tensor import Tensor
 from jitkern.primitives import conv_layer
 from jitkern.primitives.conv_choices import ENTRIES
 from jitkern.primitives.conv_layer import Layer, Phase
-from jitkern.primitives.post import finish
-from jitkern.primitives.windows import Window, parse_windows, per_axis
+from jitkern.primitives.shared.post import finish
+from jitkern.primitives.shared.windows import Window, parse_windows, per_axis
 from jitkern.reference import conv as reference
 from jitkern.runtime.sizes import Dim, Shape, smaller
 from jitkern.runtime.views import Array

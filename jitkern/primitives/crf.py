@@ -11,7 +11,7 @@ from jitkern.graph.checks import has_ndim, has_shape, integer
 from jitkern.graph.function import public
 from jitkern.graph.primitive import Implementation, Primitive, implements
 from jitkern.graph.tensor import Tensor, apply
-from jitkern.primitives.indices import check_offsets
+from jitkern.primitives.shared.indices import check_offsets
 from jitkern.reference import crf as reference
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.views import FLOATS, Array

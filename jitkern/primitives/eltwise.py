@@ -15,7 +15,7 @@ from jitkern.generators.formula import Operation
 from jitkern.graph.basic import copy
 from jitkern.graph.tensor import Tensor
 from jitkern.primitives.binary import hypot
-from jitkern.primitives.define import Elementwise, define, like_numpy
+from jitkern.primitives.shared.define import Elementwise, define, like_numpy
 from jitkern.reference import eltwise as reference
 from jitkern.runtime.views import FLOATS
 from jitkern.vector import Vec, math

@@ -18,10 +18,10 @@ from jitkern.graph.tensor import Node, Tensor, apply
 from jitkern.primitives.binary import maximum, where
 from jitkern.primitives.eltwise import sqrt
 from jitkern.primitives.embedding_grad import table_gradient
-from jitkern.primitives.indices import check_indices, check_offsets
 from jitkern.primitives.logic import not_equal
 from jitkern.primitives.seq_pool import SeqPool, pooled_dtype
 from jitkern.primitives.seq_pool_grad import rows_gradient
+from jitkern.primitives.shared.indices import check_indices, check_offsets
 from jitkern.reference import bags
 from jitkern.runtime import host
 from jitkern.runtime.plan import Plan

@@ -9,9 +9,9 @@ from jitkern.graph.checks import has_ndim, has_shape, integer
 from jitkern.graph.function import public
 from jitkern.graph.primitive import Primitive
 from jitkern.graph.tensor import Tensor
-from jitkern.primitives.float_products import transposed
 from jitkern.primitives.matmul import product_dtype, record_matmul
-from jitkern.primitives.post import finish
+from jitkern.primitives.products.floats import transposed
+from jitkern.primitives.shared.post import finish
 from jitkern.runtime.views import Array
 
 

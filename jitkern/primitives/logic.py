@@ -9,7 +9,7 @@ import numpy as np
 from jitkern.generators.formula import Operation
 from jitkern.graph.basic import map_elements
 from jitkern.graph.tensor import Tensor
-from jitkern.primitives.define import compare, define
+from jitkern.primitives.shared.define import compare, define
 
 
 def _on_bools(operation: Operation, *operands: Tensor) -> Tensor:

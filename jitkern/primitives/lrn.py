@@ -11,8 +11,8 @@ from jitkern.graph.primitive import Primitive, implements
 from jitkern.graph.tensor import Tensor, runtime_number
 from jitkern.primitives.binary import power
 from jitkern.primitives.eltwise import rsqrt, sqrt
-from jitkern.primitives.separable import GeneratedSeparable, Separable, apply_separable
-from jitkern.primitives.windows import is_channels_last, per_axis, spatial_axes
+from jitkern.primitives.shared.separable import GeneratedSeparable, Separable, apply_separable
+from jitkern.primitives.shared.windows import is_channels_last, per_axis, spatial_axes
 from jitkern.runtime.sizes import product
 from jitkern.runtime.views import Array
 

@@ -11,12 +11,12 @@ from jitkern.graph.function import public
 from jitkern.graph.primitive import Composition, Primitive, implements
 from jitkern.graph.tensor import Node, Tensor, apply, broadcast_shapes
 from jitkern.primitives.binary import where
-from jitkern.primitives.float_products import float_product, transposed
 from jitkern.primitives.logic import equal
-from jitkern.primitives.narrow_products import (
+from jitkern.primitives.products.floats import float_product, transposed
+from jitkern.primitives.products.narrow import (
     integer_product,
 )
-from jitkern.primitives.post import finish
+from jitkern.primitives.shared.post import finish
 from jitkern.reference import matmul as reference
 from jitkern.runtime.sizes import Dim, Shape, Size, product
 from jitkern.runtime.views import FLOATS, Array

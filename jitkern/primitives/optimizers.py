@@ -15,7 +15,7 @@ from jitkern.graph.checks import flag, has_shape, in_range
 from jitkern.graph.function import public
 from jitkern.graph.primitive import Implementation, Primitive, implements
 from jitkern.graph.tensor import Tensor, apply, record
-from jitkern.primitives.indices import check_indices
+from jitkern.primitives.shared.indices import check_indices
 from jitkern.reference import optimizers as reference
 from jitkern.runtime.plan import Callback, Plan
 from jitkern.runtime.sizes import product

@@ -13,8 +13,14 @@ from jitkern.graph.checks import choice, flag
 from jitkern.graph.function import public
 from jitkern.graph.primitive import Composition, Implementation, Primitive, implements
 from jitkern.graph.tensor import Node, Tensor, apply, runtime_number
-from jitkern.primitives.separable import GeneratedSeparable, Separable, apply_separable, as_planes
-from jitkern.primitives.windows import Window, image_order, is_channels_last, output_lengths, parse_windows
+from jitkern.primitives.shared.separable import GeneratedSeparable, Separable, apply_separable, as_planes
+from jitkern.primitives.shared.windows import (
+    Window,
+    image_order,
+    is_channels_last,
+    output_lengths,
+    parse_windows,
+)
 from jitkern.reference.taps import max_pool_gradient
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.sizes import product

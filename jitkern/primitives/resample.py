@@ -11,8 +11,8 @@ from jitkern.graph.checks import choice, flag
 from jitkern.graph.function import public
 from jitkern.graph.primitive import implements
 from jitkern.graph.tensor import Tensor
-from jitkern.primitives.separable import GeneratedSeparable, Separable, apply_separable
-from jitkern.primitives.windows import per_axis, spatial_axes
+from jitkern.primitives.shared.separable import GeneratedSeparable, Separable, apply_separable
+from jitkern.primitives.shared.windows import per_axis, spatial_axes
 from jitkern.runtime.views import Array
 
 

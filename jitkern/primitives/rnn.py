@@ -11,11 +11,11 @@ from jitkern.graph.constant import result_dtype
 from jitkern.graph.function import public
 from jitkern.graph.primitive import Primitive
 from jitkern.graph.tensor import Tensor, empty, record
-from jitkern.primitives.indices import as_integers
 from jitkern.primitives.linear import linear
 from jitkern.primitives.rnn_cell import cast_all, make_cell, peephole_rows
 from jitkern.primitives.rnn_input import padded_linear
 from jitkern.primitives.rnn_layer import Operands, Recurrence
+from jitkern.primitives.shared.indices import as_integers
 from jitkern.runtime.views import FLOATS, Array
 
 

@@ -13,7 +13,7 @@ from jitkern.graph.primitive import Composition, Primitive, implements
 from jitkern.graph.tensor import Node, Tensor, empty, number, record
 from jitkern.primitives.concat import concat
 from jitkern.primitives.rnn_steps import run_steps
-from jitkern.primitives.training import keep_for_gradient
+from jitkern.primitives.shared.training import keep_for_gradient
 from jitkern.reference import rnn as reference
 from jitkern.runtime.sizes import Dim, Shape, round_up
 from jitkern.runtime.views import Array

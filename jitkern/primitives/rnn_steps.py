@@ -15,8 +15,8 @@ from jitkern.graph.basic import reduce
 from jitkern.graph.constant import stored
 from jitkern.graph.primitive import Implementation, Primitive, implements
 from jitkern.graph.tensor import Tensor, record
-from jitkern.primitives.narrow_products import LONGEST_QUANTIZED, PAIRS, QUADS
-from jitkern.primitives.panels import pack_panels
+from jitkern.primitives.products.narrow import LONGEST_QUANTIZED, PAIRS, QUADS
+from jitkern.primitives.products.panels import pack_panels
 from jitkern.reference.rnn import check_lengths
 from jitkern.runtime import host
 from jitkern.runtime.plan import WORK_PER_THREAD, Callback, Plan

@@ -12,8 +12,8 @@ from jitkern.graph.checks import choice, has_ndim, integer
 from jitkern.graph.function import public
 from jitkern.graph.primitive import Implementation, Primitive, implements
 from jitkern.graph.tensor import Node, Tensor, apply
-from jitkern.primitives.indices import check_offsets
 from jitkern.primitives.seq_pool_grad import rows_gradient
+from jitkern.primitives.shared.indices import check_offsets
 from jitkern.reference import bags
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.views import FLOATS, Array

@@ -7,7 +7,7 @@ from jitkern.generators.taps.bags import Bags
 from jitkern.generators.taps.moves import SpreadBags
 from jitkern.graph.primitive import Implementation, Primitive, implements
 from jitkern.graph.tensor import Tensor, apply
-from jitkern.primitives.indices import length_tensor
+from jitkern.primitives.shared.indices import length_tensor
 from jitkern.reference import bags
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.sizes import larger

@@ -9,8 +9,8 @@ import jitkern as jk
 from jitkern.graph.arguments import lift
 from jitkern.graph.basic import assign, copy
 from jitkern.graph.tensor import Tensor
-from jitkern.primitives.define import check_integers
-from jitkern.primitives.indices import check_indices
+from jitkern.primitives.shared.define import check_integers
+from jitkern.primitives.shared.indices import check_indices
 from jitkern.runtime.sizes import Dim, product
 from jitkern.runtime.views import INTEGERS
 from jitkern.trace.errors import needs_value, unsupported

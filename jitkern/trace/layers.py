@@ -7,7 +7,7 @@ from jitkern.graph.basic import Map, Reduce, assign
 from jitkern.graph.constant import stored
 from jitkern.graph.tensor import Graph, Node, Tensor, Viewed, empty, is_constant, number, record
 from jitkern.primitives.conv_layer import Layer
-from jitkern.primitives.windows import image_order
+from jitkern.primitives.shared.windows import image_order
 from jitkern.runtime.views import FLOATS, Buffer
 
 # Kinds that take images in either memory order. They go by name, so that they are not all imported.

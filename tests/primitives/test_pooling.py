@@ -8,7 +8,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import jitkern as jk
-from jitkern.primitives.windows import is_channels_last
+from jitkern.primitives.shared.windows import is_channels_last
 from jitkern.runtime.views import View
 from support import assert_gradient, guarded, implementations, isa_level, run, threads
 

@@ -10,7 +10,7 @@ from jitkern.generators.taps.separable import combine_taps
 from jitkern.graph.basic import computed_as, copy
 from jitkern.graph.primitive import Epilogue, Implementation, Primitive, implements
 from jitkern.graph.tensor import Node, Tensor, apply
-from jitkern.primitives.windows import image_order, is_channels_last
+from jitkern.primitives.shared.windows import image_order, is_channels_last
 from jitkern.reference import taps as reference
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.sizes import Dim

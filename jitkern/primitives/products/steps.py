@@ -11,7 +11,7 @@ from jitkern.generators.brgemm.problem import Late, Matrix, Problem, template
 from jitkern.generators.brgemm.tiled import PARTIAL_TILES, Blocks, TiledCode
 from jitkern.graph.primitive import Epilogue, Implementation, Primitive, implements
 from jitkern.graph.tensor import Tensor, apply, broadcast_shapes, is_constant
-from jitkern.primitives.panels import pack_panels
+from jitkern.primitives.products.panels import pack_panels
 from jitkern.runtime import host
 from jitkern.runtime.plan import WORK_PER_THREAD, Plan
 from jitkern.runtime.sizes import Dim, Size, ceil_div, larger, now, product, smaller

@@ -4,8 +4,8 @@ from jitkern.generators.brgemm import Format
 from jitkern.graph.basic import reduce
 from jitkern.graph.constant import Stored, stored
 from jitkern.graph.tensor import Tensor, is_constant
-from jitkern.primitives.narrow_products import LONGEST_QUANTIZED, bfloat16_product, quantized_product
-from jitkern.primitives.products import adjacent, dot_product, flat_product, tiled_product
+from jitkern.primitives.products.narrow import LONGEST_QUANTIZED, bfloat16_product, quantized_product
+from jitkern.primitives.products.steps import adjacent, dot_product, flat_product, tiled_product
 from jitkern.runtime.sizes import Dim, ceil_div, larger, product, smaller
 from jitkern.runtime.views import FLOATS
 from jitkern.x86 import Isa

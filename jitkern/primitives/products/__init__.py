@@ -1,0 +1,1 @@
+"""The steps that `matmul`, `linear` and the other layers multiply matrices with."""
