@@ -12,7 +12,7 @@ import numpy as np
 from jitkern.graph.arguments import TREE, Operand, container, lift, rebuild
 from jitkern.graph.basic import assign, copy
 from jitkern.graph.lower import Lowered, Preference, lower
-from jitkern.graph.tensor import Graph, Tensor, Viewed
+from jitkern.graph.tensor import Graph, Tensor, Viewed, current_graph
 from jitkern.runtime.entry import write_program
 from jitkern.runtime.execute import Execution, new_array
 from jitkern.runtime.patterns import ArrayOperand, Container, Fixed, NumberOperand, Pattern, operand_patterns
@@ -157,6 +157,8 @@ def store(result: Any, out: Tensor) -> Tensor:
     """Put a function's result in `out`, under NumPy's "same_kind" rule."""
     if not isinstance(result, Tensor):
         raise TypeError("out is only for calls that return one array")
+    if out.view.buffer in current_graph().numbers:
+        raise TypeError(f"out must be an array, not the number {out.value_now}")
     if out.shape != result.shape:
         raise ValueError(f"out must have shape {result.shape}, not {out.shape}")
     if out.dtype not in FLOATS and not np.can_cast(numpy_dtype(result.dtype), out.dtype, "same_kind"):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -18,6 +19,7 @@ from jitkern.runtime.stub import machine
 from jitkern.runtime.views import Buffer, View
 
 MAX_NODES = 50_000
+MAX_ELEMENTS = 2**48  # more than any machine holds, and far from where sizes in bytes would wrap around
 MAX_ELEMENTS = 2**56  # more than any address space holds, and their bytes still count in 64 bits
 
 
@@ -157,6 +159,8 @@ def empty(shape: Sequence[Dim], dtype: str, order: Sequence[int] | None = None) 
     """Return a new dense tensor. `order` lists its axes from slowest to fastest."""
     if math.prod(map(now, shape)) > MAX_ELEMENTS:
         raise ValueError(f"a result of shape {tuple(shape)} is too large")
+    if math.prod(map(now, shape)) > MAX_ELEMENTS:
+        raise ValueError(f"a result of shape {tuple(shape)} is too large: the limit is 2**48 elements")
     return Tensor(View.new(shape, dtype, order))
 
 

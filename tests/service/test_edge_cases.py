@@ -135,3 +135,14 @@ def test_a_silent_lstm_leaves_no_subnormal_state(native):
     x, state = np.zeros((200, 1, 16), f32), ones(1, 16)
     y, _, c = run(jk.lstm, x, ones(64, 16), ones(64, 16) * 0, c0=state)
     assert y[100].all() and not ((y != 0) & (abs(y) < np.finfo(f32).tiny)).any() and not c.any()
+
+
+def test_a_result_too_large_to_count_is_refused():
+    with pytest.raises(ValueError, match="too large"):
+        jk.broadcast_to(1.0, (2**32, 2**32))
+
+
+@pytest.mark.parametrize("out", [1.0, f32(1)])
+def test_a_number_is_no_place_for_a_result(out):
+    with pytest.raises(TypeError, match="out must be an array"):
+        jk.exp(1.0, out=out)
