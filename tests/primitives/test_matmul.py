@@ -12,7 +12,7 @@ from support import assert_gradient, guarded, implementations, isa_level, run
 SHAPES = [
     (1, 1, 1), (3, 3, 3), (23, 23, 23), (13, 70, 600), (1, 300, 100), (37, 1, 50), (50, 3, 70),
     (5, 41, 130), (1, 1, 777), (131, 290, 530), (30, 17, 1), (2, 3, 40_000), (70, 18, 200), (16, 70, 140),
-    (9, 300, 600),
+    (9, 300, 600), (60, 65, 100), (100, 150, 7),
 ]  # fmt: skip
 
 
@@ -37,7 +37,7 @@ def test_shapes_and_orders(native, rng, shape, orders):
     assert_product(run(jk.matmul, a, b, out=guarded(np.empty((m, n), dtype))), a, b)
 
 
-@pytest.mark.parametrize("shape", [(1, 70, 40), (4, 300, 1100), (16, 200, 520), (45, 10, 128)])
+@pytest.mark.parametrize("shape", [(1, 70, 40), (4, 300, 1100), (16, 200, 520), (45, 10, 128), (20, 67, 130)])
 @pytest.mark.parametrize("wrap", [np.asarray, jk.constant])
 def test_linear_is_one_step_with_its_epilogue(native, rng, shape, wrap):
     m, n, k = shape

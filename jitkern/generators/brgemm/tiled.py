@@ -15,6 +15,7 @@ from jitkern.vector.scalar import known
 
 # A product whose C is too narrow to hold partial sums keeps them in scratch memory, for so many tiles.
 PARTIAL_TILES = 64
+SHORT_DEPTH = 9  # the most steps of k that are written out, as a loop's own cost would show
 PANEL_LEAD = 2048  # how many bytes ahead a lone tile fetches its panel
 
 
@@ -193,6 +194,7 @@ class _Block:
         code, group = self.code, self.code.format.group
         right = self.source if packs else self.panels
         sums = len(tile.totals) * len(tile.counts)
+        short = (known(self.depth) or SHORT_DEPTH + 1) <= SHORT_DEPTH and len(tile.totals) == code.heights[0]
         tile.accumulate(
             Place(self.rows.at(row), self.rows.line),
             right.at(column),
@@ -200,7 +202,7 @@ class _Block:
             right.step * group,
             a_step=self.rows.step * group,
             padded=code.prepacked or (code.packing is not None and not packs),
-            unroll=2 if sums <= 12 else 1,
+            unroll=SHORT_DEPTH // 2 + 1 if short else 2 if sums <= 12 else 1,
             ways=code.ways,
             prefetch=prefetch,
             copy_to=Place(self.panels.at(column), self.panels.step) if packs else None,

@@ -76,13 +76,20 @@ def _plain_product(a: Tensor, b: Tensor, total: str, isa: Isa) -> Tensor:
     if b.ndim == 2 and max(n, k) <= lanes // 2 and m >= 64 and a.dtype == total and a.view.is_dense():
         return flat_product(a, b.astype(total).dense(b.view.order))
     down_columns = a.view.strides[-2] == 1 and not adjacent(a, -1) and a.shape[-2] >= lanes
-    if n < a.shape[-2] and (n == 1 or (n <= lanes // 2 and down_columns)):
+    if n < a.shape[-2] and (n == 1 or (down_columns and _suits_few_rows(a.shape[-2], n, k, lanes))):
         return _oriented_product(transposed(b), transposed(a), n, total, isa, swapped=True)
     if not adjacent(b, -1) and not is_constant(b) and _suits_swapping(a.shape[-2], n, k, lanes):
         return _oriented_product(transposed(b), transposed(a), n, total, isa, swapped=True)
     if _has_few_columns(n, k, lanes) and adjacent(a, -1) and (m >= max(8, n * n // 8) or is_constant(b)):
         b = transposed(transposed(b).dense())
     return _oriented_product(a, b, m, total, isa, swapped=False)
+
+
+def _suits_few_rows(m: Dim, n: Dim, k: Dim, lanes: int) -> bool:
+    """Tell whether the transposed product fills its vectors so much better as to repay transposing C."""
+    if n <= lanes:  # a tile of one vector waits on its loads
+        return n <= lanes // 2 or k >= lanes
+    return n < 8 * lanes and ceil_div(m, lanes) * n * (k + 8) < ceil_div(n, lanes) * m * k
 
 
 def _suits_swapping(m: Dim, n: Dim, k: Dim, lanes: int) -> bool:
@@ -92,10 +99,16 @@ def _suits_swapping(m: Dim, n: Dim, k: Dim, lanes: int) -> bool:
 
 def _has_few_columns(n: Dim, k: Dim, lanes: int) -> bool:
     """Tell whether dot products, which each end in a sum across lanes, beat tiles with idle lanes."""
-    vectors = ceil_div(k, lanes) + 1
-    if 4 * n <= 3 * lanes:
-        return n == 1 or n * vectors <= k
-    return lanes < n < 3 * lanes // 2 and 5 * n * vectors <= 8 * k
+    return n == 1 or (4 * n <= 3 * lanes and n * (ceil_div(k, lanes) + 1) <= k)
+
+
+def _dotted_columns(m: Dim, n: Dim, k: Dim, lanes: int, constant: bool) -> int:
+    """Return how many last columns are quicker as dot products than in a vector of their own."""
+    rest = n % lanes
+    if not lanes < n < 32 * lanes or k < 2 * lanes or m < 16 or not 0 < 4 * rest < 3 * lanes:
+        return 0
+    saved = m * (k - ceil_div(k, lanes) * (rest + 1) - 2 * rest - 4)  # in multiply-adds of vectors
+    return int(rest) if saved > 400 + (0 if constant else 8 * k) else 0
 
 
 def _oriented_product(a: Tensor, b: Tensor, m: Dim, total: str, isa: Isa, swapped: bool) -> Tensor:
@@ -110,4 +123,5 @@ def _oriented_product(a: Tensor, b: Tensor, m: Dim, total: str, isa: Isa, swappe
         return dot_product(a, b, format, swapped)
     if not constant and (m > 12 or not adjacent(b, -1)):  # packing widens it once
         format = Format(total, total)
-    return tiled_product(a, b, format, isa, swapped)
+    dotted = _dotted_columns(m, n, k, lanes, constant) if adjacent(a, -1) and not swapped else 0
+    return tiled_product(a, b, format, isa, swapped, dotted)

@@ -19,6 +19,8 @@ from jitkern.runtime.views import ITEMSIZES, View
 from jitkern.x86 import Isa
 
 BLOCK_STEPS = 512  # the most multiply-adds that one register sums before a fresh sum starts
+ALIASING_STRIDE = 2048  # rows that are a multiple of so many bytes apart crowd into few cache sets
+FEW_ROWS = 48  # the most that do not repay a copy of a B that is in the caches
 BAND_ROWS = 48  # the fewest that are worth a thread's own pass over all of B
 MOST_COLUMNS = 4096  # in a group
 VECTORS_PER_NANOSECOND = 8  # multiply-adds
@@ -34,7 +36,10 @@ class Product(Primitive):
 
 @dataclass(frozen=True)
 class Tiles(Product):
-    """By register tiles. With a `width`, B comes from `pack_panels`."""
+    """By register tiles. With a `width`, B comes from `pack_panels`.
+
+    A third input holds B's last few columns, which go by dot products as they would leave most lanes idle.
+    """
 
     width: int | None = None
 
@@ -58,12 +63,17 @@ class Flat(Product):
         return f"{self.format.a} product of short rows"
 
 
-def tiled_product(a: Tensor, b: Tensor, format: Format, isa: Isa, swapped: bool = False) -> Tensor:
-    """Record a product in tiles. A constant B is packed beforehand."""
+def tiled_product(
+    a: Tensor, b: Tensor, format: Format, isa: Isa, swapped: bool = False, dotted: int = 0
+) -> Tensor:
+    """Record a product in tiles, but for the last `dotted` columns. A constant B is packed beforehand."""
+    n = b.shape[-1] - dotted
+    rest = [b.narrow(-1, n, dotted).move_axis(-1, -2).dense().move_axis(-1, -2)] if dotted else []
     if is_constant(b) and not swapped:
-        width = tile_shape(isa, format, int(b.shape[-1])).width
-        return _record(Tiles(format, swapped, width), a, b, pack_panels(b, format, width))
-    return _record(Tiles(format, swapped), a, b, b if adjacent(b, -2) or adjacent(b, -1) else b.dense())
+        width = tile_shape(isa, format, int(n)).width
+        return _record(Tiles(format, swapped, width), a, b, pack_panels(b, format, width), *rest)
+    usable = b if adjacent(b, -2) or adjacent(b, -1) else b.dense()
+    return _record(Tiles(format, swapped), a, b, usable, *rest)
 
 
 def dot_product(a: Tensor, b: Tensor, format: Format, swapped: bool) -> Tensor:
@@ -81,11 +91,11 @@ def adjacent(x: Tensor, axis: int) -> bool:
     return x.shape[axis] == 1 or x.view.strides[axis] == 1
 
 
-def _record(step: Product, a: Tensor, b: Tensor, prepared: Tensor) -> Tensor:
+def _record(step: Product, a: Tensor, b: Tensor, *prepared: Tensor) -> Tensor:
     batch, m, n = broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]
     shape = (*batch, n, m) if step.swapped else (*batch, m, n)
     order = [*range(len(batch)), len(batch) + 1, len(batch)] if step.swapped else None
-    return apply(step, [a, prepared], shape, step.format.total, order)
+    return apply(step, [a, *prepared], shape, step.format.total, order)
 
 
 Step = TypeVar("Step", bound=Product)
@@ -100,11 +110,15 @@ class _Generated(Implementation[Step]):
     def _output(self) -> Output:
         return Output.of(self.outputs[0], self.epilogue, -2 if self.attrs.swapped else -1)
 
-    def _matrices(self, right: View) -> list[View]:
-        """Return A, B, C and the epilogue's operands, with as few leading axes as they can all do with."""
+    def _matrices(self, right: View, first: Dim = 0) -> list[View]:
+        """Return A, B, C and the epilogue's operands, with as few leading axes as they can all do with.
+
+        `right` holds the columns of B from `first` on.
+        """
         results = [self.outputs[0], *(self.epilogue.operands if self.epilogue else ())]
         if self.attrs.swapped:
             results = [x.transpose([*range(x.ndim - 2), x.ndim - 1, x.ndim - 2]) for x in results]
+        results = [x.narrow(x.ndim - 1, first, right.shape[-1]) for x in results]
         batch = results[0].shape[:-2]
         views = [*(x.broadcast_to((*batch, *x.shape[-2:])) for x in (self.inputs[0], right)), *results]
         for axis in reversed(range(len(batch))):
@@ -133,6 +147,29 @@ class _Generated(Implementation[Step]):
         vectors = ceil_div(n, format.lanes(self.isa)) * (m + 3) * (k // format.group + 4)
         return vectors // VECTORS_PER_NANOSECOND + 1
 
+    def _launch_dots(self, plan: Plan, views: list[View]) -> None:
+        """Choose a tile of dot products, and add the kernel."""
+        format = Format(views[0].dtype, views[1].dtype)
+        (m, n), k = views[2].shape[-2:], views[1].shape[-2]
+        lanes, sums = format.lanes(self.isa), self.isa.registers * 3 // 4
+        widest = min(lanes, sums // 2)
+        columns = min(widest, 8) if m <= sums // 8 else 4
+        columns = int(n) if n <= widest else columns
+        if m > n > widest:
+            columns = _least_wasteful(n, range(4, sums // 4 + 1)) if sums >= 16 else columns
+        most = min(sums // columns, self.isa.registers // 5)
+        rows = int(m) if m <= most else most
+        if m > most > 4 and columns >= 4:
+            rows = _least_wasteful(m, range(4, most + 1))
+        by_rows = n == columns or m > n
+        cost = m * n * (k // lanes + 8) // (VECTORS_PER_NANOSECOND // 2) + 1
+        whole, count = cost < 2 * WORK_PER_THREAD, product(views[2].shape[:-2])
+        arguments: list[View | Dim] = []
+        problem = template(self._problem(views, m <= most), arguments)
+        code = DotsCode(problem, format, self._output(), rows, columns, by_rows, whole)
+        tiles = 1 if whole else ceil_div(m, rows) if by_rows else ceil_div(n, columns)
+        plan.launch(code, arguments, work=count * tiles, cost=count * cost)
+
 
 def _merged(views: list[View], axis: int) -> list[View] | None:
     """Return the views without a leading axis, if it is of length 1 or joins the next one in each of them."""
@@ -160,15 +197,22 @@ class GeneratedTiles(_Generated[Tiles]):
     """Chooses the tile, the blocks, and whether to pack B on the way."""
 
     def lower(self, plan: Plan) -> None:
+        right, rest = self.inputs[1] if self.attrs.width is None else self._unpacked_shape(), self.inputs[2:]
+        n = right.shape[-1] - sum(x.shape[-1] for x in rest)
+        self._launch_tiles(plan, self._matrices(right.narrow(right.ndim - 1, 0, n)))
+        for columns in rest:
+            self._launch_dots(plan, self._matrices(columns, n))
+
+    def _launch_tiles(self, plan: Plan, views: list[View]) -> None:
         format, prepacked = self.attrs.format, self.attrs.width is not None
-        views = self._matrices(self._unpacked_shape() if prepacked else self.inputs[1])
         (m, n), k, right = views[2].shape[-2:], views[1].shape[-2], views[1]
         rows, width = tile_shape(self.isa, format, self.attrs.width or now(n))
-        one_tile = m <= rows
-        packing = None if prepacked else self._packing(right, one_tile, width)
+        packing = None if prepacked else self._packing(right, m, width)
+        may_narrow = not (prepacked or packing or isinstance(m, Size) or isinstance(k, Size))
+        one_tile = m <= (max(self._tallest, rows) if may_narrow else rows)
         streams = one_tile and not prepacked and not packing  # so B is read once, best in long stretches
         if streams:
-            width = tile_shape(self.isa, format, now(n), int(m)).width
+            rows, width = int(m), tile_shape(self.isa, format, now(n), int(m)).width
         vectors = width // format.lanes(self.isa)
         heights = (int(m),) if one_tile else _heights(m, rows, vectors)
 
@@ -189,6 +233,7 @@ class GeneratedTiles(_Generated[Tiles]):
             cut = (1, 1) if one_tile else (Late(tiles), Late(bands))
             blocks, work = Blocks(depth, Late(columns), Late(groups), *cut), count * bands * groups * tiles
 
+        near = l2 if one_tile else l2 // 4 if prepacked else 4 * l2  # a B that needs no prefetching
         arguments: list[View | Dim] = []
         code = TiledCode(
             template(self._problem(views, one_tile), arguments),
@@ -202,7 +247,7 @@ class GeneratedTiles(_Generated[Tiles]):
             prepacked,
             one_block=one_block,
             whole=whole,
-            distant=m != 1 and not whole and right_bytes > (l2 if one_tile else l2 // 4),
+            distant=m != 1 and not whole and right_bytes > near,
             ways=min(max(self.isa.registers // 2 // (heights[0] * vectors), 1), 4)
             if one_tile and k >= 32
             else 1,
@@ -211,6 +256,11 @@ class GeneratedTiles(_Generated[Tiles]):
         if code.has_partials_apart:
             scratch = scratch + smaller(m, PARTIAL_TILES * rows) * columns * ITEMSIZES[format.total]
         plan.launch(code, arguments, work=work, cost=count * cost, scratch=scratch)
+
+    @property
+    def _tallest(self) -> int:
+        """The most rows of a tile that is two vectors wide."""
+        return self.isa.registers // 2 - 2
 
     def _tail(self, n: Dim, width: int) -> tuple[bool, int]:
         """Return whether there are full panels, and the most columns of the one that follows them."""
@@ -250,13 +300,19 @@ class GeneratedTiles(_Generated[Tiles]):
         strides = (*panels.strides[:-3], panels.shape[-1] // group, k)
         return View(panels.buffer, panels.dtype, (*panels.shape[:-3], k, n), strides, panels.offset)
 
-    def _packing(self, right: View, one_tile: bool, width: int) -> Packing | None:
+    def _packing(self, right: View, m: Dim, width: int) -> Packing | None:
         """Return how to pack B, or None if it is better read where it is."""
         format, (k, n) = self.attrs.format, right.shape[-2:]
         transposed, lanes = n != 1 and right.strides[-1] != 1, format.lanes(self.isa)
-        stays = k * abs(right.byte_strides[-2]) <= host.cache_sizes().l1 // 2
+        caches, stride = host.cache_sizes(), abs(right.byte_strides[-2])
+        if m <= self._tallest:
+            room = k * stride
+        elif stride % ALIASING_STRIDE == 0:
+            room = caches.l1 // 2
+        else:
+            room = caches.l2 * 4 if m <= FEW_ROWS else caches.l2 // 2
         thin = right.itemsize < ITEMSIZES[format.total] or n <= lanes // 2  # so loads seldom cross lines
-        in_place = right.dtype == format.b and (one_tile or stays or thin)
+        in_place = right.dtype == format.b and (thin or k * stride <= room)
         if transposed or format.group > 1 or not in_place:
             return Packing(right.dtype, format, width, transposed)
         return None
@@ -272,29 +328,10 @@ def _heights(m: Dim, rows: int, vectors: int) -> tuple[int, ...]:
 
 @implements(Dots)
 class GeneratedDots(_Generated[Dots]):
-    """Chooses the tile of dot products."""
+    """Takes B where it is."""
 
     def lower(self, plan: Plan) -> None:
-        views = self._matrices(self.inputs[1])
-        (m, n), k = views[2].shape[-2:], views[1].shape[-2]
-        lanes, sums = self.attrs.format.lanes(self.isa), self.isa.registers * 3 // 4
-        widest = min(lanes, sums // 2)
-        columns = min(widest, 8) if m <= sums // 8 else 4
-        columns = int(n) if n <= widest else columns
-        if m > n > widest:
-            columns = _least_wasteful(n, range(4, sums // 4 + 1)) if sums >= 16 else columns
-        most = min(sums // columns, self.isa.registers // 5)
-        rows = int(m) if m <= most else most
-        if m > most > 4 and columns >= 4:
-            rows = _least_wasteful(m, range(4, most + 1))
-        by_rows = n == columns or m > n
-        cost = m * n * (k // lanes + 8) // (VECTORS_PER_NANOSECOND // 2) + 1
-        whole, count = cost < 2 * WORK_PER_THREAD, product(views[2].shape[:-2])
-        arguments: list[View | Dim] = []
-        problem = template(self._problem(views, m <= most), arguments)
-        code = DotsCode(problem, self.attrs.format, self._output(), rows, columns, by_rows, whole)
-        tiles = 1 if whole else ceil_div(m, rows) if by_rows else ceil_div(n, columns)
-        plan.launch(code, arguments, work=count * tiles, cost=count * cost)
+        self._launch_dots(plan, self._matrices(self.inputs[1]))
 
 
 def _least_wasteful(length: Dim, sides: range) -> int:
