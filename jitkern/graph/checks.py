@@ -69,6 +69,18 @@ def has_shape(name: str, tensor: Tensor | None, shape: Sequence[Dim]) -> None:
         raise ValueError(f"{name} must have shape {tuple(shape)}, not {tensor.shape}")
 
 
+def has_channels(name: str, tensor: Tensor) -> None:
+    """Require a batch axis and a channel axis."""
+    if tensor.ndim < 2:
+        raise ValueError(f"{name} must have the axes (N, C, ...), not shape {tensor.shape}")
+
+
+def broadcasts_to(shape: Sequence[Dim], target: Sequence[Dim]) -> bool:
+    """Tell whether a shape broadcasts to another and leaves that as it is."""
+    pairs = zip(reversed(shape), reversed(target), strict=False)
+    return len(shape) <= len(target) and all(size == 1 or size == wanted for size, wanted in pairs)
+
+
 def in_range(name: str, tensor: Tensor, low: float, high: float = float("inf")) -> None:
     """Require a single number in [low, high]. One that the plan computes, or an array holds, passes."""
     has_ndim(name, tensor, 0)

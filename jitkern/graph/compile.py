@@ -12,6 +12,7 @@ import numpy as np
 from jitkern.graph.arguments import TREE, Operand, container, lift, rebuild
 from jitkern.graph.basic import assign, copy
 from jitkern.graph.lower import Lowered, Preference, lower
+from jitkern.graph.overlap import private_copy, separate
 from jitkern.graph.tensor import Graph, Tensor, Viewed, current_graph
 from jitkern.runtime.entry import write_program
 from jitkern.runtime.execute import Execution, new_array
@@ -64,7 +65,7 @@ class Compiled:
         A rehearsal writes to copies: it is only for the error that it raises.
         """
         _, _, arguments, written, _, results, returns = self.interface
-        operands = _separate(operands, written, arguments)
+        operands = separate(operands, written, arguments)
         arrays = self._arrays(operands)
         if rehearsal:
             arrays |= {arguments[index].buffer: private_copy(operands[index].array) for index in written}
@@ -115,18 +116,9 @@ def compile_call(
     """Trace a call and lower it."""
     graph, tensors, returned = trace(function, call, varying)
     positions = {id(tensor): index for index, tensor in enumerate(tensors)}
-    owners = [
-        tensor if tensor.base is None else tensor.base
-        for node in graph.nodes
-        if not isinstance(node.primitive, Viewed)
-        for tensor in node.outputs
-    ]
-    if any(tensor.view.buffer.data is not None for tensor in owners):
-        raise ValueError("a constant cannot be updated in place: pass a writable array")
-    written = sorted({positions[id(tensor)] for tensor in owners if id(tensor) in positions})
-    for view in (tensors[index].view for index in written):  # a longer axis must not run into the next
-        for inner, outer in itertools.pairwise(axis for axis in view.order[::-1] if view.shape[axis] != 1):
-            _ = abs(view.strides[inner]) * view.shape[inner] <= abs(view.strides[outer])
+    written = sorted({positions[id(tensor)] for tensor in _written(graph) if id(tensor) in positions})
+    for index in written:
+        _rely_on_no_overlap(tensors[index].view)
     results: list[View | int] = []
 
     def describe(_: object, value: Any) -> Pattern:
@@ -151,6 +143,22 @@ def compile_call(
     interface = Interface(call.pattern, call.names, arguments, written, graph.ranges, results, returns)
     program = write_program(lowered.plan, interface, lambda *arrays: rebuild(returns, iter(arrays)))
     return Compiled(lowered, interface, program, bool(varying))
+
+
+def _written(graph: Graph) -> list[Tensor]:
+    """Return the tensors that own the memory which a graph writes."""
+    nodes = (node for node in graph.nodes if not isinstance(node.primitive, Viewed))
+    owners = [tensor.owner for node in nodes for tensor in node.outputs]
+    if any(tensor.view.buffer.data is not None for tensor in owners):
+        raise ValueError("a constant cannot be updated in place: pass a writable array")
+    return owners
+
+
+def _rely_on_no_overlap(view: View) -> None:
+    """Keep the plan from serving a call in which a run-time length makes one axis run into the next."""
+    for inner, outer in itertools.pairwise(axis for axis in view.order[::-1] if view.shape[axis] != 1):
+        # Comparing sizes is what records the condition.
+        _ = abs(view.strides[inner]) * view.shape[inner] <= abs(view.strides[outer])
 
 
 def store(result: Any, out: Tensor) -> Tensor:
@@ -185,42 +193,3 @@ def _generalize(view: View, axes: Sequence[int], symbols: dict[int, Size], sizes
             strides[axis] = spans.get(view.strides[axis], strides[axis])
             spans[view.strides[axis] * view.shape[axis]] = strides[axis] * shape[axis]
     return view._replace(shape=tuple(shape), strides=tuple(strides))
-
-
-def _separate(operands: Sequence[Operand], written: Sequence[int], views: Sequence[View]) -> list[Operand]:
-    """Check the operands that will be written, and replace those that overlap them by copies."""
-    result = list(operands)
-    for index in written:
-        name, target = operands[index].name, operands[index].passed
-        if not target.flags.writeable:
-            raise ValueError(f"{name} is written, so it must be a writable array")
-        if overlaps_itself(target):
-            raise ValueError(f"{name} is written, so its elements must not overlap: strides {target.strides}")
-        for position, other in enumerate(operands):
-            source = other.passed
-            if position == index or not np.may_share_memory(target, source):
-                continue
-            if position in written:
-                if np.shares_memory(target, source):
-                    raise ValueError(f"{name} and {other.name} are both written, so they must not overlap")
-            elif views[position].buffer is not views[index].buffer:
-                result[position] = Operand(other.name, private_copy(other.array))
-    return result
-
-
-def overlaps_itself(array: Array) -> bool:
-    """Tell whether an array's strides may bring two indices to one address."""
-    reach = array.itemsize
-    for stride, size in sorted((abs(s), n) for s, n in zip(array.strides, array.shape, strict=True) if n > 1):
-        if stride < reach:
-            return bool(array.size)
-        reach += stride * (size - 1)
-    return False
-
-
-def private_copy(array: Array) -> Array:
-    """Return a copy with the same strides, since the plan was made for those."""
-    low, high = map(int, View.of(array).extent())
-    clone = np.ndarray(array.shape, array.dtype, np.empty(high - low, np.uint8), -low, array.strides)
-    np.copyto(clone, array)
-    return clone

@@ -15,7 +15,7 @@ from jitkern.graph.operators import ActsAsArray
 from jitkern.graph.primitive import Composition, Primitive, implements
 from jitkern.graph.tensor import Tensor, record
 from jitkern.reference import narrowing
-from jitkern.runtime.sizes import product
+from jitkern.runtime.sizes import Dim, product
 from jitkern.runtime.views import HALF_FLOATS, Array, View, aligned_bytes
 
 NARROW = ("bfloat16", "float16", "int8")
@@ -144,31 +144,31 @@ class Stored(NamedTuple):
     """A view of a narrow constant as it lies in memory."""
 
     values: Tensor  # bfloat16, float16 or int8
-    scales: (
-        Tensor | None
-    )  # for int8: float32 that broadcasts to the values, of length 1 where it does not vary
+    scales: Tensor | None  # for int8: float32 that broadcasts to the values
 
 
 def stored(x: Tensor) -> Stored | None:
     """Return what `x` is widened from, if it is a narrow constant or a view of one."""
-    owner = x if x.base is None else x.base
+    owner = x.owner
     if not isinstance(owner, _Widened) or x.size == 0:
         return None
     values = Tensor(x.view._replace(buffer=owner.values.buffer, dtype=owner.values.dtype))
     if owner.scales is None:
         return Stored(values, None)
-    row = product(owner.shape) // owner.scales.size
-    steps = [stride // row if stride % row == 0 else 0 for stride in x.view.strides]
-    shape = tuple(size if step else 1 for size, step in zip(x.shape, steps, strict=True))
-    within = [
-        (size - 1) * stride for size, stride in zip(x.shape, x.view.strides, strict=True) if stride % row
-    ]
-    start = x.view.offset % row
-    if start + sum(min(r, 0) for r in within) < 0 or start + sum(max(r, 0) for r in within) >= row:
+    scales = _scales_of(x.view, owner.scales, row=product(owner.shape) // owner.scales.size)
+    return None if scales is None else Stored(values, Tensor(scales))
+
+
+def _scales_of(view: View, scales: View, row: Dim) -> View | None:
+    """Return the scales that a view meets, given one for each `row` of elements, if they have strides."""
+    steps = tuple(stride // row if stride % row == 0 else 0 for stride in view.strides)
+    shape = tuple(size if step else 1 for size, step in zip(view.shape, steps, strict=True))
+    axes = zip(view.shape, view.strides, strict=True)
+    reaches = [(size - 1) * stride for size, stride in axes if stride % row]  # of the axes within a row
+    start = view.offset % row
+    if start + sum(min(r, 0) for r in reaches) < 0 or start + sum(max(r, 0) for r in reaches) >= row:
         return None  # an axis crosses from one row to the next
-    return Stored(
-        values, Tensor(View(owner.scales.buffer, "float32", shape, tuple(steps), x.view.offset // row))
-    )
+    return View(scales.buffer, "float32", shape, steps, view.offset // row)
 
 
 def result_dtype(*tensors: Tensor | None) -> str:

@@ -68,7 +68,8 @@ class Function(Entry):
         """Take a call's arguments apart."""
         values, items = self._plain(args, kwargs), []
         operands: list[Operand] = []
-        for parameter, value in zip((*range(len(args)), *kwargs), values, strict=True):
+        parameters: list[int | str] = [*range(len(args)), *kwargs]
+        for parameter, value in zip(parameters, values, strict=True):
             name, role = self.role(parameter)
             items.append(read(name, value, role, operands))
         return Call(Container(tuple, tuple(items)), tuple(kwargs), operands, values)

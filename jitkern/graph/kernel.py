@@ -22,9 +22,14 @@ from jitkern.runtime.cache import Code, CodeKey, code_cache
 from jitkern.runtime.plan import Callback, Launch, leaf_steps
 from jitkern.x86 import REFERENCE
 
-_ROLES = dict.fromkeys(("post", "approximate", "return_stats"), STATIC) | dict.fromkeys(
-    ("arrays", "scales"), SEQUENCE
-)
+# How kernels read the parameters that are not single arrays or numbers.
+_ROLES = {
+    "post": STATIC,
+    "approximate": STATIC,
+    "return_stats": STATIC,
+    "arrays": SEQUENCE,
+    "scales": SEQUENCE,
+}
 
 _kernels: dict[CodeKey, Kernel] = {}
 _best: dict[CodeKey, Kernel] = {}
@@ -82,12 +87,16 @@ class Kernel(Function):
             raise TypeError(f"{self!r} takes {dtype}, not {given[0].dtype}")
         first = len(nodes)
         result = self.attrs.call(*tensors, **named)
-        node = _node_of(self.attrs, nodes[first:])
-        for name in self._fixed if node else ():
-            if (actual := getattr(node and node.primitive, name)) != getattr(self.attrs, name):
+        if node := _node_of(self.attrs, nodes[first:]):
+            self._check_derived(node.primitive, given)
+        return result
+
+    def _check_derived(self, derived: Primitive, given: list[Tensor]) -> None:
+        """Require the attributes that a call's arguments imply to be this kernel's own."""
+        for name in self._fixed:
+            if (actual := getattr(derived, name)) != getattr(self.attrs, name):
                 error = TypeError if name == "dtype" else ValueError
                 raise error(f"{self!r} cannot take arguments whose {name} is {actual}: {given}")
-        return result
 
     def __reduce__(self) -> tuple[Any, ...]:
         is_best = _best.get(CodeKey.of("best", self.attrs, host.isa())) is self
@@ -137,8 +146,9 @@ def _remember(table: dict[CodeKey, Kernel], key: CodeKey, new: Kernel) -> Kernel
     """Return the table's kernel for a key, or else `new`, and keep the table within the cache's limits."""
     kept = table.setdefault(key, new)
     excess = len(table) - min(code_cache.limit.entries, plans.MAX_PLANS)
-    for oldest in list(table)[:excess] if excess > 0 else ():
-        table.pop(oldest, None)
+    if excess > 0:
+        for oldest in list(table)[:excess]:
+            table.pop(oldest, None)
     return kept
 
 

@@ -76,8 +76,7 @@ def candidates(node: Node, preference: Preference | None = None) -> Iterator[Tas
     outputs = [tensor.view for tensor in node.outputs]
     tasks = usable(node.primitive, inputs, outputs, preference.isas if preference else None)
     if preference and preference.kind is type(node.primitive):
-        every = list(tasks)
-        tasks = iter(sorted(every, key=lambda task: type(task) is not preference.implementation))
+        return iter(sorted(tasks, key=lambda task: type(task) is not preference.implementation))
     return tasks
 
 

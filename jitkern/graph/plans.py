@@ -76,9 +76,10 @@ def _forget(identity: int, _: object = None) -> None:
 
 def trim() -> None:
     """Drop the oldest plans, down to the limit."""
-    limit = min(MAX_PLANS, code_cache.limit.entries)
-    for identity in list(_ages)[: len(_ages) - limit] if len(_ages) > limit else ():
-        _forget(identity)
+    excess = len(_ages) - min(MAX_PLANS, code_cache.limit.entries)
+    if excess > 0:
+        for identity in list(_ages)[:excess]:
+            _forget(identity)
 
 
 def clear() -> None:

@@ -27,6 +27,7 @@ class Primitive:
     """The attributes of one kind of operation. Subclasses are frozen dataclasses with a `dtype`."""
 
     propagation: ClassVar[str] = "forward"  # or "backward_data", "backward_weights"
+    checks_data: ClassVar[bool] = False  # whether it can refuse data, and so runs before updates in place
 
     def __post_init__(self) -> None:
         """Accept any spelling of a dtype and lists for tuples, and hold integer fields to their type."""

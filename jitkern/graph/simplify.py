@@ -26,7 +26,7 @@ _folded: weakref.WeakValueDictionary[object, Array] = weakref.WeakValueDictionar
 
 def may_fail(attrs: Primitive, outputs: Sequence[object]) -> bool:
     """Tell whether an operation can refuse its data when the plan runs."""
-    return not outputs or getattr(attrs, "checks_data", False)
+    return not outputs or attrs.checks_data
 
 
 def drop_dead(tasks: list[Task], needed: set[Buffer]) -> list[Task]:
@@ -69,8 +69,10 @@ def forward_copies(tasks: list[Task], external: set[Buffer]) -> list[Task]:
             writes[new] = sorted(writes[old] + writes[new])
             uses[new] = sorted(uses[old] + uses[new])
 
+    if not moved:
+        return tasks
     kept = [task for index, task in enumerate(tasks) if index not in removed]
-    for task in kept if moved else ():
+    for task in kept:
         task.inputs = tuple(view and _follow(view, moved) for view in task.inputs)
         task.outputs = tuple(_follow(view, moved) for view in task.outputs)
     return kept

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -81,6 +80,11 @@ class Tensor(Operators):
         self.base = base  # the tensor that owns the memory, if this one is a view
 
     @property
+    def owner(self) -> Tensor:
+        """The tensor that owns the memory: its `base`, or itself."""
+        return self if self.base is None else self.base
+
+    @property
     def shape(self) -> Shape:
         """The length of each axis."""
         return self.view.shape
@@ -147,7 +151,7 @@ class Tensor(Operators):
         return self._viewed(view, "reshape", full) if view else self.dense().reshape(full)
 
     def _viewed(self, view: View, how: str, *arguments: Any) -> Tensor:
-        result = Tensor(view, self.weak, self if self.base is None else self.base)
+        result = Tensor(view, self.weak, self.owner)
         record(Viewed(how, arguments), [self], [result])
         return result
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from jitkern.graph.basic import computed_as, float_dtype, full, reduce
-from jitkern.graph.checks import choice, flag, has_ndim, integer
+from jitkern.graph.checks import broadcasts_to, choice, flag, has_ndim, integer
 from jitkern.graph.function import public
 from jitkern.graph.primitive import Composition, Implementation, Primitive, implements
 from jitkern.graph.tensor import Node, Tensor, apply, broadcast_shapes, empty, record, runtime_number
-from jitkern.primitives.attention_launch import Heads, readable
+from jitkern.primitives.attention_launch import Heads, head_count, readable
 from jitkern.primitives.products.narrow import PAIRS
 from jitkern.primitives.products.panels import pack_panels
 from jitkern.primitives.shared.training import keep_for_gradient
@@ -115,21 +115,22 @@ def attention(
     if mask is not None:
         mask = readable(mask if mask.dtype == "bool" else mask.astype(dtype), repeats=True)
     shape = (*batch, q.shape[-2], v.shape[-1])
-    order = (
-        [*(axis for axis in q.view.order if axis != q.ndim - 1), q.ndim - 1] if q.ndim == len(shape) else None
-    )
+    last = q.ndim - 1  # the result's rows are dense, whatever the order of the other axes
+    order = [*(axis for axis in q.view.order if axis != last), last] if q.ndim == len(shape) else None
     inputs = [q, k, v, mask, scale if scale.dtype in FLOATS else scale.astype("float64")]
     return apply(Attention(depth, dtype, causal), inputs, shape, dtype, order)
 
 
 def _causal(value: Any) -> bool | str:
+    """Return False, True (for "top_left" too) or "bottom_right"."""
     if isinstance(value, str):
-        return choice("causal", value, ("top_left", "bottom_right")) == "top_left" or value
+        return True if choice("causal", value, ("top_left", "bottom_right")) == "top_left" else value
     return flag("causal", value)
 
 
 def _key_heads(k: Shape, v: Shape) -> Dim:
-    return (1, *broadcast_shapes(k[:-2], v[:-2]))[-1]
+    leading = broadcast_shapes(k[:-2], v[:-2])
+    return leading[-1] if leading else 1
 
 
 def _check(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Shape:
@@ -140,7 +141,7 @@ def _check(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Shape:
     if q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2]:
         raise ValueError(f"k must have the last axis of q, and as many tokens as v: {shapes}")
     try:
-        keys, heads = broadcast_shapes(k.shape[:-2], v.shape[:-2]), (1, *q.shape[:-2])[-1]
+        keys, heads = broadcast_shapes(k.shape[:-2], v.shape[:-2]), head_count(q.shape)
         grouped = keys and 1 < keys[-1] < heads and heads % keys[-1] == 0
         batch = broadcast_shapes(q.shape[:-2], (*keys[:-1], 1) if grouped else keys)
     except ValueError:
@@ -149,8 +150,7 @@ def _check(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Shape:
         scores = (*batch, q.shape[-2], k.shape[-2])
         if mask.dtype not in (*FLOATS, "bool"):
             raise TypeError(f"mask must be bool or float, not {mask.dtype}")
-        pairs = zip(reversed(mask.shape), reversed(scores), strict=False)
-        if mask.ndim > len(scores) or any(mine != 1 and mine != theirs for mine, theirs in pairs):
+        if not broadcasts_to(mask.shape, scores):
             raise ValueError(f"mask must broadcast to {scores}, and has shape {mask.shape}")
     return batch
 
@@ -183,13 +183,8 @@ class Narrow(Composition[Attention]):
     def expand(self, *tensors: Any) -> None:
         q, k, v, *rest = tensors
         attrs, outputs = self.attrs, list(map(Tensor, self.outputs))
-        if (
-            attrs.dtype == "bfloat16"
-            and self.isa.bf16
-            and attrs.depth % 2 == 0
-            and v.size
-            and not attrs.training
-        ):
+        pairs_up = attrs.dtype == "bfloat16" and self.isa.bf16 and attrs.depth % 2 == 0
+        if pairs_up and v.size and not attrs.training:
             pairs = pack_panels(v, PAIRS, round_up(int(v.shape[-1]), 16))
             pairs = pairs.reshape((*v.shape[:-2], *pairs.shape[-2:]))
             record(PairedAttention(attrs.depth, attrs.dtype, attrs.causal), [q, k, pairs, *rest], outputs)

@@ -10,7 +10,7 @@ from jitkern.generators.attention.problem import Problem
 from jitkern.graph import basic
 from jitkern.graph.tensor import Tensor
 from jitkern.runtime.plan import Argument, Plan
-from jitkern.runtime.sizes import Dim, Size, ceil_div, larger, product, smaller
+from jitkern.runtime.sizes import Dim, Shape, Size, ceil_div, larger, product, smaller
 from jitkern.runtime.views import ITEMSIZES, View
 from jitkern.x86 import Isa
 
@@ -26,9 +26,14 @@ def readable(x: Tensor, repeats: bool = False) -> Tensor:
         adjacent = x.view.strides[-1] == 1
     if not repeats:
         int(x.shape[-1])  # pins the stride of dense rows
-        stride = x.view.strides[-2] + 0
+        stride = x.view.strides[-2] + 0  # arithmetic turns a pinned size into an int
         adjacent = adjacent and not (isinstance(stride, Size) and not stride.pinned)
     return x if adjacent else basic.copy(x)
+
+
+def head_count(shape: Shape) -> Dim:
+    """Return the heads of an array of (..., heads, tokens, d). A plain matrix is one."""
+    return shape[-3] if len(shape) > 2 else 1
 
 
 class Heads:
@@ -47,7 +52,7 @@ class Heads:
             mask = given["mask"]
             given["mask"] = mask.broadcast_to((*mask.shape[:-2], self.queries, self.keys))
         heads = batch.pop() if batch else 1
-        key_heads = max(1, *((1, *given[name].shape[:-2])[-1] for name in "kv"))
+        key_heads = max(1, head_count(given["k"].shape), head_count(given["v"].shape))
         self.lengths = [*batch, key_heads, heads // key_heads]
         self.views = {name: self._split_heads(view, heads) for name, view in given.items()}
         if self.queries == 1 and "largest" not in given:
@@ -55,7 +60,7 @@ class Heads:
 
     def _split_heads(self, view: View, heads: Dim) -> View:
         *batch, _, group = self.lengths
-        own = (1, *view.shape[:-2])[-1]
+        own = head_count(view.shape)
         view = view.broadcast_to((*batch, own, *view.shape[-2:]))
         *outer, head, row, column = view.strides
         strides = (head * group, head) if own == heads else (head, 0)

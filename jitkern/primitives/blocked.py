@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from jitkern.graph.basic import assign
-from jitkern.graph.checks import integer
+from jitkern.graph.checks import has_channels, integer
 from jitkern.graph.function import public
 from jitkern.graph.primitive import Composition, Primitive, implements
 from jitkern.graph.tensor import Node, Tensor, apply, number
@@ -97,8 +97,7 @@ class Unblocked(Composition[FromBlocked]):
 def to_blocked(x: Tensor, block: int) -> Tensor:
     """Return (N, C, *spatial) as (N, ceil(C / block), *spatial, block), with zeros past the last channel."""
     block = integer("block", block, 1)
-    if x.ndim < 2:
-        raise ValueError(f"x must have the axes (N, C, ...), not shape {x.shape}")
+    has_channels("x", x)
     batch, channels, *spatial = x.shape
     return apply(ToBlocked(block, x.dtype), [x], (batch, ceil_div(channels, block), *spatial, block), x.dtype)
 

@@ -77,7 +77,7 @@ def crf_decode(
         emissions = emissions.astype(dtype)
     if tags > 1 and emissions.view.strides[-1] != 1:
         emissions = emissions.dense()
-    batch = (1, *shape)[-2:]
+    batch = shape if len(shape) == 2 else (1, *shape)
     # Going through two axes leaves the rows of all sequences evenly spaced.
     emissions = emissions.reshape((batch[0] * batch[1], tags)).reshape((*batch, tags))
     return apply(CrfDecode(tags, dtype), [emissions, *scores, offsets], batch, "int64").reshape(shape)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from jitkern.graph.basic import computed_as, full, promote, reduce
-from jitkern.graph.checks import has_ndim, has_shape, integer
+from jitkern.graph.checks import broadcasts_to, has_ndim, has_shape, integer
 from jitkern.graph.constant import result_dtype
 from jitkern.graph.function import public
 from jitkern.graph.primitive import Composition, Primitive, implements
@@ -99,9 +99,7 @@ def gemm(a: Tensor, b: Tensor, c: Tensor | None = None, alpha: Any = 1.0, beta: 
     dtype = product_dtype(a, b)
     result = record_matmul(a, b, computed_as(dtype)) * alpha
     if c is not None:
-        if c.ndim > result.ndim or any(
-            x not in (1, y) for x, y in zip(c.shape[::-1], result.shape[::-1], strict=False)
-        ):
+        if not broadcasts_to(c.shape, result.shape):
             raise ValueError(f"c of shape {c.shape} does not broadcast to the product's shape {result.shape}")
         result = result + where(equal(beta, 0), 0, c.astype(computed_as(promote(result, c))) * beta)
     return finish(result, (a, b, c), None, None)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from jitkern.graph.basic import computed_as, copy, full, map_elements
-from jitkern.graph.checks import flag, has_shape, in_range, integer
+from jitkern.graph.checks import flag, has_channels, has_shape, in_range, integer
 from jitkern.graph.constant import result_dtype
 from jitkern.graph.function import public
 from jitkern.graph.primitive import Composition, Primitive, implements
@@ -165,12 +165,6 @@ def _per_channel(x: Tensor, channels: Sequence[Dim], **parameters: Tensor | None
     return [None if parameter is None else parameter.reshape(shape) for parameter in parameters.values()]
 
 
-def _channels(x: Tensor) -> Dim:
-    if x.ndim < 2:
-        raise ValueError(f"x must have shape (batch, channels, ...), not {x.shape}")
-    return x.shape[1]
-
-
 @public(static=["return_stats"])
 def layer_norm(
     x: Tensor,
@@ -210,7 +204,8 @@ def group_norm(
 
     `return_stats` adds the means and variances, of shape (batch, groups).
     """
-    channels, groups = _channels(x), integer("groups", groups, 1)
+    has_channels("x", x)
+    channels, groups = x.shape[1], integer("groups", groups, 1)
     if channels % groups != 0:
         raise ValueError(f"groups must divide the {channels} channels of x, which {groups} does not")
     grouping = [groups, channels // groups]
@@ -234,7 +229,8 @@ def batch_norm(
 
     `return_stats` adds the means and the (biased) variances that were used.
     """
-    channels = [_channels(x)]
+    has_channels("x", x)
+    channels = [x.shape[1]]
     if (mean is None) != (var is None):
         raise ValueError(
             f"mean and var must be given together, but {'var' if var is None else 'mean'} is None"

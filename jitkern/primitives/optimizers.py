@@ -2,35 +2,24 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from math import inf, nextafter
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
 from jitkern.generators.formula import Operation
-from jitkern.generators.jitcode import JitCode
 from jitkern.generators.sparse_update import MAX_POSITIONS, LinkRepeats, UpdateRows
 from jitkern.graph.basic import assign, computed_as, copy, map_elements, promote
 from jitkern.graph.checks import flag, has_shape, in_range
 from jitkern.graph.function import public
 from jitkern.graph.primitive import Implementation, Primitive, implements
 from jitkern.graph.tensor import Tensor, apply, record
+from jitkern.primitives.optimizers_factors import BOUNDS, AdamFactors
 from jitkern.primitives.shared.indices import check_indices
 from jitkern.reference import optimizers as reference
-from jitkern.runtime.plan import Callback, Plan
+from jitkern.runtime.plan import Plan
 from jitkern.runtime.sizes import product
 from jitkern.runtime.views import FLOATS, ITEMSIZES, Array
-from jitkern.vector import Builder, Vec, fma, fnma, interleave, math, maximum, permute
-
-_BELOW_ONE = nextafter(1.0, 0.0)
-_BOUNDS = {
-    "step": (1.0, inf),
-    "lr": (0.0, inf),
-    "beta1": (0.0, _BELOW_ONE),
-    "beta2": (0.0, _BELOW_ONE),
-    "eps": (0.0, inf),
-    "weight_decay": (0.0, inf),
-}
+from jitkern.vector import Vec, fma, fnma, maximum
 
 _DESCEND = Operation(
     "descend",
@@ -83,7 +72,7 @@ def sgd(param: Tensor, grad: Tensor, lr: Tensor, rows: Tensor | None = None) -> 
 
     With `rows`, `grad[i]` belongs to `param[rows[i]]`, and the gradients of a repeated row are summed first.
     """
-    in_range("lr", lr, *_BOUNDS["lr"])
+    in_range("lr", lr, *BOUNDS["lr"])
     _update("sgd", [_readable(lr)], grad, {"param": param}, rows)
 
 
@@ -106,20 +95,8 @@ def adam(
 
     `v_max` turns on AMSGrad. `rows` is as in `sgd`: other rows, and their moments, stay as they are.
     """
-    adamw(
-        param,
-        grad,
-        m,
-        v,
-        step=step,
-        lr=lr,
-        beta1=beta1,
-        beta2=beta2,
-        eps=eps,
-        weight_decay=0.0,
-        v_max=v_max,
-        rows=rows,
-    )
+    numbers = {"step": step, "lr": lr, "beta1": beta1, "beta2": beta2, "eps": eps}
+    adamw(param, grad, m, v, **numbers, weight_decay=0.0, v_max=v_max, rows=rows)
 
 
 @public(out=False)
@@ -140,7 +117,7 @@ def adamw(
 ) -> None:
     """Multiply `param` by `1 - lr * weight_decay`, and take a step of `adam`."""
     numbers = [step, lr, beta1, beta2, eps, weight_decay]
-    for (name, bounds), number in zip(_BOUNDS.items(), numbers, strict=True):
+    for (name, bounds), number in zip(BOUNDS.items(), numbers, strict=True):
         in_range(name, number, *bounds)
     factors = apply(AdamFactors(), [_readable(number) for number in numbers], (7,), "float64")
     tables = {"param": param, "m": m, "v": v} | ({} if v_max is None else {"v_max": v_max})
@@ -183,53 +160,6 @@ def _update_rows(rule: str, factors: list[Tensor], grad: Tensor, tables: list[Te
     for table, updated in zip(tables, flat, strict=True):
         if updated.view.buffer is not table.view.buffer:  # its rows have gaps, so the reshape made a copy
             assign(table, updated.reshape(table.shape))
-
-
-@dataclass(frozen=True)
-class AdamFactors(Primitive):
-    """The scalar arithmetic of an Adam step, in float64. It also checks numbers that arrive in arrays."""
-
-    checks_data: ClassVar[bool] = True  # so it runs before any update in place
-
-    def reference(self, *arrays: Array) -> Any:
-        for (name, (low, high)), value in zip(_BOUNDS.items(), arrays, strict=True):
-            if not low <= float(value) <= high:
-                raise ValueError(f"{name} must be between {low:g} and {high:g}, not {value}")
-        return reference.adam_factors(*map(float, arrays))
-
-
-@dataclass(frozen=True)
-class _AdamFactorsCode(JitCode):
-    storages: tuple[str, ...]
-
-    def gen_code(self, b: Builder) -> None:
-        *addresses, output = b.args(len(self.storages) + 1)
-        numbers = [
-            b.broadcast(*source, "float64", lanes=2) for source in zip(addresses, self.storages, strict=True)
-        ]
-        for number, (low, high) in zip(numbers, _BOUNDS.values(), strict=True):
-            b.fail_if(~((number >= low) & (number <= high)).all())
-        step, lr, beta1, beta2, eps, weight_decay = numbers
-        corrections = 1.0 - math.power(interleave(beta1, beta2)[0], step)
-        root = permute(corrections, [1, 1]).sqrt()
-        factors = (
-            beta1,
-            1.0 - beta1,
-            beta2,
-            1.0 - beta2,
-            lr * root / corrections,
-            eps * root,
-            1.0 - lr * weight_decay,
-        )
-        for position, factor in enumerate(factors):
-            b.store(output + position * 8, factor.low(1))
-
-
-@implements(AdamFactors)
-class _GeneratedFactors(Implementation[AdamFactors]):
-    def lower(self, plan: Plan) -> None:
-        code = _AdamFactorsCode(tuple(view.dtype for view in self.inputs))
-        plan.launch(code, [*self.inputs, *self.outputs], on_error=Callback(self.attrs.reference, self.inputs))
 
 
 @dataclass(frozen=True)

@@ -141,10 +141,8 @@ def reorder(
     target = default if dtype is None else dtype_argument("dtype", dtype)
     attrs = Reorder(x.dtype, target, order)
     if scaled:
-        scale, zero_point = (
-            number(1) if scale is None else scale,
-            number(0) if zero_point is None else zero_point,
-        )
+        scale = number(1) if scale is None else scale
+        zero_point = number(0) if zero_point is None else zero_point
         _check_quantizing(x, target, scale, zero_point)
     return apply(attrs, [x, scale, zero_point], x.shape, target, _axes_in(order, x))
 

@@ -157,9 +157,8 @@ class Forward(Composition[Recurrence]):
         sizes = _Sizes(attrs, x)
         y, *outputs = map(Tensor, self.outputs)
         shapes, kept = sizes.working_shapes(), outputs[attrs.result_count - 1 :]
-        working = dict(
-            zip(shapes, kept or [empty(shape, attrs.dtype) for shape in shapes.values()], strict=True)
-        )
+        arrays = kept or [empty(shape, attrs.dtype) for shape in shapes.values()]
+        working = dict(zip(shapes, arrays, strict=True))
         end = sizes.steps if attrs.training else sizes.steps % 2
         first, last = (end, 0) if attrs.reverse else (0, end)
         states = [("h", x.h0, sizes.width), ("c", x.c0, sizes.hidden)][: attrs.result_count - 1]

@@ -74,11 +74,10 @@ def run_steps(
     )
     inputs = [None if lengths is None else lengths.dense()]
     for position, product in enumerate(stage.product for stage in stages):
-        inputs += (
-            _pack(matrices[product.weights].values, product, code.chunks(position, isa))
-            if product
-            else [None] * 2
-        )
+        if product:
+            inputs += _pack(matrices[product.weights].values, product, code.chunks(position, isa))
+        else:
+            inputs += [None, None]
     # What the loop only writes is no input, so that it may be computed straight into the caller's array.
     inputs += [x if name not in writes or name in _UPDATED else None for name, x in arrays.items()]
     record(Steps(code, reverse, backward), inputs, list(writes.values()))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from jitkern.graph.basic import assign
-from jitkern.graph.checks import integer
+from jitkern.graph.checks import has_channels, integer
 from jitkern.graph.function import public
 from jitkern.graph.primitive import Composition, Primitive, implements
 from jitkern.graph.tensor import Node, Tensor, apply
@@ -52,8 +52,7 @@ class Transposed(Composition[ChannelShuffle]):
 def channel_shuffle(x: Tensor, groups: int) -> Tensor:
     """Split the channels of (N, C, *spatial) into `groups`, and take one from each group in turn."""
     groups = integer("groups", groups, 1)
-    if x.ndim < 2:
-        raise ValueError(f"x must have the axes (N, C, ...), not shape {x.shape}")
+    has_channels("x", x)
     if x.shape[1] % groups:
         raise ValueError(f"groups must divide the {x.shape[1]} channels, not be {groups}")
     return apply(ChannelShuffle(groups, x.dtype), [x], x.shape, x.dtype, x.view.order)

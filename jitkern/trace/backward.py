@@ -17,7 +17,7 @@ VARIABLE, GRADIENT, STOP = "variable", "gradient", "stop_gradient"
 
 def marked(x: Tensor, mark: str) -> Tensor:
     """Return a view of `x` that carries a mark."""
-    result = Tensor(x.view, x.weak, x if x.base is None else x.base)
+    result = Tensor(x.view, x.weak, x.owner)
     record(Viewed(mark, ()), [x], [result])
     return result
 

@@ -21,7 +21,7 @@ def checks_first(graph: Graph) -> None:
 
 def _updated_arguments(nodes: Sequence[Node]) -> dict[Buffer, Tensor]:
     written = (x for node in nodes for x in node.outputs if x.size and not x.view.buffer.size)
-    return {x.view.buffer: x if x.base is None else x.base for x in written}
+    return {x.view.buffer: x.owner for x in written}
 
 
 def _split(nodes: Sequence[Node]) -> tuple[list[Node], list[Node]]:

@@ -76,10 +76,8 @@ def transposed(attrs: Separable, grad: Tensor, x: Tensor) -> Tensor:
 
 def as_planes(image: View, channels_last: bool) -> View | None:
     """Return an image as (planes, *spatial, channels of a pixel), if its rows have no gaps."""
-    (batch, channels, *spatial), ordered = (
-        image.shape,
-        image.transpose(image_order(image.ndim, channels_last)),
-    )
+    batch, channels, *spatial = image.shape
+    ordered = image.transpose(image_order(image.ndim, channels_last))
     planes = ordered if channels_last else image.reshape((batch * channels, *spatial, 1))
     if planes is None or not planes._replace(shape=planes.shape[-2:], strides=planes.strides[-2:]).is_dense():
         return None
