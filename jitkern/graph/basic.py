@@ -81,6 +81,13 @@ def computed_as(dtype: str) -> str:
     return "float32" if dtype in HALF_FLOATS else dtype
 
 
+def summed_as(dtype: str) -> str:
+    """Return the dtype that NumPy gives a sum or a product of `dtype`."""
+    if dtype in FLOATS:
+        return dtype
+    return "uint64" if dtype.startswith("uint") else "int64"
+
+
 def promote(*tensors: Tensor | None) -> str:
     """Return the common dtype, by the rules of NumPy 2."""
     return _promote(tuple((tensor.dtype, tensor.weak) for tensor in tensors if tensor is not None))
@@ -90,11 +97,16 @@ def promote(*tensors: Tensor | None) -> str:
 def _promote(kinds: tuple[tuple[str, bool], ...]) -> str:
     strong = {dtype for dtype, weak in kinds if not weak}
     if "bfloat16" in strong:  # it promotes as float16 does, and the two meet in float32
-        stand_ins = tuple(("float16" if dtype == "bfloat16" else dtype, weak) for dtype, weak in kinds)
-        common = _promote(stand_ins)
-        return common if common != "float16" else "float32" if "float16" in strong else "bfloat16"
-    operands = [numpy_dtype(dtype).type(0).item() if weak else numpy_dtype(dtype) for dtype, weak in kinds]
-    return dtype_name(np.result_type(*operands))
+        common = _promote(tuple(("float16" if dtype == "bfloat16" else dtype, weak) for dtype, weak in kinds))
+        if common != "float16":
+            return common
+        return "float32" if "float16" in strong else "bfloat16"
+    return dtype_name(np.result_type(*(stand_in(dtype, weak) for dtype, weak in kinds)))
+
+
+def stand_in(dtype: str, weak: bool) -> Any:
+    """Return what `np.result_type` takes for a tensor: its dtype, or a Python number if it is weak."""
+    return numpy_dtype(dtype).type(0).item() if weak else numpy_dtype(dtype)
 
 
 def float_dtype(*tensors: Tensor | None) -> str:

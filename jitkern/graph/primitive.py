@@ -27,6 +27,7 @@ class Primitive:
     """The attributes of one kind of operation. Subclasses are frozen dataclasses with a `dtype`."""
 
     propagation: ClassVar[str] = "forward"  # or "backward_data", "backward_weights"
+    takes_any_order: ClassVar[bool] = False  # whether `jit` may change the memory order of its images
     checks_data: ClassVar[bool] = False  # whether it can refuse data, and so runs before updates in place
 
     def __post_init__(self) -> None:

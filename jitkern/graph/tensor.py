@@ -29,6 +29,16 @@ class Node(NamedTuple):
     inputs: tuple[Any, ...]  # tensors, and None for what was left out
     outputs: tuple[Tensor, ...]
 
+    @property
+    def reads(self) -> list[Buffer]:
+        """The memory of the inputs."""
+        return [x.view.buffer for x in self.inputs if x is not None]
+
+    @property
+    def writes(self) -> list[Buffer]:
+        """The memory of the outputs."""
+        return [x.view.buffer for x in self.outputs]
+
 
 @dataclass(frozen=True, eq=False)
 class Viewed(Primitive):

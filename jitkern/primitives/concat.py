@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -25,6 +25,7 @@ _LONGEST_ROW = 1 << 18  # bytes; threads share whole rows
 class Concat(Primitive):
     """Any number of arrays, joined along `axis` into one of `dtype`."""
 
+    takes_any_order: ClassVar[bool] = True
     axis: int = 0
     dtype: str = "float32"
 

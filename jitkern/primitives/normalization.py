@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from jitkern.graph.basic import computed_as, copy, full, map_elements
 from jitkern.graph.checks import flag, has_channels, has_shape, in_range, integer
@@ -23,6 +23,7 @@ Result = Tensor | tuple[Tensor, Tensor, Tensor]
 class Normalize(Primitive):
     """From x, weight, bias and eps, which broadcast, to the result, the mean and the variance."""
 
+    takes_any_order: ClassVar[bool] = True
     axes: tuple[int, ...]
     centered: bool
     dtype: str

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -23,6 +23,7 @@ Widths = tuple[tuple[int, int], ...]
 class Pad(Primitive):
     """A border of one value, with (before, after) `widths` for each axis."""
 
+    takes_any_order: ClassVar[bool] = True
     widths: Widths
     dtype: str = "float32"
 

@@ -78,6 +78,7 @@ def _pool(given: "Pool", x: Tensor) -> Tensor:
 class Pool(Separable):
     """The attributes of `max_pool` and `avg_pool`, with `mode` "max" or "avg" and a `size` for each axis."""
 
+    takes_any_order: ClassVar[bool] = True
     mode: str
     size: Any
     stride: Any = None

@@ -11,7 +11,7 @@ import numpy as np
 
 from jitkern.generators.formula import Operation
 from jitkern.graph.arguments import lift
-from jitkern.graph.basic import computed_as, float_dtype, full, map_elements, reduce
+from jitkern.graph.basic import computed_as, float_dtype, full, map_elements, reduce, summed_as
 from jitkern.graph.checks import axis_index, choice, flag
 from jitkern.graph.function import public
 from jitkern.graph.primitive import Primitive
@@ -96,7 +96,7 @@ def _finish(result: Tensor, axes: Axes, keepdims: bool) -> Tensor:
 
 def _accumulate(operation: str, x: Tensor, axis: AxisArgument, keepdims: bool) -> Tensor:
     axes = axes_of(x, axis)
-    dtype = x.dtype if x.dtype in FLOATS else "uint64" if x.dtype[0] == "u" else "int64"
+    dtype = summed_as(x.dtype)
     if dtype == "uint64" and x.dtype in ("uint8", "uint16"):  # the same bits, in a dtype that vectors hold
         return _finish(fold(operation, x, axes, "int64").astype(dtype), axes, keepdims)
     return _finish(fold(operation, x, axes, dtype), axes, keepdims)

@@ -1,7 +1,7 @@
 """Resizing of images, by the nearest pixel or by linear interpolation."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -38,6 +38,7 @@ def resample(x: Tensor, size: Any, mode: str = "nearest", align_corners: bool = 
 class Resample(Separable):
     """The attributes of `resample`."""
 
+    takes_any_order: ClassVar[bool] = True
     size: tuple[int, ...]
     mode: str = "nearest"
     align_corners: bool = False

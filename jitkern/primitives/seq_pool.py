@@ -8,6 +8,7 @@ import numpy as np
 
 from jitkern.generators.taps.bags import MODES, Bags, pool_bags
 from jitkern.generators.taps.table import Table
+from jitkern.graph.basic import summed_as
 from jitkern.graph.checks import choice, has_ndim, integer
 from jitkern.graph.function import public
 from jitkern.graph.primitive import Implementation, Primitive, implements
@@ -40,7 +41,7 @@ def pooled_dtype(dtype: str, mode: str) -> str:
     """Return the dtype of pooled rows. Integers give what NumPy's `sum`, `mean` and `max` give."""
     if dtype in FLOATS or mode == "max":
         return dtype
-    return "float64" if mode != "sum" else "uint64" if dtype.startswith("uint") else "int64"
+    return summed_as(dtype) if mode == "sum" else "float64"
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from jitkern.graph.basic import assign
 from jitkern.graph.checks import has_channels, integer
@@ -17,6 +17,7 @@ from jitkern.runtime.views import Array
 class ChannelShuffle(Primitive):
     """The channels of `groups` equal groups, dealt out in turn."""
 
+    takes_any_order: ClassVar[bool] = True
     groups: int
     dtype: str = "float32"
 

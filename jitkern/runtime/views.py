@@ -35,6 +35,11 @@ class Buffer:
         self.number: float | Dim | None = None  # the one element, where it is a literal or a size
         self.recipe: object = None  # identifies the contents, if they depend on `jk.constant`s alone
 
+    @property
+    def is_argument(self) -> bool:
+        """Whether it is the caller's memory, which has no size here. One of no bytes counts too."""
+        return not self.size
+
 
 class View(NamedTuple):
     """Elements of a buffer. Strides and the offset count elements."""

@@ -5,7 +5,6 @@ A ufunc that jitkern has under the same name needs no entry.
 
 import builtins
 import math
-import string
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +12,7 @@ import numpy as np
 
 import jitkern as jk
 from jitkern.graph.arguments import lift
-from jitkern.graph.basic import computed_as, float_dtype, promote
+from jitkern.graph.basic import computed_as, float_dtype, stand_in, summed_as
 from jitkern.graph.checks import dtype_argument, integer
 from jitkern.graph.tensor import Tensor
 from jitkern.primitives import reduction
@@ -23,10 +22,9 @@ from jitkern.trace.errors import unsupported
 
 __all__ = [
     *("absolute", "all", "amax", "amin", "any", "argmax", "argmin", "around", "average", "clip", "conj"),
-    *("conjugate", "count_nonzero", "cumsum", "deg2rad", "degrees", "diff", "dot", "einsum", "fabs", "inner"),
-    *("isclose", "max", "mean", "min", "nan_to_num", "nanmean", "nansum", "norm", "outer", "positive"),
-    *("prod", "ptp", "rad2deg", "radians", "result_type", "round", "std", "sum", "tensordot", "var"),
-    *("vecdot", "where"),
+    *("conjugate", "count_nonzero", "cumsum", "deg2rad", "degrees", "diff", "fabs", "isclose", "max"),
+    *("mean", "min", "nan_to_num", "nanmean", "nansum", "norm", "positive", "prod", "ptp", "rad2deg"),
+    *("radians", "result_type", "round", "std", "sum", "var", "where"),
 ]
 
 
@@ -89,13 +87,7 @@ def diff(a: Tensor, n: int = 1, axis: int = -1) -> Tensor:
 
 
 def result_type(*operands: Any) -> np.dtype[Any]:
-    stand_ins = (
-        (numpy_dtype(x.dtype).type(0).item() if x.weak else numpy_dtype(x.dtype))
-        if isinstance(x, Tensor)
-        else x
-        for x in operands
-    )
-    return np.result_type(*stand_ins)
+    return np.result_type(*(stand_in(x.dtype, x.weak) if isinstance(x, Tensor) else x for x in operands))
 
 
 def _in_dtype(reduce: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -133,7 +125,7 @@ amax, amin, around, conj, conjugate, deg2rad, rad2deg = max, min, round, positiv
 def cumsum(a: Tensor, axis: int | None = None) -> Tensor:
     """Add the array to itself shifted by 1, 2, 4... places, so the error is that of a pairwise sum."""
     a, axis = (shapes.ravel(a), 0) if axis is None else (a, axis)
-    dtype = a.dtype if a.dtype in FLOATS else "uint64" if "uint" in a.dtype else "int64"
+    dtype = summed_as(a.dtype)
     total = shapes.astype(a, computed_as(dtype))
     for shift in (1 << power for power in range(builtins.max(int(a.shape[axis]) - 1, 0).bit_length())):
         done, rest = shapes.array_split(total, [shift], axis)
@@ -182,104 +174,3 @@ def norm(a: Tensor, ord: Any = None, axis: Any = None, keepdims: bool = False) -
     if ord not in (None, "fro") and len(reduction.axes_of(a, axis)) != 1:
         raise unsupported(f"np.linalg.norm of matrices with ord={ord!r}")
     return reduction.norm(a, 2 if ord in (None, "fro") else ord, axis, keepdims)
-
-
-def tensordot(a: Tensor, b: Any, axes: Any = 2) -> Tensor:
-    b = lift("b", b)
-    summed = (range(a.ndim - axes, a.ndim), range(axes)) if isinstance(axes, int) else axes
-    left, right = list(string.ascii_lowercase[: a.ndim]), list(string.ascii_uppercase[: b.ndim])
-    for mine, theirs in zip(*map(np.atleast_1d, summed), strict=True):
-        if a.shape[mine] != b.shape[theirs]:
-            raise ValueError(f"shapes {a.shape} and {b.shape} do not match on axes {mine} and {theirs}")
-        right[theirs] = left[mine]
-    output = "".join(label for label in left + right if (left + right).count(label) == 1)
-    return _contract(a, "".join(left), b, "".join(right), output)
-
-
-def dot(a: Tensor, b: Any) -> Any:
-    b = lift("b", b)
-    if not a.ndim or not b.ndim:
-        return a.astype(a.dtype) * b.astype(b.dtype)
-    return a @ b if b.ndim <= 2 else tensordot(a, b, (-1, -2))
-
-
-def inner(a: Tensor, b: Any) -> Any:
-    return tensordot(a, b, (-1, -1)) if a.ndim and lift("b", b).ndim else dot(a, b)
-
-
-def outer(a: Tensor, b: Any) -> Tensor:
-    return a.reshape((a.size, 1)) * shapes.reshape(lift("b", b), -1)
-
-
-def vecdot(a: Tensor, b: Any, *, axis: int = -1) -> Tensor:
-    b = lift("b", b)
-    if a.shape[axis] != b.shape[axis]:
-        raise ValueError(f"shapes {a.shape} and {b.shape} do not match on axis {axis}")
-    return sum(a.move_axis(axis, -1) * b.move_axis(axis, -1), -1, promote(a, b))
-
-
-def einsum(subscripts: str, *operands: Any, optimize: Any = False) -> Tensor:
-    tensors = [lift("operands", operand) for operand in operands]
-    terms, output = _parse_subscripts(subscripts, tensors)
-    result, labels = tensors[0].astype(promote(*tensors)), terms[0]
-    for position in range(1, len(terms)):
-        needed = output + "".join(terms[position + 1 :])
-        kept = "".join(label for label in dict.fromkeys(labels + terms[position]) if label in needed)
-        result, labels = _contract(result, labels, tensors[position], terms[position], kept), kept
-    return _keep(result, labels, output)
-
-
-def _parse_subscripts(subscripts: Any, tensors: list[Tensor]) -> tuple[list[str], str]:
-    """Return the labels of each operand and of the result, with digits for the axes of an ellipsis."""
-    if not isinstance(subscripts, str):
-        raise unsupported("np.einsum with lists of axes")
-    given, arrow, output = subscripts.replace(" ", "").partition("->")
-    terms = given.split(",")
-    if len(terms) != len(tensors):
-        raise ValueError(f"{subscripts!r} names {len(terms)} operands, not {len(tensors)}")
-    counts = [x.ndim + 3 - len(term) if "..." in term else 0 for term, x in zip(terms, tensors, strict=True)]
-    dots = [string.digits[: builtins.max(count, 0)][::-1] for count in counts]
-    terms = [term.replace("...", digits) for term, digits in zip(terms, dots, strict=True)]
-    if not arrow:
-        output = "..." + "".join(sorted(x for x in given if x.isalpha() and given.count(x) == 1))
-    output = output.replace("...", builtins.max(dots, key=len))
-    if builtins.any(len(set(term)) < len(term) for term in terms):
-        raise unsupported("np.einsum over a diagonal")
-    is_valid = len(set(output)) == len(output) and set(output) <= set("".join(terms))
-    if not is_valid or [len(term) for term in terms] != [x.ndim for x in tensors]:
-        raise ValueError(f"{subscripts!r} does not match operands of shapes {[x.shape for x in tensors]}")
-    return terms, output
-
-
-def _keep(x: Tensor, labels: str, kept: str) -> Tensor:
-    """Sum over the axes whose labels are not in `kept`, and order the others as that does."""
-    summed = tuple(axis for axis, label in enumerate(labels) if label not in kept)
-    rest = [label for label in labels if label in kept]
-    x = sum(x, summed, x.dtype) if summed else x
-    return x.transpose([rest.index(label) for label in kept])
-
-
-def _contract(a: Tensor, left: str, b: Tensor, right: str, output: str) -> Tensor:
-    """Multiply two labelled operands, and sum over the labels that `output` lacks."""
-    batch, summed = (
-        "".join(x for x in left if x in right and (x in output) == kept) for kept in (True, False)
-    )
-    rows = "".join(x for x in left if x not in right and x in output)
-    columns = "".join(x for x in right if x not in left and x in output)
-    a, b = _keep(a, left, batch + rows + summed), _keep(b, right, batch + summed + columns)
-    row_shape, column_shape = a.shape[len(batch) : len(batch + rows)], b.shape[len(batch + summed) :]
-    depths = a.shape[len(batch + rows) :], b.shape[len(batch) : len(batch + summed)]
-    if depths[0] != depths[1]:
-        raise ValueError(
-            f"the axes {summed!r} have lengths {depths[0]} in one operand, {depths[1]} in another"
-        )
-    m, k, n = (math.prod(shape) for shape in (row_shape, depths[0], column_shape))
-    a, b = a.reshape((*a.shape[: len(batch)], m, k)), b.reshape((*b.shape[: len(batch)], k, n))
-    if k == 1:
-        result = a * b
-    elif m == n == 1:
-        result = sum(a * b.move_axis(-1, -2), -1, promote(a, b), keepdims=True)
-    else:
-        result = a @ b
-    result = result.reshape((*result.shape[:-2], *row_shape, *column_shape))
-    return _keep(result, batch + rows + columns, output)

@@ -113,10 +113,8 @@ class TracedArray(NDArrayOperatorsMixin):
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         out = options.pop("out", (None,))[0]
         result = self._apply(functions.for_ufunc(ufunc, method), *inputs, **options)
-        is_operator = sys._getframe(1).f_globals.get("__name__") in (
-            NDArrayOperatorsMixin.__module__,
-            __name__,
-        )
+        caller = sys._getframe(1).f_globals.get("__name__")
+        is_operator = caller in (NDArrayOperatorsMixin.__module__, __name__)
         if result.tensor().weak and not is_operator:  # of a Python number, `np.sqrt` gives a NumPy one
             result = result.astype(result.dtype)
         return _stored(result, out)

@@ -86,8 +86,8 @@ class Backward:
             return
         start = len(self._nodes)
         results = node.primitive.gradient(node, grads, wanted)
-        read = {x.view.buffer for new in self._nodes[start:] for x in new.inputs if x is not None}
-        saved = (x.view.buffer for x in (*node.inputs, *node.outputs) if x is not None)
+        read = {buffer for new in self._nodes[start:] for buffer in new.reads}
+        saved = node.reads + node.writes
         if any(buffer in read and self._last_write.get(buffer, 0) > position for buffer in saved):
             raise TypeError(
                 f"the gradient of {node.primitive} needs an array that was then overwritten: update a copy"

@@ -9,10 +9,12 @@ import numpy as np
 
 import jitkern as jk
 from jitkern.graph.arguments import lift
-from jitkern.trace import arithmetic, shapes
+from jitkern.trace import arithmetic, contractions, shapes
 from jitkern.trace.errors import unsupported
 
-FUNCTIONS = {name: getattr(module, name) for module in (arithmetic, shapes) for name in module.__all__}
+FUNCTIONS = {
+    name: getattr(module, name) for module in (arithmetic, contractions, shapes) for name in module.__all__
+}
 FUNCTIONS["linalg.norm"] = FUNCTIONS.pop("norm")
 
 _REDUCTIONS = {

@@ -202,11 +202,8 @@ def _matched(result: Any, cotangent: Any) -> Any:
     """Return the cotangent with its dicts in the result's order."""
     if isinstance(result, dict) and isinstance(cotangent, dict) and result.keys() == cotangent.keys():
         return [_matched(result[key], cotangent[key]) for key in result]
-    if (
-        isinstance(result, tuple | list)
-        and isinstance(cotangent, tuple | list)
-        and len(result) == len(cotangent)
-    ):
+    are_sequences = isinstance(result, tuple | list) and isinstance(cotangent, tuple | list)
+    if are_sequences and len(result) == len(cotangent):
         return list(map(_matched, result, cotangent))
     if isinstance(result, dict | tuple | list) or isinstance(cotangent, dict | tuple | list):
         raise ValueError(f"cotangent must be nested as the result is: {result!r}, not {cotangent!r}")
@@ -227,10 +224,8 @@ def vjp(fn: Callable[..., Any], *args: Any) -> tuple[Any, Callable[[Any], Any]]:
 
 
 def _snapshot(value: Any) -> Any:
-    is_mutable = hasattr(value, "__array__") and not (
-        isinstance(value, np.generic) or hasattr(value, "tensor")
-    )
-    return np.copy(as_array("args", value)) if is_mutable else value
+    is_immutable = isinstance(value, np.generic) or hasattr(value, "tensor")
+    return np.copy(as_array("args", value)) if hasattr(value, "__array__") and not is_immutable else value
 
 
 @public(out=False)

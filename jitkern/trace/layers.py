@@ -10,19 +10,15 @@ from jitkern.primitives.conv_layer import Layer
 from jitkern.primitives.shared.windows import image_order
 from jitkern.runtime.views import FLOATS, Buffer
 
-# Kinds that take images in either memory order. They go by name, so that they are not all imported.
-_ANY_ORDER = ("Concat", "ChannelShuffle", "Lrn", "Normalize", "Pad", "Pool", "Resample")
-
 
 def fold_scales(graph: Graph) -> None:
     """Fold constant scales and shifts of channels, such as a batch norm, into the convolution before."""
     nodes, graph.nodes = graph.nodes, []
     readers: defaultdict[Buffer, list[Node]] = defaultdict(list)
     for node in nodes:
-        for x in node.inputs:
-            if x is not None:
-                readers[x.view.buffer].append(node)
-    writes = Counter(x.view.buffer for node in nodes for x in node.outputs)
+        for buffer in node.reads:
+            readers[buffer].append(node)
+    writes = Counter(buffer for node in nodes for buffer in node.writes)
     chains = [_chain(node, readers, writes) for node in nodes if _has_plain_weights(node)]
     ending_in = {id(chain[-1]): chain for chain in chains if len(chain) > 1}
     absorbed = {id(node) for chain in ending_in.values() for node in chain}
@@ -57,8 +53,8 @@ def _chain(layer: Node, readers: dict[Buffer, list[Node]], writes: Counter[Buffe
         if node.outputs[0].dtype != y.dtype or not all(_is_constant_per_channel(x, y) for x in others):
             break
         chain.append(node)
-    read = (x.view.buffer for node in chain for x in node.inputs if x is not None)
-    is_updated = any(writes[buffer] > (1 if buffer.size else 0) for buffer in read)
+    read = (buffer for node in chain for buffer in node.reads)
+    is_updated = any(writes[buffer] > (0 if buffer.is_argument else 1) for buffer in read)
     return [layer] if is_updated else chain  # the folded layer runs where the chain ended
 
 
@@ -98,7 +94,7 @@ def keep_channels_last(graph: Graph, start: int = 0) -> None:
     if not any(isinstance(node.primitive, Layer) for node in nodes):
         return
     del graph.nodes[start:]
-    writes = Counter(x.view.buffer for n in nodes if not isinstance(n.primitive, Viewed) for x in n.outputs)
+    writes = Counter(buffer for n in nodes if not isinstance(n.primitive, Viewed) for buffer in n.writes)
     wanted = _linked_to_layers(nodes)
     twins: dict[Tensor, Tensor] = {}
     for node in nodes:
@@ -106,10 +102,9 @@ def keep_channels_last(graph: Graph, start: int = 0) -> None:
             graph.nodes.append(node)
             continue
         inputs, (y, *others) = [twins.get(x, x) for x in node.inputs], node.outputs
-        follows = isinstance(node.primitive, Layer) or any(
-            x in twins and x.ndim == y.ndim for x in node.inputs
-        )
-        is_free = y.base is None and y.view.buffer.size and writes[y.view.buffer] == 1
+        reads_twin = any(x in twins and x.ndim == y.ndim for x in node.inputs)
+        follows = reads_twin or isinstance(node.primitive, Layer)
+        is_free = y.base is None and not y.view.buffer.is_argument and writes[y.view.buffer] == 1
         if follows and is_free and y in wanted and not y.view.is_dense(image_order(y.ndim, True)):
             twins[y] = empty(y.shape, y.dtype, image_order(y.ndim, True))
             record(node.primitive, inputs, [twins[y], *others])
@@ -121,12 +116,12 @@ def keep_channels_last(graph: Graph, start: int = 0) -> None:
 
 
 def _takes_any_order(node: Node) -> bool:
-    return isinstance(node.primitive, Layer | Map | Reduce) or _kind(node) in _ANY_ORDER
+    return isinstance(node.primitive, Layer | Map | Reduce) or node.primitive.takes_any_order
 
 
 def _linked_to_layers(nodes: Sequence[Node]) -> set[Tensor]:
     """Return the images that are convolved, pooled or reduced, and those that are computed with them."""
-    read = {x.view.buffer for node in nodes for x in node.inputs if x is not None}
+    read = {buffer for node in nodes for buffer in node.reads}
     neighbours: defaultdict[Tensor, list[Tensor]] = defaultdict(list)
     for node in nodes:
         if _takes_any_order(node) and not isinstance(node.primitive, Layer):

@@ -24,8 +24,8 @@ def rewrite(graph: Graph) -> None:
 
 def _without_repeats(nodes: Sequence[Node]) -> list[Node]:
     """Drop the nodes that compute what an earlier one did."""
-    writes = Counter(x.view.buffer for node in nodes for x in node.outputs)
-    read = {x.view.buffer for node in nodes for x in node.inputs if x is not None}
+    writes = Counter(buffer for node in nodes for buffer in node.writes)
+    read = {buffer for node in nodes for buffer in node.reads}
     contents: dict[Buffer, object] = {}  # equal for buffers that hold the same now
     first_of: dict[object, Node] = {}
     replaced: dict[Buffer, Buffer] = {}
@@ -34,11 +34,9 @@ def _without_repeats(nodes: Sequence[Node]) -> list[Node]:
         for x in node.inputs:
             if x is not None and x.view.buffer in replaced:
                 x.view = x.view._replace(buffer=replaced[x.view.buffer])
-        buffers = [x.view.buffer for x in node.outputs]
-        # A buffer without a size is an argument's, and one that nothing reads is a result's.
-        is_pure = all(writes[b] == 1 and b.size for b in buffers) and (
-            not buffers or read.intersection(buffers)
-        )
+        buffers = node.writes
+        is_result = buffers and read.isdisjoint(buffers)
+        is_pure = all(writes[b] == 1 and not b.is_argument for b in buffers) and not is_result
         operands = tuple(None if x is None else _value(x, contents) for x in node.inputs)
         key = (node.primitive, operands, tuple(_layout(x.view) for x in node.outputs))
         first = first_of.setdefault(key, node) if is_pure else node

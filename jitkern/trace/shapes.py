@@ -195,8 +195,11 @@ def roll(a: Tensor, shift: Any, axis: Any = None) -> Tensor:
     if axis is None:
         return roll(ravel(a), sum(_integers("shift", shift)), 0).reshape(a.shape)
     shifts, axes = _integers("shift", shift), _integers("axis", axis)
-    shifts, axes = shifts * len(axes) if len(shifts) == 1 else shifts, axes
-    for count, rolled in zip(shifts, axes * len(shifts) if len(axes) == 1 else axes, strict=True):
+    if len(shifts) == 1:
+        shifts *= len(axes)
+    elif len(axes) == 1:
+        axes *= len(shifts)
+    for count, rolled in zip(shifts, axes, strict=True):
         head, tail = array_split(a, [-count % max(int(a.shape[rolled]), 1)], rolled)
         a = jk.concat([tail, head], rolled)
     return a

@@ -20,7 +20,7 @@ def checks_first(graph: Graph) -> None:
 
 
 def _updated_arguments(nodes: Sequence[Node]) -> dict[Buffer, Tensor]:
-    written = (x for node in nodes for x in node.outputs if x.size and not x.view.buffer.size)
+    written = (x for node in nodes for x in node.outputs if x.size and x.view.buffer.is_argument)
     return {x.view.buffer: x.owner for x in written}
 
 
@@ -31,8 +31,7 @@ def _split(nodes: Sequence[Node]) -> tuple[list[Node], list[Node]]:
     used: set[Buffer] = set()
     written: set[Buffer] = set()
     for node in reversed(nodes):
-        reads = {x.view.buffer for x in node.inputs if x is not None}
-        writes = {x.view.buffer for x in node.outputs}
+        reads, writes = set(node.reads), set(node.writes)
         if may_fail(node.primitive, node.outputs) or writes & used or reads & written:
             early.append(node)
             used |= reads | writes
