@@ -135,7 +135,8 @@ class QueryBlock:
                 self._new_tile(height),
                 Place(self.matrices[name].start + (first + row) * stride, stride),
             )
-            tile.accumulate(keys, features, depth, self.row_bytes, unroll=2)
+            ways = 4 if height == 1 else 1  # a lone key's few sums would wait on themselves
+            tile.accumulate(keys, features, depth, self.row_bytes, unroll=2, ways=ways)
             yield row, tile
 
     def feature_products(self, name: str, first: Int, count: Int, weights: Int) -> Iterator[tuple[Int, Tile]]:
