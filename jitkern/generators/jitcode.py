@@ -1,13 +1,15 @@
 """The base of all code generators."""
 
 import gc
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from typing import TypeVar
 
 from jitkern.runtime import fork
 from jitkern.runtime.cache import Code, CodeKey, code_cache
 from jitkern.vector import Builder
 from jitkern.x86 import Isa
+
+Result = TypeVar("Result")
 
 
 class JitCode:
@@ -21,37 +23,38 @@ class JitCode:
         """Return the machine code, from the cache if it is there."""
 
         def generate() -> bytes:
-            with collector_paused():
-                b = Builder(isa)
-                self.gen_code(b)
-                return b.finish()
+            b = Builder(isa)
+            self.gen_code(b)
+            return b.finish()
 
-        return code_cache.get(CodeKey.of(type(self).__name__, self, isa), generate)
+        return code_cache.get(CodeKey.of(type(self).__name__, self, isa), lambda: without_collector(generate))
 
 
 _paused = False
 
 
-@contextmanager
-def collector_paused() -> Iterator[None]:
-    """Hold off the cyclic collector, whose passes over live IR take a third of the time to compile."""
+def without_collector(work: Callable[[], Result]) -> Result:
+    """Hold off the cyclic collector, whose passes over live IR take a third of the time to compile.
+
+    This is no context manager, since Ctrl-C can keep one of those from cleaning up.
+    """
     global _paused
     if not gc.isenabled():
-        yield
-        return
+        return work()
     try:
         _paused = True
         gc.disable()
-        yield
+        return work()
     finally:
-        _resume_collector()
+        _paused = False
+        gc.enable()
 
 
-def _resume_collector() -> None:
+def _resume_in_child() -> None:
     global _paused
     if _paused:
         _paused = False
         gc.enable()
 
 
-fork.in_child(_resume_collector)
+fork.in_child(_resume_in_child)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jitkern.generators.jitcode import without_collector
 from jitkern.graph.arguments import TREE, Operand, container, lift, rebuild
 from jitkern.graph.basic import assign, copy
 from jitkern.graph.lower import Lowered, Preference, lower
@@ -101,9 +102,12 @@ def trace(
         if isinstance(pattern, NumberOperand):
             graph.numbers[view.buffer] = array.item()
         tensors.append(Tensor(view, weak=isinstance(pattern, NumberOperand) and pattern.weak))
-    with graph.recording():
+
+    def run() -> Any:
         args, kwargs = call.rebuild(tensors, constant=lambda constant: constant.tensor())
-        return graph, tensors, function(*args, **kwargs)
+        return function(*args, **kwargs)
+
+    return graph, tensors, graph.recording(run)
 
 
 def compile_call(
@@ -133,13 +137,12 @@ def compile_call(
             results.append(copy(tensor, None, tensor.view.order).view)
         return ArrayOperand(np.ndarray, tensor.dtype, tensor.ndim)
 
-    with graph.recording():
-        returns = describe(None, returned)
-        if rewrite:
-            rewrite(graph)
+    returns = graph.recording(describe, None, returned)
+    if rewrite:
+        graph.recording(rewrite, graph)
     arguments = [tensor.view for tensor in tensors]
     external = {view.buffer for view in (*arguments, *results) if isinstance(view, View)}
-    lowered = lower(graph, external, preference)
+    lowered = without_collector(lambda: lower(graph, external, preference))
     interface = Interface(call.pattern, call.names, arguments, written, graph.ranges, results, returns)
     program = write_program(lowered.plan, interface, lambda *arrays: rebuild(returns, iter(arrays)))
     return Compiled(lowered, interface, program, bool(varying))

@@ -128,8 +128,7 @@ def _candidates(attrs: Primitive) -> Iterator[Kernel]:
     if node is None:  # the kind is nothing but maps, so there is one way on each instruction set
         choices = [(f"jit:{isa.name}", Preference((isa,))) for isa in host.usable_isas()]
     else:
-        with graph.recording():
-            tasks = [task for task in implementations_of(node) if not isinstance(task, Reference)]
+        tasks = graph.recording(lambda: [x for x in implementations_of(node) if not isinstance(x, Reference)])
         choices = [(task.name, Preference((task.isa,), type(attrs), type(task))) for task in tasks]
     for name, preference in (*choices, ("reference", Preference(()))):
         new = Kernel(attrs, name, preference, node.primitive if node else None)

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from jitkern.generators.jitcode import collector_paused
 from jitkern.graph.basic import assign
 from jitkern.graph.fuse import fuse
 from jitkern.graph.primitive import Composition, Implementation, Primitive, usable
@@ -32,12 +31,10 @@ class Lowered(NamedTuple):
     tasks: list[tuple[Task, list[Step]]]
 
 
-@collector_paused()
 def lower(graph: Graph, external: set[Buffer], preference: Preference | None = None) -> Lowered:
     """Return the plan that gives the `external` buffers, arguments and results, their final contents."""
     compositions: list[Task] = []
-    with graph.recording():
-        tasks = list(_choose(graph, graph.nodes, preference, compositions))
+    tasks = graph.recording(lambda: list(_choose(graph, graph.nodes, preference, compositions)))
     tasks = forward_copies(drop_dead(tasks, external), external)
     tasks = fold_constants(tasks, external, lambda part, kept: _emit(graph, part, kept, []).plan)
     return _emit(graph, tasks, external, compositions)

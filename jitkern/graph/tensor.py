@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar, copy_context
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -16,6 +15,8 @@ from jitkern.graph.primitive import Primitive
 from jitkern.runtime.sizes import Dim, Shape, Size, Sizes, larger, now, product
 from jitkern.runtime.stub import machine
 from jitkern.runtime.views import Buffer, View
+
+Result = TypeVar("Result")
 
 MAX_NODES = 50_000
 MAX_ELEMENTS = 2**48  # more than any machine holds, and far from where sizes in bytes would wrap around
@@ -58,15 +59,17 @@ class Graph:
         self.ranges: dict[tuple[Buffer, float, float], bool] = {}  # what the trace asked about them
         self.derived: set[Buffer] = set()  # computed from constants alone
 
-    @contextmanager
-    def recording(self) -> Iterator[Graph]:
-        """Make this the graph that operations add to."""
-        token = active_graph.set(self)
+    def recording(self, function: Callable[..., Result], *args: Any) -> Result:
+        """Call a function, with this as the graph that operations add to.
+
+        It runs in a context of its own, so that no moment of Ctrl-C leaves the caller's in a trace.
+        """
+        context = copy_context()
+        context.run(active_graph.set, self)
         try:
             machine.tracing.append(None)
-            yield self
+            return context.run(function, *args)
         finally:
-            active_graph.reset(token)
             machine.tracing.pop()
 
 

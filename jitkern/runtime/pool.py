@@ -54,9 +54,10 @@ def prepare(threads: int) -> tuple[int, int]:
         words, (code, worker) = state(), _code()
         started = workers.STARTED // 8
         if words[started] < threads:
-            # Workers inherit this mask, and so leave signals to Python's threads.
-            mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
             try:
+                # Workers inherit this mask, and so leave signals to Python's threads.
+                signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
                 while words[started] < threads and _start(code.address + worker, int(words[started])):
                     pass
             finally:

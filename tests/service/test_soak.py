@@ -1,6 +1,7 @@
 """A long-lived process: threads, new shapes, eviction, forks, Ctrl-C and failed allocations."""
 
 import gc
+import itertools
 import os
 import signal
 import sys
@@ -133,6 +134,27 @@ def test_ctrl_c_at_any_moment():
     """,
         PYTHONPATH=IMPORT_PATH,
     )
+
+
+def test_ctrl_c_at_each_call_that_changes_the_thread_s_state():
+    def interrupted_at(moment):
+        moments = itertools.count()
+
+        def interrupt(frame, event, _):
+            is_watched = frame.f_code.co_name in ("recording", "run_user_function", "without_collector")
+            if is_watched and event in ("call", "c_return") and next(moments) == moment:
+                raise KeyboardInterrupt
+
+        sys.setprofile(interrupt)
+        try:
+            jk.jit(lambda x: x + 1)(np.ones(1))
+        except KeyboardInterrupt as error:
+            return error
+        finally:
+            sys.setprofile(None)
+
+    for _error in itertools.takewhile(bool, map(interrupted_at, itertools.count())):
+        assert jk.add(np.ones(1), 1) == 2 and gc.isenabled()
 
 
 def test_failed_allocations_cold_and_warm():
