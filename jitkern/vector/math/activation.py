@@ -87,7 +87,7 @@ def gelu(x: Vec) -> Vec:
 def gelu_tanh(x: Vec) -> Vec:
     """The tanh form of gelu, as x * sigmoid(2 u), which does not cancel."""
     slope = 2 * sqrt(2 / pi)
-    held = raw_max(-10.75 if x.dtype == "float32" else -21.625, x)  # The gate has just become zero here.
+    held = raw_max(-11.0915 if x.dtype == "float32" else -21.6262, x)  # The argument is at vanishing_point.
     argument = held * fma(held * held, 0.044715 * slope, slope)
     numerator, denominator = _sigmoid_fraction(raw_min(_saturation(x), argument))
     return held * (numerator / denominator)
