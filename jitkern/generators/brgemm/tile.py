@@ -63,7 +63,7 @@ def tile_shape(isa: Isa, format: Format, columns: int | None = None, rows: int |
     lanes = format.lanes(isa)
     widened = (format.group == 2 and not isa.bf16) or (format.group == 4 and not isa.vnni)
     free, for_b = (isa.registers - 4, 2) if widened else (isa.registers - 2, 1)
-    vectors = isa.registers // 8 if rows is None else max(free // (rows + for_b), 1)
+    vectors = isa.registers // 8 if rows is None else max((free + 1) // (rows + for_b), 1)
     if columns is not None:
         needed = max(-(-columns // lanes), 1)
         panels = -(-needed // vectors)

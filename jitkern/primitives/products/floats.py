@@ -73,7 +73,8 @@ def _plain_product(a: Tensor, b: Tensor, total: str, isa: Isa) -> Tensor:
     lanes = Format(total, total).lanes(isa)
     if b.ndim == 2 and not a.view.is_dense() and adjacent(a, -1) and m != a.shape[-2] <= 32 <= n:
         a = a.reshape((m, k)).reshape(a.shape)  # gathering scattered rows beats a pass over B for every few
-    if b.ndim == 2 and max(n, k) <= lanes // 2 and m >= 64 and a.dtype == total and a.view.is_dense():
+    is_tiny = b.ndim == 2 and max(n, k) <= lanes // 2 and k <= 5 * n
+    if is_tiny and m >= 64 and a.dtype == total and a.view.is_dense():
         return flat_product(a, b.astype(total).dense(b.view.order))
     down_columns = a.view.strides[-2] == 1 and not adjacent(a, -1) and a.shape[-2] >= lanes
     if n < a.shape[-2] and (n == 1 or (down_columns and _suits_few_rows(a.shape[-2], n, k, lanes))):

@@ -208,16 +208,16 @@ class GeneratedTiles(_Generated[Tiles]):
         (m, n), k, right = views[2].shape[-2:], views[1].shape[-2], views[1]
         rows, width = tile_shape(self.isa, format, self.attrs.width or now(n))
         packing = None if prepacked else self._packing(right, m, width)
-        may_narrow = not (prepacked or packing or isinstance(m, Size) or isinstance(k, Size))
-        one_tile = m <= (max(self._tallest, rows) if may_narrow else rows)
+        any_shape = not (prepacked or packing or isinstance(m, Size) or isinstance(k, Size))
+        one_tile = m <= (max(self._tallest, rows) if any_shape else rows)
         streams = one_tile and not prepacked and not packing  # so B is read once, best in long stretches
-        if streams:
-            rows, width = int(m), tile_shape(self.isa, format, now(n), int(m)).width
+        heights = (int(m),) if one_tile else _heights(m, rows, width // format.lanes(self.isa))
+        if streams or (any_shape and heights[0] <= 4):
+            width = tile_shape(self.isa, format, now(n), heights[0]).width
         vectors = width // format.lanes(self.isa)
-        heights = (int(m),) if one_tile else _heights(m, rows, vectors)
 
         l2, right_bytes = host.cache_sizes().l2, k * n * right.itemsize
-        most_steps = self._block_steps(m, n, right_bytes, packing)
+        most_steps = self._block_steps(views, right_bytes, packing)
         one_block = k <= most_steps
         depth = ceil_div(k if one_block else ceil_div(k, ceil_div(k, most_steps)), 16) * 16
         cost, count = self._cost(m, n, k), product(views[2].shape[:-2])
@@ -254,7 +254,7 @@ class GeneratedTiles(_Generated[Tiles]):
         )
         scratch = depth * columns * ITEMSIZES[format.b] if packing else 0
         if code.has_partials_apart:
-            scratch = scratch + smaller(m, PARTIAL_TILES * rows) * columns * ITEMSIZES[format.total]
+            scratch = scratch + smaller(m, PARTIAL_TILES * heights[0]) * columns * ITEMSIZES[format.total]
         plan.launch(code, arguments, work=work, cost=count * cost, scratch=scratch)
 
     @property
@@ -272,13 +272,15 @@ class GeneratedTiles(_Generated[Tiles]):
         before, vectors = divmod(int(ceil_div(n, lanes)) - 1, width // lanes)
         return before > 0, (vectors + 1) * lanes
 
-    def _block_steps(self, m: Dim, n: Dim, right_bytes: Dim, packing: Packing | None) -> int:
+    def _block_steps(self, views: list[View], right_bytes: Dim, packing: Packing | None) -> int:
         """Return the most steps of k in a block."""
-        format, caches = self.attrs.format, host.cache_sizes()
+        format, caches, (m, n) = self.attrs.format, host.cache_sizes(), views[2].shape[-2:]
         by_rows = self.attrs.width is None and not (packing and packing.transposed) and format.group == 1
         if by_rows and m <= 32 and n > 256 and right_bytes > caches.l2 // 2:
             # Reading B is most of the work, and the processor fetches ahead along only so many rows.
             return 128 if m > 1 else 32 if right_bytes <= caches.l3 // 2 else 16
+        if m > self._tallest and views[0].strides[-1] != 1:  # each step of A takes a cache line of its own
+            return BLOCK_STEPS // 2
         return BLOCK_STEPS * format.group
 
     def _group_columns(self, views: list[View], depth: Dim, width: int, shares: Dim, streams: bool) -> Dim:
