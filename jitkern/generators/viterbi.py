@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from math import inf
 
 from jitkern.generators.jitcode import JitCode
+from jitkern.runtime.sizes import round_up
 from jitkern.runtime.views import ITEMSIZES
 from jitkern.vector import Builder, Int, Mask, Vec, fma, permute, where
 from jitkern.x86 import Isa
@@ -38,7 +39,7 @@ class Viterbi(JitCode):
 
     def padded_tags(self, isa: Isa) -> int:
         """The tags, rounded up to whole vectors."""
-        return -(-self.tags // self.lanes(isa)) * self.lanes(isa)
+        return round_up(self.tags, self.lanes(isa))
 
     def trail_bytes(self, isa: Isa) -> int:
         """The size of one row of the trail."""

@@ -59,7 +59,7 @@ class Function(Entry):
 
     def _plain(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
         values = []
-        for parameter, value in (*enumerate(args), *kwargs.items()):
+        for parameter, value in _by_parameter(args, kwargs).items():
             name, role = self.role(parameter)
             values.append(plain(name, value, role))
         return values
@@ -68,8 +68,7 @@ class Function(Entry):
         """Take a call's arguments apart."""
         values, items = self._plain(args, kwargs), []
         operands: list[Operand] = []
-        parameters: list[int | str] = [*range(len(args)), *kwargs]
-        for parameter, value in zip(parameters, values, strict=True):
+        for parameter, value in zip(_by_parameter(args, kwargs), values, strict=True):
             name, role = self.role(parameter)
             items.append(read(name, value, role, operands))
         return Call(Container(tuple, tuple(items)), tuple(kwargs), operands, values)
@@ -117,6 +116,11 @@ class Function(Entry):
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
+
+
+def _by_parameter(args: Sequence[Any], kwargs: dict[str, Any]) -> dict[int | str, Any]:
+    """Return a call's arguments by position or keyword."""
+    return dict(enumerate(args)) | kwargs
 
 
 class PublicFunction(Function):

@@ -20,7 +20,6 @@ Result = TypeVar("Result")
 
 MAX_NODES = 50_000
 MAX_ELEMENTS = 2**48  # more than any machine holds, and far from where sizes in bytes would wrap around
-MAX_ELEMENTS = 2**56  # more than any address space holds, and their bytes still count in 64 bits
 
 
 class Node(NamedTuple):
@@ -174,8 +173,6 @@ class Tensor(Operators):
 
 def empty(shape: Sequence[Dim], dtype: str, order: Sequence[int] | None = None) -> Tensor:
     """Return a new dense tensor. `order` lists its axes from slowest to fastest."""
-    if math.prod(map(now, shape)) > MAX_ELEMENTS:
-        raise ValueError(f"a result of shape {tuple(shape)} is too large")
     if math.prod(map(now, shape)) > MAX_ELEMENTS:
         raise ValueError(f"a result of shape {tuple(shape)} is too large: the limit is 2**48 elements")
     return Tensor(View.new(shape, dtype, order))

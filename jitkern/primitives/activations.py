@@ -18,7 +18,7 @@ from jitkern.graph.tensor import Tensor
 from jitkern.primitives import eltwise
 from jitkern.primitives.binary import clip, where
 from jitkern.primitives.eltwise import erf, exp, tanh
-from jitkern.primitives.shared.define import define, like_numpy
+from jitkern.primitives.shared.define import UNARY, define, like_numpy
 from jitkern.reference import eltwise as reference
 from jitkern.runtime.views import Array
 from jitkern.vector import Vec, math, raw_max, raw_min
@@ -146,14 +146,7 @@ def gelu(x: Tensor, approximate: str = "none") -> Tensor:
     return like_numpy(_GELUS[choice("approximate", approximate, list(_GELUS))], x)
 
 
-FUNCTIONS = {
-    function.__name__: function
-    for function in (
-        *(eltwise.abs, eltwise.negative, eltwise.square, eltwise.sqrt, eltwise.rsqrt, eltwise.round),
-        *(exp, eltwise.expm1, eltwise.log, eltwise.log1p, eltwise.sin, eltwise.cos, tanh, erf, clip),
-        *(relu, elu, gelu, sigmoid, silu, mish, softplus, log_sigmoid, hardsigmoid, hardswish),
-    )
-}
+FUNCTIONS = UNARY | {"relu": relu, "elu": elu, "gelu": gelu, "clip": clip}
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from jitkern.graph.function import public
 from jitkern.graph.primitive import Primitive
 from jitkern.graph.tensor import Tensor, number
 from jitkern.primitives import logic
-from jitkern.primitives.shared.define import Elementwise, check_integers, define, fits, like_numpy
+from jitkern.primitives.shared.define import BINARY, Elementwise, check_integers, define, fits, like_numpy
 from jitkern.runtime.views import FLOATS, Array
 from jitkern.vector import Mask, Vec, math
 
@@ -254,13 +254,7 @@ def _items(name: str, sequence: Sequence[Tensor] | Tensor) -> Sequence[Tensor]:
     return [sequence.narrow(0, i, 1).reshape(sequence.shape[1:]) for i in range(sequence.shape[0])]
 
 
-FUNCTIONS = {
-    function.__name__: function
-    for function in (
-        *(add, subtract, multiply, divide, power, maximum, minimum),
-        *(logic.equal, logic.not_equal, logic.less, logic.less_equal, logic.greater, logic.greater_equal),
-    )
-}
+FUNCTIONS = BINARY | {"power": power}
 
 
 @dataclass(frozen=True)

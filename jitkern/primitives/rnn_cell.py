@@ -129,7 +129,8 @@ def gru_cell(
     if flag("reset_only", reset_only):
         if h is None:
             raise ValueError("reset_only needs h, not None")
-        return (gate(x["r"]) * h).astype(dtype)
+        reset: Tensor = gate(x["r"]) * h
+        return reset.astype(dtype)
     scores = None if scores is None else scores.reshape((*scores.shape, 1))
     new: Tensor = gru_update(cell, gate(x["u"]), candidate(x["c"]), h, scores)
     return new.astype(dtype)

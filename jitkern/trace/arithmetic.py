@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-import jitkern as jk
 from jitkern.graph.arguments import lift
 from jitkern.graph.basic import computed_as, float_dtype, stand_in, summed_as
 from jitkern.graph.checks import dtype_argument, integer
@@ -19,6 +18,7 @@ from jitkern.primitives import reduction
 from jitkern.runtime.views import FLOATS, numpy_dtype
 from jitkern.trace import shapes
 from jitkern.trace.errors import unsupported
+from jitkern.trace.library import jk
 
 __all__ = [
     *("absolute", "all", "amax", "amin", "any", "argmax", "argmin", "around", "average", "clip", "conj"),

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-import jitkern as jk
 from jitkern.graph.arguments import lift
 from jitkern.trace import arithmetic, contractions, shapes
 from jitkern.trace.errors import unsupported
+from jitkern.trace.library import jk
 
 FUNCTIONS = {
     name: getattr(module, name) for module in (arithmetic, contractions, shapes) for name in module.__all__

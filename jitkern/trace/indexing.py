@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-import jitkern as jk
 from jitkern.graph.arguments import lift
 from jitkern.graph.basic import assign, copy
 from jitkern.graph.tensor import Tensor
@@ -14,6 +13,7 @@ from jitkern.primitives.shared.indices import check_indices
 from jitkern.runtime.sizes import Dim, product
 from jitkern.runtime.views import INTEGERS
 from jitkern.trace.errors import needs_value, unsupported
+from jitkern.trace.library import jk
 
 
 class _Selection(NamedTuple):

@@ -35,7 +35,8 @@ class Jitted(Function):
         if not callable(function):
             raise TypeError(f"fn must be a function, not {function!r}")
         # A bound method would make a cycle, and a dropped function would keep its weights until collected.
-        super().__init__(functools.partial(type(self)._record, weakref.proxy(self)))
+        proxy: Any = weakref.proxy(self)
+        super().__init__(functools.partial(type(self)._record, proxy))
         functools.update_wrapper(self, function, updated=())
         self.takes_out = False
         self._function = function

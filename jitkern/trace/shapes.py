@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
-import jitkern as jk
 from jitkern.graph import basic
 from jitkern.graph.arguments import lift
 from jitkern.graph.checks import axis_index, choice, dtype_argument, integer
 from jitkern.graph.tensor import Tensor, broadcast_shapes
 from jitkern.trace import indexing
 from jitkern.trace.errors import needs_value, unsupported
+from jitkern.trace.library import jk
 
 __all__ = [
     *("array_split", "astype", "atleast_1d", "atleast_2d", "broadcast_arrays", "broadcast_to"),

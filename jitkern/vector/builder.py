@@ -9,6 +9,7 @@ from typing import Any, SupportsIndex, overload
 
 import numpy as np
 
+from jitkern.runtime.sizes import round_up
 from jitkern.vector import memory as access
 from jitkern.vector.assemble import assemble
 from jitkern.vector.control import Control
@@ -164,7 +165,7 @@ class Builder(Control):
         start = self._buffer_bytes
         if not 0 <= size <= BUFFER_LIMIT - start:
             raise ValueError(f"size must be 0 to {BUFFER_LIMIT - start} bytes, not {size}: use b.scratch")
-        self._buffer_bytes += -(-size // 64) * 64
+        self._buffer_bytes += round_up(size, 64)
         return self.derived(None, start, lambda: Int(self, self.address_of(STACK, FRAME_HEADER + start)))
 
     @overload

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from jitkern.generators.attention.problem import Call, Matrix, Scratch, pieces
 from jitkern.generators.brgemm import Format, Place, Tile, tile_shape
+from jitkern.runtime.sizes import round_up
 from jitkern.runtime.views import ITEMSIZES
 from jitkern.vector import Builder, Int, IntLike, Vec, transpose
 
@@ -27,7 +28,7 @@ class _Square(NamedTuple):
 
     row: Callable[[int], Int]  # the address of a query's row in the matrix
     column: Int
-    count: Int | None  # the columns from here on, if the last vector may be a partial one
+    width: Int | None  # the columns from here on, if the last vector may be a partial one
     corner: Int  # in the transposed array
 
 
@@ -57,7 +58,7 @@ class QueryBlock:
 
     def new_rows(self, count: int) -> Int:
         """Return scratch memory for a transposed array."""
-        return self._scratch.take(-(-count // self.lanes) * self.lanes * self.row_bytes)
+        return self._scratch.take(round_up(count, self.lanes) * self.row_bytes)
 
     def at(self, rows: Int, row: IntLike, vector: int = 0) -> Int:
         """Return the address of one vector of a transposed array."""
@@ -102,7 +103,7 @@ class QueryBlock:
         for square in self._squares(matrix, rows, columns):
             offset = square.column * ITEMSIZES[matrix.storage]
             addresses = (square.row(row) + offset for row in range(self.lanes))
-            vectors = [self.b.load(at, matrix.storage, dtype, count=square.count) for at in addresses]
+            vectors = [self.b.load(at, matrix.storage, dtype, count=square.width) for at in addresses]
             self._put(square, vectors if scale is None else [vector * scale for vector in vectors])
         return rows
 
@@ -115,7 +116,7 @@ class QueryBlock:
             )
             for row in reversed(range(self.lanes)):  # so that the last query overwrites its repeats
                 address = square.row(row) + square.column * ITEMSIZES[matrix.storage]
-                b.store(address, vectors[row], matrix.storage, count=square.count)
+                b.store(address, vectors[row], matrix.storage, count=square.width)
 
     def _new_tile(self, rows: int) -> Tile:
         return Tile(self.b, self.format, rows, len(self.vectors) * self.lanes)
@@ -176,7 +177,7 @@ class QueryBlock:
         if self.problem.mask_per_query:
             for square in self._squares(mask, self._mask, count):
                 key = first + square.column
-                self._put(square, [load(square.row(row), key, square.count) for row in range(self.lanes)])
+                self._put(square, [load(square.row(row), key, square.width) for row in range(self.lanes)])
             return
         with b.loop(0, count, self.lanes) as key:
             b.store(self._mask + key * self.problem.itemsize, load(mask.start, first + key, count - key))

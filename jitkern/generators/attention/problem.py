@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jitkern.runtime.sizes import round_up
 from jitkern.runtime.views import ITEMSIZES
 from jitkern.vector import Builder, Int, IntLike, Vec, fma, where
 from jitkern.vector.dtypes import INTEGER
@@ -179,5 +180,5 @@ class Scratch:
 
     def take(self, size: int) -> Int:
         """Return the address of `size` bytes."""
-        start, self.used = self.used, self.used + -(-size // 64) * 64
+        start, self.used = self.used, self.used + round_up(size, 64)
         return self.b.scratch + start

@@ -22,7 +22,7 @@ class Arguments(NamedTuple):
     batch: Int
     lengths: Int
     first: Int  # the step to start at
-    count: Int  # of the steps to run
+    duration: Int  # the steps to run
     direction: Int
     reverse: Int  # 1 if a step's state comes from the slot after its own
     slot_mask: Int  # 1 to alternate between two slots for each state, or -1 to keep them all
@@ -66,7 +66,7 @@ class RecurrentCode(JitCode):
         every = [self.chunks(position, b.isa) for position in range(len(self.stages))]
         sums = b.buffer(max(chunks.rows * chunks.row_bytes for chunks in every))
         # A state that decays would otherwise spend hundreds of steps as slow subnormal numbers.
-        with b.flush_to_zero(), b.loop(args.count) as done:
+        with b.flush_to_zero(), b.loop(args.duration) as done:
             step = args.first + done * args.direction
             firsts = {
                 STEP: step * args.batch,

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from jitkern import lazy
 from jitkern.generators.brgemm import Format, Place, Tile, tile_shape
+from jitkern.runtime.sizes import ceil_div, round_up
 from jitkern.runtime.views import ITEMSIZES
 from jitkern.vector import Builder, Condition, Int, IntLike, select
 from jitkern.x86 import Isa
@@ -49,7 +50,7 @@ class Chunks:
     def last_width(self) -> int:
         """The columns in a panel of the last chunk. One sequence has registers for all of a partial one."""
         lanes, panels = self.format.lanes(self.isa), 4 if self.single and self.units % self.width else 1
-        return min(-(-self.gates * self.last_units // lanes) * lanes, panels * self.width)
+        return min(round_up(self.gates * self.last_units, lanes), panels * self.width)
 
     @property
     def row_bytes(self) -> int:
@@ -111,7 +112,7 @@ class Multiplier:
         b, format = self.b, self.chunks.format
         tile = Tile(b, format, rows, columns)
         # Only a lone sequence splits its sums: in a batch, a row's result must not depend on its tile.
-        ways = -(-SUMS_IN_FLIGHT // len(tile.counts)) if self.chunks.single else 1
+        ways = ceil_div(SUMS_IN_FLIGHT, len(tile.counts)) if self.chunks.single else 1
         sources, step = Place(source, self.source_stride), width * format.column_bytes
         tile.accumulate(sources, panel, self.depth, step, unroll=2 if rows > 3 else 1, ways=ways)
         for row, totals in enumerate(tile.totals):

@@ -16,6 +16,10 @@ from jitkern.runtime.views import FLOATS, HALF_FLOATS
 
 Elementwise = Callable[..., Tensor]
 
+# What `define` has made, by name. `Eltwise` and `Binary` offer these as kernel objects.
+UNARY: dict[str, Elementwise] = {}
+BINARY: dict[str, Elementwise] = {}
+
 
 class IntegerRangeError(OverflowError, ValueError):
     """A Python integer does not fit the dtype of the array beside it."""
@@ -45,11 +49,12 @@ def define(
     def binary(x: Tensor, y: Tensor) -> Tensor:
         return recorder(operation, x, y)
 
-    body = binary if getattr(reference, "nin", 1) == 2 else unary
+    body, table = (binary, BINARY) if getattr(reference, "nin", 1) == 2 else (unary, UNARY)
     body.__name__ = body.__qualname__ = operation.name
     body.__doc__ = summary
     body.__module__ = sys._getframe(1).f_globals["__name__"]  # where pickle will look for the function
-    return public()(body)
+    table[operation.name] = public()(body)
+    return table[operation.name]
 
 
 def like_numpy(operation: Operation, *operands: Tensor, ufunc: np.ufunc | None = None) -> Tensor:
