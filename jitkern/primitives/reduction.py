@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from jitkern import lazy
 from jitkern.generators.formula import Operation
 from jitkern.graph.arguments import lift
 from jitkern.graph.basic import computed_as, float_dtype, full, map_elements, reduce, summed_as
@@ -23,6 +24,8 @@ from jitkern.vector import where
 
 AxisArgument: TypeAlias = int | Sequence[int] | None
 Axes: TypeAlias = tuple[int, ...]
+
+_SHORTEST_ARGMAX_ROW = 16  # below this, a maximum and a position for each row take as much memory as a copy
 
 _reduction = public(static=["axis", "keepdims"])
 
@@ -150,7 +153,17 @@ def argmax(x: Tensor, axis: int | None = None, keepdims: bool = False) -> Tensor
     axes = _nonempty_axes("argmax", x, axis)
     if len(axes) == 1:
         return _finish(reduce("argmax", x, axes), axes, keepdims)
-    return _finish(reduce("argmax", x.reshape([x.size]), [0]).reshape([1] * x.ndim), axes, keepdims)
+    return _finish(_flat_argmax(x).reshape([1] * x.ndim), axes, keepdims)
+
+
+def _flat_argmax(x: Tensor) -> Tensor:
+    """Where flattening would copy, find each row's first maximum, and then the first row with the largest."""
+    if x.view.reshape((x.size,)) is not None or x.shape[-1] < _SHORTEST_ARGMAX_ROW:
+        return reduce("argmax", x.reshape([x.size]), [0])
+    row = _flat_argmax(fold("max", x, [x.ndim - 1]))
+    columns = reduce("argmax", x, [-1]).reshape([-1, 1])
+    column: Tensor = lazy.load("jitkern.primitives.embedding").embedding(columns, row).reshape([1])
+    return row * runtime_number(x.shape[-1]) + column
 
 
 @_reduction

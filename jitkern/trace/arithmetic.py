@@ -25,6 +25,7 @@ __all__ = [
     *("conjugate", "count_nonzero", "cumsum", "deg2rad", "degrees", "diff", "fabs", "isclose", "max"),
     *("mean", "min", "nan_to_num", "nanmean", "nansum", "norm", "positive", "prod", "ptp", "rad2deg"),
     *("radians", "result_type", "round", "std", "sum", "var", "where"),
+    *("nanmax", "nanmin", "polyval", "trace", "vector_norm"),
 ]
 
 
@@ -158,6 +159,31 @@ def nanmean(a: Tensor, axis: Any = None, *, keepdims: bool = False) -> Tensor:
     return (nansum(reduction.widened(a), axis, keepdims=keepdims) / count).astype(float_dtype(a))
 
 
+def _ignoring_nan(reduce: Callable[..., Tensor], neutral: float) -> Callable[..., Tensor]:
+    def function(a: Tensor, axis: Any = None, *, keepdims: bool = False) -> Any:
+        if a.dtype not in FLOATS:
+            return reduce(a, axis, keepdims)
+        extreme = reduce(jk.where(jk.isnan(a), neutral, a), axis, keepdims)
+        return jk.where(all(jk.isnan(a), axis, keepdims=keepdims), math.nan, extreme)
+
+    return function
+
+
+nanmax, nanmin = _ignoring_nan(reduction.max, -math.inf), _ignoring_nan(reduction.min, math.inf)
+
+
+def trace(a: Tensor, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
+    return sum(shapes.diagonal(a, offset, axis1, axis2), -1)
+
+
+def polyval(p: Any, a: Tensor) -> Tensor:
+    coefficients = shapes.stack(p) if isinstance(p, list | tuple) else lift("p", p)
+    result = shapes.zeros_like(a)
+    for coefficient in shapes.unstack(coefficients):
+        result = result * a + coefficient
+    return result
+
+
 def average(a: Tensor, axis: Any = None, weights: Any = None, *, keepdims: bool = False) -> Tensor:
     if weights is None:
         return mean(a, axis, keepdims=keepdims)
@@ -174,3 +200,7 @@ def norm(a: Tensor, ord: Any = None, axis: Any = None, keepdims: bool = False) -
     if ord not in (None, "fro") and len(reduction.axes_of(a, axis)) != 1:
         raise unsupported(f"np.linalg.norm of matrices with ord={ord!r}")
     return reduction.norm(a, 2 if ord in (None, "fro") else ord, axis, keepdims)
+
+
+def vector_norm(a: Tensor, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Tensor:
+    return reduction.norm(a, ord, axis, keepdims)

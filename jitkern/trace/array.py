@@ -20,9 +20,14 @@ from jitkern.trace import functions, indexing
 from jitkern.trace.errors import UnsupportedAttributeError, needs_value, unsupported, user_line
 
 _METHODS = (
-    "all any argmax argmin astype clip conj copy cumsum dot max mean min prod ravel repeat round squeeze "
-    "std sum swapaxes take var"
+    "all any argmax argmin astype clip conj copy cumsum diagonal dot max mean min prod ravel repeat round "
+    "squeeze std sum swapaxes take trace var"
 )
+_COUNT_BOOLS = (np.add, np.subtract, np.multiply, np.negative)  # in Python, True + True is 2
+
+
+def _is_python_bool(x: Any) -> bool:
+    return isinstance(x, bool) or (isinstance(x, TracedArray) and x.tensor().weak and x.dtype == bool)
 
 
 def _in_place(ufunc: np.ufunc) -> Callable[[TracedArray, Any], Any]:
@@ -78,6 +83,11 @@ class TracedArray(NDArrayOperatorsMixin):
         return ITEMSIZES[self._tensor.dtype]
 
     @property
+    def real(self) -> TracedArray:
+        """The array itself, since none is complex."""
+        return self
+
+    @property
     def T(self) -> Any:
         """A view with the axes reversed."""
         return self.transpose()
@@ -112,9 +122,11 @@ class TracedArray(NDArrayOperatorsMixin):
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         out = options.pop("out", (None,))[0]
-        result = self._apply(functions.for_ufunc(ufunc, method), *inputs, **options)
         caller = sys._getframe(1).f_globals.get("__name__")
         is_operator = caller in (NDArrayOperatorsMixin.__module__, __name__)
+        if is_operator and ufunc in _COUNT_BOOLS and all(map(_is_python_bool, inputs)):
+            inputs = (inputs[0] + 0, *inputs[1:])
+        result = self._apply(functions.for_ufunc(ufunc, method), *inputs, **options)
         if result.tensor().weak and not is_operator:  # of a Python number, `np.sqrt` gives a NumPy one
             result = result.astype(result.dtype)
         return _stored(result, out)
@@ -178,6 +190,9 @@ class TracedArray(NDArrayOperatorsMixin):
 
     def __setitem__(self, key: Any, value: Any) -> None:
         self._apply(indexing.write, self, key, value)
+
+    def __divmod__(self, other: Any) -> Any:
+        return self // other, self % other
 
     def __copy__(self) -> Any:
         return self.copy()

@@ -15,7 +15,7 @@ from jitkern.graph.tensor import Tensor
 _PLAIN = (str, bytes, int, float, np.generic, Constant, Tensor)
 
 
-def changeable_source(*roots: Any) -> str | None:
+def changeable_source(*roots: Any, generators: bool = True) -> str | None:
     """Describe an array or a random generator that these functions and values can reach by name, if any."""
     names: set[str] = set()  # every global and attribute that the code so far mentions
     seen: dict[int, Any] = {}
@@ -25,9 +25,9 @@ def changeable_source(*roots: Any) -> str | None:
         name, value = pending.pop()
         if id(value) not in seen and not isinstance(value, _PLAIN):
             seen[id(value)] = value
-            if isinstance(value, np.random.Generator | np.random.RandomState | random.Random):
+            if generators and isinstance(value, np.random.Generator | np.random.RandomState | random.Random):
                 return f"the random generator {name!r}"
-            if value is np.random or value is random:
+            if generators and (value is np.random or value is random):
                 return "a random generator"
             if hasattr(type(value), "__array__") and not hasattr(type(value), "tensor"):
                 return f"the captured array {name!r}"
@@ -37,6 +37,12 @@ def changeable_source(*roots: Any) -> str | None:
         if not pending:  # newly seen code may name more attributes of the objects so far
             pending = [x for _, holder in holders for x in _attributes(holder, names) if id(x[1]) not in seen]
     return None
+
+
+def takes_out_numbers(function: Any) -> bool:
+    """Tell whether a function may turn an array's elements into Python numbers, which show no origin."""
+    code = getattr(function, "__code__", None)
+    return code is not None and not {"float", "item", "tolist"}.isdisjoint(_names(code))
 
 
 def _contents(name: str, value: Any, names: set[str]) -> Iterator[tuple[str, Any]]:

@@ -15,7 +15,7 @@ from jitkern.trace.library import jk
 FUNCTIONS = {
     name: getattr(module, name) for module in (arithmetic, contractions, shapes) for name in module.__all__
 }
-FUNCTIONS["linalg.norm"] = FUNCTIONS.pop("norm")
+FUNCTIONS |= {f"linalg.{name}": FUNCTIONS.pop(name) for name in ("norm", "vector_norm")}
 
 _REDUCTIONS = {
     "add": "sum",

@@ -102,7 +102,7 @@ class Gradient(Jitted):
         sparse: bool,
     ) -> None:
         super().__init__(function, static_argnums, ())
-        self._varied = positions("argnums", argnums)
+        self._varied = positions("argnums", argnums, low=None)
         if set(self._varied) & set(positions("static_argnums", static_argnums)):
             raise ValueError(f"argnums {argnums} and static_argnums {static_argnums} must not overlap")
         self._settings = (argnums, static_argnums, with_value, has_aux, sparse)
@@ -111,7 +111,7 @@ class Gradient(Jitted):
         argnums, _, with_value, has_aux, sparse = self._settings
         for position in self._varied:
             self._check_variable(position, args)
-        recording = _Recording(self._function, args, kwargs, self._varied)
+        recording = _Recording(self._function, args, kwargs, [x % len(args) for x in self._varied])
         loss = _loss_in(recording.result, has_aux)
         grads = recording.pull_back([loss], [cast(number(1), loss.dtype)], sparse)
         grads = grads if isinstance(argnums, Sequence) else grads[0]
@@ -120,13 +120,12 @@ class Gradient(Jitted):
         return (grads, recording.result[1]) if has_aux else grads
 
     def _check_variable(self, position: int, args: Sequence[Any]) -> None:
-        if position >= len(args):
+        if not -len(args) <= position < len(args):
             raise TypeError(f"argnums names argument {position}, but only {len(args)} came by position")
         for leaf in _leaves(args[position]):
             if isinstance(leaf, Tensor) and not _is_float(leaf):
-                raise TypeError(
-                    f"{self._name(position)} must hold floats to have a gradient, not {leaf.dtype}"
-                )
+                name = self._name(position % len(args))
+                raise TypeError(f"{name} must hold floats to have a gradient, not {leaf.dtype}")
 
     def _description(self) -> tuple[type[Jitted], Callable[..., Any], tuple[Any, ...]]:
         return Gradient, self._function, self._settings

@@ -111,9 +111,9 @@ def _restore(kind: type[Jitted], function: Any, options: tuple[Any, ...], is_met
     return restored
 
 
-def positions(name: str, value: Positions) -> tuple[int, ...]:
+def positions(name: str, value: Positions, low: int | None = 0) -> tuple[int, ...]:
     """Return an argument that is one position or several."""
-    return tuple(integer(name, item, 0) for item in (value if isinstance(value, Sequence) else [value]))
+    return tuple(integer(name, item, low) for item in (value if isinstance(value, Sequence) else [value]))
 
 
 def _positional_names(function: Callable[..., Any]) -> list[str]:

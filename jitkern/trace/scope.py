@@ -16,8 +16,9 @@ from jitkern.graph.tensor import Tensor, current_graph
 from jitkern.graph.users import active_scope, captured_array, current_scope
 from jitkern.runtime.views import Array, Buffer
 from jitkern.trace.array import TracedArray
-from jitkern.trace.captures import changeable_source
+from jitkern.trace.captures import changeable_source, takes_out_numbers
 from jitkern.trace.errors import user_line
+from jitkern.trace.literals import release_changing
 
 
 class Scope:
@@ -77,9 +78,11 @@ class Scope:
         for place, owner in self.adopted:
             if owner() is not None:
                 raise captured_array(place)
-        if self.adopted and (source := changeable_source(function, arguments)):
+        is_suspect = self.adopted or takes_out_numbers(function)
+        if is_suspect and (source := changeable_source(function, arguments, generators=bool(self.adopted))):
+            what = self.adopted[0][0] if self.adopted else "a number that the function converts"
             raise TypeError(
-                f"{self.adopted[0][0]} would be computed only once, and may come from "
+                f"{what} would be computed only once, and may come from "
                 f"{source}: pass it as an argument, or wrap it in jk.constant"
             )
 
@@ -87,6 +90,7 @@ class Scope:
 def run_user_function(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Call a user's function with its tensors as traced arrays, and return its results as tensors."""
     scope, outer = Scope(), current_scope()
+    start = len(scope.graph.nodes)
     token = active_scope.set(scope)
     try:
         given = [_presented(value) for value in args]
@@ -98,6 +102,7 @@ def run_user_function(function: Callable[..., Any], args: Sequence[Any], kwargs:
             scope.check_adopted(function, (given, named))
     finally:
         active_scope.reset(token)
+    release_changing(function, scope.graph.nodes[start:])
     return result
 
 

@@ -18,6 +18,7 @@ __all__ = [
     *("hstack", "matrix_transpose", "moveaxis", "ones_like", "pad", "ravel", "repeat", "reshape", "roll"),
     *("split", "squeeze", "stack", "swapaxes", "take", "take_along_axis", "tile", "transpose", "tril"),
     *("triu", "unstack", "vstack", "zeros_like"),
+    *("append", "diagonal", "fliplr", "flipud"),
 ]
 
 
@@ -119,6 +120,14 @@ def flip(a: Tensor, axis: Any = None) -> Tensor:
     return a
 
 
+def flipud(a: Tensor) -> Tensor:
+    return flip(a, 0)
+
+
+def fliplr(a: Tensor) -> Tensor:
+    return flip(a, 1)
+
+
 def copy(a: Tensor, order: str = "K") -> Tensor:
     orders = {"K": a.view.order, "C": None, "F": range(a.ndim)[::-1]}
     return basic.copy(a, None, orders[choice("order", order, "KCF")])
@@ -153,6 +162,10 @@ empty_like = zeros_like
 
 def concatenate(arrays: Any, axis: int | None = 0) -> Any:
     return jk.concat(_tensors(arrays), axis)
+
+
+def append(a: Tensor, values: Any, axis: int | None = None) -> Any:
+    return concatenate([a, values], axis)
 
 
 def stack(arrays: Any, axis: int = 0) -> Any:
@@ -246,6 +259,15 @@ def take_along_axis(a: Tensor, indices: Any, axis: int | None = -1) -> Tensor:
     if indices.ndim != a.ndim:
         raise ValueError(f"indices must have as many axes as shape {a.shape}, not shape {indices.shape}")
     return indexing.gather(a, {i: indices if i == axis else _positions(a, i) for i in range(a.ndim)}, 0)
+
+
+def diagonal(a: Tensor, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
+    offset = integer("offset", offset)
+    a = moveaxis(a, (axis1, axis2), (-2, -1))
+    rows, columns = map(int, a.shape[-2:])
+    count = max(min(rows + min(offset, 0), columns - max(offset, 0)), 0)
+    start = (offset if offset >= 0 else -offset * columns) if count else 0
+    return copy(a.reshape((*a.shape[:-2], rows * columns)).narrow(-1, start, count, columns + 1))
 
 
 def tril(a: Tensor, k: int = 0) -> Any:

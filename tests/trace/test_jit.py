@@ -169,6 +169,8 @@ def test_arrays_that_the_function_creates():
         lambda x: x * (CAPTURED * 2),
         lambda x: jk.add(x, CAPTURED),
         lambda x: x / CAPTURED.sum(),
+        lambda x: x / float(CAPTURED.sum()),
+        lambda x: x * CAPTURED.tolist()[0],
         lambda x: jk.grad(lambda y: (y * CAPTURED).sum())(x),
         lambda x: x + np.random.default_rng().normal(size=3),
         lambda x: CAPTURED,

@@ -37,9 +37,13 @@ x[-1, ::-2, None, 1:4]; x[..., 2]; x[5:]; x[1, 2, 3]; x[i]; x[:, i]; x[i, :, i[0
 x[[0, 2], ..., None]; x[i[0, 0]]; m[np.arange(2), i[0]]; np.take(x, i, 2); m.take([7, 0])
 np.take_along_axis(m[:2], i, 1)
 x.cumsum(-1); np.cumsum(x > 0); v[:1].cumsum(); v[:0].cumsum()
+np.nanmax(np.log(x), 0); np.nanmin(np.log(x)); np.nanmax(i); np.linalg.vector_norm(x, ord=1, axis=(0, 1))
+np.polyval([1, -2, 0.5], x); np.polyval(v, m); np.flipud(m); np.fliplr(x); np.append(v, 1); divmod(x, 0.3)
+np.diagonal(m); x.diagonal(1, 2, 0); m.diagonal(-2); m.diagonal(9); np.trace(x); x.real
 """
 
 
+@pytest.mark.filterwarnings("ignore:All-NaN slice")
 @pytest.mark.parametrize("line", EXPRESSIONS.strip().splitlines())
 def test_function_matches_numpy(line, rng):
     function = eval(f"lambda x, m, v, i: [{line.replace(';', ',')}]", {"np": np})
