@@ -39,9 +39,9 @@ class Conv(Layer):
     def phase_weight(self, weight: Tensor, phase: Phase) -> Tensor:
         return weight.reshape((self.groups, self.outputs // self.groups, *self.weight_shape[1:]))
 
-    def call(self, *tensors: Any, **named: Any) -> Any:
-        has_shape("weight", tensors[1], self.weight_shape)
-        return conv(*tensors, **self.options, **named)
+    def call(self, x: Tensor, weight: Tensor, bias: Tensor | None = None, **named: Any) -> Any:
+        has_shape("weight", weight, self.weight_shape)
+        return conv(x, weight, bias, **self.options, **named)
 
 
 @public(static=["stride", "padding", "dilation", "groups", "post"])

@@ -76,9 +76,9 @@ class ConvTranspose(Layer):
             weight = weight.narrow(axis, taps.start, len(taps), taps.step)
         return weight
 
-    def call(self, *tensors: Any, **named: Any) -> Any:
-        has_shape("weight", tensors[1], self.weight_shape)
-        return conv_transpose(*tensors, **self.options, output_padding=self.output_padding, **named)
+    def call(self, x: Tensor, weight: Tensor, bias: Tensor | None = None, **named: Any) -> Any:
+        has_shape("weight", weight, self.weight_shape)
+        return conv_transpose(x, weight, bias, **self.options, output_padding=self.output_padding, **named)
 
 
 def _taps(window: Window, start: int) -> range:

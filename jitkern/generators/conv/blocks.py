@@ -22,7 +22,6 @@ from jitkern.runtime.views import ALIGNMENT, Array, View
 from jitkern.vector import Builder, Int, IntLike
 
 Shape = tuple[int, ...]
-CYCLES_PER_NANOSECOND = 4
 
 
 def block_shapes(axes: Sequence[Axis], most_pixels: int) -> Iterator[tuple[Shape, list[tuple[Shape, int]]]]:
@@ -38,11 +37,6 @@ def block_shapes(axes: Sequence[Axis], most_pixels: int) -> Iterator[tuple[Shape
             yield block, [(block, outer * (length // count)), *[(rest, outer)] * (length % count > 0)]
         if is_open(axes[split].outputs):
             return
-
-
-def imbalance(items: int, threads: int) -> float:
-    """Return how much longer equal items take because some threads have fewer."""
-    return ceil_div(items, threads) * threads / items
 
 
 def offsets(shape: Sequence[int], steps: Sequence[Dim]) -> Array:
@@ -111,31 +105,35 @@ class Grid(Part):
         return Block(origin, [(length - start).min(size) for length, start, size in ends])
 
 
-def is_flat(view: View, block: Shape) -> bool:
-    """Tell whether the pixels of a block are evenly spaced in a view, by the stride of its last axis."""
-    expected = dense_steps(block, 1)
-    steps = zip(block, expected, view.strides[1:], strict=True)
-    return all(count == 1 or stride == pixels * view.strides[-1] for count, pixels, stride in steps)
+def flat_axes(views: Sequence[View], block: Shape, *others: Sequence[Dim]) -> int:
+    """Return how many of a block's last axes are one even run of pixels, in some views and by other steps."""
+    layouts, pixels = [*(view.strides[1:] for view in views), *others], 1
+    for count, axis in enumerate(reversed(range(len(block)))):
+        if block[axis] != 1 and any(steps[axis] != pixels * steps[-1] for steps in layouts):
+            return count
+        pixels *= block[axis]
+    return len(block)
 
 
 @dataclass(frozen=True)
 class Drain(Part):
     """Takes sums from scratch memory through the epilogue to the result."""
 
-    sums: Strided  # its address is an offset into the scratch memory
+    sums: Strided  # at an offset into the scratch memory, with room to read a square of vectors past the end
     targets: tuple[Strided, ...]
     move: Move
-    flat: bool  # whether a block is one run of pixels in all of these
+    flat: int  # the last axes that are one run of pixels in all of these
 
     @classmethod
     def of(cls, problem: Problem, block: Shape, sums: Strided, total: str, along_channels: bool) -> Drain:
         """Plan it for sums whose channels, or else whose pixels, are adjacent."""
         writes = ALONG_CHANNELS if problem.lane_axis == 0 else spacing(int(problem.outputs[0].strides[-1]))
-        move = Move(total, total, ALONG_CHANNELS if along_channels else 1, writes, problem.output)
-        steps = zip(block, sums.steps, dense_steps(block, sums.steps[-1]), strict=True)
-        gapless = all(count == 1 or step == dense for count, step, dense in steps)
-        flat = gapless and all(is_flat(view, block) for view in problem.outputs)
-        return cls(sums, tuple(map(Strided.of, problem.outputs)), move, flat)
+        move = Move(
+            total, total, ALONG_CHANNELS if along_channels else 1, writes, problem.output, has_slack=True
+        )
+        return cls(
+            sums, tuple(map(Strided.of, problem.outputs)), move, flat_axes(problem.outputs, block, sums.steps)
+        )
 
     def run(self, b: Builder, block: Block, first: IntLike, channels: IntLike) -> None:
         """Finish so many channels of a block, from channel `first` of the result."""

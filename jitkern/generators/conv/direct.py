@@ -14,7 +14,7 @@ from jitkern.generators.brgemm.tile import vector_counts
 from jitkern.generators.conv.blocks import Block, Drain, Grid
 from jitkern.generators.conv.parts import Kernel, Part, Passed
 from jitkern.generators.conv.stage import Stage
-from jitkern.runtime.views import ITEMSIZES
+from jitkern.runtime.views import ALIGNMENT, ITEMSIZES
 from jitkern.vector import Builder, Int, IntLike
 
 ENTRY = 8  # bytes in an entry of a table of offsets
@@ -34,7 +34,6 @@ class Products(Part):
     table: Passed  # the offset of each product's input
     depth: Passed
     pass_depth: Passed
-    weights_step: Passed  # bytes to the next row of A, or by which to prefetch B in each step
 
     def run(self, b: Builder, unit: Unit, block: Block, steps: Sequence[Int]) -> None:
         """Write the code. `steps` are the bytes between the inputs of neighbouring outputs."""
@@ -108,28 +107,29 @@ class Unit:
 class AlongChannels(Products):
     """A tile's rows are any pixels, and its columns are output channels."""
 
-    pixel_table: Passed = 0  # the offset of each output's first input
-    clamped: bool = False  # whether the inputs of pixels past a block's last may not be read
+    prefetched_lines: int  # of the weights, in each turn of the loop
+    prefetch_step: Passed
+    pixel_table: Passed  # the offset of each output's first input
+    clamped: bool  # whether the inputs of pixels past a block's last may not be read
 
     def _pass(self, b: Builder, unit: Unit, block: Block, steps: Sequence[Int], start: Int, end: Int) -> None:
         row_bytes = -(-self.columns // self.format.lanes(b.isa)) * self.format.lanes(b.isa)
         row_bytes *= self.format.column_bytes
         pixels, panel, targets = block.pixels, unit.weights + start * row_bytes, unit.targets
         ahead = b.var(unit.weights + end * row_bytes)  # the weights of the next pass
+        last = b.load_int(self.pixel_table + (pixels - 1) * ENTRY)
         with b.loop(0, pixels, self.rows) as pixel:
-            places = [
-                (pixel + row).min(pixels - 1) if self.clamped else pixel + row for row in range(self.rows)
-            ]
-            rows = [unit.inputs + b.load_int(self.pixel_table + place * ENTRY) for place in places]
+            offsets = (b.load_int(self.pixel_table + pixel * ENTRY + row * ENTRY) for row in range(self.rows))
+            rows = [unit.inputs + (offset.min(last) if self.clamped else offset) for offset in offsets]
             tile, weights = Tile(b, self.format, self.rows, self.columns), b.var(panel)
 
             def step(offset: Int, place: int) -> None:
                 tile.step([row + offset for row in rows], weights + place * row_bytes)
-                if b.avx512 or place == 0:
-                    b.prefetch(ahead, 2)
-                    ahead.set(ahead + self.weights_step)
+                if place < self.prefetched_lines:
+                    b.prefetch(ahead + place * ALIGNMENT, 2)
                 if place == self.unroll - 1:
                     weights.set(weights + self.unroll * row_bytes)
+                    ahead.set(ahead + self.prefetch_step)
 
             def corners() -> tuple[list[Place], Int, Int | None]:
                 found = [Place(target.row(pixel), target.stride) for target in targets]
@@ -143,6 +143,8 @@ class AlongChannels(Products):
 class AlongPixels(Products):
     """A tile's rows are output channels. Its columns run through the staged block, gaps between rows and all."""
 
+    row_step: Passed  # bytes from the weights of one output channel to the next
+
     def _pass(self, b: Builder, unit: Unit, block: Block, steps: Sequence[Int], start: Int, end: Int) -> None:
         itemsize, weight_bytes = ITEMSIZES[self.format.b], ITEMSIZES[self.format.a]
         reach = sum(((count - 1) * step for count, step in zip(block.counts, steps, strict=True)), b.int(0))
@@ -150,7 +152,7 @@ class AlongPixels(Products):
         rows: list[IntLike] = [
             (unit.channels - 1).min(row) if self.ragged else row for row in range(self.rows)
         ]
-        weights = [Place(unit.weights, self.weights_step).row(row) for row in rows]
+        weights = [Place(unit.weights, self.row_step).row(row) for row in rows]
         with b.loop(0, length, self.columns) as column:
             tile = Tile(b, self.format, self.rows, self.columns)
             inputs, taken = unit.inputs + column * itemsize, b.var(start * weight_bytes)
@@ -204,15 +206,15 @@ class Direct(Kernel):
     weights: Passed
     weight_steps: Passed  # bytes to the next group, and to the next unit
     input_steps: Passed  # bytes to the next group, and then to the next output along each axis
-    gate: Passed = None  # flags of which one must be set for the kernel to do anything
-    gate_bytes: Passed = 0
-    gated: bool = False
+    gate: (
+        Passed  # nothing; or the address and bytes of flags, of which one must be set for anything to be done
+    )
 
     def gen_code(self, b: Builder) -> None:
-        if self.gated:
+        if self.gate:
             flags = b.var(0)
-            with b.loop(0, self.gate_bytes, 8) as offset:
-                flags.set(flags | b.load_int(self.gate + offset))
+            with b.loop(0, self.gate[1], 8) as offset:
+                flags.set(flags | b.load_int(self.gate[0] + offset))
             b.return_if(flags == 0)
         channels, zeros = self.channels, self.stage.start(b)
         with b.loop(b.begin, b.end) as item:

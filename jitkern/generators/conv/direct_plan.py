@@ -1,42 +1,30 @@
-"""Chooses the tile, the block and the split among threads for the direct kernel, by estimating cycles."""
+"""Chooses the tile, the block and the split among threads for the direct kernel."""
 
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from jitkern.generators.brgemm import Format, tile_shape
-from jitkern.generators.conv import blocks, stage
-from jitkern.generators.conv.blocks import Drain, Grid, Shape, dense_steps, is_flat, odd_lines
+from jitkern.generators.brgemm import Format
+from jitkern.generators.conv import blocks, estimates, stage
+from jitkern.generators.conv.blocks import Drain, Grid, Shape, dense_steps, flat_axes, odd_lines
 from jitkern.generators.conv.direct import AlongChannels, AlongPixels, Channels, Direct, Products
+from jitkern.generators.conv.estimates import Choice, move_cycles, pieces, round_up, tile_cycles
 from jitkern.generators.conv.parts import Strided
-from jitkern.generators.conv.problem import Problem, has_adjacent_channels, typical
+from jitkern.generators.conv.problem import Problem, has_adjacent_channels
+from jitkern.generators.conv.stage import Reading, Segments
 from jitkern.runtime import host
 from jitkern.runtime.plan import Plan
-from jitkern.runtime.sizes import Dim, now, product
-from jitkern.runtime.views import ALIGNMENT, ITEMSIZES, Array, View
+from jitkern.runtime.sizes import now
+from jitkern.runtime.views import ALIGNMENT, ITEMSIZES, View
 from jitkern.x86 import Isa
 
 PASS_DEPTH = 648  # the most products that are added in one chain
-MOST_PIXELS = 4096
+MOST_PIXELS = 4096  # in a block
 PART_CHANNELS = 32  # output channels that are worth a work item
-# Rough costs in cycles: of copying a vector as it is and transposed, and of starting a row, tile and item.
-COPY, TRANSPOSE, ROW, TILE, ITEM = 1.5, 5, 3, 12, 250
-
-
-def _up(count: int, multiple: int) -> int:
-    return -(-count // multiple) * multiple
-
-
-class Choice(NamedTuple):
-    """One way to run a problem, and its estimated cycles."""
-
-    cycles: float
-    block: Shape
-    rows: int
-    columns: int
 
 
 class Planner:
@@ -46,186 +34,151 @@ class Planner:
         self.problem, self.isa, self.format, self.along_channels = problem, isa, format, along_channels
         self.lanes, self.itemsize = format.lanes(isa), ITEMSIZES[format.total]
         self.inputs, self.outputs = problem.group_inputs, problem.group_outputs
-        self.depth = problem.depth // self.inputs * -(-self.inputs // format.group)
-        self.source_interleaved = has_adjacent_channels(problem.x)
-        self.interleaved = along_channels and (self.source_interleaved or format.group > 1)
-        whole = not any(axis.is_padded for axis in problem.axes) and problem.x.dtype == format.a
-        self.in_place = (
-            along_channels and whole and self.source_interleaved and self.inputs % format.group == 0
+        self.depth = problem.taps * pieces(self.inputs, format.group)
+        self.interleaved = along_channels and (has_adjacent_channels(problem.x) or format.group > 1)
+        whole_groups = self.inputs % format.group == 0 and self.interleaved == has_adjacent_channels(
+            problem.x
         )
-        self.tile = tile_shape(isa, format, self.outputs)
-        self.width = self.tile.width if along_channels else self._channels_per_tile()
-        self.group_units = -(-self.outputs // self.width)
-        narrowest = max(min(self.inputs, self.outputs), 1)
-        mixed = self.source_interleaved or problem.lane_axis == 0
-        self.slab_groups = min(problem.groups, -(-self.lanes // narrowest) if mixed else 1)
-        self.part_units = self.slab_groups * self.group_units
-        if self.slab_groups == 1:
-            fewest = self.lanes // math.gcd(self.width, self.lanes) if problem.lane_axis == 0 else 1
-            self.part_units = min(self.part_units, _up(-(-PART_CHANNELS // self.width), fewest))
-        self.parts = -(-self.slab_groups * self.group_units // self.part_units)
-        self.slabs = -(-problem.groups // self.slab_groups)
-
-    def _channels_per_tile(self) -> int:
-        """Return the rows of a tile whose vectors lie along the pixels."""
-        heights = (6, 5, 4) if self.isa.registers > 16 else (6, 4, 5)
-        return (
-            self.outputs
-            if self.outputs < 6
-            else min(heights, key=lambda rows: _up(self.outputs, rows) * (1 + 0.2 / rows))
-        )
+        self.in_place = along_channels and whole_groups and stage.can_stay(problem, format.a)
+        self.tiles = self._tiles()
+        self.width = self.tiles[0][1 if along_channels else 0]
+        self.channels = self._share_channels()
+        self.block_items: int = self.channels.slabs * self.channels.parts
 
     def _tiles(self) -> list[tuple[int, int]]:
-        """Return the rows and columns of the tiles to choose from."""
+        """Return the rows and columns of the tiles to choose from. They have equally many channels."""
         if self.along_channels:
-            return [(rows, self.width) for rows in (self.tile.rows, self.tile.rows - 1)]
-        most = min((self.isa.registers - 1) // (self.width + 1), 8)
-        return [
-            (self.width, vectors * self.lanes) for vectors in sorted({most, most - 1, -(-most // 2)})[::-1]
-        ]
+            rows, width = estimates.channel_tile(self.isa, self.format, self.outputs)
+            return [(rows, width), (rows - 1, width)]
+        rows = min((6, 5, 4), key=lambda count: round_up(self.outputs, count) * (1 + 0.2 / count))
+        rows = self.outputs if self.outputs < 6 else rows
+        most = min((self.isa.registers - 1) // (rows + 1), 8)
+        return [(rows, vectors * self.lanes) for vectors in {most, most - 1, pieces(most, 2)}]
+
+    def _share_channels(self) -> Channels:
+        """Stage small groups together where that fills vectors, and cut large ones into several items."""
+        problem, units = self.problem, pieces(self.outputs, self.width)
+        mixed = has_adjacent_channels(problem.x) or problem.lane_axis == 0
+        groups = min(problem.groups, pieces(self.lanes, min(self.inputs, self.outputs)) if mixed else 1)
+        part_units = groups * units
+        if groups == 1:
+            whole_vectors = self.lanes // math.gcd(self.width, self.lanes) if problem.lane_axis == 0 else 1
+            part_units = min(units, round_up(pieces(PART_CHANNELS, self.width), whole_vectors))
+        slabs, parts = pieces(problem.groups, groups), pieces(groups * units, part_units)
+        return Channels(
+            self.width, problem.groups, self.inputs, self.outputs, units, groups, slabs, parts, part_units
+        )
 
     def choose(self, threads: int = 1) -> Choice:
         """Return the fastest block and tile."""
-        choices = []
-        for block, pieces in blocks.block_shapes(self.problem.axes, MOST_PIXELS):
-            if block[0] > 1 and self.problem.pads_by_image:
+        problem, choices = self.problem, []
+        units = problem.groups * self.channels.group_units
+        for block, shapes in blocks.block_shapes(problem.axes, MOST_PIXELS):
+            if block[0] > 1 and problem.pads_by_image:
                 continue
-            layout = stage.segments(self.problem.axes, block, not self.along_channels)
-            count = sum(number for _, number in pieces)
+            layout = stage.segments(problem.axes, block, not self.along_channels)
             steps = dense_steps(block if self.along_channels else [axis.extent for axis in layout], 1)
-            lengths = [
-                (1 + sum((n - 1) * s for n, s in zip(shape, steps, strict=True)), k) for shape, k in pieces
-            ]
-            fixed, slowdown = self._overheads(block, layout)
-            slowdown *= blocks.imbalance(count * self.slabs * self.parts, threads)
-            for rows, columns in self._tiles():
-                each = rows if self.along_channels else columns
-                tiles = sum(-(-length // each) * number for length, number in lengths)
-                cycles = count * fixed + tiles * self.problem.groups * self.group_units * self._tile_cycles(
-                    rows, columns
+            lengths = [(_reach(shape, steps) + 1, number) for shape, number in shapes]
+            count = sum(number for _, number in shapes)
+            fixed = count * self._block_cycles(block, layout)
+            slowdown = self._misses(block, layout) * estimates.imbalance(count * self.block_items, threads)
+            for rows, columns in self.tiles:
+                tiles = sum(
+                    pieces(n, rows if self.along_channels else columns) * times for n, times in lengths
                 )
-                choices.append(Choice(cycles * slowdown, block, rows, columns))
+                each = tile_cycles(rows, columns // self.lanes, self.depth, self.along_channels)
+                choices.append(Choice((fixed + tiles * units * each) * slowdown, block, rows, columns))
         return min(choices)
 
-    def _tile_cycles(self, rows: int, columns: int) -> float:
-        vectors = columns // self.lanes
-        loads = rows + vectors * (1 if self.along_channels else 2)  # those along pixels straddle cache lines
-        step = max(rows * vectors / 2, loads / 2, 4) + loads / 16
-        return self.depth * step + rows * vectors + TILE
-
-    def _overheads(self, block: Shape, layout: list[stage.Segments]) -> tuple[float, float]:
-        """Return the cycles of a block apart from its tiles, and the factor by which cache misses slow it."""
-        problem, caches = self.problem, host.cache_sizes()
-        channels, outputs = self.inputs * problem.groups, self.outputs * problem.groups
-        copied, pixels = stage.copied_pixels(layout), math.prod(block)
-        cycles = float(ITEM * self.slabs * self.parts)
+    def _block_cycles(self, block: Shape, layout: Sequence[Segments]) -> float:
+        """Return the cycles of a block apart from its tiles."""
+        problem, lanes = self.problem, self.lanes
+        inputs, outputs = self.inputs * problem.groups, self.outputs * problem.groups
+        cycles = float(estimates.ITEM * self.block_items)
         if not self.in_place:
-            turned = self.interleaved != self.source_interleaved
-            cycles += self._move_cycles(channels, copied, layout[-1].extent, self.interleaved, turned)
+            orders = stage.reads_channels(problem, layout, self.interleaved), self.interleaved
+            cycles += move_cycles(inputs, stage.copied_pixels(layout), layout[-1].extent, lanes, orders)
         if not self._stores_directly(block, layout):
-            turned = self.along_channels != (problem.lane_axis == 0)
-            cycles += self._move_cycles(
-                outputs, pixels, pixels if turned else block[-1], self.along_channels, turned
+            row = math.prod(block[-flat_axes(problem.outputs, block) :]) if self.along_channels else block[-1]
+            cycles += move_cycles(
+                outputs, math.prod(block), row, lanes, (self.along_channels, problem.lane_axis == 0)
             )
         weights = outputs * self.depth * self.itemsize
-        cycles += weights / (24 if weights > caches.l2 // 2 else 256)
-        staged = copied * self.slab_groups * self.inputs * ITEMSIZES[self.format.a]
-        held = staged + pixels * self.part_units * self.width * self.itemsize
-        return cycles, 1 + 0.03 * (held > caches.l1 * 3 // 4) + max(held / caches.l2 - 0.4, 0)
+        return cycles + weights / (24 if weights > host.cache_sizes().l2 // 2 else 256)
 
-    def _move_cycles(self, channels: int, pixels: int, row: int, interleaved: bool, turned: bool) -> float:
-        if turned:
-            return (
-                _up(channels, self.lanes if channels > 8 else 2)
-                * pixels
-                / row
-                * -(-row // self.lanes)
-                * TRANSPOSE
-            )
-        if interleaved:
-            return pixels * -(-channels // self.lanes) * COPY
-        return channels * pixels / row * (-(-row // self.lanes) * COPY + ROW)
+    def _misses(self, block: Shape, layout: Sequence[Segments]) -> float:
+        """Return the factor by which cache misses slow a block."""
+        caches, channels = host.cache_sizes(), self.channels
+        held: int = (
+            stage.copied_pixels(layout) * channels.slab_groups * self.inputs * ITEMSIZES[self.format.a]
+        )
+        held += math.prod(block) * channels.part_units * self.width * self.itemsize
+        return 1 + 0.03 * (held > caches.l1 * 3 // 4) + max(held / caches.l2 - 0.4, 0)
 
-    def _stores_directly(self, block: Shape, layout: list[stage.Segments]) -> bool:
+    def _stores_directly(self, block: Shape, layout: Sequence[Segments]) -> bool:
         """Tell whether tiles can go from registers to the result."""
         problem = self.problem
-        if not all(is_flat(view, block) for view in problem.outputs):
-            return False
         if self.along_channels:
-            return problem.lane_axis == 0
-        steps = zip(
-            block, dense_steps(block, 1), dense_steps([axis.extent for axis in layout], 1), strict=True
-        )
-        gapless = all(count == 1 or dense == step for count, dense, step in steps)
-        return gapless and problem.lane_axis == -1 and problem.outputs[0].strides[-1] == 1
+            return problem.lane_axis == 0 and flat_axes(problem.outputs, block) == len(block)
+        staged = dense_steps([axis.extent for axis in layout], 1)
+        adjacent = problem.lane_axis == -1 and problem.outputs[0].strides[-1] == 1
+        return adjacent and flat_axes(problem.outputs, block, staged) == len(block)
 
     def launch(self, plan: Plan, weights: View | None, taps_first: bool, gate: View | None = None) -> None:
         """Add the kernel. Weights are (groups, panels, depth, width) if packed, or else (groups, out, depth).
 
-        The depth runs over channels and then taps, or the other way if `taps_first`. Without weights, sums are 0.
+        The depth runs over channels and then taps, or the other way if `taps_first`. Without weights, the sums
+        are 0. With a `gate`, the kernel does nothing unless one of those flags is set.
         """
-        problem, choice = self.problem, self.choose(plan.threads)
+        problem, format, choice = self.problem, self.format, self.choose(plan.threads)
         layout = stage.segments(problem.axes, choice.block, not self.along_channels)
         if self.in_place:
             staging, reading = stage.in_place(problem)
         else:
-            dtype = self.format.a if self.along_channels else self.format.b
-            channels = self.slab_groups * self.inputs + -self.inputs % self.format.group
-            staging, reading = stage.staged(plan, problem, layout, channels, dtype, self.interleaved)
-        table = np.add.outer(
-            np.arange(0, self.inputs, self.format.group) * int(reading.channel), reading.taps
-        )
-        table = (table.T if taps_first else table).ravel()[: None if weights else 0]
+            channels = self.channels.slab_groups * self.inputs + -self.inputs % format.group
+            staging, reading = stage.staged(plan, problem, layout, channels, format.a, self.interleaved)
+        table = np.add.outer(np.arange(0, self.inputs, format.group) * int(reading.channel), reading.taps)
+        offsets = plan.table((table.T if taps_first else table).ravel()[: None if weights else 0])
         direct = self._stores_directly(choice.block, layout)
         sums, scratch = self._sums(choice, reading, direct)
-        strides = weights.byte_strides if weights else (0, 0)
+        group_step, row_step = weights.byte_strides[:2] if weights else (0, 0)
         grid = Grid.of(problem.axes, choice.block)
-        counts = problem.groups, self.inputs, self.outputs, self.group_units, self.slab_groups, self.slabs
         kernel = Direct(
             grid,
-            Channels(self.width, *counts, self.parts, self.part_units),
+            self.channels,
             staging,
-            self._products(plan, choice, reading, table, strides[1], direct),
-            Drain.of(problem, choice.block, sums, self.format.total, self.along_channels),
+            self._products(plan, choice, reading, offsets, now(row_step), direct),
+            Drain.of(problem, choice.block, sums, format.total, self.along_channels),
             weights,
-            (strides[0], strides[1] * (1 if self.along_channels else self.width)),
-            (reading.channel * self.inputs, *reading.steps),
-            gate,
-            gate.size * gate.itemsize if gate else 0,
-            gate is not None,
+            weight_steps=(group_step, row_step * (1 if self.along_channels else self.width)),
+            input_steps=(reading.channel * self.inputs, *reading.steps),
+            gate=(gate, gate.size * gate.itemsize) if gate else (),
         )
         kernel.launch(
-            plan,
-            work=grid.size * self.slabs * self.parts,
-            cost=nanoseconds(problem, choice.cycles),
-            scratch=scratch,
+            plan, work=grid.size * self.block_items, cost=choice.nanoseconds(problem), scratch=scratch
         )
 
-    def _sums(self, choice: Choice, reading: stage.Reading, direct: bool) -> tuple[Strided, int]:
+    def _sums(self, choice: Choice, reading: Reading, direct: bool) -> tuple[Strided, int]:
         """Return where sums wait, after the staged block, and the bytes of scratch memory in all."""
-        channels = self.width * (1 if direct else self.part_units)
+        channels = self.width * (1 if direct else self.channels.part_units)
         if self.along_channels:
             pitch = odd_lines(channels * self.itemsize)
-            size = pitch * _up(math.prod(choice.block), choice.rows)
-            return Strided(
-                reading.scratch, self.itemsize, dense_steps(choice.block, pitch)
-            ), reading.scratch + size
-        reach = sum((count - 1) * now(step) for count, step in zip(choice.block, reading.steps, strict=True))
-        plane = odd_lines(_up(reach + self.itemsize, choice.columns * self.itemsize))
-        start = reading.scratch + _up(
-            choice.columns * self.itemsize, ALIGNMENT
-        )  # the last tile reads past the end
-        return Strided(start, plane, reading.steps), start + plane * channels
+            sums = Strided(reading.scratch, self.itemsize, dense_steps(choice.block, pitch))
+            return sums, sums.address + pitch * (math.prod(choice.block) + choice.rows + self.lanes)
+        tile_bytes = choice.columns * self.itemsize
+        plane = odd_lines(
+            round_up(_reach(choice.block, list(map(now, reading.steps))) + self.itemsize, tile_bytes)
+        )
+        start = reading.scratch + round_up(tile_bytes, ALIGNMENT)  # the last tile reads past the staged block
+        return Strided(start, plane, reading.steps), start + plane * (channels + self.lanes + 1)
 
     def _products(
-        self, plan: Plan, choice: Choice, reading: stage.Reading, table: Array, row_stride: Dim, direct: bool
+        self, plan: Plan, choice: Choice, reading: Reading, table: View, row_step: int, direct: bool
     ) -> Products:
-        depth = len(table)
-        sums = choice.rows * choice.columns // self.lanes
-        unroll = next(count for count in ((2, 3, 1) if sums <= 16 else (1,)) if depth % count == 0)
-        passes = max(-(-depth // PASS_DEPTH), 1)
-        pass_depth = _up(-(-depth // passes), unroll)
-        single = self.along_channels and self.group_units == 1 and direct
+        depth, small = now(table.size), choice.rows * choice.columns <= 16 * self.lanes
+        unroll = next(count for count in ((2, 3, 1) if small else (1,)) if depth % count == 0)
+        passes = max(pieces(depth, PASS_DEPTH), 1)
+        single = self.along_channels and self.channels.group_units == 1 and direct
         shared: dict[str, Any] = {
             "format": self.format,
             "rows": choice.rows,
@@ -234,25 +187,28 @@ class Planner:
             "many_passes": passes > 1,
             "ragged": self.outputs % self.width != 0 and not single,
             "output": self.problem.output if direct else None,
-            "table": plan.table(table),
+            "table": table,
             "depth": depth,
-            "pass_depth": pass_depth,
+            "pass_depth": round_up(pieces(depth, passes), unroll),
         }
         if not self.along_channels:
-            return AlongPixels(**shared, weights_step=row_stride)
+            return AlongPixels(**shared, row_step=row_step)
         pixels = blocks.offsets(choice.block, reading.steps)
-        # Between them, the tiles of one pass fetch the weights of the next.
-        tiles, row_bytes = -(-len(pixels) // choice.rows), self.width * self.format.column_bytes
-        ahead = min(-(-row_bytes * (1 if self.isa.registers > 16 else unroll) // tiles), ALIGNMENT)
         padded = plan.table(np.concatenate([pixels, np.zeros(choice.rows, np.int64)]))
-        return AlongChannels(**shared, weights_step=ahead, pixel_table=padded, clamped=self.in_place)
+        # Between them, the tiles of one pass fetch the weights of the next, unless all stay in the cache.
+        ahead = pieces(unroll * self.width * self.format.column_bytes, pieces(len(pixels), choice.rows))
+        lines = min(pieces(ahead, ALIGNMENT), unroll) * (
+            row_step * self.channels.group_units > host.cache_sizes().l1
+        )
+        return AlongChannels(
+            **shared,
+            pixel_table=padded,
+            clamped=self.in_place,
+            prefetched_lines=lines,
+            prefetch_step=min(ahead, lines * ALIGNMENT),
+        )
 
 
-def nanoseconds(problem: Problem, cycles: float) -> Dim:
-    """Scale an estimate that was made for typical lengths to those of the call."""
-    planned = math.prod(typical(axis.outputs) for axis in problem.axes)
-    return (
-        product(axis.outputs for axis in problem.axes)
-        * int(cycles / planned * 16 + 1)
-        // (16 * blocks.CYCLES_PER_NANOSECOND)
-    )
+def _reach(shape: Sequence[int], steps: Sequence[int]) -> int:
+    """Return the distance from the first element of a box to the last."""
+    return sum((count - 1) * step for count, step in zip(shape, steps, strict=True))

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from jitkern.generators.brgemm import Output, Place
 from jitkern.generators.conv.parts import Strided
 from jitkern.runtime.views import ITEMSIZES
-from jitkern.vector import Builder, Int, IntLike, Vec, deinterleave, permute, transpose
+from jitkern.vector import Builder, Int, IntLike, Vec, deinterleave, permute, select, transpose
 
 MOST_SPACING = 8  # elements that lie further apart are moved one by one
 ALONG_CHANNELS = 0  # in place of a spacing: vectors lie along the channels
@@ -86,6 +86,7 @@ class Move:
     reads: int
     writes: int
     output: Output
+    has_slack: bool = False  # whether a whole square may be read at the edge of the source
 
     def copy(
         self, b: Builder, images: Sequence[Strided], channels: IntLike, counts: Sequence[IntLike]
@@ -104,12 +105,11 @@ class Move:
                 self._transposed(b, read, written, corners)
 
     def copy_block(
-        self, b: Builder, images: Sequence[Strided], channels: IntLike, counts: Sequence[Int], flat: bool
+        self, b: Builder, images: Sequence[Strided], channels: IntLike, counts: Sequence[Int], flat: int
     ) -> None:
-        """Copy a box whose pixels, if `flat`, are one run in every image."""
-        if flat:
-            images = [Strided(image.address, image.channel, image.steps[-1:]) for image in images]
-        self.copy(b, images, channels, [math.prod(counts[1:], start=counts[0])] if flat else counts)
+        """Copy a box whose last `flat` axes are one run of pixels in every image."""
+        images = [Strided(x.address, x.channel, (*x.steps[:-flat], x.steps[-1])) for x in images]
+        self.copy(b, images, channels, [*counts[:-flat], math.prod(counts[-flat:-1], start=counts[-1])])
 
     def _straight(self, b: Builder, outer: Sequence[Run], inner: Run, starts: Sequence[Int]) -> None:
         repeat, steps = for_vectors(b, inner.count, b.lanes(self.dtype)), self._steps(inner)
@@ -133,23 +133,40 @@ class Move:
     def _transposed(self, b: Builder, read: Run, written: Run, corners: Sequence[Int]) -> None:
         """Move squares, whose rows are loaded along one axis and stored along the other."""
         lanes = b.lanes(self.dtype)
-        square = Place(_stack(b, "square", lanes * b.isa.vector_bytes), b.isa.vector_bytes)
         with b.loop(0, written.count, lanes) as row, b.loop(0, read.count, lanes) as column:
             rows, columns = (written.count - row).min(lanes), (read.count - column).min(lanes)
             moves = zip(corners, written.steps, read.steps, strict=True)
             source, *targets = (corner + row * down + column * across for corner, down, across in moves)
-            if self.reads in (ALONG_CHANNELS, 1):
-                place, last = Place(source, written.steps[0]), rows - 1
-                vectors = [self._load(b, place.row(last.min(i)), read, columns) for i in range(lanes)]
+            vectors = transpose(self._load_square(b, Place(source, written.steps[0]), rows, read, columns))
+            if self.output.is_short and self.writes in (ALONG_CHANNELS, 1):
+                pointers = [b.var(target) for target in targets]
+                with b.forever():  # left after the last column
+                    for index, vector in enumerate(vectors, 1):
+                        self.output.store(b, [vector], pointers, [rows])
+                        b.break_if(index == lanes or columns == index)
+                        for pointer, step in zip(pointers, read.steps[1:], strict=True):
+                            pointer.set(pointer + step)
             else:  # a loop, to keep the code small
-                with walk(b, [Run(rows, [written.steps[0], square.stride])], [source, square.address]) as at:
-                    b.store(at[1], self._load(b, at[0], read, columns))
-                vectors = [b.load(square.row(index), self.dtype) for index in range(lanes)]
-            for index, vector in enumerate(transpose(vectors)):
-                b.store(square.row(index), vector)
-            run = Run(columns, [square.stride, *read.steps[1:]])
-            with walk(b, [run], [square.address, *targets]) as (waiting, *pointers):
-                self._store(b, b.load(waiting, self.dtype), pointers, written, rows)
+                square = _square(b, lanes)
+                for index, vector in enumerate(vectors):
+                    b.store(square.row(index), vector)
+                run = Run(columns, [square.stride, *read.steps[1:]])
+                with walk(b, [run], [square.address, *targets]) as (waiting, *others):
+                    self._store(b, b.load(waiting, self.dtype), others, written, rows)
+
+    def _load_square(self, b: Builder, source: Place, rows: Int, run: Run, columns: Int) -> list[Vec]:
+        """Load `rows` vectors, and make up the rest of a square with anything."""
+        lanes = b.lanes(self.dtype)
+        if self.reads not in (ALONG_CHANNELS, 1):
+            square = _square(b, lanes)
+            with walk(b, [Run(rows, [source.stride, square.stride])], [source.address, square.address]) as at:
+                b.store(at[1], self._load(b, at[0], run, columns))
+            return [b.load(square.row(index), self.dtype) for index in range(lanes)]
+        address, vectors = source.address, []
+        for index in range(1, lanes + 1):
+            vectors.append(self._load(b, address, run, None if self.has_slack else columns))
+            address = address + (source.stride if self.has_slack else select(rows > index, source.stride, 0))
+        return vectors
 
     def _load(self, b: Builder, address: Int, run: Run, count: Int | None) -> Vec:
         if self.reads != FAR:
@@ -178,6 +195,10 @@ class Move:
             spread = permute(x, [place // self.writes for place in places])
             reach = None if count is None else count * self.writes - start
             b.store(targets[0] + start * ITEMSIZES[storage], spread, storage, count=reach, mask=mask)
+
+
+def _square(b: Builder, lanes: int) -> Place:
+    return Place(_stack(b, "square", lanes * b.isa.vector_bytes), b.isa.vector_bytes)
 
 
 def _stack(b: Builder, name: str, size: int) -> Int:

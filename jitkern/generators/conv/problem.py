@@ -117,9 +117,14 @@ class Problem(NamedTuple):
         return int(self.outputs[0].shape[0]) // self.groups
 
     @property
+    def taps(self) -> int:
+        """The positions in a window."""
+        return math.prod(axis.size for axis in self.axes)
+
+    @property
     def depth(self) -> int:
         """The products in each sum."""
-        return self.group_inputs * math.prod(axis.size for axis in self.axes)
+        return self.group_inputs * self.taps
 
     @property
     def lane_axis(self) -> int:

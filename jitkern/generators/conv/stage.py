@@ -18,12 +18,14 @@ from jitkern.generators.brgemm import Output
 from jitkern.generators.conv.blocks import Shape, aligned, combinations, dense_steps, odd_lines
 from jitkern.generators.conv.move import ALONG_CHANNELS, MOST_SPACING, Move, spacing
 from jitkern.generators.conv.parts import Part, Passed, Strided
-from jitkern.generators.conv.problem import Axis, Problem, has_adjacent_channels
+from jitkern.generators.conv.problem import Axis, Problem, has_adjacent_channels, is_open
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.sizes import Dim, ceil_div
 from jitkern.runtime.views import ALIGNMENT, ITEMSIZES, Array
 from jitkern.vector import Builder, Int, IntLike, select
 from jitkern.vector.dtypes import STORAGE
+
+PAGE = 4096
 
 
 class Segments(NamedTuple):
@@ -104,8 +106,7 @@ class Stage(Part):
     table: Passed = 0  # for each segment: its offset in the copy, and its start on each axis
     table_bytes: Passed = 0
     size: Passed = 0
-    has_zero: bool = False
-    zero: Passed = None  # the address of `Problem.zero`, and the bytes to the next image's
+    zero: Passed = ()  # nothing; or the address of `Problem.zero`, and the bytes to the next image's
 
     def start(self, b: Builder) -> Int:
         """Return the variable in which `fill` notes where the copy holds zeros."""
@@ -140,7 +141,7 @@ class Stage(Part):
     def _clear(self, b: Builder, corner: Sequence[Int], zeros: Int) -> None:
         """Fill the copy with zeros, unless the last block had its padding in the same places."""
         pattern = zero = (
-            b.load_int(self.zero[0] + corner[0] * self.zero[1], "uint8") if self.has_zero else b.int(0)
+            b.load_int(self.zero[0] + corner[0] * self.zero[1], "uint8") if self.zero else b.int(0)
         )
         for start, axis in zip(corner, self.axes, strict=True):
             if axis.padded:
@@ -149,7 +150,7 @@ class Stage(Part):
                 pattern = pattern * room + select(at_edge, start.min(room - 2) + 1, 0)
         with b.if_(pattern != zeros):
             zeros.set(pattern)
-            filling = b.full(zero, "int32") * 0x01010101 if self.has_zero else b.zeros("int32")
+            filling = b.full(zero, "int32") * 0x01010101 if self.zero else b.zeros("int32")
             with b.loop(b.scratch, b.scratch + self.size, ALIGNMENT) as line:
                 for offset in range(0, ALIGNMENT, b.isa.vector_bytes):
                     b.store(line + offset, filling)
@@ -165,6 +166,25 @@ def _tap_offsets(per_axis: Sequence[Sequence[int]]) -> Array:
     for values in per_axis:
         total = np.add.outer(total, values).ravel()
     return total
+
+
+def reads_channels(problem: Problem, layout: Sequence[Segments], interleaved: bool) -> bool:
+    """Tell whether a copy loads vectors along the channels. A few channels are rather picked apart."""
+    x = problem.x
+    few = x.shape[0] <= MOST_SPACING and 0 < x.strides[-1] * layout[-1].step <= MOST_SPACING
+    return has_adjacent_channels(x) and (interleaved or not few)
+
+
+def can_stay(problem: Problem, dtype: str) -> bool:
+    """Tell whether tiles can broadcast from an image where it is, and about as fast as from a copy."""
+    x, plane = problem.x, problem.x.byte_strides[0]
+    if (
+        x.dtype != dtype
+        or any(axis.is_padded for axis in problem.axes)
+        or any(step < 0 for step in x.strides)
+    ):
+        return False
+    return has_adjacent_channels(x) or (not is_open(plane) and plane < PAGE and plane % 256 != 0)
 
 
 def in_place(problem: Problem) -> tuple[Stage, Reading]:
@@ -190,8 +210,7 @@ def staged(
     channel, size = (itemsize, plane) if interleaved else (odd_lines(plane), odd_lines(plane) * channels)
 
     apart = int(x.strides[-1]) * layout[-1].step
-    few = x.shape[0] <= MOST_SPACING and not interleaved and apart <= MOST_SPACING
-    reads = ALONG_CHANNELS if has_adjacent_channels(x) and not few else spacing(apart)
+    reads = ALONG_CHANNELS if reads_channels(problem, layout, interleaved) else spacing(apart)
     computed = STORAGE[dtype][1]
     move = Move(x.dtype, computed, reads, ALONG_CHANNELS if interleaved else 1, Output(dtype))
     whole_rows = (
@@ -207,7 +226,7 @@ def staged(
     copy = Strided(0, channel, steps)
     stage = Stage(Strided.of(x), axes, copy, move, whole_rows, plan.table(table), table.nbytes, size)
     if problem.zero is not None:
-        stage = replace(stage, has_zero=True, zero=(problem.zero, 4 * problem.pads_by_image))
+        stage = replace(stage, zero=(problem.zero, 4 * problem.pads_by_image))
     taps = [
         [segment * far + place * near for segment, place in axis.taps]
         for axis, far, near in zip(layout, segment_steps, steps, strict=True)

@@ -12,10 +12,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from jitkern.generators.brgemm import Format, Output, Place, Tile, tile_shape
+from jitkern.generators.brgemm import Format, Output, Place, Tile
 from jitkern.generators.conv import blocks, stage
-from jitkern.generators.conv.blocks import Block, Grid, Shape, dense_steps, is_flat
+from jitkern.generators.conv.blocks import Block, Grid, Shape, dense_steps, flat_axes
 from jitkern.generators.conv.direct import ENTRY
+from jitkern.generators.conv.estimates import CYCLES_PER_NANOSECOND, channel_tile
 from jitkern.generators.conv.move import ALONG_CHANNELS, Move, spacing
 from jitkern.generators.conv.parts import Kernel, Passed, Strided
 from jitkern.generators.conv.problem import Problem, has_adjacent_channels
@@ -44,7 +45,7 @@ class WeightGradient(Kernel):
     grad: Strided
     panel: Strided  # a block of `grad` in the scratch memory
     move: Move
-    flat: bool  # whether a block of `grad` is one run of pixels
+    flat: int  # the last axes of `grad` that are one run of pixels
     sums: Passed
     sum_steps: Passed
     counts: Passed  # of runs, groups, chunks of input channels and panels
@@ -107,8 +108,8 @@ class WeightGradientPlanner:
 
     def __init__(self, problem: Problem, isa: Isa, dtype: str) -> None:
         self.problem, self.dtype, self.itemsize = problem, dtype, ITEMSIZES[dtype]
-        self.rows, self.width = tile_shape(isa, Format(dtype, dtype), problem.group_outputs)
-        self.lanes, self.taps = isa.vector_bytes // self.itemsize, problem.depth // problem.group_inputs
+        self.rows, self.width = channel_tile(isa, Format(dtype, dtype), problem.group_outputs)
+        self.lanes, self.taps = isa.vector_bytes // self.itemsize, problem.taps
         self.chunk_inputs = min(
             problem.group_inputs, ceil_div(ITEM_ROWS, self.taps * self.lanes) * self.lanes
         )
@@ -135,7 +136,7 @@ class WeightGradientPlanner:
         """Add the kernel."""
         problem, block, (grad,) = self.problem, self.block, self.problem.outputs
         interleaved = has_adjacent_channels(problem.x)
-        if interleaved and problem.x.dtype == self.dtype and not any(axis.is_padded for axis in problem.axes):
+        if stage.can_stay(problem, self.dtype):
             staging, reading = stage.in_place(problem)
         else:
             layout = stage.segments(problem.axes, block, adjacent=False)
@@ -151,7 +152,7 @@ class WeightGradientPlanner:
             grad=Strided.of(grad),
             panel=Strided(reading.scratch, self.itemsize, dense_steps(block, row_bytes)),
             move=Move(grad.dtype, self.dtype, reads, ALONG_CHANNELS, Output(self.dtype)),
-            flat=is_flat(grad, block),
+            flat=flat_axes([grad], block),
             sums=sums,
             sum_steps=sums.byte_strides,
             counts=self.counts,
@@ -165,7 +166,7 @@ class WeightGradientPlanner:
             ),
             pixel_table=plan.table(blocks.offsets(block, reading.steps)),
         )
-        cost = grad.size * problem.depth // (self.lanes * 2 * blocks.CYCLES_PER_NANOSECOND)
+        cost = grad.size * problem.depth // (self.lanes * 2 * CYCLES_PER_NANOSECOND)
         kernel.launch(
             plan, work=product(self.counts), cost=cost, scratch=reading.scratch + row_bytes * math.prod(block)
         )

@@ -8,17 +8,17 @@ from functools import reduce
 
 import numpy as np
 
-from jitkern.generators.brgemm import Format, tile_shape
-from jitkern.generators.conv import blocks, stage
+from jitkern.generators.brgemm import Format
+from jitkern.generators.conv import blocks, estimates, stage
 from jitkern.generators.conv.blocks import Drain, Grid, Shape, dense_steps, odd_lines
-from jitkern.generators.conv.direct_plan import COPY, ITEM, TILE, TRANSPOSE, Choice, nanoseconds
+from jitkern.generators.conv.estimates import Choice, channel_tile, move_cycles, pieces, round_up, tile_cycles
 from jitkern.generators.conv.filtering import POINTS, filtering, products
 from jitkern.generators.conv.parts import Strided
 from jitkern.generators.conv.problem import Axis, Problem, has_adjacent_channels, typical
 from jitkern.generators.conv.winograd import Patches, Winograd
 from jitkern.runtime import host
 from jitkern.runtime.plan import Plan
-from jitkern.runtime.sizes import ceil_div, now
+from jitkern.runtime.sizes import ceil_div
 from jitkern.runtime.views import ALIGNMENT, ITEMSIZES, Array, View
 from jitkern.x86 import Isa
 
@@ -36,7 +36,7 @@ def patch_choices(problem: Problem) -> list[Shape]:
     axes = [axis for axis in problem.axes if axis.size > 1]
     if any(axis.dilation > 1 or axis.stride > axis.size for axis in axes):
         return []
-    longest = [min(max(POINTS) + 1 - ceil_div(axis.size, axis.stride), 6) for axis in axes]
+    longest = [min(max(POINTS) + 1 - pieces(axis.size, axis.stride), 6) for axis in axes]
     accurate, allowed = [], MOST_GROWTH / math.sqrt(max(problem.group_inputs, 64))
     for patch in itertools.product(*(range(1, most + 1) for most in longest)):
         windows = [(count, axis.size, axis.stride) for count, axis in zip(patch, axes, strict=True)]
@@ -60,8 +60,8 @@ class WinogradPlanner:
         self.positions = math.prod(len(each.inputs) for each in self.filterings)
         self.inputs, self.outputs = problem.group_inputs, problem.group_outputs
         self.itemsize, self.lanes = ITEMSIZES[dtype], isa.vector_bytes // ITEMSIZES[dtype]
-        self.rows, self.width = tile_shape(isa, Format(dtype, dtype), self.outputs)
-        self.panels = ceil_div(self.outputs, self.width)
+        self.rows, self.width = channel_tile(isa, Format(dtype, dtype), self.outputs)
+        self.panels = pieces(self.outputs, self.width)
         self.weight_bytes = self.panels * self.positions * self.inputs * self.width * self.itemsize
 
     def weight_matrix(self) -> Array:
@@ -80,92 +80,89 @@ class WinogradPlanner:
         return max(cycles, fetching) + 0.1 * min(cycles, fetching)
 
     def _patch_cycles(self) -> float:
-        """Return the cycles that one patch takes apart from its products."""
-        inputs, outputs = ceil_div(self.inputs, self.lanes), self.panels * self.width // self.lanes
-        transforms = (inputs + outputs) * self.positions * len(self.filterings) * TRANSFORM
-        staging = inputs * math.prod(axis.stride for axis in self.axes)
-        staging *= COPY if has_adjacent_channels(self.problem.x) else TRANSPOSE
-        return (
-            transforms
-            + staging
-            + outputs * math.prod(self.patch) * (TRANSPOSE if self.problem.lane_axis else COPY)
-        )
+        """Return the cycles of one patch's transforms."""
+        vectors = pieces(self.inputs, self.lanes) + self.panels * self.width // self.lanes
+        return vectors * self.positions * len(self.filterings) * TRANSFORM
+
+    def _block_cycles(self, block: Shape) -> float:
+        """Return the cycles to stage a block, and to take its sums to the result."""
+        problem, layout = self.problem, stage.segments(self.axes, block, adjacent=False)
+        orders = has_adjacent_channels(problem.x), True
+        cycles = move_cycles(self.inputs, stage.copied_pixels(layout), layout[-1].extent, self.lanes, orders)
+        pixels, row = math.prod((*block, *self.patch)), block[-1] * self.patch[-1]
+        cycles += move_cycles(self.outputs, pixels, row, self.lanes, (True, problem.lane_axis == 0))
+        return cycles + estimates.ITEM * self.panels
 
     def choose(self, threads: int = 1) -> Choice:
         """Return the fastest block and tile."""
-        caches, vectors, choices = host.cache_sizes(), self.width // self.lanes, []
-        for block, pieces in blocks.block_shapes(self.axes, MOST_PATCHES):
-            count = sum(number for _, number in pieces)
+        cache, choices = host.cache_sizes().l2, []
+        for block, shapes in blocks.block_shapes(self.axes, MOST_PATCHES):
+            sizes = [(math.prod(shape), number) for shape, number in shapes]
+            count, patches = sum(n for _, n in sizes), sum(size * n for size, n in sizes)
             held = math.prod(block) * self.positions * (self.inputs + self.width) * self.itemsize * 1.5
-            refetch = self.weight_bytes / (64 if self.weight_bytes + held > caches.l2 * 0.8 else 256)
-            slowdown = blocks.imbalance(count * self.panels, threads) * (1 + 0.2 * held / caches.l2)
-            for rows in range(self.rows, self.rows - 3, -1):
-                step = max(rows * vectors / 2, 4) + (rows + vectors) / 16
-                tile = (self.inputs * step + rows * vectors + TILE) * self.positions * self.panels
-                sizes = [(math.prod(shape), number) for shape, number in pieces]
-                cycles = sum(
-                    number * (ceil_div(size, rows) * tile + size * self._patch_cycles())
-                    for size, number in sizes
-                )
-                cycles += count * (refetch + ITEM * self.panels)
+            refetch = self.weight_bytes / (64 if self.weight_bytes + held > cache * 0.8 else 256)
+            fixed = count * (refetch + self._block_cycles(block)) + patches * self._patch_cycles()
+            slowdown = estimates.imbalance(count * self.panels, threads) * (1 + 0.08 * held / cache)
+            for rows in range(self.rows, max(self.rows - 3, 2), -1):
+                tiles = sum(n * pieces(size, rows) for size, n in sizes) * self.positions * self.panels
+                cycles = fixed + tiles * tile_cycles(rows, self.width // self.lanes, self.inputs)
                 choices.append(Choice(self._with_memory(cycles * slowdown), block, rows, self.width))
         return min(choices)
+
+    def _patches(
+        self, plan: Plan, block: Shape, start: int, channels: int, pixels: Strided, back: bool
+    ) -> Patches:
+        """Lay out the transformed values of a block at `start`, given its pixels in the scratch memory."""
+        shape = [len(each.inputs) for each in self.filterings]
+        steps = dense_steps(shape, odd_lines(channels * self.itemsize))
+        matrices = tuple(each.outputs if back else each.inputs for each in self.filterings)
+        advances = self.patch if back else [axis.advance for axis in stage.segments(self.axes, block, False)]
+        offsets = blocks.offsets(
+            block, [step * count for step, count in zip(pixels.steps, advances, strict=True)]
+        )
+        pixel_steps = tuple(pixels.steps[axis] for axis in self.transformed)
+        table = plan.table(pixels.address + offsets)
+        return Patches(matrices, start, odd_lines(steps[0] * shape[0]), steps, table, pixel_steps)
 
     def launch(self, plan: Plan, weights: View) -> View:
         """Add the kernel, and return the flags that say whether it met a value that is not finite."""
         problem, choice = self.problem, self.choose(plan.threads)
-        block, count = choice.block, ceil_div(math.prod(choice.block), choice.rows) * choice.rows
-        layout = stage.segments(self.axes, block, adjacent=False)
-        staging, reading = stage.staged(
-            plan, problem._replace(axes=self.axes), layout, self.inputs, self.dtype, True
+        block, count = choice.block, round_up(math.prod(choice.block), choice.rows)
+        layout, of_patches = (
+            stage.segments(self.axes, block, adjacent=False),
+            problem._replace(axes=self.axes),
         )
-        box = tuple(number * size for number, size in zip(block, self.patch, strict=True))
-        results = Strided(
-            reading.scratch, self.itemsize, dense_steps(box, odd_lines(self.width * self.itemsize))
-        )
-        shape = [len(each.inputs) for each in self.filterings]
-
-        def patches(start: int, channels: int, pixels: Strided, advances: list[int], back: bool) -> Patches:
-            steps = dense_steps(shape, odd_lines(channels * self.itemsize))
-            matrices = tuple(each.outputs if back else each.inputs for each in self.filterings)
-            table = plan.table(pixels.address + blocks.offsets(block, advances))
-            pixel_steps = tuple(pixels.steps[axis] for axis in self.transformed)
-            return Patches(matrices, start, odd_lines(steps[0] * shape[0]), steps, table, pixel_steps)
-
+        staging, reading = stage.staged(plan, of_patches, layout, self.inputs, self.dtype, interleaved=True)
         assert staging.copy is not None
-        inputs = patches(
-            results.address + results.steps[0] * box[0],
-            self.inputs,
-            staging.copy,
-            list(map(now, reading.steps)),
-            False,
-        )
-        advances = [step * size for step, size in zip(results.steps, self.patch, strict=True)]
-        sums = patches(inputs.start + inputs.patch_bytes * count, self.width, results, advances, True)
-        grid, lengths = Grid.of(self.axes, block), tuple(axis.outputs for axis in problem.axes)
+        box = tuple(number * size for number, size in zip(block, self.patch, strict=True))
+        pitch = odd_lines(self.width * self.itemsize)
+        results = Strided(reading.scratch, self.itemsize, dense_steps(box, pitch))
+        end = results.address + pitch * (math.prod(box) + self.lanes)
+        inputs = self._patches(plan, block, end, self.inputs, staging.copy, back=False)
+        sums = self._patches(plan, block, end + inputs.patch_bytes * count, self.width, results, back=True)
+        grid, ahead = Grid.of(self.axes, block), pieces(self.width * self.itemsize, count // choice.rows)
         flags = plan.temporary((grid.size * self.panels,), "int64")
-        ahead = ceil_div(self.width * self.itemsize, count // choice.rows)
         kernel = Winograd(
             self.dtype,
             choice.rows,
             self.width,
-            ceil_div(ahead, ALIGNMENT),
-            self.patch,
-            grid,
-            staging,
-            inputs,
-            sums,
-            Drain.of(problem, box, results, self.dtype, along_channels=True),
-            lengths,
-            self.inputs,
-            self.outputs,
-            self.panels,
-            weights,
-            ahead,
-            flags,
+            prefetched_lines=pieces(ahead, ALIGNMENT),
+            patch=self.patch,
+            grid=grid,
+            stage=staging,
+            inputs=inputs,
+            sums=sums,
+            drain=Drain.of(problem, box, results, self.dtype, along_channels=True),
+            lengths=tuple(axis.outputs for axis in problem.axes),
+            input_channels=self.inputs,
+            output_channels=self.outputs,
+            panels=self.panels,
+            weights=weights,
+            prefetch_step=ahead,
+            flags=flags,
         )
         scratch = sums.start + sums.patch_bytes * count
-        kernel.launch(plan, work=flags.size, cost=nanoseconds(problem, choice.cycles), scratch=scratch)
+        kernel.launch(plan, work=flags.size, cost=choice.nanoseconds(problem), scratch=scratch)
         return flags
 
 

@@ -1,0 +1,80 @@
+"""Rough counts of cycles, by which the planners choose."""
+
+import math
+from typing import NamedTuple
+
+from jitkern.generators.brgemm import Format, TileShape, tile_shape
+from jitkern.generators.conv.blocks import Shape
+from jitkern.generators.conv.problem import Problem, typical
+from jitkern.runtime.sizes import Dim, product
+from jitkern.x86 import Isa
+
+CYCLES_PER_NANOSECOND = 4
+ITEM = 250  # to start a work item
+TILE = 12  # to start a tile
+ROW = 3  # to start copying a row
+COPY = 1.5  # to copy a vector
+TRANSPOSE = 0.25  # to copy and transpose an element
+
+
+class Choice(NamedTuple):
+    """One way to run a problem, and its estimated cycles."""
+
+    cycles: float
+    block: Shape
+    rows: int
+    columns: int
+
+    def nanoseconds(self, problem: Problem) -> Dim:
+        """Scale the estimate, which was made for typical lengths, to those of the call."""
+        planned = math.prod(typical(axis.outputs) for axis in problem.axes)
+        each = math.ceil(self.cycles / planned)
+        return product(axis.outputs for axis in problem.axes) * each // CYCLES_PER_NANOSECOND
+
+
+def pieces(count: int, size: int) -> int:
+    """Return how many groups of `size` hold `count`."""
+    return -(-count // size)
+
+
+def round_up(count: int, multiple: int) -> int:
+    """Return the next multiple."""
+    return pieces(count, multiple) * multiple
+
+
+def imbalance(items: int, threads: int) -> float:
+    """Return how much longer equal items take because some threads have fewer."""
+    return round_up(items, threads) / items
+
+
+def tile_cycles(rows: int, vectors: int, depth: int, aligned: bool = True) -> float:
+    """Return the cycles of one tile. Vectors that are not `aligned` straddle cache lines."""
+    loads = vectors if aligned else 2 * vectors
+    step = max(rows * vectors / 2, (rows + loads) / 2, 4) + loads / 8 + rows / 32
+    return depth * step + rows * vectors + TILE
+
+
+def move_cycles(channels: int, pixels: int, row: int, lanes: int, interleaved: tuple[bool, bool]) -> float:
+    """Return the cycles to copy pixels, in rows of `row`, between images that are each interleaved or not."""
+    if all(interleaved):
+        return pixels * pieces(channels, lanes) * COPY
+    if any(interleaved):
+        return round_up(channels, lanes) * pixels / row * round_up(row, lanes) * TRANSPOSE
+    return channels * pixels / row * (pieces(row, lanes) * COPY + ROW)
+
+
+def channel_tile(isa: Isa, format: Format, outputs: int) -> TileShape:
+    """Return the tile, with output channels as its columns, that wastes least."""
+    heights = (None, 5, 8, 12) if isa.registers > 16 else (None, 3)
+
+    def cycles(tile: TileShape) -> float:
+        return (
+            pieces(outputs, tile.width)
+            * tile_cycles(tile.rows, tile.width // format.lanes(isa), 256)
+            / tile.rows
+        )
+
+    return min(
+        (tile_shape(isa, format, outputs, rows) for rows in heights),
+        key=lambda tile: cycles(tile) * (1.04 if tile.rows < 6 else 1),
+    )
