@@ -34,7 +34,8 @@ class Conv(Layer):
         return reference.with_bias(reference.conv(x, weight, self.windows, self.groups, lengths), bias)
 
     def phases(self, lengths: Shape) -> list[Phase]:
-        return [Phase(self.windows, (0,) * len(lengths), (1,) * len(lengths))]
+        ones = (1,) * len(lengths)
+        return [Phase(self.windows, (0,) * len(lengths), ones, ones)]
 
     def phase_weight(self, weight: Tensor, phase: Phase) -> Tensor:
         return weight.reshape((self.groups, self.outputs // self.groups, *self.weight_shape[1:]))

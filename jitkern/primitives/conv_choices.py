@@ -56,6 +56,11 @@ class Choice(Composition[Layer]):
         """Whether there is nothing to multiply."""
         return bool(self.outputs[0].size == 0 or self.inputs[0].size == 0)
 
+    @property
+    def has_plain_phases(self) -> bool:
+        """Whether each phase is one convolution, with some taps."""
+        return all(phase.repeats == 1 and not phase.is_empty for phase in self.phases)
+
     def planner(self, format: Format, along_channels: bool) -> Planner:
         """Plan the direct kernel for the phase with the most taps."""
         return Planner(
@@ -125,8 +130,8 @@ class Depthwise(Choice):
     family = "depthwise"
 
     def can_use(self) -> bool | str:
-        if self.is_empty or any(phase.is_empty for phase in self.phases):
-            return "some outputs have nothing to sum"
+        if self.is_empty or not self.has_plain_phases:
+            return "some outputs have nothing to sum, or the stride is too large"
         return next(filter(None, map(strips.reason_to_decline, self.problems)), True)
 
     def sums(self, x: Tensor, weight: Tensor) -> Tensor:
@@ -141,24 +146,22 @@ class Winograd(Choice):
 
     family = "winograd"
 
-    @lazy.cached_property
-    def best(self) -> list[tuple[float, tuple[int, ...]]]:
-        """The estimated cycles and the patch of each phase."""
-        return [best_patch(problem.merged(), self.isa, self.attrs.dtype) for problem in self.problems]
+    @cached_property
+    def best(self) -> tuple[float, tuple[int, ...]]:
+        """The estimated cycles of the first phase, and the patch for all."""
+        return best_patch(self.problems[0].merged(), self.isa, self.attrs.dtype)
 
     def beats(self, format: Format) -> bool:
         """Tell whether it applies, and is faster than the direct kernel with this format."""
-        attrs = self.attrs
+        attrs, sizes = self.attrs, {tuple(w.size for w in phase.windows) for phase in self.phases}
         if (
             attrs.groups > 1
             or min(attrs.inputs, attrs.outputs) < 8
-            or not all(patch for _, patch in self.best)
+            or len(sizes) > 1
+            or not self.has_plain_phases
         ):
             return False
-        direct = sum(
-            Planner(problem.merged(), self.isa, format, True).choose().cycles for problem in self.problems
-        )
-        return sum(cycles for cycles, _ in self.best) < 0.97 * direct
+        return self.best[0] < 0.97 * self.planner(format, True).choose().cycles
 
     def can_use(self) -> bool | str:
         if not is_constant(Tensor(self.inputs[1])):
@@ -166,19 +169,19 @@ class Winograd(Choice):
         return (not self.is_empty and self.beats(self.format)) or "the direct form is faster"
 
     def sums(self, x: Tensor, weight: Tensor) -> Tensor:
-        dtype, inputs, patches = self.attrs.dtype, self.attrs.inputs, tuple(patch for _, patch in self.best)
+        dtype, inputs, (_, patch) = self.attrs.dtype, self.attrs.inputs, self.best
         taps_first = weight.view.order[-1] <= 1
         transformed, plain = [], []
-        for phase, problem, patch in zip(self.phases, self.problems, patches, strict=True):
+        planner = WinogradPlanner(self.problems[0].merged(), self.isa, dtype, patch)
+        for phase in self.phases:
             w = self.matrices(weight.astype(dtype), phase, taps_first)
-            planner = WinogradPlanner(problem.merged(), self.isa, dtype, patch)
             panels = pack_panels(w.move_axis(1, 2), self.format, planner.width)
             if not taps_first:
                 panels = panels.reshape((planner.panels, inputs, -1, planner.width)).move_axis(1, 2)
             by_tap = panels.reshape((planner.panels, -1, inputs * planner.width))
             transformed.append(matmul(Tensor(View.of(planner.weight_matrix())), by_tap).dense())
             plain.append(w.dense())
-        step = WinogradSums(self.phases, 1, self.format, patches, taps_first)
+        step = WinogradSums(self.phases, 1, self.format, patch, taps_first)
         return self.record(step, [as_image(x, dtype), *transformed, *plain])
 
 

@@ -1,5 +1,6 @@
 """What `conv` and `conv_transpose` share: their attributes, their checks, and their form as plain windows."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
@@ -18,15 +19,32 @@ from jitkern.runtime.views import Array, View, numpy_dtype
 
 
 class Phase(NamedTuple):
-    """An ordinary convolution that gives every `steps`-th pixel of the result, from `starts`."""
+    """An ordinary convolution that gives every `steps`-th pixel of the result, from `starts`.
+
+    It stands for several, with weights of their own, if `counts` gives several neighbouring starts on an axis.
+    """
 
     windows: tuple[Window, ...]
     starts: tuple[int, ...]
     steps: tuple[int, ...]
-    is_empty: bool = False  # whether no tap reaches these pixels
+    counts: tuple[int, ...]
+    is_empty: bool = False  # whether its sums have no terms
 
-    def of(self, image: View) -> View:
+    @property
+    def repeats(self) -> int:
+        """The number of convolutions."""
+        return math.prod(self.counts)
+
+    def shift(self, repeat: Dim, strides: Shape) -> Dim:
+        """Return the elements from the pixels of the first convolution to those of another."""
+        total: Dim = 0
+        for count, stride in zip(self.counts[::-1], strides[::-1], strict=False):
+            total, repeat = total + (repeat % count * stride if count > 1 else 0), repeat // count
+        return total
+
+    def of(self, image: View, repeat: Dim = 0) -> View:
         """Return its pixels of the result, or of an image of that shape."""
+        image = image._replace(offset=image.offset + self.shift(repeat, image.strides))
         for axis, (start, step) in enumerate(zip(self.starts, self.steps, strict=True), 2):
             image = image.narrow(axis, start, (image.shape[axis] - start + step - 1) // step, step)
         return image
@@ -80,7 +98,7 @@ class Layer(Primitive):
         raise NotImplementedError
 
     def phase_weight(self, weight: Tensor, phase: Phase) -> Tensor:
-        """Return a view (groups, outputs, inputs, *taps) of a phase's weights."""
+        """Return a phase's weights as (repeats x groups, outputs, inputs, *taps)."""
         raise NotImplementedError
 
     def gradient(self, node: Node, grads: Sequence[Tensor | None], wanted: Sequence[bool]) -> Sequence[Any]:

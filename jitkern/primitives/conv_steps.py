@@ -1,6 +1,6 @@
 """The steps of a convolution that multiply. They take the image, and then the prepared weights of each phase."""
 
-from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -12,6 +12,7 @@ from jitkern.generators.conv.winograd_plan import WinogradPlanner
 from jitkern.graph.primitive import Epilogue, Implementation, Primitive, implements
 from jitkern.primitives.conv_layer import Phase
 from jitkern.runtime.plan import Plan
+from jitkern.runtime.sizes import Dim
 from jitkern.runtime.views import View
 
 
@@ -30,18 +31,20 @@ S = TypeVar("S", bound=Sums)
 class Summing(Implementation[S]):
     """Runs a kernel for each phase, with the maps that follow as its epilogue."""
 
-    def problems(self, epilogue: Epilogue | None, output: View) -> Iterator[Problem]:
-        """Yield each phase as the kernels see it."""
+    def problem(self, phase: Phase, repeat: Dim = 0) -> Problem:
+        """Return a phase as the kernels see it."""
+        return self._problem(phase, repeat, self.epilogue, self.outputs[0])
+
+    def _problem(self, phase: Phase, repeat: Dim, epilogue: Epilogue | None, output: View) -> Problem:
         formula, operands = epilogue or (None, ())
-        for phase in self.attrs.phases:
-            outputs = [phase.of(view) for view in (output, *operands)]
-            yield Problem.of(self.inputs[0], outputs, phase.windows, self.attrs.groups, formula)
+        outputs = [phase.of(view, repeat) for view in (output, *operands)]
+        return Problem.of(self.inputs[0], outputs, phase.windows, self.attrs.groups, formula)
 
     def accepts(self, epilogue: Epilogue, output: View) -> bool:
-        if not output.same_layout(self.outputs[0]):
-            return False
-        return all(
-            each.merged().can_finish(self.attrs.format.total) for each in self.problems(epilogue, output)
+        problems = (self._problem(phase, 0, epilogue, output) for phase in self.attrs.phases)
+        forms = (form for problem in problems for form in (problem, problem.merged()))
+        return output.same_layout(self.outputs[0]) and all(
+            form.can_finish(self.attrs.format.total) for form in forms
         )
 
 
@@ -61,25 +64,25 @@ class DirectKernel(Summing[DirectSums]):
     """Register tiles over staged blocks."""
 
     def lower(self, plan: Plan) -> None:
-        attrs = self.attrs
-        for problem, weights in zip(
-            self.problems(self.epilogue, self.outputs[0]), self.inputs[2:], strict=True
-        ):
-            padded = problem._replace(zero=self.inputs[1]).merged()
-            Planner(padded, self.isa, attrs.format, attrs.along_channels).launch(
-                plan, weights, attrs.taps_first
-            )
+        attrs, (_, zero, *all_weights) = self.attrs, self.inputs
+        for phase, weights in zip(attrs.phases, all_weights, strict=True):
+            with plan.repeat(phase.repeats) if phase.repeats > 1 else nullcontext(0) as repeat:
+                problem = self.problem(phase, repeat)._replace(zero=zero).merged()
+                own = weights and weights.narrow(0, repeat * attrs.groups, attrs.groups)
+                Planner(problem, self.isa, attrs.format, attrs.along_channels).launch(
+                    plan, own, attrs.taps_first
+                )
 
 
 @dataclass(frozen=True)
 class WinogradSums(Sums):
     """By the Winograd kernel. The plain weights of each phase follow the transformed ones."""
 
-    patches: tuple[tuple[int, ...], ...]
+    patch: tuple[int, ...]
     taps_first: bool
 
     def __str__(self) -> str:
-        return f"Winograd convolution in patches of {'x'.join(map(str, self.patches[0]))}"
+        return f"Winograd convolution in patches of {'x'.join(map(str, self.patch))}"
 
 
 @implements(WinogradSums)
@@ -87,17 +90,17 @@ class WinogradKernel(Summing[WinogradSums]):
     """Followed by the direct kernel, which does nothing unless a value was not finite."""
 
     def lower(self, plan: Plan) -> None:
-        attrs, count = self.attrs, len(self.attrs.phases)
-        for index, problem in enumerate(
-            each.merged() for each in self.problems(self.epilogue, self.outputs[0])
-        ):
-            transformed, plain = self.inputs[1 + index :: count]
-            flags = WinogradPlanner(problem, self.isa, attrs.format.total, attrs.patches[index]).launch(
+        attrs = self.attrs
+        for index, phase in enumerate(attrs.phases):
+            problem, (transformed, plain) = (
+                self.problem(phase).merged(),
+                self.inputs[1 + index :: len(attrs.phases)],
+            )
+            flags = WinogradPlanner(problem, self.isa, attrs.format.total, attrs.patch).launch(
                 plan, transformed
             )
-            Planner(problem, self.isa, attrs.format, along_channels=False).launch(
-                plan, plain, attrs.taps_first, flags
-            )
+            direct = Planner(problem, self.isa, attrs.format, along_channels=False)
+            direct.launch(plan, plain, attrs.taps_first, gate=flags)
 
 
 @dataclass(frozen=True)
@@ -112,14 +115,6 @@ class DepthwiseSums(Sums):
 class DepthwiseKernel(Summing[DepthwiseSums]):
     """Slides down strips of the image."""
 
-    def accepts(self, epilogue: Epilogue, output: View) -> bool:
-        problems = self.problems(epilogue, output)
-        return super().accepts(epilogue, output) and all(
-            each.can_finish(self.attrs.format.total) for each in problems
-        )
-
     def lower(self, plan: Plan) -> None:
-        for problem, weights in zip(
-            self.problems(self.epilogue, self.outputs[0]), self.inputs[1:], strict=True
-        ):
-            Depthwise.add_to(plan, problem, weights)
+        for phase, weights in zip(self.attrs.phases, self.inputs[1:], strict=True):
+            Depthwise.add_to(plan, self.problem(phase), weights)

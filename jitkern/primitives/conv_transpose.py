@@ -20,10 +20,11 @@ from jitkern.primitives.conv_layer import Layer, Phase
 from jitkern.primitives.shared.post import finish
 from jitkern.primitives.shared.windows import Window, parse_windows, per_axis
 from jitkern.reference import conv as reference
-from jitkern.runtime.sizes import Dim, Shape, smaller
+from jitkern.runtime.sizes import Dim, Shape
 from jitkern.runtime.views import Array
 
 LAYOUT = "(in, out / groups, *window)"
+MOST_PHASES = 8  # that are planned one by one; more are merged into loops
 
 
 @dataclass(frozen=True)
@@ -56,44 +57,61 @@ class ConvTranspose(Layer):
         )
 
     def phases(self, lengths: Shape) -> list[Phase]:
-        windows = self.windows
-        starts = [range(smaller(stride, length)) for stride, length in zip(self.stride, lengths, strict=True)]
-        return [
-            Phase(
-                tuple(map(_phase_window, windows, each)),
-                each,
-                self.stride,
-                not all(map(_taps, windows, each)),
-            )
-            for each in itertools.product(*starts)
-        ]
+        windows, ones, merge = self.windows, (1,) * len(lengths), math.prod(self.stride) > MOST_PHASES
+        runs = [_runs(window, length, merge) for window, length in zip(windows, lengths, strict=True)]
+        phases = []
+        if any(
+            sum(count for _, count in each) < stride for each, stride in zip(runs, self.stride, strict=True)
+        ):
+            # Some pixels get no tap. So all first get a sum of nothing, which the other phases then replace.
+            phases.append(Phase((Window(1),) * len(ones), (0,) * len(ones), ones, ones, is_empty=True))
+        for combination in itertools.product(*runs):
+            starts, counts = zip(*combination, strict=True)
+            phases.append(Phase(tuple(map(_phase_window, windows, starts)), starts, self.stride, counts))
+        return phases
 
     def phase_weight(self, weight: Tensor, phase: Phase) -> Tensor:
-        weight = weight.reshape((self.groups, self.inputs // self.groups, *self.weight_shape[1:])).move_axis(
-            1, 2
-        )
+        grouped = weight.reshape((self.groups, self.inputs // self.groups, *self.weight_shape[1:]))
+        view = grouped.view.transpose((0, 2, 1, *range(3, grouped.ndim)))
+        next_start = view.strides[3:]  # it uses the next taps
         for axis, taps in enumerate(map(_taps, self.windows, phase.starts), 3):
-            weight = weight.narrow(axis, taps.start, len(taps), taps.step)
-        return weight
+            view = view.narrow(axis, taps.start, len(taps), taps.step)
+        stacked = view._replace(shape=(*phase.counts, *view.shape), strides=(*next_start, *view.strides))
+        return Tensor(stacked).reshape((phase.repeats * self.groups, *view.shape[1:]))
 
     def call(self, x: Tensor, weight: Tensor, bias: Tensor | None = None, **named: Any) -> Any:
         has_shape("weight", weight, self.weight_shape)
         return conv_transpose(x, weight, bias, **self.options, output_padding=self.output_padding, **named)
 
 
+def _runs(window: Window, length: Dim, merge: bool) -> list[tuple[int, int]]:
+    """Return the starts that some tap reaches, as (first, number) of those that differ only in their weights."""
+    reached = {(tap * window.dilation - window.before) % window.stride for tap in range(window.size)}
+    starts = sorted(start for start in reached if start < length)
+    longer = int(length % window.stride)  # the starts before this have one more output
+
+    def kind(place: int) -> object:
+        start = starts[place]
+        alike = start - place, start < longer, _phase_window(window, start), _taps(window, start)[0] - start
+        return alike if merge else place
+
+    runs = (list(run) for _, run in itertools.groupby(range(len(starts)), kind))
+    return [(starts[run[0]], len(run)) for run in runs]
+
+
 def _taps(window: Window, start: int) -> range:
-    """Return the taps that reach the outputs `start`, `start + stride` and so on, in the order of their inputs."""
+    """Return the taps that reach the outputs `start`, `start + stride` and so on, by the order of their inputs."""
     step = window.stride // math.gcd(window.stride, window.dilation)
-    for last in reversed(range(max(window.size - step, 0), window.size)):
-        if (start + window.before - last * window.dilation) % window.stride == 0:
-            return range(last, -1, -step)
-    return range(0)
+    reach = (
+        tap
+        for tap in reversed(range(window.size))
+        if (start + window.before - tap * window.dilation) % window.stride == 0
+    )
+    return range(next(reach), -1, -step)
 
 
 def _phase_window(window: Window, start: int) -> Window:
     taps = _taps(window, start)
-    if not taps:
-        return Window(1)
     before = (taps[0] * window.dilation - start - window.before) // window.stride
     return Window(len(taps), 1, -taps.step * window.dilation // window.stride, before)
 

@@ -53,6 +53,7 @@ LAYERS = {
     "1d": (jk.conv, (2, 5, 300), 9, 3, {"dilation": 64, "stride": 9, "padding": 20}),
     "3d": (jk.conv, (1, 4, 5, 6, 7), 17, 2, {"stride": (1, 2, 1), "padding": 1}),
     "up": (jk.conv_transpose, (1, 18, 6, 7), 3, 3, {"stride": 2, "padding": 1, "output_padding": 1}),
+    "up, far": (jk.conv_transpose, (2, 5, 4, 3), 6, 9, {"stride": (4, 11), "padding": 3}),
     "up, with holes": (jk.conv_transpose, (2, 6, 19), 20, 2, {"stride": 3, "groups": 2}),
 }
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -23,6 +24,7 @@ from jitkern.runtime.views import ALIGNMENT, ITEMSIZES, View
 from jitkern.x86 import Isa
 
 PASS_DEPTH = 648  # the most products that are added in one chain
+GAPLESS_DEPTH = 160  # with longer sums, a pass over the result to remove its gaps costs little
 MOST_PIXELS = 4096  # in a block
 PART_CHANNELS = 32  # output channels that are worth a work item
 
@@ -50,10 +52,18 @@ class Planner:
         if self.along_channels:
             rows, width = estimates.channel_tile(self.isa, self.format, self.outputs)
             return [(rows, width), (rows - 1, width)]
-        rows = min((6, 5, 4), key=lambda count: round_up(self.outputs, count) * (1 + 0.2 / count))
-        rows = self.outputs if self.outputs < 6 else rows
-        most = min((self.isa.registers - 1) // (rows + 1), 8)
-        return [(rows, vectors * self.lanes) for vectors in {most, most - 1, pieces(most, 2)}]
+
+        def widest(rows: int) -> int:
+            return min((self.isa.registers - 1) // (rows + 1), 8)
+
+        def cycles(rows: int) -> float:
+            return (
+                pieces(self.outputs, rows) * tile_cycles(rows, widest(rows), 64, aligned=False) / widest(rows)
+            )
+
+        rows = self.outputs if self.outputs < 6 else min((4, 5, 6, 8), key=cycles)
+        most = widest(rows)
+        return [(rows, vectors * self.lanes) for vectors in {most, max(most - 1, 1), pieces(most, 2)}]
 
     def _share_channels(self) -> Channels:
         """Stage small groups together where that fills vectors, and cut large ones into several items."""
@@ -73,10 +83,17 @@ class Planner:
         """Return the fastest block and tile."""
         problem, choices = self.problem, []
         units = problem.groups * self.channels.group_units
-        for block, shapes in blocks.block_shapes(problem.axes, MOST_PIXELS):
+        layouts = (
+            (False,)
+            if self.along_channels or problem.taps == 1 or self.depth > GAPLESS_DEPTH
+            else (False, True)
+        )
+        for (block, shapes), gapless in itertools.product(
+            blocks.block_shapes(problem.axes, MOST_PIXELS), layouts
+        ):
             if block[0] > 1 and problem.pads_by_image:
                 continue
-            layout = stage.segments(problem.axes, block, not self.along_channels)
+            layout = stage.segments(problem.axes, block, not self.along_channels, gapless)
             steps = dense_steps(block if self.along_channels else [axis.extent for axis in layout], 1)
             lengths = [(_reach(shape, steps) + 1, number) for shape, number in shapes]
             count = sum(number for _, number in shapes)
@@ -87,7 +104,9 @@ class Planner:
                     pieces(n, rows if self.along_channels else columns) * times for n, times in lengths
                 )
                 each = tile_cycles(rows, columns // self.lanes, self.depth, self.along_channels)
-                choices.append(Choice((fixed + tiles * units * each) * slowdown, block, rows, columns))
+                choices.append(
+                    Choice((fixed + tiles * units * each) * slowdown, block, rows, columns, gapless)
+                )
         return min(choices)
 
     def _block_cycles(self, block: Shape, layout: Sequence[Segments]) -> float:
@@ -131,7 +150,7 @@ class Planner:
         are 0. With a `gate`, the kernel does nothing unless one of those flags is set.
         """
         problem, format, choice = self.problem, self.format, self.choose(plan.threads)
-        layout = stage.segments(problem.axes, choice.block, not self.along_channels)
+        layout = stage.segments(problem.axes, choice.block, not self.along_channels, choice.gapless)
         if self.in_place:
             staging, reading = stage.in_place(problem)
         else:

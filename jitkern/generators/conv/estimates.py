@@ -24,6 +24,7 @@ class Choice(NamedTuple):
     block: Shape
     rows: int
     columns: int
+    gapless: bool = False
 
     def nanoseconds(self, problem: Problem) -> Dim:
         """Scale the estimate, which was made for typical lengths, to those of the call."""

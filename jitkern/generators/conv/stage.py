@@ -39,10 +39,10 @@ class Segments(NamedTuple):
 
 
 @lru_cache(maxsize=1024)
-def _segments(size: int, stride: int, dilation: int, outputs: int, adjacent: bool) -> Segments:
+def _segments(size: int, stride: int, dilation: int, outputs: int, adjacent: bool, gapless: bool) -> Segments:
     step = stride if adjacent or stride > size or dilation % stride == 0 else 1
     reach = (outputs - 1) * (stride // step) + 1
-    farthest = max(reach // 2 if adjacent else reach, size)
+    farthest = 0 if gapless else max(reach // 2 if adjacent else reach, size)
     starts: list[int] = []
     latest: dict[int, int] = {}  # the last segment for each remainder of the step
     taps = []
@@ -55,10 +55,18 @@ def _segments(size: int, stride: int, dilation: int, outputs: int, adjacent: boo
     return Segments(step, stride // step, reach + max(place for _, place in taps), tuple(starts), tuple(taps))
 
 
-def segments(axes: Sequence[Axis], block: Shape, adjacent: bool) -> list[Segments]:
-    """Lay out the copy for a block. If `adjacent`, neighbouring outputs read neighbouring pixels of it."""
-    pairs = zip(axes, block, strict=True)
-    return [_segments(axis.size, axis.stride, axis.dilation, count, adjacent) for axis, count in pairs]
+def segments(axes: Sequence[Axis], block: Shape, adjacent: bool, gapless: bool = False) -> list[Segments]:
+    """Lay out the copy for a block.
+
+    If `adjacent`, neighbouring outputs read neighbouring pixels of it. If also `gapless`, so do the last
+    output of a row and the first of the next, for which each tap along a row needs its own segment.
+    """
+    return [
+        _segments(
+            axis.size, axis.stride, axis.dilation, count, adjacent, gapless and math.prod(block[:index]) > 1
+        )
+        for index, (axis, count) in enumerate(zip(axes, block, strict=True))
+    ]
 
 
 def copied_pixels(layout: Sequence[Segments]) -> int:
