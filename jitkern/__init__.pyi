@@ -243,8 +243,8 @@ def conv(
     """Return `post(convolution + bias + residual)`, for x of (N, C, *spatial) with 1 to 3 spatial axes.
 
     The weight is (out, C / groups, *window); wrap it in `jk.constant` to have it packed once. `padding` is an
-    integer, "same", "valid", or an integer or a (before, after) pair for each axis. `post` is any element-wise
-    function of one value. The result has the memory order of `x`.
+    integer, "same", "valid", or an integer or a (before, after) pair for each axis. `post` is any
+    element-wise function of one value. The result has the memory order of `x`.
     """
 
 def conv_transpose(
@@ -263,8 +263,8 @@ def conv_transpose(
 ) -> _Array:
     """Return `post(transposed convolution + bias + residual)`, for a weight of (C, out / groups, *window).
 
-    `padding` is cut from the ends of the result, and `output_padding` is added to its far end. With "same", each
-    length is multiplied by the stride. Otherwise as `conv`.
+    `padding` is cut from the ends of the result, and `output_padding` is added to its far end. With "same",
+    each length is multiplied by the stride. Otherwise as `conv`.
     """
 
 def copy(x: _Operand, *, out: _Operand | None = None) -> _Array:
@@ -688,10 +688,10 @@ def quantized_conv(
     post: Callable[[Any], Any] | None = None,
     out: _Operand | None = None,
 ) -> _Array:
-    """Return the float32 `conv` of `x_scale * (x - x_zero_point)` by `weight_scale * (weight - weight_zero_point)`.
+    """Return the float32 `conv` of an image and a weight that each stand for `scale * (bytes - zero_point)`.
 
-    `x` is uint8 or int8, and `weight` int8. Scales and zero points are numbers; the weight's may also be one for
-    each output channel. The integer part is exact.
+    `x` is uint8 or int8, and `weight` int8. Scales and zero points are numbers; the weight's may also be
+    one for each output channel. The integer part is exact.
     """
 
 def quantized_matmul(

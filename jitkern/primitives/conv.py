@@ -61,8 +61,8 @@ def conv(
     """Return `post(convolution + bias + residual)`, for x of (N, C, *spatial) with 1 to 3 spatial axes.
 
     The weight is (out, C / groups, *window); wrap it in `jk.constant` to have it packed once. `padding` is an
-    integer, "same", "valid", or an integer or a (before, after) pair for each axis. `post` is any element-wise
-    function of one value. The result has the memory order of `x`.
+    integer, "same", "valid", or an integer or a (before, after) pair for each axis. `post` is any
+    element-wise function of one value. The result has the memory order of `x`.
     """
     layer = checked_layer(Conv, x, weight, bias, groups, stride=stride, padding=padding, dilation=dilation)
     has_shape("bias", bias, (layer.outputs,))

@@ -146,7 +146,7 @@ class Winograd(Choice):
 
     family = "winograd"
 
-    @cached_property
+    @lazy.cached_property
     def best(self) -> tuple[float, tuple[int, ...]]:
         """The estimated cycles of the first phase, and the patch for all."""
         return best_patch(self.problems[0].merged(), self.isa, self.attrs.dtype)
@@ -186,7 +186,7 @@ class Winograd(Choice):
 
 
 class Direct(Choice):
-    """Any layer of floats. Vectors lie along the output channels or along the pixels, whichever wastes less."""
+    """Any layer of floats. Vectors lie along the output channels or the pixels, whichever wastes less."""
 
     def sums(self, x: Tensor, weight: Tensor) -> Tensor:
         channels, pixels = self.planner(self.format, True), self.planner(self.format, False)

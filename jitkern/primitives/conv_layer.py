@@ -21,7 +21,7 @@ from jitkern.runtime.views import Array, View, numpy_dtype
 class Phase(NamedTuple):
     """An ordinary convolution that gives every `steps`-th pixel of the result, from `starts`.
 
-    It stands for several, with weights of their own, if `counts` gives several neighbouring starts on an axis.
+    It stands for several, with weights of their own, if it `counts` several neighbouring starts on an axis.
     """
 
     windows: tuple[Window, ...]

@@ -56,10 +56,10 @@ def quantized_conv(
     residual: Tensor | None = None,
     post: Callable[[Any], Any] | None = None,
 ) -> Tensor:
-    """Return the float32 `conv` of `x_scale * (x - x_zero_point)` by `weight_scale * (weight - weight_zero_point)`.
+    """Return the float32 `conv` of an image and a weight that each stand for `scale * (bytes - zero_point)`.
 
-    `x` is uint8 or int8, and `weight` int8. Scales and zero points are numbers; the weight's may also be one for
-    each output channel. The integer part is exact.
+    `x` is uint8 or int8, and `weight` int8. Scales and zero points are numbers; the weight's may also be
+    one for each output channel. The integer part is exact.
     """
     if x.dtype not in ("uint8", "int8") or weight.dtype != "int8":
         raise TypeError(f"x must be uint8 or int8 and weight int8, not {x.dtype} and {weight.dtype}")

@@ -1,4 +1,4 @@
-"""The steps of a convolution that multiply. They take the image, and then the prepared weights of each phase."""
+"""The steps of a convolution that sum. They take the image, and then the prepared weights of each phase."""
 
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -56,7 +56,8 @@ class DirectSums(Sums):
     taps_first: bool
 
     def __str__(self) -> str:
-        return f"direct convolution of {self.format.a}, with vectors along the {'channels' if self.along_channels else 'pixels'}"
+        axis = "channels" if self.along_channels else "pixels"
+        return f"direct convolution of {self.format.a}, with vectors along the {axis}"
 
 
 @implements(DirectSums)

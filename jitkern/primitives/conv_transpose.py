@@ -1,7 +1,7 @@
 """Transposed convolution, oneDNN's deconvolution.
 
-The pixels of the result with one remainder of the stride are an ordinary convolution with some of the taps, so
-no zeros are inserted into the image.
+The pixels of the result with one remainder of the stride are an ordinary convolution with some of the taps,
+so no zeros are inserted into the image.
 """
 
 import itertools
@@ -85,7 +85,7 @@ class ConvTranspose(Layer):
 
 
 def _runs(window: Window, length: Dim, merge: bool) -> list[tuple[int, int]]:
-    """Return the starts that some tap reaches, as (first, number) of those that differ only in their weights."""
+    """Return the starts that a tap reaches, as (first, number) of runs that differ only in their weights."""
     reached = {(tap * window.dilation - window.before) % window.stride for tap in range(window.size)}
     starts = sorted(start for start in reached if start < length)
     longer = int(length % window.stride)  # the starts before this have one more output
@@ -100,7 +100,7 @@ def _runs(window: Window, length: Dim, merge: bool) -> list[tuple[int, int]]:
 
 
 def _taps(window: Window, start: int) -> range:
-    """Return the taps that reach the outputs `start`, `start + stride` and so on, by the order of their inputs."""
+    """Return the taps that reach the outputs `start`, `start + stride` and so on, the last tap first."""
     step = window.stride // math.gcd(window.stride, window.dilation)
     reach = (
         tap
@@ -132,8 +132,8 @@ def conv_transpose(
 ) -> Tensor:
     """Return `post(transposed convolution + bias + residual)`, for a weight of (C, out / groups, *window).
 
-    `padding` is cut from the ends of the result, and `output_padding` is added to its far end. With "same", each
-    length is multiplied by the stride. Otherwise as `conv`.
+    `padding` is cut from the ends of the result, and `output_padding` is added to its far end. With "same",
+    each length is multiplied by the stride. Otherwise as `conv`.
     """
     groups = conv_layer.check_weight(x, weight, groups, LAYOUT)
     if x.shape[1] != weight.shape[0]:

@@ -1,1 +1,1 @@
-"""Convolution kernels. Most copy a cache-sized block of the image, with its padding, and multiply from there."""
+"""Convolution kernels. Most copy a cache-sized block of the image, with its padding, and work there."""

@@ -17,7 +17,7 @@ import numpy as np
 from jitkern.generators.conv.move import ALONG_CHANNELS, Move, spacing
 from jitkern.generators.conv.parts import Part, Passed, Strided
 from jitkern.generators.conv.problem import Axis, Problem, is_open, typical
-from jitkern.runtime.sizes import Dim, ceil_div, product
+from jitkern.runtime.sizes import Dim, ceil_div, product, round_up
 from jitkern.runtime.views import ALIGNMENT, Array, View
 from jitkern.vector import Builder, Int, IntLike
 
@@ -25,7 +25,7 @@ Shape = tuple[int, ...]
 
 
 def block_shapes(axes: Sequence[Axis], most_pixels: int) -> Iterator[tuple[Shape, list[tuple[Shape, int]]]]:
-    """Yield blocks worth considering, each with the shapes that it cuts the result into, and their numbers."""
+    """Yield likely blocks, each with the shapes that it cuts the result into, and their numbers."""
     lengths = [typical(axis.outputs) for axis in axes]
     for split in reversed(range(len(axes))):
         length, inner, outer = lengths[split], lengths[split + 1 :], math.prod(lengths[:split])
@@ -53,14 +53,9 @@ def dense_steps(shape: Sequence[int], last: int) -> Shape:
     return tuple(last * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
-def aligned(size: int) -> int:
-    """Round bytes up to whole cache lines."""
-    return ceil_div(size, ALIGNMENT) * ALIGNMENT
-
-
 def odd_lines(size: int) -> int:
     """Round a stride up to an odd number of cache lines, so that rows spread over the cache's sets."""
-    return aligned(size) | ALIGNMENT
+    return round_up(size, ALIGNMENT) | ALIGNMENT
 
 
 class Block(NamedTuple):

@@ -81,7 +81,7 @@ class Depthwise(Kernel):
         ]
         with walk(b, [Run(band.rows, [target.steps[1] for target in self.targets])], starts) as pointers:
             *unfinished, finished = step(carried)
-            self.output.store(b, [finished], pointers, [strip.count])
+            self.output.store(b, [finished], pointers, [strip.lanes])
             b.prefetch(pointers[0] + self.ahead)
             for variable, total in zip(carried[::-1], unfinished[::-1], strict=True):
                 variable.set(total)
@@ -119,10 +119,10 @@ class DepthwiseWeightGradient(Kernel):
         starts = [top, strips.x.at(band.channel, [band.image, top, strip.left]).address]
         starts.append(self.grad.at(band.channel, [band.image, band.top, strip.column]).address)
         # Lanes past the last output may read real pixels, which must not count even if they are not finite.
-        used = None if strip.count is None or strips.along_channels else b.first(strip.count, strips.dtype)
+        used = None if strip.lanes is None or strips.along_channels else b.first(strip.lanes, strips.dtype)
         run = Run(band.rows, [stride, row_bytes * stride, self.grad.steps[1]])
         with walk(b, [run], starts) as (row, source, address):
-            grad = b.load(address, self.grad_dtype, strips.dtype, count=strip.count)
+            grad = b.load(address, self.grad_dtype, strips.dtype, count=strip.lanes)
             inputs = (x for at in offsets for x in strips.read(b, strip, row + at, source + row_bytes * at))
             for total, x in zip(totals, inputs, strict=True):
                 total.set(fma(x if used is None else where(used, x, 0), grad, total))

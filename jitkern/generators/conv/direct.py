@@ -1,4 +1,4 @@
-"""The direct kernel: register tiles over a staged block, with a table that says where each product's input is.
+"""The direct kernel: register tiles over a staged block, with a table of where each product's input is.
 
 Vectors lie either along the output channels, with packed weights, or along the pixels, with weights as they
 are. A unit is the output channels of one tile. A work item is a few units of one block.
@@ -14,6 +14,7 @@ from jitkern.generators.brgemm.tile import vector_counts
 from jitkern.generators.conv.blocks import Block, Drain, Grid
 from jitkern.generators.conv.parts import Kernel, Part, Passed
 from jitkern.generators.conv.stage import Stage
+from jitkern.runtime.sizes import round_up
 from jitkern.runtime.views import ALIGNMENT, ITEMSIZES
 from jitkern.vector import Builder, Int, IntLike
 
@@ -113,8 +114,7 @@ class AlongChannels(Products):
     clamped: bool  # whether the inputs of pixels past a block's last may not be read
 
     def _pass(self, b: Builder, unit: Unit, block: Block, steps: Sequence[Int], start: Int, end: Int) -> None:
-        row_bytes = -(-self.columns // self.format.lanes(b.isa)) * self.format.lanes(b.isa)
-        row_bytes *= self.format.column_bytes
+        row_bytes = round_up(self.columns, self.format.lanes(b.isa)) * self.format.column_bytes
         pixels, panel, targets = block.pixels, unit.weights + start * row_bytes, unit.targets
         ahead = b.var(unit.weights + end * row_bytes)  # the weights of the next pass
         last = b.load_int(self.pixel_table + (pixels - 1) * ENTRY)
@@ -141,7 +141,7 @@ class AlongChannels(Products):
 
 @dataclass(frozen=True)
 class AlongPixels(Products):
-    """A tile's rows are output channels. Its columns run through the staged block, gaps between rows and all."""
+    """A tile's rows are output channels. Its columns run through the staged block, gaps and all."""
 
     row_step: Passed  # bytes from the weights of one output channel to the next
 
@@ -176,7 +176,7 @@ class AlongPixels(Products):
 
 @dataclass(frozen=True)
 class Channels(Part):
-    """How channels are shared out. A slab is the groups that are staged together, and is one or more parts."""
+    """How channels are shared out. A slab is the groups that are staged together, in one or more parts."""
 
     width: int  # output channels in a unit
     groups: Passed

@@ -13,13 +13,13 @@ from jitkern.generators.brgemm import Format
 from jitkern.generators.conv import blocks, estimates, stage
 from jitkern.generators.conv.blocks import Drain, Grid, Shape, dense_steps, flat_axes, odd_lines
 from jitkern.generators.conv.direct import AlongChannels, AlongPixels, Channels, Direct, Products
-from jitkern.generators.conv.estimates import Choice, move_cycles, pieces, round_up, tile_cycles
+from jitkern.generators.conv.estimates import Choice, move_cycles, tile_cycles
 from jitkern.generators.conv.parts import Strided
 from jitkern.generators.conv.problem import Problem, has_adjacent_channels
 from jitkern.generators.conv.stage import Reading, Segments
 from jitkern.runtime import host
 from jitkern.runtime.plan import Plan
-from jitkern.runtime.sizes import now
+from jitkern.runtime.sizes import ceil_div, now, round_up
 from jitkern.runtime.views import ALIGNMENT, ITEMSIZES, View
 from jitkern.x86 import Isa
 
@@ -36,7 +36,7 @@ class Planner:
         self.problem, self.isa, self.format, self.along_channels = problem, isa, format, along_channels
         self.lanes, self.itemsize = format.lanes(isa), ITEMSIZES[format.total]
         self.inputs, self.outputs = problem.group_inputs, problem.group_outputs
-        self.depth = problem.taps * pieces(self.inputs, format.group)
+        self.depth = problem.taps * ceil_div(self.inputs, format.group)
         self.interleaved = along_channels and (has_adjacent_channels(problem.x) or format.group > 1)
         whole_groups = self.inputs % format.group == 0 and self.interleaved == has_adjacent_channels(
             problem.x
@@ -58,23 +58,25 @@ class Planner:
 
         def cycles(rows: int) -> float:
             return (
-                pieces(self.outputs, rows) * tile_cycles(rows, widest(rows), 64, aligned=False) / widest(rows)
+                ceil_div(self.outputs, rows)
+                * tile_cycles(rows, widest(rows), 64, aligned=False)
+                / widest(rows)
             )
 
         rows = self.outputs if self.outputs < 6 else min((4, 5, 6, 8), key=cycles)
         most = widest(rows)
-        return [(rows, vectors * self.lanes) for vectors in {most, max(most - 1, 1), pieces(most, 2)}]
+        return [(rows, vectors * self.lanes) for vectors in {most, max(most - 1, 1), ceil_div(most, 2)}]
 
     def _share_channels(self) -> Channels:
         """Stage small groups together where that fills vectors, and cut large ones into several items."""
-        problem, units = self.problem, pieces(self.outputs, self.width)
+        problem, units = self.problem, ceil_div(self.outputs, self.width)
         mixed = has_adjacent_channels(problem.x) or problem.lane_axis == 0
-        groups = min(problem.groups, pieces(self.lanes, min(self.inputs, self.outputs)) if mixed else 1)
+        groups = min(problem.groups, ceil_div(self.lanes, min(self.inputs, self.outputs)) if mixed else 1)
         part_units = groups * units
         if groups == 1:
             whole_vectors = self.lanes // math.gcd(self.width, self.lanes) if problem.lane_axis == 0 else 1
-            part_units = min(units, round_up(pieces(PART_CHANNELS, self.width), whole_vectors))
-        slabs, parts = pieces(problem.groups, groups), pieces(groups * units, part_units)
+            part_units = min(units, round_up(ceil_div(PART_CHANNELS, self.width), whole_vectors))
+        slabs, parts = ceil_div(problem.groups, groups), ceil_div(groups * units, part_units)
         return Channels(
             self.width, problem.groups, self.inputs, self.outputs, units, groups, slabs, parts, part_units
         )
@@ -101,7 +103,7 @@ class Planner:
             slowdown = self._misses(block, layout) * estimates.imbalance(count * self.block_items, threads)
             for rows, columns in self.tiles:
                 tiles = sum(
-                    pieces(n, rows if self.along_channels else columns) * times for n, times in lengths
+                    ceil_div(n, rows if self.along_channels else columns) * times for n, times in lengths
                 )
                 each = tile_cycles(rows, columns // self.lanes, self.depth, self.along_channels)
                 choices.append(
@@ -128,11 +130,9 @@ class Planner:
     def _misses(self, block: Shape, layout: Sequence[Segments]) -> float:
         """Return the factor by which cache misses slow a block."""
         caches, channels = host.cache_sizes(), self.channels
-        held: int = (
-            stage.copied_pixels(layout) * channels.slab_groups * self.inputs * ITEMSIZES[self.format.a]
-        )
-        held += math.prod(block) * channels.part_units * self.width * self.itemsize
-        return 1 + 0.03 * (held > caches.l1 * 3 // 4) + max(held / caches.l2 - 0.4, 0)
+        held = stage.copied_pixels(layout) * channels.slab_groups * self.inputs * ITEMSIZES[self.format.a]
+        held = int(held + math.prod(block) * channels.part_units * self.width * self.itemsize)
+        return 1 + 0.03 * (held > caches.l1 * 3 // 4) + max(held / caches.l2 - 0.4, 0.0)
 
     def _stores_directly(self, block: Shape, layout: Sequence[Segments]) -> bool:
         """Tell whether tiles can go from registers to the result."""
@@ -146,8 +146,8 @@ class Planner:
     def launch(self, plan: Plan, weights: View | None, taps_first: bool, gate: View | None = None) -> None:
         """Add the kernel. Weights are (groups, panels, depth, width) if packed, or else (groups, out, depth).
 
-        The depth runs over channels and then taps, or the other way if `taps_first`. Without weights, the sums
-        are 0. With a `gate`, the kernel does nothing unless one of those flags is set.
+        The depth runs over channels and then taps, or the other way if `taps_first`. Without weights, the
+        sums are 0. With a `gate`, the kernel does nothing unless one of those flags is set.
         """
         problem, format, choice = self.problem, self.format, self.choose(plan.threads)
         layout = stage.segments(problem.axes, choice.block, not self.along_channels, choice.gapless)
@@ -196,7 +196,7 @@ class Planner:
     ) -> Products:
         depth, small = now(table.size), choice.rows * choice.columns <= 16 * self.lanes
         unroll = next(count for count in ((2, 3, 1) if small else (1,)) if depth % count == 0)
-        passes = max(pieces(depth, PASS_DEPTH), 1)
+        passes = max(ceil_div(depth, PASS_DEPTH), 1)
         single = self.along_channels and self.channels.group_units == 1 and direct
         shared: dict[str, Any] = {
             "format": self.format,
@@ -208,15 +208,15 @@ class Planner:
             "output": self.problem.output if direct else None,
             "table": table,
             "depth": depth,
-            "pass_depth": round_up(pieces(depth, passes), unroll),
+            "pass_depth": round_up(ceil_div(depth, passes), unroll),
         }
         if not self.along_channels:
             return AlongPixels(**shared, row_step=row_step)
         pixels = blocks.offsets(choice.block, reading.steps)
         padded = plan.table(np.concatenate([pixels, np.zeros(choice.rows, np.int64)]))
         # Between them, the tiles of one pass fetch the weights of the next, unless all stay in the cache.
-        ahead = pieces(unroll * self.width * self.format.column_bytes, pieces(len(pixels), choice.rows))
-        lines = min(pieces(ahead, ALIGNMENT), unroll) * (
+        ahead = ceil_div(unroll * self.width * self.format.column_bytes, ceil_div(len(pixels), choice.rows))
+        lines = min(ceil_div(ahead, ALIGNMENT), unroll) * (
             row_step * self.channels.group_units > host.cache_sizes().l1
         )
         return AlongChannels(

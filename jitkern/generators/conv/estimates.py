@@ -6,7 +6,7 @@ from typing import NamedTuple
 from jitkern.generators.brgemm import Format, TileShape, tile_shape
 from jitkern.generators.conv.blocks import Shape
 from jitkern.generators.conv.problem import Problem, typical
-from jitkern.runtime.sizes import Dim, product
+from jitkern.runtime.sizes import Dim, ceil_div, product, round_up
 from jitkern.x86 import Isa
 
 CYCLES_PER_NANOSECOND = 4
@@ -33,16 +33,6 @@ class Choice(NamedTuple):
         return product(axis.outputs for axis in problem.axes) * each // CYCLES_PER_NANOSECOND
 
 
-def pieces(count: int, size: int) -> int:
-    """Return how many groups of `size` hold `count`."""
-    return -(-count // size)
-
-
-def round_up(count: int, multiple: int) -> int:
-    """Return the next multiple."""
-    return pieces(count, multiple) * multiple
-
-
 def imbalance(items: int, threads: int) -> float:
     """Return how much longer equal items take because some threads have fewer."""
     return round_up(items, threads) / items
@@ -58,10 +48,10 @@ def tile_cycles(rows: int, vectors: int, depth: int, aligned: bool = True) -> fl
 def move_cycles(channels: int, pixels: int, row: int, lanes: int, interleaved: tuple[bool, bool]) -> float:
     """Return the cycles to copy pixels, in rows of `row`, between images that are each interleaved or not."""
     if all(interleaved):
-        return pixels * pieces(channels, lanes) * COPY
+        return pixels * ceil_div(channels, lanes) * COPY
     if any(interleaved):
         return round_up(channels, lanes) * pixels / row * round_up(row, lanes) * TRANSPOSE
-    return channels * pixels / row * (pieces(row, lanes) * COPY + ROW)
+    return channels * pixels / row * (ceil_div(row, lanes) * COPY + ROW)
 
 
 def channel_tile(isa: Isa, format: Format, outputs: int) -> TileShape:
@@ -70,7 +60,7 @@ def channel_tile(isa: Isa, format: Format, outputs: int) -> TileShape:
 
     def cycles(tile: TileShape) -> float:
         return (
-            pieces(outputs, tile.width)
+            ceil_div(outputs, tile.width)
             * tile_cycles(tile.rows, tile.width // format.lanes(isa), 256)
             / tile.rows
         )

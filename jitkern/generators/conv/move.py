@@ -26,7 +26,7 @@ def spacing(elements: int) -> int:
 class Run(NamedTuple):
     """One axis of a box: its length, and the bytes that each pointer moves along it."""
 
-    count: IntLike
+    length: IntLike
     steps: Sequence[IntLike]
 
 
@@ -42,7 +42,7 @@ def walk(b: Builder, runs: Sequence[Run], pointers: Sequence[Int]) -> Iterator[S
 @contextmanager
 def _along(b: Builder, run: Run, starts: Sequence[Int]) -> Iterator[Sequence[Int]]:
     pointers = [b.var(start) for start in starts]
-    with b.loop(run.count, 0, -1):
+    with b.loop(run.length, 0, -1):
         yield pointers
         for pointer, step in zip(pointers, run.steps, strict=True):
             pointer.set(pointer + step)
@@ -112,7 +112,7 @@ class Move:
         self.copy(b, images, channels, [*counts[:-flat], math.prod(counts[-flat:-1], start=counts[-1])])
 
     def _straight(self, b: Builder, outer: Sequence[Run], inner: Run, starts: Sequence[Int]) -> None:
-        repeat, steps = for_vectors(b, inner.count, b.lanes(self.dtype)), self._steps(inner)
+        repeat, steps = for_vectors(b, inner.length, b.lanes(self.dtype)), self._steps(inner)
         with walk(b, outer, starts) as pointers:
 
             def vector(index: Int, count: Int | None) -> None:
@@ -133,8 +133,8 @@ class Move:
     def _transposed(self, b: Builder, read: Run, written: Run, corners: Sequence[Int]) -> None:
         """Move squares, whose rows are loaded along one axis and stored along the other."""
         lanes = b.lanes(self.dtype)
-        with b.loop(0, written.count, lanes) as row, b.loop(0, read.count, lanes) as column:
-            rows, columns = (written.count - row).min(lanes), (read.count - column).min(lanes)
+        with b.loop(0, written.length, lanes) as row, b.loop(0, read.length, lanes) as column:
+            rows, columns = (written.length - row).min(lanes), (read.length - column).min(lanes)
             moves = zip(corners, written.steps, read.steps, strict=True)
             source, *targets = (corner + row * down + column * across for corner, down, across in moves)
             vectors = transpose(self._load_square(b, Place(source, written.steps[0]), rows, read, columns))

@@ -135,7 +135,7 @@ class Problem(NamedTuple):
     def output(self) -> Output:
         """The epilogue and the store."""
         y, *operands = self.outputs
-        return Output.of(y, self.formula and (self.formula, operands), self.lane_axis)
+        return Output.of(y, (self.formula, operands) if self.formula else None, self.lane_axis)
 
     def can_finish(self, total: str) -> bool:
         """Tell whether sums of dtype `total` can go through the epilogue to the result."""

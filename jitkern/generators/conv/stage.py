@@ -15,12 +15,12 @@ from typing import NamedTuple
 import numpy as np
 
 from jitkern.generators.brgemm import Output
-from jitkern.generators.conv.blocks import Shape, aligned, combinations, dense_steps, odd_lines
+from jitkern.generators.conv.blocks import Shape, combinations, dense_steps, odd_lines
 from jitkern.generators.conv.move import ALONG_CHANNELS, MOST_SPACING, Move, spacing
 from jitkern.generators.conv.parts import Part, Passed, Strided
 from jitkern.generators.conv.problem import Axis, Problem, has_adjacent_channels, is_open
 from jitkern.runtime.plan import Plan
-from jitkern.runtime.sizes import Dim, ceil_div
+from jitkern.runtime.sizes import Dim, round_up
 from jitkern.runtime.views import ALIGNMENT, ITEMSIZES, Array
 from jitkern.vector import Builder, Int, IntLike, select
 from jitkern.vector.dtypes import STORAGE
@@ -213,7 +213,9 @@ def staged(
     pixel = channels * itemsize if interleaved else itemsize
     pixel = odd_lines(pixel) if pixel % 512 == 0 else pixel
     steps = dense_steps(extents, pixel)
-    segment_steps = dense_steps([len(axis.starts) for axis in layout], aligned(pixel * math.prod(extents)))
+    segment_steps = dense_steps(
+        [len(axis.starts) for axis in layout], round_up(pixel * math.prod(extents), ALIGNMENT)
+    )
     plane = segment_steps[0] * len(layout[0].starts)
     channel, size = (itemsize, plane) if interleaved else (odd_lines(plane), odd_lines(plane) * channels)
 
@@ -240,4 +242,4 @@ def staged(
         for axis, far, near in zip(layout, segment_steps, steps, strict=True)
     ]
     advances = tuple(step * axis.advance for step, axis in zip(steps, layout, strict=True))
-    return stage, Reading(channel, advances, _tap_offsets(taps), ceil_div(size, ALIGNMENT) * ALIGNMENT)
+    return stage, Reading(channel, advances, _tap_offsets(taps), size)

@@ -49,11 +49,11 @@ class Band(NamedTuple):
 
 
 class Strip(NamedTuple):
-    """One strip of a band. Away from the edges it has no `count` of lanes in use, and no masks."""
+    """One strip of a band. Away from the edges it has no count of `lanes` in use, and no masks."""
 
     column: Int
     left: Int  # the first column that the window covers
-    count: Int | None
+    lanes: Int | None
     masks: Sequence[Mask | None]
 
 

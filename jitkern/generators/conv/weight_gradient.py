@@ -1,7 +1,7 @@
 """The gradient of a convolution's weight: the direct kernel's tile, with its two tables exchanged.
 
-A tile's rows are (input channel, tap) pairs, its columns are output channels, and it sums over the pixels of a
-block. A work item adds up a run of blocks for some input channels and one panel. The runs are summed
+A tile's rows are (input channel, tap) pairs, its columns are output channels, and it sums over the pixels
+of a block. A work item adds up a run of blocks for some input channels and one panel. The runs are summed
 afterwards, and do not depend on the number of threads.
 """
 

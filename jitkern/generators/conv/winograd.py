@@ -28,7 +28,7 @@ Box = tuple[Int, Sequence[IntLike]]  # an address, and the bytes along each axis
 def transform(
     b: Builder, matrices: Sequence[Matrix], dtype: str, source: Box, target: Box, check: Vec | None = None
 ) -> None:
-    """Multiply a box of vectors by one matrix along each axis. `check` becomes NaN if a result is not finite."""
+    """Multiply a box of vectors by a matrix along each axis. `check` turns NaN if a result is not finite."""
     shape = [len(matrix[0]) for matrix in matrices]
     for axis, matrix in enumerate(matrices):
         shape[axis], last = len(matrix), axis == len(matrices) - 1

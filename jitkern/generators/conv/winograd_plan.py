@@ -11,14 +11,14 @@ import numpy as np
 from jitkern.generators.brgemm import Format
 from jitkern.generators.conv import blocks, estimates, stage
 from jitkern.generators.conv.blocks import Drain, Grid, Shape, dense_steps, odd_lines
-from jitkern.generators.conv.estimates import Choice, channel_tile, move_cycles, pieces, round_up, tile_cycles
+from jitkern.generators.conv.estimates import Choice, channel_tile, move_cycles, tile_cycles
 from jitkern.generators.conv.filtering import POINTS, filtering, products
 from jitkern.generators.conv.parts import Strided
 from jitkern.generators.conv.problem import Axis, Problem, has_adjacent_channels, typical
 from jitkern.generators.conv.winograd import Patches, Winograd
 from jitkern.runtime import host
 from jitkern.runtime.plan import Plan
-from jitkern.runtime.sizes import ceil_div
+from jitkern.runtime.sizes import ceil_div, round_up
 from jitkern.runtime.views import ALIGNMENT, ITEMSIZES, Array, View
 from jitkern.x86 import Isa
 
@@ -36,7 +36,7 @@ def patch_choices(problem: Problem) -> list[Shape]:
     axes = [axis for axis in problem.axes if axis.size > 1]
     if any(axis.dilation > 1 or axis.stride > axis.size for axis in axes):
         return []
-    longest = [min(max(POINTS) + 1 - pieces(axis.size, axis.stride), 6) for axis in axes]
+    longest = [min(max(POINTS) + 1 - ceil_div(axis.size, axis.stride), 6) for axis in axes]
     accurate, allowed = [], MOST_GROWTH / math.sqrt(max(problem.group_inputs, 64))
     for patch in itertools.product(*(range(1, most + 1) for most in longest)):
         windows = [(count, axis.size, axis.stride) for count, axis in zip(patch, axes, strict=True)]
@@ -61,7 +61,7 @@ class WinogradPlanner:
         self.inputs, self.outputs = problem.group_inputs, problem.group_outputs
         self.itemsize, self.lanes = ITEMSIZES[dtype], isa.vector_bytes // ITEMSIZES[dtype]
         self.rows, self.width = channel_tile(isa, Format(dtype, dtype), self.outputs)
-        self.panels = pieces(self.outputs, self.width)
+        self.panels = ceil_div(self.outputs, self.width)
         self.weight_bytes = self.panels * self.positions * self.inputs * self.width * self.itemsize
 
     def weight_matrix(self) -> Array:
@@ -81,7 +81,7 @@ class WinogradPlanner:
 
     def _patch_cycles(self) -> float:
         """Return the cycles of one patch's transforms."""
-        vectors = pieces(self.inputs, self.lanes) + self.panels * self.width // self.lanes
+        vectors = ceil_div(self.inputs, self.lanes) + self.panels * self.width // self.lanes
         return vectors * self.positions * len(self.filterings) * TRANSFORM
 
     def _block_cycles(self, block: Shape) -> float:
@@ -104,7 +104,7 @@ class WinogradPlanner:
             fixed = count * (refetch + self._block_cycles(block)) + patches * self._patch_cycles()
             slowdown = estimates.imbalance(count * self.panels, threads) * (1 + 0.08 * held / cache)
             for rows in range(self.rows, max(self.rows - 3, 2), -1):
-                tiles = sum(n * pieces(size, rows) for size, n in sizes) * self.positions * self.panels
+                tiles = sum(n * ceil_div(size, rows) for size, n in sizes) * self.positions * self.panels
                 cycles = fixed + tiles * tile_cycles(rows, self.width // self.lanes, self.inputs)
                 choices.append(Choice(self._with_memory(cycles * slowdown), block, rows, self.width))
         return min(choices)
@@ -140,13 +140,13 @@ class WinogradPlanner:
         end = results.address + pitch * (math.prod(box) + self.lanes)
         inputs = self._patches(plan, block, end, self.inputs, staging.copy, back=False)
         sums = self._patches(plan, block, end + inputs.patch_bytes * count, self.width, results, back=True)
-        grid, ahead = Grid.of(self.axes, block), pieces(self.width * self.itemsize, count // choice.rows)
+        grid, ahead = Grid.of(self.axes, block), ceil_div(self.width * self.itemsize, count // choice.rows)
         flags = plan.temporary((grid.size * self.panels,), "int64")
         kernel = Winograd(
             self.dtype,
             choice.rows,
             self.width,
-            prefetched_lines=pieces(ahead, ALIGNMENT),
+            prefetched_lines=ceil_div(ahead, ALIGNMENT),
             patch=self.patch,
             grid=grid,
             stage=staging,

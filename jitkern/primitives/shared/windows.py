@@ -1,4 +1,4 @@
-"""Sliding windows over images, for convolution and pooling: their arguments, output sizes and memory order."""
+"""Sliding windows over images, for convolution and pooling: arguments, output sizes and memory order."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -28,7 +28,7 @@ class Window(NamedTuple):
         return (self.size - 1) * self.dilation + 1
 
     def output_length(self, length: Dim, ceil_mode: bool = False) -> Dim:
-        """Return how many windows fit. With `ceil_mode` the last may overhang, unless it starts past the image."""
+        """Return how many windows fit. With `ceil_mode` the last may overhang, if it starts in the image."""
         room = length + self.before + self.after - self.span
         if not ceil_mode:
             return room // self.stride + 1
