@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from jitkern.generators.jitcode import JitCode
 from jitkern.runtime.sizes import Dim
 from jitkern.runtime.views import ITEMSIZES
-from jitkern.vector import Builder, Int, IntLike, Mask, Vec, where
+from jitkern.vector import Builder, Int, Mask, Vec, where
 from jitkern.vector.math.common import two_sum
 
 # A position's link is twice the next position with the same row, or 0, plus 1 if an earlier one has it.
@@ -107,7 +107,7 @@ class UpdateRows(JitCode):
             return 1
         return min(b.lanes(self.dtype), 1 << max(self.width - 1, 0).bit_length())
 
-    def _across_row(self, b: Builder, emit: Callable[[IntLike, int], None], unrolled: int = 1) -> None:
+    def _across_row(self, b: Builder, emit: Callable[[Int | int, int], None], unrolled: int = 1) -> None:
         """Call `emit(column, count)` for each vector of a row. Up to `unrolled` vectors need no loop."""
         lanes = self._lanes(b)
         whole = self.width // lanes * lanes
@@ -120,7 +120,7 @@ class UpdateRows(JitCode):
         lanes, layouts = self._lanes(b), list(zip(rows, self.tables, self.column_strides, strict=True))
         unrolled, size = 8 // len(self.tables), ITEMSIZES[self.tables[0]]
 
-        def update(column: IntLike, count: IntLike | None = None, mask: Mask | None = None) -> None:
+        def update(column: Int | int, count: Int | int | None = None, mask: Mask | None = None) -> None:
             places = [(row + column * (step * ITEMSIZES[storage]), storage) for row, storage, step in layouts]
             places.insert(0, (gradient + column * ITEMSIZES[self.dtype], self.dtype))
             old = [b.load(*place, self.dtype, lanes=lanes, count=count, mask=mask) for place in places]
@@ -145,18 +145,18 @@ class UpdateRows(JitCode):
         totals, errors = b.scratch, b.scratch + self._row_bytes
         position = b.var(first)
 
-        def load(row: Int, column: IntLike, count: int) -> Vec:
+        def load(row: Int, column: Int | int, count: int) -> Vec:
             return b.load(row + column * size, self.dtype, lanes=lanes, count=count)
 
-        def store(column: IntLike, count: int, total: Vec, error: Vec) -> None:
+        def store(column: Int | int, count: int, total: Vec, error: Vec) -> None:
             b.store(totals + column * size, total, count=count)
             b.store(errors + column * size, error, count=count)
 
-        def add(column: IntLike, count: int) -> None:
+        def add(column: Int | int, count: int) -> None:
             total, lost = two_sum(load(totals, column, count), load(gradient, column, count))
             store(column, count, total, load(errors, column, count) + lost)
 
-        def finish(column: IntLike, count: int) -> None:
+        def finish(column: Int | int, count: int) -> None:
             total, error = load(totals, column, count), load(errors, column, count)
             store(column, count, where(error.is_nan(), total, total + error), error)
 
@@ -170,7 +170,7 @@ class UpdateRows(JitCode):
         self._across_row(b, finish)
 
 
-def _columns(b: Builder, start: int, stop: int, lanes: int, unrolled: int) -> Iterator[IntLike]:
+def _columns(b: Builder, start: int, stop: int, lanes: int, unrolled: int) -> Iterator[Int | int]:
     """Loop over the first column of each vector, or write out up to `unrolled` of them."""
     if stop - start <= unrolled * lanes:
         yield from range(start, stop, lanes)

@@ -68,7 +68,7 @@ def test_dense(level, rng, method, dtype):
 @pytest.mark.parametrize("dtype", list(TOLERANCE))
 @pytest.mark.parametrize("method", METHODS)
 def test_sparse(level, rng, method, dtype):
-    for row_shape, index in (((), "int32"), ((10,), "int64"), ((3, 47), "int64")):
+    for row_shape, index in (((), "int32"), ((10,), "int64"), ((3, 47), "int64"), ((64,), "int32")):
         tables = [guarded(table) for table in state(rng, method, (20, *row_shape), dtype)]
         for rows in ([], [19, 0, 7, 19, 19, 3, 0]):
             grad = rng.standard_normal((len(rows), *row_shape)).astype(dtype)
