@@ -59,20 +59,24 @@ class ConvBackwardWeights(Primitive):
 def gradients(layer: Layer, node: Node, grad: Tensor, wanted: Sequence[bool]) -> list[Tensor | None]:
     """Return the gradients of a layer's image, weight and bias."""
     x, weight, _ = node.inputs
-    windows, channels = layer.windows, {"inputs": layer.outputs, "outputs": layer.inputs}
+    windows = layer.windows
     common: dict[str, Any] = {"groups": layer.groups, "dtype": layer.dtype}
     backward: Layer
     if isinstance(layer, ConvTranspose):
         extras = zip(windows, layer.output_padding, strict=True)
         windows = tuple(window._replace(after=window.after - extra) for window, extra in extras)
-        backward = ConvTransposeBackwardData(**channels | window_attributes(windows), **common)
+        backward = ConvTransposeBackwardData(
+            layer.outputs, layer.inputs, **window_attributes(windows), **common
+        )
     else:
         axes = zip(x.shape[2:], windows, strict=True)
         unread = [
             int((length + w.before + w.after - w.span) % w.stride) if w.stride > 1 else 0
             for length, w in axes
         ]
-        backward = ConvBackwardData(**channels | window_attributes(windows), **common, output_padding=unread)
+        backward = ConvBackwardData(
+            layer.outputs, layer.inputs, **window_attributes(windows), **common, output_padding=unread
+        )
     results: list[Tensor | None] = [None, None, None]
     if wanted[0]:
         order = image_order(x.ndim, is_channels_last(x.view))
