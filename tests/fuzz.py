@@ -5,7 +5,8 @@
 A trial picks an instruction set and a thread count, draws arguments, lays them out in odd ways between
 unreadable pages, and sometimes spoils one. It calls the function eagerly, as a stream of changing lengths,
 on large arrays, under `jit` or under `grad`. Each call runs twice, since the second takes the entry stub,
-and must give the reference's result or its error. `trial(name, seed)` repeats one.
+and must give the reference's result or its error. The name "jit" stands for random programs, which are
+compared with NumPy itself. `trial(name, seed)` repeats one trial.
 """
 
 import argparse
@@ -14,12 +15,14 @@ import itertools
 import multiprocessing
 import time
 import zlib
+from functools import partial
 
 import numpy as np
 
 import jitkern as jk
 from fuzz_cases import CASES, IN_PLACE
 from fuzz_draw import FLOATS, Draw, TooLarge
+from fuzz_programs import program_trial
 from jitkern.graph.arguments import map_tree
 from jitkern.graph.function import Function
 from jitkern.graph.lower import Preference
@@ -105,7 +108,7 @@ def drawn(name, seed, call=0, growth=1, mistakes=0.0):
         except TooLarge:
             continue
         if d.data.random() < mistakes:
-            rng, d.rng = d.rng, d.data
+            rng, d.rng, d.is_spoiled = d.rng, d.data, True
             holder, key = d.pick(*((args, i) for i in range(len(args))), *((kwargs, key) for key in kwargs))
             holder[key], d.rng = d.spoiled(holder[key]), rng
         return d, args, kwargs
@@ -142,39 +145,54 @@ def as_a_stream(name, seed):
         compare(d, getattr(jk, name), args, kwargs)
 
 
+def calls_of(name, seed, mistakes=0.0):
+    """Yield a draw and its call as `of_arrays` gives it; now and then, more with other lengths."""
+    growth = (1, 1, 64)[seed[0] % 3]
+    d, args, kwargs = drawn(name, seed, growth=growth, mistakes=mistakes)
+    function, arrays = of_arrays(name, args, kwargs)
+    yield d, function, arrays
+    for call in range(1, 6) if seed[0] % 4 == 0 and growth == 1 and not d.is_spoiled else ():
+        d, *arguments = drawn(name, seed, call)
+        others = arrays_in(arguments)
+        if [(x.dtype, x.ndim) for x in others] == [(x.dtype, x.ndim) for x in arrays]:
+            yield d, function, others
+
+
 def under_jit(name, seed):
     """Put exact element-wise work before and after the call, for it to fuse with."""
-    d, args, kwargs = drawn(name, seed, growth=(1, 1, 64)[seed[0] % 3], mistakes=0.1)
-    function, arrays = of_arrays(name, args, kwargs)
+    calls = list(calls_of(name, seed, mistakes=0.1))
+    d, function, arrays = calls[0]
     changed = [x.dtype in FLOATS and name not in IN_PLACE and d.chance(0.3) for x in arrays]
     after = d.pick(lambda y: y, lambda y: -2 * y, lambda y: (y, abs(y)), lambda y: y.T, lambda y: y[None] + y)
 
+    @jk.jit
     def surrounded(arrays):
-        results = function(
-            [-(-x * 2) / 2 if change else x for x, change in zip(arrays, changed, strict=True)]
-        )
+        results = function([-(-x * 2) / 2 if flag else x for x, flag in zip(arrays, changed, strict=True)])
         return map_tree(lambda y: y if y is None or y.dtype not in FLOATS else after(y), results)
 
-    compare(d, jk.jit(surrounded), [arrays], {})
+    for d, _, arrays in calls:
+        compare(d, surrounded, [arrays], {})
 
 
 def under_grad(name, seed):
     """Compare a gradient with that of the reference, and in float64 with central differences too."""
-    d, args, kwargs = drawn(name, seed, growth=(1, 1, 64)[seed[0] % 3])
+    calls = list(calls_of(name, seed))
+    d, function, _ = calls[0]
     if name in IN_PLACE or d.specials or not d.precisions <= {"float32", "float64"}:
         return under_jit(name, seed)
-    function, arrays = of_arrays(name, args, kwargs)
-    results, _, _ = outcome(function, [arrays], {})
-    weights = [d.data.standard_normal(y.shape).astype(y.dtype) for y in results]
 
     def loss(arrays, weights):
         results = function(arrays)
         pairs = zip(results if isinstance(results, tuple) else [results], weights, strict=False)
         return sum((jk.sum(jk.multiply(y, w)) for y, w in pairs if y.dtype in FLOATS), start=jk.add(0.0, 0.0))
 
-    grads = compare(d, jk.grad(loss), [arrays, weights], {})
-    if grads and {x.dtype.name for x in grads + results} == {"float64"} and name != "stop_gradient":
-        assert_slope(d, lambda arrays: loss(arrays, weights), arrays, grads)
+    gradient = jk.grad(loss)
+    for d, _, arrays in calls:
+        results, _, _ = outcome(function, [arrays], {})
+        weights = [d.data.standard_normal(y.shape).astype(y.dtype) for y in results]
+        grads = compare(d, gradient, [arrays, weights], {})
+        if grads and {x.dtype.name for x in grads + results} == {"float64"} and name != "stop_gradient":
+            assert_slope(d, partial(loss, weights=weights), arrays, grads)
 
 
 def assert_slope(d, loss, arrays, grads):
@@ -198,8 +216,10 @@ def trial(name, seed):
     seed = [seed, zlib.crc32(name.encode())]
     d = Draw([*seed, 0, 0, 2])
     way, cap = d.pick(*WAYS), d.pick("avx512", "avx512", "avx512_core", "avx2", "avx2", "avx2_vnni")
-    getattr(jk, name)._recent.clear()  # or earlier trials would decide which lengths are general
     with host.capped(cap), threads(d.pick(1, 2, 2, 5)), np.errstate(all="ignore"):
+        if name == "jit":
+            return program_trial(seed[0])
+        getattr(jk, name)._recent.clear()  # or earlier trials would decide which lengths are general
         way(name, seed)
 
 
@@ -207,7 +227,7 @@ def schedule(names, first_seed):
     """Yield (name, seed) for ever. Functions that draw alike mostly share code, so they share a turn."""
     kinds = {}
     for name in names:
-        kinds.setdefault(CASES[name], []).append(name)
+        kinds.setdefault(CASES.get(name), []).append(name)
     for seed in itertools.count(first_seed):
         yield from ((kind[seed % len(kind)], seed) for kind in kinds.values())
 
@@ -242,7 +262,7 @@ def fuzz(names, seconds, first_seed=0, most=None):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("functions", nargs="*", default=list(CASES))
+    parser.add_argument("functions", nargs="*", default=[*CASES, "jit"])
     parser.add_argument("--seconds", type=float, default=60)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--trials", type=int, help="stop after this many")

@@ -249,3 +249,6 @@ def optimizer(d, name):
         return [d.values(shape), grad, 0.1], sparse
     options = d.some(v_max=abs(d.values(shape)), lr=0.1) | sparse | {"step": d.size(low=1), "eps": 0.01}
     return [d.values(shape), grad, d.values(shape), abs(d.values(shape))], options
+
+
+ONE_OF_EACH_KIND = sorted({draw: name for name, draw in CASES.items()}.values())

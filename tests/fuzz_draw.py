@@ -24,7 +24,7 @@ class Draw:
         self.rng = np.random.default_rng(seed)  # what it yields must not depend on any length
         self.data = np.random.default_rng([*seed, call, 1])
         self.call = call
-        self.is_large = growth > 100
+        self.is_large, self.is_spoiled = growth > 100, False
         self.growth = growth  # what all the sizes together may still be multiplied by
         self.dtype = self.pick(*FLOATS, *FLOATS[:2], FLOATS[0], FLOATS[0], np.dtype("int32"))
         self.mixed = self.chance(0.1)

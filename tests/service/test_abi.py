@@ -12,7 +12,7 @@ import pytest
 
 import jitkern as jk
 from fuzz import drawn, outcome
-from fuzz_cases import CASES
+from fuzz_cases import ONE_OF_EACH_KIND
 from jitkern.graph.function import public
 from jitkern.graph.primitive import Implementation, Primitive, implements
 from jitkern.graph.tensor import apply
@@ -76,11 +76,10 @@ def test_kernels_and_the_pool_keep_the_convention(witness, monkeypatch, count):
     watched = partial(witness.call, prototype)
     is_kernel = lambda: sys._getframe(2).f_code.co_name == "run"  # noqa: E731
     monkeypatch.setattr(libc, "call", lambda *values: (watched if is_kernel() else plain)(*values))
-    names = sorted({draw: name for name, draw in CASES.items()}.values())
     with threads(count):
-        for name in names:
+        for name in ONE_OF_EACH_KIND:
             outcome(getattr(jk, name), *drawn(name, [count], growth=count**3)[1:])
-    assert witness.calls >= len(names) // 2
+    assert witness.calls >= len(ONE_OF_EACH_KIND) // 2
 
 
 @pytest.mark.parametrize("size", [3, 100_000])
@@ -123,8 +122,8 @@ def test_kernels_are_entered_with_an_aligned_stack(native, count):
 
 
 def test_every_kind_runs_on_a_small_stack(native):
-    names, results = sorted({draw: name for name, draw in CASES.items()}.values()), []
-    calls = [(getattr(jk, name), *drawn(name, [1])[1:]) for name in names]
+    results = []
+    calls = [(getattr(jk, name), *drawn(name, [1])[1:]) for name in ONE_OF_EACH_KIND]
     threading.stack_size(256 << 10)
     try:
         thread = threading.Thread(target=lambda: results.extend(outcome(*call) for call in calls * 2))
@@ -132,7 +131,7 @@ def test_every_kind_runs_on_a_small_stack(native):
     finally:
         threading.stack_size(0)
     thread.join()
-    assert len(results) == 2 * len(names)
+    assert len(results) == 2 * len(ONE_OF_EACH_KIND)
 
 
 def test_ten_million_warm_calls_leak_nothing():
