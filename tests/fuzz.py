@@ -1,6 +1,6 @@
 """A differential fuzzer: every public function against its NumPy reference.
 
-    python tests/fuzz.py --seconds 1800 [--seed 0] [--trials N] [function ...]
+    python tests/fuzz.py [--seconds 1800] [--seed 0] [--trials N] [function ...]
 
 A trial picks an instruction set and a thread count, draws arguments, lays them out in odd ways between
 unreadable pages, and sometimes spoils one. It calls the function eagerly, as a stream of changing lengths,
@@ -263,7 +263,7 @@ def fuzz(names, seconds, first_seed=0, most=None):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("functions", nargs="*", default=[*CASES, "jit"])
-    parser.add_argument("--seconds", type=float, default=60)
+    parser.add_argument("--seconds", type=float, default=1800)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--trials", type=int, help="stop after this many")
     options = parser.parse_args()

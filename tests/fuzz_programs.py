@@ -9,8 +9,23 @@ import jitkern as jk
 from support import guarded
 
 # Each keeps small whole numbers whole, so results are exact. A line that NumPy refuses is left out.
-EXPRESSIONS = ["a + b", "a - b", "a * 2 - b", "np.maximum(a, b)", "np.where(a > b, a, -b)", "abs(a) % 5", "a.copy()", "a + s", "a * s", "a.T", "a.T + b", "a[::-1]", "a[1:]", "a[:-1]", "a[..., ::2]", "a[..., 1:]", "a[..., :-1]", "a[0]", "a[..., -1]", "a[None]", "a[..., None]", "a.reshape(-1)", "a.copy().reshape(-1, 2)", "a.swapaxes(0, -1)", "np.roll(a, 1, -1)", "np.broadcast_to(a, b.shape) + 0", "a.sum(0)", "a.sum(-1, keepdims=True)", "a.max(-1)", "a.min(0, keepdims=True)", "a - a.max()", "a - a.sum(-1, keepdims=True)", "a - b.max(0)", "(a % 3) @ (b % 3).T", "(a % 3).T @ (b % 3)", "np.maximum((a % 3) @ w, 0)", "w.T * 2", "w + a", "w[::-1]", "np.concatenate([a, b])", "np.concatenate([a, b, a], -1)", "np.stack([a, b])", "np.pad(a, 1)", "a.astype('float64')", "np.zeros_like(a)", "np.take(a, [1, 0, 1], 0)", "a.argmax(-1).astype('float32')"]
-UPDATES = ["a += b", "a -= 1", "a *= -1", "a[...] = b", "a[1:] = a[:-1]", "a[::-1] += a", "a[0] = b[-1]", "a[a > b] = 3", "a += a.T", "np.add(a, b, out=c)", "np.negative(a[::-1], out=a)", "a[..., :1] = b.sum(-1, keepdims=True)", "a -= a.max(0)", "np.matmul(a % 3, w, out=b)", "a[...] = s"]
+EXPRESSIONS = re.split(
+    "; ",
+    "a + b; a - b; a * 2 - b; np.maximum(a, b); np.where(a > b, a, -b); abs(a) % 5; a.copy(); a + s; a * s; "
+    "a.T; a.T + b; a[::-1]; a[1:]; a[:-1]; a[..., ::2]; a[..., 1:]; a[..., :-1]; a[0]; a[..., -1]; a[None]; "
+    "a[..., None]; a.reshape(-1); a.copy().reshape(-1, 2); a.swapaxes(0, -1); np.roll(a, 1, -1); "
+    "np.broadcast_to(a, b.shape) + 0; a.sum(0); a.sum(-1, keepdims=True); a.max(-1); "
+    "a.min(0, keepdims=True); a - a.max(); a - a.sum(-1, keepdims=True); a - b.max(0); (a % 3) @ (b % 3).T; "
+    "(a % 3).T @ (b % 3); np.maximum((a % 3) @ w, 0); w.T * 2; w + a; w[::-1]; np.concatenate([a, b]); "
+    "np.concatenate([a, b, a], -1); np.stack([a, b]); np.pad(a, 1); a.astype('float64'); np.zeros_like(a); "
+    "np.take(a, [1, 0, 1], 0); a.argmax(-1).astype('float32')",
+)
+UPDATES = re.split(
+    "; ",
+    "a += b; a -= 1; a *= -1; a[...] = b; a[1:] = a[:-1]; a[::-1] += a; a[0] = b[-1]; a[a > b] = 3; "
+    "a += a.T; np.add(a, b, out=c); np.negative(a[::-1], out=a); a[..., :1] = b.sum(-1, keepdims=True); "
+    "a -= a.max(0); np.matmul(a % 3, w, out=b); a[...] = s",
+)
 
 
 def arguments(rng, rows, columns, dtype, layout):
