@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 
 import jitkern as jk
-from support import guarded
+from support import channels_last, guarded
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 FLOATS = (np.dtype("float32"), np.dtype("float64"), np.dtype("float16"), BFLOAT16)
@@ -104,7 +104,7 @@ class Draw:
     def image(self, channels):
         ndim = self.pick(1, 2, 2, 2, 3)
         x = self.values((self.size(3), channels, *(self.size((0, 60, 20, 8)[ndim], 1) for _ in range(ndim))))
-        return np.moveaxis(np.moveaxis(x, 1, -1).copy(), -1, 1) if self.chance(0.5) else x
+        return channels_last(x) if self.chance(0.5) else x
 
     def laid_out(self, x):
         """Return an equal array in a random layout, next to an unreadable page."""

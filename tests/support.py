@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -33,6 +34,11 @@ def implementations(function, *args, **kwargs):
     return [task.name for task, _ in lowered_call(function, *args, **kwargs).tasks]
 
 
+def steps(function, *args, **kwargs):
+    """Return the description of each step of a call."""
+    return [str(task.attrs) for task, _ in lowered_call(function, *args, **kwargs).tasks]
+
+
 def run(function, *args, **kwargs):
     """Return a call's result, having checked that generated code serves it and that a warm call agrees."""
     isa = host.isa().name
@@ -54,6 +60,11 @@ def guarded(array, at_end=True):
     copy = np.ndarray(array.shape, array.dtype, memory, start, np.empty_like(array).strides)
     copy[...] = array
     return copy
+
+
+def channels_last(image):
+    """Return a copy of an (N, C, *spatial) image whose channels are adjacent."""
+    return np.moveaxis(np.moveaxis(image, 1, -1).copy(), -1, 1)
 
 
 def assert_gradient(function, *args, seed=0, tolerance=1e-6):
@@ -89,6 +100,18 @@ def python_calls():
     spy = lambda *args, **kwargs: calls.append(None) or original(*args, **kwargs)  # noqa: E731
     with mock.patch.object(Compiled, "run", spy):
         yield calls
+
+
+def in_child(check, seconds=30):
+    """Return whether `check()` is true in a forked child."""
+    if (pid := os.fork()) == 0:
+        signal.alarm(seconds)  # a deadlock becomes a failure
+        passed = False
+        try:
+            passed = check()
+        finally:
+            os._exit(0 if passed else 1)
+    return os.waitpid(pid, 0)[1] == 0
 
 
 def run_script(source, **environment):

@@ -10,7 +10,7 @@ import jitkern as jk
 from jitkern.graph.arguments import map_tree
 from jitkern.reference import movement
 from jitkern.runtime.views import numpy_dtype
-from support import assert_gradient, guarded, run
+from support import assert_gradient, channels_last, guarded, run
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 STEPS = jk.constant(np.arange(6, dtype=np.int8).reshape(2, 3))
@@ -20,7 +20,7 @@ dtypes = st.sampled_from(["float32", "float64", "float16", "uint8"])
 
 def counting(shape, dtype="float32", last=False, start=1):
     x = ((np.arange(np.prod(shape, dtype=int)) + start) % 251).reshape(shape).astype(dtype)
-    return guarded(np.moveaxis(np.moveaxis(x, 1, -1).copy(), -1, 1) if last else x)
+    return guarded(channels_last(x) if last else x)
 
 
 def assert_same(result, expected):

@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 import jitkern as jk
 from jitkern.primitives.shared.windows import is_channels_last
 from jitkern.runtime.views import View
-from support import assert_gradient, guarded, implementations, isa_level, run, threads
+from support import assert_gradient, channels_last, guarded, implementations, isa_level, run, threads
 
 
 def image(shape, dtype="float32", last=False, at_end=True):
     x = np.random.default_rng(0).standard_normal(shape).astype(dtype)
-    return guarded(np.moveaxis(np.ascontiguousarray(np.moveaxis(x, 1, -1)), -1, 1) if last else x, at_end)
+    return guarded(channels_last(x) if last else x, at_end)
 
 
 @st.composite

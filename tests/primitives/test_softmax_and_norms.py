@@ -5,16 +5,16 @@ import pytest
 
 import jitkern as jk
 from jitkern.reference.normalization import normalize, softmax
-from support import assert_gradient, guarded, implementations, run
+from support import assert_gradient, channels_last, guarded, implementations, run
 
 DTYPES = pytest.mark.parametrize(
     ("dtype", "tolerance"), [("float32", 3e-6), ("float64", 1e-13), ("float16", 2e-3)]
 )
 
 
-def images(rng, shape, dtype, channels_last):
+def images(rng, shape, dtype, last):
     x = rng.standard_normal(shape).astype(dtype)
-    return guarded(np.moveaxis(np.moveaxis(x, 1, -1).copy(), -1, 1) if channels_last else x)
+    return guarded(channels_last(x) if last else x)
 
 
 @DTYPES
@@ -64,10 +64,10 @@ def test_large_means(level, rng):
 
 
 @DTYPES
-@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize("last", [False, True])
 @pytest.mark.parametrize("shape", [(9, 6, 3, 5), (2, 18, 20, 19)])
-def test_group_and_batch_norm(level, rng, dtype, tolerance, channels_last, shape):
-    x = images(rng, shape, dtype, channels_last)
+def test_group_and_batch_norm(level, rng, dtype, tolerance, last, shape):
+    x = images(rng, shape, dtype, last)
     w, b = rng.standard_normal((2, shape[1])).astype(dtype)
     close = {"rtol": tolerance, "atol": tolerance}
     y, mean, var = run(jk.batch_norm, x, None, None, w, b, return_stats=True)
@@ -142,9 +142,9 @@ def test_candidates_agree(rng, attrs):
         np.testing.assert_allclose(kernel(*arguments), reference(*arguments), rtol=1e-5, atol=1e-5)
 
 
-@pytest.mark.parametrize("channels_last", [False, True])
-def test_statistics_of_a_batch_whose_first_image_differs(native, rng, channels_last):
-    x = images(rng, (8, 3, 20, 20), "float32", channels_last)
+@pytest.mark.parametrize("last", [False, True])
+def test_statistics_of_a_batch_whose_first_image_differs(native, rng, last):
+    x = images(rng, (8, 3, 20, 20), "float32", last)
     x[0] += 1000
     expected = normalize(x, None, None, 1e-5, (0, 2, 3))
     for result, wanted in zip(run(jk.batch_norm, x, return_stats=True), expected, strict=True):

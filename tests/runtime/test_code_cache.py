@@ -1,6 +1,5 @@
 import logging
 import os
-import signal
 import sys
 import threading
 import time
@@ -12,6 +11,7 @@ import pytest
 from jitkern.runtime import host, libc, memory
 from jitkern.runtime.cache import CodeCache, CodeKey, code_cache, map_code
 from jitkern.x86 import AVX2
+from support import in_child
 
 pytestmark = [
     pytest.mark.skipif(not host.usable_isas(), reason="generated code cannot run here"),
@@ -34,18 +34,6 @@ def get(cache, number):
 
 def mappings():
     return Path("/proc/self/maps").read_text().splitlines()
-
-
-def in_child(check):
-    """Return whether `check()` is true in a forked child."""
-    if (pid := os.fork()) == 0:
-        signal.alarm(30)
-        passed = False
-        try:
-            passed = check()
-        finally:
-            os._exit(0 if passed else 1)
-    return os.waitpid(pid, 0)[1] == 0
 
 
 @pytest.mark.parametrize("padding", [0, 4090, 4091, 5 << 20])

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jitkern as jk
-from support import run_script, threads
+from support import in_child, run_script, threads
 
 pytestmark = pytest.mark.usefixtures("native")
 
@@ -62,12 +62,14 @@ def test_an_idle_pool_uses_no_processor():
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_forked_child_starts_its_own_workers():
     x = np.ones((300, 300), np.float32)
+
+    def multiplies_on_two_threads():
+        right = all((jk.matmul(x, x) == 300).all() for _ in range(3))
+        return right and len(os.listdir("/proc/self/task")) >= 2
+
     with threads(2):
         jk.matmul(x, x)
-        if (child := os.fork()) == 0:
-            right = all((jk.matmul(x, x) == 300).all() for _ in range(3))
-            os._exit(0 if right and len(os.listdir("/proc/self/task")) >= 2 else 1)
-        assert os.waitpid(child, 0)[1] == 0
+        assert in_child(multiplies_on_two_threads)
 
 
 def test_exit_while_a_daemon_thread_computes():

@@ -3,7 +3,6 @@
 import gc
 import itertools
 import os
-import signal
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +12,7 @@ import numpy as np
 import pytest
 
 import jitkern as jk
-from support import run_script
+from support import in_child, run_script
 
 IMPORT_PATH = os.pathsep.join(sys.path)  # for scripts that import from here
 
@@ -36,13 +35,7 @@ def request(number):
 
 
 def request_in_a_child(number):
-    if (child := os.fork()) == 0:
-        signal.alarm(120)  # a deadlock becomes a failure
-        try:
-            os._exit(not request(number))
-        finally:
-            os._exit(2)
-    return os.waitpid(child, 0)[1] == 0
+    return in_child(lambda: request(number), seconds=120)
 
 
 def soak(rounds, requests):

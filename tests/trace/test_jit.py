@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jitkern as jk
 from jitkern.graph.explain import lowered_call
-from support import implementations, run
+from support import implementations, run, steps
 
 Pair = namedtuple("Pair", "left right")
 CAPTURED = np.ones(3)
@@ -30,10 +30,6 @@ class Model:
     @jk.jit
     def __call__(self, x):
         return np.maximum(x @ self.weight.T, 0)
-
-
-def steps(function, *args):
-    return [str(task.attrs) for task, _ in lowered_call(function, *args).tasks]
 
 
 def test_formula_is_one_generated_loop(level, rng):

@@ -9,6 +9,7 @@ from jitkern.runtime import host, libc
 from jitkern.runtime.cache import map_code
 from jitkern.vector import Builder
 from jitkern.x86 import AVX2, AVX512
+from support import guarded
 
 DTYPES = ("float32", "float64", "int32", "int64")
 _HOST = {isa.name for isa in host.usable_isas()}
@@ -62,10 +63,7 @@ def elementwise(isa, function, lanes, result_dtype, *arrays):
 
 def page_between_guards():
     """Return the bytes of a page whose neighbours cannot be touched."""
-    pages = np.frombuffer(mmap.mmap(-1, 3 * mmap.PAGESIZE), np.uint8)
-    for start in (0, 2 * mmap.PAGESIZE):
-        libc.checked_call("mprotect", pages.ctypes.data + start, mmap.PAGESIZE, 0)
-    return pages[mmap.PAGESIZE : -mmap.PAGESIZE]
+    return guarded(np.zeros(mmap.PAGESIZE, np.uint8))
 
 
 def samples(dtype, seed=0, count=256):
