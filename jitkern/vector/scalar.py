@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NoReturn, SupportsIndex, Union
+from typing import TYPE_CHECKING, NoReturn, Union
 
 from jitkern.vector.ir import Form, Instruction, Operand, Target, View, fits_32_bits
 from jitkern.vector.program import Value
@@ -12,7 +12,7 @@ from jitkern.vector.program import Value
 if TYPE_CHECKING:
     from jitkern.vector.builder import Builder
 
-IntLike = Union["Int", SupportsIndex]
+IntLike = Union["Int", int]  # or anything with `__index__`
 
 _OPPOSITES = {"e": "ne", "l": "ge", "le": "g", "b": "ae"}
 _OPPOSITES |= {opposite: code for code, opposite in _OPPOSITES.items()}
@@ -134,19 +134,19 @@ class Int(Value):
 
     __radd__, __rmul__, __rand__, __ror__, __rxor__ = __add__, __mul__, __and__, __or__, __xor__
 
-    def __rsub__(self, other: SupportsIndex) -> Int:
+    def __rsub__(self, other: int) -> Int:
         return self.coerce(other) - self
 
-    def __rfloordiv__(self, other: SupportsIndex) -> Int:
+    def __rfloordiv__(self, other: int) -> Int:
         return self.coerce(other) // self
 
-    def __rmod__(self, other: SupportsIndex) -> Int:
+    def __rmod__(self, other: int) -> Int:
         return self.coerce(other) % self
 
-    def __rlshift__(self, other: SupportsIndex) -> Int:
+    def __rlshift__(self, other: int) -> Int:
         return self.coerce(other) << self
 
-    def __rrshift__(self, other: SupportsIndex) -> Int:
+    def __rrshift__(self, other: int) -> Int:
         return self.coerce(other) >> self
 
     def min(self, other: IntLike) -> Int:
