@@ -108,7 +108,8 @@ class _Pooler:
         in_order = layout.spacing == "dense" and layout.index_dtype is None
         self.rows_per_vector = max(self.lanes // layout.width, 1) if in_order else 1
         # Rows in order are best read in one pass, even if some of the totals then spill to the stack.
-        most = 48 if layout.index_dtype is None else 24 if b.avx512 else 16
+        in_one_pass = layout.index_dtype is None and (layout.width <= 48 * self.lanes or not b.avx512)
+        most = 48 if in_one_pass else 26 if b.avx512 else 16
         self.tile_vectors = 8 if self.lanes == 1 else most
         vectors = min(-(-layout.width // self.lanes), self.tile_vectors)
         self.stack = b.buffer((LEVELS + 2) * vectors * b.isa.vector_bytes)

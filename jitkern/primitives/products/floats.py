@@ -10,6 +10,7 @@ from jitkern.runtime.sizes import Dim, ceil_div, larger, product, smaller
 from jitkern.runtime.views import FLOATS
 from jitkern.x86 import Isa
 
+LARGEST_TEMPORARY = 1 << 18  # the elements of a copy that only buys speed
 LONG_SUM = 2048  # a small product with a k of several times this is a sum of products, each of so many steps
 
 
@@ -88,8 +89,10 @@ def _plain_product(a: Tensor, b: Tensor, total: str, isa: Isa) -> Tensor:
 
 def _suits_few_rows(m: Dim, n: Dim, k: Dim, lanes: int) -> bool:
     """Tell whether the transposed product fills its vectors so much better as to repay transposing C."""
+    if n <= lanes // 2 or m * n > LARGEST_TEMPORARY:
+        return n <= lanes // 2
     if n <= lanes:  # a tile of one vector waits on its loads
-        return n <= lanes // 2 or k >= lanes
+        return k >= lanes
     return n < 8 * lanes and ceil_div(m, lanes) * n * (k + 8) < ceil_div(n, lanes) * m * k
 
 
@@ -114,15 +117,16 @@ def _dotted_columns(m: Dim, n: Dim, k: Dim, lanes: int, constant: bool) -> int:
 
 def _oriented_product(a: Tensor, b: Tensor, m: Dim, total: str, isa: Isa, swapped: bool) -> Tensor:
     widens = b.dtype in (total, "float32", "float16", "bfloat16", "int8")
-    a, b = a.astype(total), b if widens else b.astype(total)
+    stays_narrow = total == "float32" and a.dtype in ("float16", "bfloat16") and a.size > LARGEST_TEMPORARY
+    a, b = a if stays_narrow else a.astype(total), b if widens else b.astype(total)
     k, n = b.shape[-2:]
-    format = Format(total, b.dtype)
+    format = Format(a.dtype, b.dtype)
     lanes = format.lanes(isa)
     constant = is_constant(b) and not swapped
     few_rows = not constant and (m <= 2 or m <= min(k // lanes, 32))
-    if adjacent(b, -2) and k != 1 and (few_rows or _has_few_columns(n, k, lanes)):
+    if adjacent(b, -2) and k != 1 and (few_rows or (_has_few_columns(n, k, lanes) and adjacent(a, -1))):
         return dot_product(a, b, format, swapped)
     if not constant and (m > 12 or not adjacent(b, -1)):  # packing widens it once
-        format = Format(total, total)
+        format = Format(a.dtype, total)
     dotted = _dotted_columns(m, n, k, lanes, constant) if adjacent(a, -1) and not swapped else 0
     return tiled_product(a, b, format, isa, swapped, dotted)
