@@ -72,9 +72,8 @@ class Splice(JitCode):
         """Return a vector whose bytes are those of one element, over and over."""
         if self.itemsize >= 4:
             return b.broadcast(element, f"int{8 * self.itemsize}").bitcast("int32")
-        return b.broadcast(element, f"uint{8 * self.itemsize}") * (
-            0x01010101 if self.itemsize == 1 else 0x00010001
-        )
+        repeating = 0x01010101 if self.itemsize == 1 else 0x00010001
+        return b.broadcast(element, f"uint{8 * self.itemsize}") * repeating
 
 
 def _write_run(b: Builder, target: Int, source: Int | Vec, size: Int | int, stream: bool) -> None:
@@ -129,24 +128,24 @@ class Splicing(NamedTuple):
     def lower(self, plan: Plan) -> None:
         """Add the copy to a plan."""
         longest = _UNROLLED_VECTORS * plan.isa.vector_bytes
-        runs = [
-            Run(int(smaller(source.size, longest + 1)) % (longest + 1), source.repeats)
-            for source in self.sources
-        ]
+        runs = [Run(_size_in_code(source.size, longest), source.repeats) for source in self.sources]
         sizes = [source.size for source in self.sources]
         rows = max(1, BLOCK_BYTES // now(sum(sizes)))
         inner = min(rows, self.most_rows)
         blocks, items = block_arguments(
             self.axes, [max(1, rows // min(inner, now(self.axes[-1].extent))), inner]
         )
-        cost = (
-            product(axis.extent for axis in self.axes)
-            * (sum(sizes) + 16 * len(sizes))
-            // BYTES_PER_NANOSECOND
-        )
+        all_rows = product(axis.extent for axis in self.axes)
+        cost = all_rows * (sum(sizes) + 16 * len(sizes)) // BYTES_PER_NANOSECOND
         arguments = [self.target, *(source.view for source in self.sources), *sizes, *blocks]
         stream = self.target.size * self.target.itemsize >= STREAM_BYTES and all(
             run.size or size >= _SHORTEST_STREAM for run, size in zip(runs, sizes, strict=True)
         )
         kernel = Splice(tuple(runs), self.target.itemsize, len(self.axes), stream)
         plan.launch(kernel, arguments, work=items, cost=cost)
+
+
+def _size_in_code(size: Dim, longest: int) -> int:
+    """Return a run's size, or 0 if it is past `longest`: all such sizes share a plan."""
+    capped = int(smaller(size, longest + 1))
+    return capped if capped <= longest else 0

@@ -79,10 +79,8 @@ class Transpose(JitCode):
         if self.aligns[_SOURCE]:
             columns = self._shifted(columns, pointers[_SOURCE] // source_size)
         with self._strips(b, columns) as strip, self._tiles(b, rows, self.height) as row:
-            target, source = (
-                pointers[_TARGET] + row * target_size,
-                pointers[_SOURCE] + row * steps[_SOURCE][0],
-            )
+            target = pointers[_TARGET] + row * target_size
+            source = pointers[_SOURCE] + row * steps[_SOURCE][0]
 
             def each_tile(move: Callable[[Builder, Int, Int, Sequence[Steps]], None]) -> None:
                 with self._tiles(b, strip, self.width) as column:

@@ -8,9 +8,8 @@ from jitkern.generators.jitcode import JitCode
 from jitkern.runtime.sizes import round_up
 from jitkern.runtime.views import ITEMSIZES
 from jitkern.vector import Builder, Int, Mask, Vec, fma, permute, where
+from jitkern.vector.dtypes import INTEGER
 from jitkern.x86 import Isa
-
-_INDICES = {"float32": "int32", "float64": "int64"}
 
 
 @dataclass(frozen=True)
@@ -113,7 +112,7 @@ class _Decoder:
         self.peak.set(self.peak + self.b.zeros(scores.dtype, self.lanes).max(scores))
 
     def _tag(self, tag: int) -> Vec:
-        return self.b.full(tag, _INDICES[self.code.dtype], self.lanes)
+        return self.b.full(tag, INTEGER[self.size], self.lanes)
 
     def _forward_in_registers(self, rows: Int, steps: Int) -> None:
         """The forward pass where one vector holds every tag. A step's latency is all that counts."""

@@ -172,7 +172,7 @@ class Builder(Control):
     def var(self, initial: V) -> V: ...
     @overload
     def var(self, initial: builtins.int | np.integer[Any]) -> Int: ...
-    def var(self, initial: Value | builtins.int) -> Value:
+    def var(self, initial: Any) -> Value:
         """Return a variable that starts as `initial` and is assigned with `set`."""
         value = initial if isinstance(initial, Value) else self.int(initial)
         view = self.copy(value.view)

@@ -1,4 +1,4 @@
-"""The few rewrites that make straightforward generator code as good as hand-written code."""
+"""The few rewrites that turn straightforward generator code into tight machine code."""
 
 from __future__ import annotations
 

@@ -75,11 +75,9 @@ class QueryBlock:
     def _squares(self, matrix: Matrix, rows: Int, columns: IntLike) -> Iterator[_Square]:
         b, whole = self.b, isinstance(columns, int) and columns % self.lanes == 0
         with b.loop(0, self.count, self.lanes) as start:
-            top, last, offset = (
-                matrix.at(self.first + start),
-                self.count - start - 1,
-                start * self.problem.itemsize,
-            )
+            top = matrix.at(self.first + start)
+            last = self.count - start - 1
+            offset = start * self.problem.itemsize
             with b.loop(0, columns, self.lanes) as column:
                 count, corner = None if whole else columns - column, self.at(rows + offset, column)
                 yield _Square(lambda row: top + last.min(row) * matrix.row_stride, column, count, corner)
@@ -132,10 +130,8 @@ class QueryBlock:
         """Loop over tiles of `count` rows of "k" or "v" times transposed features, as row and tile."""
         depth, stride = self.problem.rows_of(name)
         for row, height in self.key_tiles(count, self.height):
-            tile, keys = (
-                self._new_tile(height),
-                Place(self.matrices[name].start + (first + row) * stride, stride),
-            )
+            tile = self._new_tile(height)
+            keys = Place(self.matrices[name].start + (first + row) * stride, stride)
             ways = 4 if height == 1 else 1  # a lone key's few sums would wait on themselves
             tile.accumulate(keys, features, depth, self.row_bytes, unroll=2, ways=ways)
             yield row, tile

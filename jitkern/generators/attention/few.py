@@ -100,7 +100,8 @@ class _Group:
         distance = self.rows
         while distance < self.lanes:
             other = permute(x, [lane ^ distance for lane in range(self.lanes)])
-            x, distance = x + other if add else raw_max(x, other), 2 * distance
+            x = x + other if add else raw_max(x, other)
+            distance *= 2
         return x
 
     def _stage_mask(self, first: Int, count: Int) -> None:

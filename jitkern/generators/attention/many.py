@@ -74,8 +74,9 @@ class ManyQueriesCode(JitCode):
         b, dtype = block.b, block.dtype
         totals = [b.var(b.zeros(dtype)) for _ in softmaxes]
         group = block.format.group
-        for vector in block.vectors if group == 2 else ():  # an odd key's partner gets no weight
-            b.store(block.at(rows, count, vector), b.full(-math.inf, dtype))
+        if group == 2:  # an odd key's partner gets no weight
+            for vector in block.vectors:
+                b.store(block.at(rows, count, vector), b.full(-math.inf, dtype))
         with b.loop(rows, block.at(rows, count), group * block.row_bytes) as row:
             for vector, (softmax, total) in enumerate(zip(softmaxes, totals, strict=True)):
                 weights = [softmax.weigh(b.load(block.at(row, key, vector), dtype)) for key in range(group)]
@@ -92,7 +93,9 @@ class ManyQueriesCode(JitCode):
                 address = block.at(row, 0, vector)
                 b.store(address, normalized(b.load(address, block.dtype), factor))
         block.write(sums, depth, block.matrices["out"])
-        for vector in block.vectors if "largest" in block.matrices else ():
+        if "largest" not in block.matrices:
+            return
+        for vector in block.vectors:
             for name, value in (("largest", softmaxes[vector].largest), ("reciprocal", factors[vector])):
                 address, count = block.statistic(name, vector)
                 b.store(address, value, count=count)
@@ -130,15 +133,9 @@ class BackwardCode(JitCode):
 
     def _pull_back(self, b: Builder, call: Call, block: QueryBlock) -> None:
         problem, dtype, matrices = self.problem, self.problem.dtype, block.matrices
-        queries, d_out = (
-            block.read_queries(),
-            block.read_gradient(),
-        )
-        weights, d_scores, d_q = (
-            block.new_rows(KEY_BLOCK),
-            block.new_rows(KEY_BLOCK),
-            block.new_zeros(problem.depth),
-        )
+        queries, d_out = block.read_queries(), block.read_gradient()
+        weights, d_scores = block.new_rows(KEY_BLOCK), block.new_rows(KEY_BLOCK)
+        d_q = block.new_zeros(problem.depth)
         largest, factors, delta = (
             self._statistics(block, name) for name in ("largest", "reciprocal", "delta")
         )
@@ -188,10 +185,8 @@ class BackwardCode(JitCode):
         shape = tile_shape(b.isa, block.format, depth)
         for column, columns in pieces(b, depth, shape.width):
             for row, height in block.key_tiles(count, shape.rows):
-                tile, keys = (
-                    Tile(b, block.format, height, columns),
-                    Place(block.at(rows, row), block.row_bytes),
-                )
+                tile = Tile(b, block.format, height, columns)
+                keys = Place(block.at(rows, row), block.row_bytes)
                 tile.accumulate(
                     keys, source.at(block.first, column), block.count, source.row_stride, padded=False
                 )

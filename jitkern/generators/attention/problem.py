@@ -98,9 +98,8 @@ class Call:
         indices = [head, *reversed(indices)][:axes]
         result = {}
         for position, (name, storage) in enumerate(self.problem.arrays):
-            start, *strides = map(
-                b.arg, range(4 + axes + position * (axes + 2), 4 + axes + (position + 1) * (axes + 2))
-            )
+            first = 4 + axes + position * (axes + 2)
+            start, *strides = map(b.arg, range(first, first + axes + 2))
             for index, stride in zip(indices, strides, strict=False):
                 start = start + index * stride
             result[name] = Matrix(start, strides[-1], storage)

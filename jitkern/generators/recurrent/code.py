@@ -10,6 +10,7 @@ from jitkern.generators.recurrent.cells import Cell
 from jitkern.generators.recurrent.product import Chunks, Multiplier
 from jitkern.generators.recurrent.site import STEP, Layout, Rows, Site
 from jitkern.generators.recurrent.stages import Stage
+from jitkern.runtime.sizes import round_up
 from jitkern.runtime.views import ITEMSIZES
 from jitkern.vector import Builder, Int, IntLike, Vec, select
 from jitkern.x86 import Isa
@@ -134,7 +135,7 @@ class _StageWriter:
     @property
     def _depth(self) -> int:
         assert self.stage.product
-        return self.stage.product.depth + -self.stage.product.depth % self.chunks.format.group
+        return round_up(self.stage.product.depth, self.chunks.format.group)
 
     def _narrowed(self, sequence: IntLike) -> tuple[Int, Int]:
         """Return the addresses of a sequence's narrowed source row, and of its scale."""
