@@ -54,9 +54,9 @@ def move_cycles(channels: int, pixels: int, row: int, lanes: int, interleaved: t
     return channels * pixels / row * (ceil_div(row, lanes) * COPY + ROW)
 
 
-def channel_tile(isa: Isa, format: Format, outputs: int) -> TileShape:
-    """Return the tile, with output channels as its columns, that wastes least."""
-    heights = (None, 5, 8, 12) if isa.registers > 16 else (None, 3)
+def channel_tile(isa: Isa, format: Format, outputs: int, narrow: bool = False) -> TileShape:
+    """Return the tile, with output channels as its columns, that wastes least. A `narrow` one is taller."""
+    heights = (None, 3) if isa.registers <= 16 else (8, 12) if narrow else (None, 5, 8, 12)
 
     def cycles(tile: TileShape) -> float:
         return (

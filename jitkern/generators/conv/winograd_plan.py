@@ -60,7 +60,8 @@ class WinogradPlanner:
         self.positions = math.prod(len(each.inputs) for each in self.filterings)
         self.inputs, self.outputs = problem.group_inputs, problem.group_outputs
         self.itemsize, self.lanes = ITEMSIZES[dtype], isa.vector_bytes // ITEMSIZES[dtype]
-        self.rows, self.width = channel_tile(isa, Format(dtype, dtype), self.outputs)
+        # Each weight serves few patches, so a tall tile, which loads it fewer times, does better.
+        self.rows, self.width = channel_tile(isa, Format(dtype, dtype), self.outputs, narrow=True)
         self.panels = ceil_div(self.outputs, self.width)
         self.weight_bytes = self.panels * self.positions * self.inputs * self.width * self.itemsize
 
