@@ -16,6 +16,9 @@ IMAGE = X.reshape(1, 1, 3, 4)
     [
         (jk.MatMul(), jk.matmul, {"a": X, "b": X.T}, {}),
         (jk.Linear(4, 3), jk.linear, {"x": X, "weight": X, "bias": X[:, 0]}, {}),
+        (jk.Conv(1, 1, [3, 4]), jk.conv, {"x": IMAGE, "weight": IMAGE}, {}),
+        (jk.ConvTranspose(1, 1, [3, 4]), jk.conv_transpose, {"x": IMAGE, "weight": IMAGE}, {}),
+        (jk.Reduction("sum", [0]), jk.sum, {"x": X}, {"axis": 0}),
         (jk.Concat(1), jk.concat, {"arrays": [X, X]}, {"axis": 1}),
         (jk.WeightedSum(2), jk.weighted_sum, {"arrays": (X, X), "scales": [1.0, 2.0]}, {}),
         (jk.Pad([[1, 0], [0, 2]]), jk.pad, {"x": X, "value": 5}, {"widths": [[1, 0], [0, 2]]}),
