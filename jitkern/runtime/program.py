@@ -15,6 +15,7 @@ from jitkern.runtime.patterns import ArrayOperand, Container, Fixed, NumberOpera
 from jitkern.runtime.plan import Callback, Launch, Plan, Repeat, Step, float_bits
 from jitkern.runtime.sizes import Dim, Size, bounds, now
 from jitkern.runtime.stub import machine
+from jitkern.runtime.stub.comparing import TO_FLOAT64
 from jitkern.runtime.views import Array, Buffer, View, address, numpy_dtype
 
 Operand = tuple[int, int]  # a slot of the frame, plus a constant
@@ -162,10 +163,10 @@ class Writer:
             self._emit("holds", place, self._size(size))
         dtypes = {view.buffer: view.dtype for view in arguments}
         for (buffer, low, high), answer in self._interface.ranges.items():
-            if dtypes[buffer] not in ("float64", "int64", "bool"):
+            if dtypes[buffer] not in TO_FLOAT64:
                 raise BeyondStub(f"it checks a {dtypes[buffer]} scalar")
-            bounds = float_bits(low), float_bits(high)
-            self._emit("within", self._addresses[buffer], dtypes[buffer] != "float64", *bounds, answer)
+            kind, bounds = list(TO_FLOAT64).index(dtypes[buffer]), (float_bits(low), float_bits(high))
+            self._emit("within", self._addresses[buffer], kind, *bounds, answer)
         self._compare_extents()
 
     def _compare(self, pattern: Pattern, place: Operand) -> None:

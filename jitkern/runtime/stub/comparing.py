@@ -18,6 +18,15 @@ from jitkern.x86.registers import (
     xmm0,
 )
 
+# The instruction that reads each kind of number, and its size in bytes.
+TO_FLOAT64 = {
+    "float64": ("MOVSD", 8),
+    "float32": ("CVTSS2SD", 4),
+    "int64": ("CVTSI2SD", 8),
+    "int32": ("CVTSI2SD", 4),
+    "bool": ("CVTSI2SD", 8),
+}
+
 
 class Comparing(Machine):
     """None of these has an effect, so any of them may give up."""
@@ -131,14 +140,15 @@ class Comparing(Machine):
         self._next(5)
 
     def op_within(self) -> None:
-        """The address of a float64, or of an int64 if the next is 1; low; high; whether it is between."""
-        asm, loaded, answered = self.asm, Label(), Label()
+        """A number's address; its dtype's position in `TO_FLOAT64`; low; high; whether it is between."""
+        asm, answered = self.asm, Label()
         self._operand(rax, 1)
-        asm.MOVSD(xmm0, word(rax))
-        asm.CMP(self._at(3), 0)
-        asm.JE(loaded)
-        asm.CVTSI2SD(xmm0, word(rax))
-        asm.bind(loaded)
+        for position, (mnemonic, size) in enumerate(TO_FLOAT64.values()):
+            other = Label()
+            asm.CMP(self._at(3), position)
+            asm.JNE(other)
+            asm.emit(mnemonic, xmm0, Mem(size, rax))
+            asm.bind(other)
         asm.XOR(eax, eax)
         asm.UCOMISD(xmm0, self._at(4))
         asm.JB(answered)  # NaN too
