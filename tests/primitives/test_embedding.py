@@ -151,3 +151,15 @@ def test_a_bad_index_is_named_and_changes_nothing(level, function, bad, dtype):
 def test_bad_arguments(options, error, message):
     with pytest.raises(error, match=message):
         jk.embedding_bag(**{"table": np.ones((4, 3)), "indices": [0, 1]} | options)
+
+
+@pytest.mark.parametrize("dtype", ["uint32", "uint64"])
+@pytest.mark.parametrize("wrap", [np.asarray, jk.constant])
+def test_unsigned_indices_run_as_generated_code(native, rng, dtype, wrap):
+    table, indices = rng.standard_normal((9, 5)), rng.integers(9, size=40).astype(dtype)
+    result = run(jk.embedding_bag, table, wrap(indices), np.array([0, 40], dtype))
+    np.testing.assert_allclose(result[0], table[indices].sum(0))
+    computed = jk.jit(lambda table, x: jk.embedding(table, x.astype(dtype)))
+    np.testing.assert_array_equal(computed(table, indices.astype("int64")), table[indices])
+    with pytest.raises(IndexError, match="4294967295"):
+        jk.embedding(table, np.array([2**32 - 1], dtype))

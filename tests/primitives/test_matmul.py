@@ -78,6 +78,13 @@ def test_any_batches_and_strides(data):
         np.testing.assert_array_equal(run(jk.matmul, a, b), a @ b)
 
 
+@pytest.mark.parametrize(("n", "order"), [(3, "C"), (35, "C"), (35, "F")])
+def test_a_large_float16_operand_is_not_copied(native, rng, n, order):
+    a, b = normal(rng, (901, 301), "float16", order), normal(rng, (301, n))
+    assert_product(run(jk.matmul, a, b), a, b)
+    assert "float16[901, 301]] ->" not in str(jk.explain(jk.matmul, a, b))
+
+
 def test_float16_partial_sums_stay_in_float32(native):
     a, b = np.ones((400, 1030), "float16"), np.ones((1030, 20), "float16")
     b[:515], b[515:] = 1000, -1000

@@ -6,6 +6,7 @@ from jitkern.generators.taps.checks import IndicesInRange, OffsetsInOrder
 from jitkern.graph.checks import has_ndim
 from jitkern.graph.primitive import Implementation, Primitive, implements
 from jitkern.graph.tensor import Tensor, number, record
+from jitkern.primitives.logic import bitwise_and
 from jitkern.reference import bags
 from jitkern.runtime.plan import Callback, Plan
 from jitkern.runtime.sizes import Dim, smaller
@@ -33,6 +34,9 @@ def as_integers(name: str, x: Tensor) -> Tensor:
     """Return an argument that must hold integers as int32 or int64, which kernels read."""
     if x.dtype not in INTEGERS and x.size != 0:  # an empty list arrives as float64
         raise TypeError(f"{name} must be integers, not {x.dtype}")
+    if x.dtype in ("uint32", "uint64"):  # vectors hold only their signed twins
+        signed = Tensor(x.view._replace(dtype=x.dtype[1:]), base=x.owner)
+        return signed if x.dtype == "uint64" else bitwise_and(signed.astype("int64"), 2**32 - 1)
     return x if x.dtype in ("int32", "int64") else x.astype("int64")
 
 
