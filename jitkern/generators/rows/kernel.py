@@ -30,6 +30,7 @@ class RowsCode(JitCode):
     ragged: bool = False  # whether `width` is rounded up to whole vectors, and the true one is an argument
     tile: int = 1  # rows whose passes alternate, along the lanes
     prefetch: int = 0  # the cache level that inputs are fetched into ahead of their use, if any
+    rows_ahead: int = 0  # how far ahead; if 0, by a fixed distance in memory
     large: bool = False  # whether the operands overflow the caches
     unroll: int = 1  # of costly passes
     blocked: bool = False  # whether sums are long enough to need blocks

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from jitkern.generators.formula import Term
 from jitkern.generators.rows.kernel import RowsCode
-from jitkern.generators.rows.layout import COSTLY, SUM_BLOCK, UNROLL
+from jitkern.generators.rows.layout import COSTLY, PREFETCH_BYTES, SUM_BLOCK, UNROLL
 from jitkern.generators.rows.nest import Axis, elements, loops, memory_order
 from jitkern.generators.rows.operands import SHORT_STEPS, STILL, STRIDED, UNIT, Operand
 from jitkern.generators.rows.phases import Phase, Port, ports
@@ -24,6 +24,7 @@ LONG_ROW = 8192  # elements from which the rows of a map are shared among thread
 UNROLLED_INSTRUCTIONS = 250  # the size that writing out a whole row may give the code
 PACKED_INSTRUCTIONS = 500
 PACKED_WIDTH, PACKED_ROWS = 20, 256  # rows share vectors if they are so narrow, and so many
+FEW_ROWS = 4  # that alternate in memory are better picked apart than left with a lane each
 LARGE_BYTES = 24 << 20  # of all operands, from which the output would leave the caches unread anyway
 
 
@@ -65,6 +66,8 @@ def launch(plan: Plan, work: Work) -> None:
     axes = loops(work.views, memory_order(work.views), work.reduced)
     kept, inner = [axis for axis in axes if not axis.reduced], [axis for axis in axes if axis.reduced]
     along = bool(inner) and axes[-1].reduced
+    if inner and not along and all(port.fold for phase in work.passes for port in phase.targets):
+        along = kept[-1].size <= FEW_ROWS and inner[-1].size >= 128
     if not any(phase.folds for phase in work.phases) and len(kept) > 1 and kept[-1].size < LONG_ROW:
         along, inner = True, [kept.pop()]
     single_row = not kept
@@ -138,27 +141,46 @@ def _across(code: RowsCode, work: Work, axes: list[Axis]) -> RowsCode:
     inner = axes[code.outer + 1 :]
     if not inner:
         return replace(code, item=FLAT_ITEM, stream=_streams(code, work), prefetch=int(code.large))
-    return replace(code, item=2 * UNROLL * code.lanes, blocked=elements(inner) > SUM_BLOCK)
+    code = replace(code, item=2 * UNROLL * code.lanes, blocked=elements(inner) > SUM_BLOCK)
+    # The processor itself follows only the widest strips down the columns.
+    widest = code.lanes * work.views[0].itemsize == 64 and sum(phase.cost for phase in work.passes) <= 4
+    return replace(code, prefetch=2, rows_ahead=128) if code.large and not widest else code
 
 
 def _along(code: RowsCode, work: Work, axes: list[Axis], single_row: bool) -> RowsCode:
     lanes, inner, width = code.lanes, axes[code.outer + 1 :], axes[-1].size
     cost, length = sum(phase.cost for phase in work.passes), elements(inner)
-    tile = 1 if single_row or length > 64 * lanes else 4 if length > 8 * lanes else lanes
-    code = replace(code, layout="along", tile=tile)
-    if len(work.passes) > 1 and tile == 1:  # in the nearest cache, the next row would displace this one
-        code = replace(code, prefetch=2 if code.large else 0)
-    elif _bytes(work) > host.cache_sizes().l1:
-        code = replace(code, prefetch=1)
+    longest_tiled = (16 if code.large else 64) * lanes  # short bursts let reads and writes of memory overlap
+    tile = 1 if single_row or length > longest_tiled else 4 if length > 8 * lanes else lanes
+    code = _prefetching(replace(code, layout="along", tile=tile), work, axes)
     if single_row or width > min(max(UNROLLED_INSTRUCTIONS // cost, 2), 8) * lanes:
         blocked = len(inner) > 1 or length > SUM_BLOCK * 2 * lanes
         return replace(code, blocked=blocked, stream=_streams(code, work) and width >= 16 * lanes)
     code = replace(code, blocked=len(inner) > 1)
     if len(inner) == 1 and width * cost <= PACKED_INSTRUCTIONS and _packs(work, axes, lanes):
-        return replace(code, layout="packed", width=int(width), item=lanes)
+        return replace(code, layout="packed", width=int(width), item=lanes, rows_ahead=0)
+    if not any(phase.folds for phase in work.phases):
+        # A load waits for any earlier store whose vector overlaps its own, even in lanes that are masked off.
+        lanes = next((fewer for fewer in (4, 8) if fewer < lanes and width <= fewer), lanes)
+        code = replace(code, lanes=lanes)
     if isinstance(width, Size):
         return replace(code, width=int(ceil_div(width, lanes)) * lanes, ragged=True)
     return replace(code, width=width)
+
+
+def _prefetching(code: RowsCode, work: Work, axes: list[Axis]) -> RowsCode:
+    """Choose how far ahead a kernel that runs along its rows fetches them, and into which cache."""
+    l1, length = host.cache_sizes().l1, now(elements(axes[code.outer + 1 :]))
+    row_bytes = length * work.views[0].itemsize
+    if _bytes(work) <= l1:
+        return code
+    if len(work.passes) == 1:
+        gaps = any(abs(now(stride)) >= 1.5 * length for stride in axes[code.outer].strides)
+        return replace(code, prefetch=1, rows_ahead=code.tile if gaps and row_bytes <= l1 // 4 else 0)
+    if row_bytes > l1 // 4:  # in the nearest cache, the next row would displace this one
+        return replace(code, prefetch=2 if code.large else 0, rows_ahead=1)
+    soon = code.large and row_bytes <= PREFETCH_BYTES
+    return replace(code, prefetch=1, rows_ahead=max(code.tile, 2 if soon else 1))
 
 
 def _packs(work: Work, axes: list[Axis], lanes: int) -> bool:

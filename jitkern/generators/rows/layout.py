@@ -141,22 +141,26 @@ class Layout:
     def prefetch(self, phase: Phase, pointers: Pointers, span: Span) -> None:
         """Ask for memory that will soon be needed, so that it arrives while this pass computes.
 
-        The second of several passes finds its own data in the cache, so it fetches the next tile's.
+        Passes over memory take turns at it. Within the caches, it is left to the second of several.
         """
-        passes = [each for each in self.code.phases if each.on_elements]
-        if not self.code.prefetch or phase is not passes[:2][-1]:
+        code = self.code
+        passes = [each for each in code.phases if each.on_elements]
+        fetching = passes if code.large and code.layout == "along" else passes[:2][-1:]
+        if not code.prefetch or phase not in fetching:
             return
         wanted = [port for each in passes for port in each.sources]
-        if len(passes) > 1 and self.code.layout == "along":
-            ahead = self.memory.moved(pointers, self.rows, self.code.tile)
+        if code.rows_ahead:
+            ahead = self.memory.moved(pointers, self.rows, code.rows_ahead)
         else:
             ahead = [pointer + PREFETCH_BYTES for pointer in pointers]
-            wanted += passes[-1].targets if self.code.large and not span.stream else ()
+        if code.large and not code.stream and not code.rows_ahead:
+            wanted += passes[-1].targets
         for place in sorted({port.place for port in wanted if not port.carried and not port.fold}):
-            dtype, steps, cache = self.code.operands[place]
+            dtype, steps, cache = code.operands[place]
             if steps[span.axis] == UNIT and steps[self.rows] != STILL and not cache:
-                for offset in range(0, span.vectors * self.lanes * STORAGE[dtype][0], 64):
-                    self.b.prefetch(ahead[place] + offset, self.code.prefetch)
+                lines = range(0, span.vectors * self.lanes * STORAGE[dtype][0], 64)
+                for offset in lines[fetching.index(phase) :: len(fetching)]:
+                    self.b.prefetch(ahead[place] + offset, code.prefetch)
 
     def unroll(self, phases: Sequence[Phase], axis: int) -> int:
         """Return how many vectors a step along an axis takes. More hide more latency, but take more code."""

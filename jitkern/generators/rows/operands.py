@@ -138,5 +138,10 @@ class Operands:
     ) -> None:
         """Move up to one vector's elements singly."""
         b, bits = self.b, _BITS[STORAGE[storage][0]]
-        with b.loop(self.lanes if count is None else count) as lane:
+        if count is None:
+            for _ in range(self.lanes):
+                b.store_int(target, b.load_int(source, bits), bits)
+                target, source = target + step, source + stride
+            return
+        with b.loop(count) as lane:
             b.store_int(target + lane * step, b.load_int(source + lane * stride, bits), bits)
