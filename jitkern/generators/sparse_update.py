@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from jitkern.generators.jitcode import JitCode
-from jitkern.runtime.sizes import Dim
-from jitkern.runtime.views import ITEMSIZES
+from jitkern.runtime.sizes import Dim, next_power_of_two
+from jitkern.runtime.views import CACHE_LINE, ITEMSIZES
 from jitkern.vector import Builder, Int, Mask, Vec, where
 from jitkern.vector.math.common import two_sum
 
@@ -14,7 +14,6 @@ MAX_POSITIONS = 2**28
 _SLOTS_PER_POSITION = 4
 _GOLDEN_RATIO = 0x9E3779B97F4A7C15 - 2**64
 _PREFETCH_DISTANCE, _PREFETCH_BYTES = 8, 512
-_LINE = 64
 _ALIGN_FROM = 4  # vectors in a row
 
 
@@ -88,7 +87,7 @@ class UpdateRows(JitCode):
             for row, storage in zip(
                 rows_at((position + _PREFETCH_DISTANCE).min(b.end - 1)), self.tables, strict=True
             ):
-                for offset in range(0, min(self.width * ITEMSIZES[storage], _PREFETCH_BYTES), _LINE):
+                for offset in range(0, min(self.width * ITEMSIZES[storage], _PREFETCH_BYTES), CACHE_LINE):
                     b.prefetch(row + offset)
             link = b.load_int(links + position * 4, "int32")
             with b.if_(link & 1 == 0):
@@ -105,7 +104,7 @@ class UpdateRows(JitCode):
     def _lanes(self, b: Builder) -> int:
         if set(self.column_strides) != {1}:
             return 1
-        return min(b.lanes(self.dtype), 1 << max(self.width - 1, 0).bit_length())
+        return min(b.lanes(self.dtype), next_power_of_two(max(self.width, 1)))
 
     def _across_row(self, b: Builder, emit: Callable[[Int | int, int], None], unrolled: int = 1) -> None:
         """Call `emit(column, count)` for each vector of a row. Up to `unrolled` vectors need no loop."""
@@ -127,11 +126,11 @@ class UpdateRows(JitCode):
             for (address, storage), new in zip(places[1:], self.rule(factors, *old), strict=True):
                 b.store(address, new, storage, count=count, mask=mask)
 
-        if lanes * size < _LINE or self.width < _ALIGN_FROM * lanes:
+        if lanes * size < CACHE_LINE or self.width < _ALIGN_FROM * lanes:
             self._across_row(b, update, unrolled)
             return
         # Start at the cache line in which the row does: stores across two lines take much longer.
-        early, whole = rows[0] % _LINE // size, self.width // lanes * lanes
+        early, whole = rows[0] % CACHE_LINE // size, self.width // lanes * lanes
         update(-early, mask=~b.first(early, self.dtype))
         for column in _columns(b, lanes, whole, lanes, unrolled):
             update(column - early)

@@ -27,8 +27,8 @@ from jitkern.generators.blocks import (
 from jitkern.generators.jitcode import JitCode
 from jitkern.generators.splice import Source, Splicing
 from jitkern.runtime.plan import Plan
-from jitkern.runtime.sizes import Dim, now, smaller
-from jitkern.runtime.views import View
+from jitkern.runtime.sizes import Dim, next_power_of_two, now, smaller
+from jitkern.runtime.views import CACHE_LINE, View
 from jitkern.vector import Builder, Condition, Int, Vec, deinterleave, interleave, select, transpose
 from jitkern.vector.dtypes import STORAGE
 from jitkern.x86 import Isa
@@ -39,8 +39,7 @@ _TARGET, _SOURCE = range(2)  # the order of pointers and strides
 _LARGE_BYTES = 1 << 19  # a smaller copy ignores its strides, so that one plan serves every length
 _ALIGN_FROM = 256  # elements in a line
 _LONGEST_RUN, _RUNS_AT_ONCE = 512, 64  # for matrices whose elements are runs of bytes
-_LINE = 64
-_PREFETCH_AHEAD = 4 * _LINE
+_PREFETCH_AHEAD = 4 * CACHE_LINE
 _CONFLICTING_STRIDE = 2048  # lines at multiples of this fall in one or two sets of the first cache
 
 
@@ -88,7 +87,7 @@ class Transpose(JitCode):
 
             needs_plain: Condition | bool = True
             if self.stream and not self.aligns[_TARGET]:
-                per_line = _LINE // target_size
+                per_line = CACHE_LINE // target_size
                 group = row & -per_line
                 has_next = group + 2 * per_line <= rows.extent
                 needs_plain = (group == 0) | ~has_next
@@ -101,26 +100,28 @@ class Transpose(JitCode):
         lines = self._read(b, source, steps[_SOURCE])
         may_stream = self.stream and self.aligns[_TARGET]
         if may_stream:  # the first and last tiles may be off a line
-            with b.if_(target % _LINE == 0):
+            with b.if_(target % CACHE_LINE == 0):
                 self._write(b, target, steps[_TARGET], lines, stream=True)
         with b.else_() if may_stream else nullcontext():
             self._write(b, target, steps[_TARGET], lines, stream=False)
 
     def _stream_lines(self, b: Builder, target: Int, source: Int, steps: Sequence[Steps]) -> None:
         """Transpose two cache lines' worth of each column, and write the one whole line that lies in them."""
-        staged = b.buffer(self.lanes * 2 * _LINE)
-        for offset in range(0, 2 * _LINE, self.lanes * STORAGE[self.target][0]):
+        staged = b.buffer(self.lanes * 2 * CACHE_LINE)
+        for offset in range(0, 2 * CACHE_LINE, self.lanes * STORAGE[self.target][0]):
             for column, line in enumerate(self._read(b, source, steps[_SOURCE])):
-                b.store(staged + offset + column * 2 * _LINE, line, self.target)
-            if offset >= _LINE:  # the rows before were read for the line above
+                b.store(staged + offset + column * 2 * CACHE_LINE, line, self.target)
+            if offset >= CACHE_LINE:  # the rows before were read for the line above
                 for start in _line_starts(source, steps[_SOURCE], self.lanes):
                     b.prefetch(start + _PREFETCH_AHEAD)
             source = source + steps[_SOURCE][0] * self.lanes
         for column, start in enumerate(_line_starts(target, steps[_TARGET], self.lanes)):
-            gap = -start % _LINE
-            for part in range(0, _LINE, b.isa.vector_bytes):
+            gap = -start % CACHE_LINE
+            for part in range(0, CACHE_LINE, b.isa.vector_bytes):
                 b.store(
-                    start + gap + part, b.load(staged + gap + column * 2 * _LINE + part, "int32"), stream=True
+                    start + gap + part,
+                    b.load(staged + gap + column * 2 * CACHE_LINE + part, "int32"),
+                    stream=True,
                 )
 
     def _shifted(self, axis: Span, elements_from_zero: Int) -> Span:
@@ -203,7 +204,7 @@ class Tiling(NamedTuple):
             dtypes = (f"int{8 * source.itemsize}",) * 2
         most = self.isa.vector_bytes // max(source.itemsize, target.itemsize, 4)
         height, width = (int(smaller(axis.extent, most)) for axis in (rows, columns))
-        down, across = (max(4, 1 << (side - 1).bit_length()) for side in (height, width))
+        down, across = (max(4, next_power_of_two(side)) for side in (height, width))
         if _worth_packing(width, height, down) and rows.strides[_SOURCE] == width * source.itemsize:
             return Transpose(*dtypes, len(batch), down, height, width, "source")
         if _worth_packing(height, width, across) and columns.strides[_TARGET] == height * target.itemsize:
@@ -214,11 +215,13 @@ class Tiling(NamedTuple):
             return square
         # Aligning costs a tile in each line of tiles, and needs all lines to start alike.
         stores, loads = (
-            along.extent >= _ALIGN_FROM and step % _LINE == 0
+            along.extent >= _ALIGN_FROM and step % CACHE_LINE == 0
             for along, step in ((rows, columns.strides[_TARGET]), (columns, rows.strides[_SOURCE]))
         )
         stream = rows.extent >= _ALIGN_FROM and target.itemsize >= 4 and self._writes(STREAM_BYTES)
-        stores &= not stream or lanes * target.itemsize == _LINE  # a streamed line must be written at once
+        stores &= (
+            not stream or lanes * target.itemsize == CACHE_LINE
+        )  # a streamed line must be written at once
         if stream and not stores and lanes > 8:  # shorter bursts of stores overlap better with the loads
             square = replace(square, lanes=8, height=8, width=8)
         return replace(square, aligns=(stores, loads), stream=stream)
@@ -234,9 +237,9 @@ class Tiling(NamedTuple):
             lines, most_rows = 2 if kernel.stream else 1, 1024
         else:  # streaming leaves no target line open, so the source can be read along its rows
             lines, most_rows = (128, 64) if kernel.stream else (2, 1024)
-        strip = max(kernel.lanes, lines * _LINE // self.source.itemsize)
+        strip = max(kernel.lanes, lines * CACHE_LINE // self.source.itemsize)
         elements = BLOCK_BYTES // self.target.itemsize
-        row_block = max(most_rows, elements // now(columns.extent) // _LINE * _LINE)
+        row_block = max(most_rows, elements // now(columns.extent) // CACHE_LINE * CACHE_LINE)
         height = min(row_block, now(rows.extent))
         column_block = strip * max(1, elements // (height * strip))
         matrices = max(1, elements // (height * min(column_block, now(columns.extent))))

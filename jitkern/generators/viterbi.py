@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from math import inf
 
 from jitkern.generators.jitcode import JitCode
-from jitkern.runtime.sizes import round_up
+from jitkern.runtime.sizes import next_power_of_two, round_up
 from jitkern.runtime.views import ITEMSIZES
 from jitkern.vector import Builder, Int, Mask, Vec, fma, permute, where
 from jitkern.vector.dtypes import INTEGER
@@ -34,7 +34,7 @@ class Viterbi(JitCode):
 
     def lanes(self, isa: Isa) -> int:
         """The tags in one vector."""
-        return min(isa.vector_bytes // ITEMSIZES[self.dtype], max(4, 1 << (self.tags - 1).bit_length()))
+        return min(isa.vector_bytes // ITEMSIZES[self.dtype], max(4, next_power_of_two(self.tags)))
 
     def padded_tags(self, isa: Isa) -> int:
         """The tags, rounded up to whole vectors."""

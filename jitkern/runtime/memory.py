@@ -13,6 +13,7 @@ from collections import defaultdict
 from contextlib import suppress
 
 from jitkern.runtime.libc import checked_call, ffi
+from jitkern.runtime.sizes import next_power_of_two
 
 ALIGNMENT = 64
 _ARENA_BYTES = 4 << 20
@@ -23,7 +24,7 @@ class ExecutableBytes:
     """A copy of `code` at `address`, which can be run for as long as this object lives."""
 
     def __init__(self, code: bytes) -> None:
-        size = max(mmap.PAGESIZE, 1 << (len(code) - 1).bit_length())
+        size = max(mmap.PAGESIZE, next_power_of_two(len(code)))
         try:
             slot = _take_slot(size)
             self.address = slot + _stagger(slot, size - len(code))

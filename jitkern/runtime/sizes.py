@@ -192,6 +192,11 @@ def round_up(size: Dim, multiple: Dim) -> Dim:
     return ceil_div(size, multiple) * multiple
 
 
+def next_power_of_two(count: int) -> int:
+    """Return the least power of two that is at least a positive `count`."""
+    return 1 << (count - 1).bit_length()
+
+
 def product(sizes: Iterable[Dim]) -> Dim:
     """Return the number of elements of a shape."""
     result: Dim = math.prod(sizes)

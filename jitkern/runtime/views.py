@@ -15,7 +15,7 @@ from jitkern.runtime.sizes import Dim, Shape, larger, now, product, smaller
 
 Array = NDArray[Any]
 
-ALIGNMENT = 64
+CACHE_LINE = ALIGNMENT = 64  # bytes
 HALF_FLOATS = ("float16", "bfloat16")
 FLOATS = ("float32", "float64", *HALF_FLOATS)
 INTEGERS = tuple(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64))

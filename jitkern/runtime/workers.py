@@ -103,7 +103,30 @@ def _futex(asm: Assembler, seat: Reg, operation: int, value: int) -> None:
 
 def _share(asm: Assembler, take_chunks: Label) -> None:
     """Run the job at rsi on the pool at rdi, or on this thread alone if another caller has the pool."""
-    alone, worthwhile, reset, post, posted, collect, collected, wait = (Label() for _ in range(8))
+    alone = Label()
+    _claim_pool(asm, alone)
+    enter(asm)
+    _copy_job(asm)
+    _post_job(asm)
+    asm.XOR(esi, esi)
+    asm.CALL(take_chunks)
+    _collect_workers(asm)
+    _release_pool(asm)
+    leave(asm)
+    asm.RET()
+
+    asm.bind(alone)
+    asm.MOV(rax, word(rsi, KERNEL))
+    asm.MOV(rdi, word(rsi, ARGUMENTS))
+    asm.MOV(rdx, word(rsi, WORK))
+    asm.MOV(rcx, word(rsi, SCRATCH))
+    asm.XOR(esi, esi)
+    asm.JMP(rax)
+
+
+def _claim_pool(asm: Assembler, alone: Label) -> None:
+    """Mark the pool busy; or go to `alone` if it is, or if the job is not worth waking it for."""
+    worthwhile = Label()
     asm.CMP(word(rsi, THREADS), 1)
     asm.JE(alone)
     _ticks(asm)
@@ -119,7 +142,10 @@ def _share(asm: Assembler, take_chunks: Label) -> None:
     asm.XCHG(word(rdi, BUSY), rax)
     asm.TEST(eax, eax)
     asm.JNZ(alone)
-    enter(asm)
+
+
+def _copy_job(asm: Assembler) -> None:
+    """Put the job where workers read it. Leave the pool in rbx, and the job's thread count in r12."""
     asm.MOV(rbx, rdi)
     for field in (KERNEL, ARGUMENTS, WORK, CHUNKS, SCRATCH, SCRATCH_STRIDE):
         asm.MOV(rax, word(rsi, field))
@@ -130,6 +156,10 @@ def _share(asm: Assembler, take_chunks: Label) -> None:
     asm.CMOVG(r12, word(rbx, STARTED))
     asm.MOV(word(rbx, THREADS), r12)
 
+
+def _post_job(asm: Assembler) -> None:
+    """Give every seat its chunks back, and only then tell the workers, waking those that sleep."""
+    reset, post, posted = Label(), Label(), Label()
     asm.XOR(r13d, r13d)
     asm.bind(reset)
     _seat(asm, r14, r13)
@@ -149,9 +179,11 @@ def _share(asm: Assembler, take_chunks: Label) -> None:
     _futex(asm, r14, _FUTEX_WAKE, 1)
     asm.JMP(post)
     asm.bind(posted)
-    asm.XOR(esi, esi)
-    asm.CALL(take_chunks)
 
+
+def _collect_workers(asm: Assembler) -> None:
+    """Take the job back from the workers that have not started, and wait for those that have."""
+    collect, collected, wait = Label(), Label(), Label()
     asm.bind(collect)
     asm.DEC(r12)
     asm.JZ(collected)
@@ -168,9 +200,12 @@ def _share(asm: Assembler, take_chunks: Label) -> None:
     asm.MOV(eax, _YIELD)  # the worker may be waiting for this very core
     asm.SYSCALL()
     asm.JMP(wait)
-
-    succeeded = Label()
     asm.bind(collected)
+
+
+def _release_pool(asm: Assembler) -> None:
+    """Free the pool for the next job, and leave this one's status in rax."""
+    succeeded = Label()
     asm.MOV(rax, word(rbx, STATUS))
     asm.TEST(rax, rax)
     asm.JZ(succeeded)
@@ -181,16 +216,6 @@ def _share(asm: Assembler, take_chunks: Label) -> None:
     asm.MOV(word(rbx, LAST_JOB), rax)
     asm.MOV(rax, rcx)
     asm.MOV(word(rbx, BUSY), 0)
-    leave(asm)
-    asm.RET()
-
-    asm.bind(alone)
-    asm.MOV(rax, word(rsi, KERNEL))
-    asm.MOV(rdi, word(rsi, ARGUMENTS))
-    asm.MOV(rdx, word(rsi, WORK))
-    asm.MOV(rcx, word(rsi, SCRATCH))
-    asm.XOR(esi, esi)
-    asm.JMP(rax)
 
 
 def _take_chunks(asm: Assembler) -> None:

@@ -87,7 +87,9 @@ class Builder(Control):
 
     def estimate_bits(self, dtype: DType) -> int:
         """Return the good bits of `reciprocal_estimate` and `rsqrt_estimate`."""
-        return 14 if self.avx512 else 11 if register_name(dtype) == "float32" else 51
+        if self.avx512:
+            return 14
+        return 11 if register_name(dtype) == "float32" else 51  # AVX2 divides in float64
 
     def vec(self, view: View, dtype: str, lanes: int) -> Vec:
         """Return the vector that lives in a register."""

@@ -104,17 +104,16 @@ class Control(Program):
         first, last, stride = known(start), known(stop), known(step)
         if stride == 0:
             raise ValueError("the step of a loop must not be 0")
-        counter, limit, rising = (
-            self._builder.var(self._builder.int(start)),
-            stop,
-            stride is None or stride > 0,
-        )
+        counter, limit = self._builder.var(self._builder.int(start)), stop
+        rising = stride is None or stride > 0
 
         def within() -> Condition:
             return counter < limit if rising else counter > limit
 
         def enter() -> Condition | bool:
-            return within() if first is None or last is None else first < last if rising else first > last
+            if first is None or last is None:
+                return within()
+            return first < last if rising else first > last
 
         def again() -> Condition:
             counter.set(counter + step)

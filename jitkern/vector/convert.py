@@ -111,7 +111,9 @@ def unpack(b: Builder, packed: View, storage: str, lanes: int) -> Vec:
     kind = vector_kind(4 * lanes)
     view = b.emit(_EXTENSIONS[storage], kind, packed, memory=True, memory_size=KIND_BYTES[kind] * size // 4)
     x = b.vec(view, dtype, lanes)
-    return x << 16 if storage == "bfloat16" else x.min(1) if storage == "bool" else x
+    if storage == "bool":
+        return x.min(1)  # any byte but 0 is true
+    return x << 16 if storage == "bfloat16" else x
 
 
 def pack(x: Vec, storage: str) -> View:

@@ -8,6 +8,7 @@ from functools import lru_cache
 
 import numpy as np
 
+from jitkern.runtime.sizes import next_power_of_two
 from jitkern.vector.convert import upper_half
 from jitkern.vector.dtypes import INTEGER, STORAGE, DType, register_name
 from jitkern.vector.ir import KIND_BYTES, Form, View, vector_kind
@@ -109,9 +110,8 @@ def permute(x: Vec, indices: Sequence[int] | Vec) -> Vec:
         if b.avx512 and kind != "xmm":
             return x.at(b.emit("vpermpd", kind, order, x, memory=True))
         doubled = (order << 1).bitcast("int32")
-        order = permute(doubled, [word & -2 for word in range(doubled.lanes)]) | b.vector(
-            [0, 1] * x.lanes, "int32"
-        )
+        pairs = permute(doubled, [word & -2 for word in range(doubled.lanes)])
+        order = pairs | b.vector([0, 1] * x.lanes, "int32")
     if kind == "xmm":
         return x.at(b.emit("vpermilps", kind, x, order, memory=True))
     return x.at(b.emit("vpermps", kind, order, x, memory=True))
@@ -132,7 +132,7 @@ def permute2(x: Vec, y: Vec, indices: Sequence[int] | Vec) -> Vec:
 def lookup(values: Sequence[float], indices: Vec, dtype: DType) -> Vec:
     """Return `values[indices[i]]` in lane i. Indices wrap at the length, rounded up to a power of two."""
     b, lanes, name = indices.b, indices.lanes, register_name(dtype)
-    length = 1 << (len(values) - 1).bit_length()
+    length = next_power_of_two(len(values))
     table = [*values, *[0] * (length - len(values))]
     if length > 4 * lanes:
         return b.gather(b.table(np.array(table, name)), indices & (length - 1), name)

@@ -70,12 +70,12 @@ def _resolve(b: Builder, storage: DType, dtype: DType | None, lanes: int | None)
 
 def _limit(b: Builder, count: IntLike | None, mask: Mask | None, dtype: str, lanes: int) -> int | Mask:
     """Return the lanes that an access touches: so many from the first, or those of a mask."""
-    number = lanes if count is None else known(count)
-    if mask is None and number is not None:
-        return max(0, min(number, lanes))
-    if mask is None or count is None:
-        return b.first(lanes if count is None else count, dtype, lanes) if mask is None else mask
-    return mask & b.first(count, dtype, lanes)
+    if mask is not None:
+        return mask if count is None else mask & b.first(count, dtype, lanes)
+    if count is None:
+        return lanes
+    number = known(count)
+    return b.first(count, dtype, lanes) if number is None else max(0, min(number, lanes))
 
 
 def load(

@@ -81,9 +81,8 @@ class Vec(Value):
         if not self._emulated:
             return self._arithmetic("mul" if self.is_float else "mull", other, commutes=True)
         y = self.coerce(other)
-        cross = self.shift_right_logical(32).apply("vpmuludq", y) + y.shift_right_logical(32).apply(
-            "vpmuludq", self
-        )
+        cross = self.shift_right_logical(32).apply("vpmuludq", y)
+        cross = cross + y.shift_right_logical(32).apply("vpmuludq", self)
         return self.apply("vpmuludq", y) + (cross << 32)
 
     def __truediv__(self, other: VecLike) -> Vec:
@@ -158,11 +157,9 @@ class Vec(Value):
         """Coerce the operand of a bit operation, where a Python int is a bit pattern."""
         if isinstance(other, int):
             return self.b.full(other, INTEGER[self.itemsize], self.lanes)
-        return (
-            other
-            if isinstance(other, Vec) and other.dtype == INTEGER[self.itemsize] and other.lanes == self.lanes
-            else self.coerce(other)
-        )
+        if isinstance(other, Vec) and other.dtype == INTEGER[self.itemsize] and other.lanes == self.lanes:
+            return other
+        return self.coerce(other)
 
     def _logic(self, name: str) -> str:
         if self.is_float:
@@ -236,9 +233,8 @@ class Vec(Value):
         """Return lane 0; a float is truncated."""
         first = self.low(1)
         if self.is_float:
-            return Int(
-                self.b, self.b.emit("vcvttss2si" if self.itemsize == 4 else "vcvttsd2si", "r64", first)
-            )
+            mnemonic = "vcvttss2si" if self.itemsize == 4 else "vcvttsd2si"
+            return Int(self.b, self.b.emit(mnemonic, "r64", first))
         return Int(self.b, self.b.emit("vmovq", "r64", first.astype("int64")))
 
     def _compare(self, relation: str, other: VecLike) -> Mask:

@@ -53,7 +53,8 @@ class Stub(Comparing, Running):
     def __init__(self, on_miss: Callable[..., Any], on_failure: Callable[..., Any]) -> None:
         super().__init__()
         asm, self._return = self.asm, Label()
-        self._search(on_miss, on_failure)
+        self._search()
+        self._ways_out(on_miss, on_failure)
         self._subroutines()
         labels = {name[3:]: Label() for name in dir(Stub) if name.startswith("op_")}
         for name, label in labels.items():
@@ -63,21 +64,16 @@ class Stub(Comparing, Running):
         self.code = asm.finish()
         self.handlers = {name: asm.offset(label) for name, label in labels.items()}
 
-    def _search(self, on_miss: Callable[..., Any], on_failure: Callable[..., Any]) -> None:
-        asm, attempt, miss, ask_python = self.asm, Label(), self._miss, Label()
+    def _search(self) -> None:
+        """Set up the frame, and try each program in turn unless a trace is under way on this thread."""
+        asm, attempt, miss = self.asm, Label(), self._miss
         maybe_traced, not_traced = Label(), Label()
         enter(asm, FRAME_BYTES + OUTGOING)
         asm.LEA(rbp, Mem(0, rsp, OUTGOING))
         asm.BTR(rdx, 63)  # a flag of the vectorcall protocol
         asm.XOR(r15d, r15d)
-        for slot, value in {
-            ZERO: r15,
-            FRAME: rbp,
-            CALLABLE: rdi,
-            ARGUMENTS: rsi,
-            COUNT: rdx,
-            NAMES: rcx,
-        }.items():
+        slots = {ZERO: r15, FRAME: rbp, CALLABLE: rdi, ARGUMENTS: rsi, COUNT: rdx, NAMES: rcx}
+        for slot, value in slots.items():
             asm.MOV(word(rbp, slot), value)
         asm.MOV(rax, id(tracing))
         asm.CMP(word(rax, py.LENGTH), 0)
@@ -115,6 +111,9 @@ class Stub(Comparing, Running):
         asm.MOV(rdi, word(rbp, CALLABLE))
         asm.JMP(not_traced)
 
+    def _ways_out(self, on_miss: Callable[..., Any], on_failure: Callable[..., Any]) -> None:
+        """Return to CPython, perhaps after handing the call to one of these functions."""
+        asm, ask_python = self.asm, Label()
         asm.bind(self._no_memory)
         self._discard_results()
         asm.ADD(rsp, FRAME_BYTES)
@@ -124,7 +123,7 @@ class Stub(Comparing, Running):
         self._discard_results()
         asm.MOV(rdi, id(on_failure))
         asm.JMP(ask_python)
-        asm.bind(miss)
+        asm.bind(self._miss)
         asm.MOV(rdi, id(on_miss))
         asm.bind(ask_python)
         for register, slot in ((rsi, CALLABLE), (r13, ARGUMENTS), (r14, COUNT), (r15, NAMES)):
