@@ -107,12 +107,12 @@ class Generated(Composition[ConvBackwardWeights]):
         if step.is_depthwise:
             _, counts = strips.cut(problem, self.isa.vector_bytes // ITEMSIZES[attrs.dtype])
             bands = product(counts if problem.lane_axis == 0 else counts[:2])
-            runs = apply(step, [x, grad], (bands, problem.depth, attrs.groups), attrs.dtype)
+            runs = apply(step, [x, grad], (bands, problem.depth, attrs.groups), attrs.dtype).move_axis(1, 2)
         else:
             planned = WeightGradientPlanner(problem.merged(), self.isa, attrs.dtype).shape
-            runs = apply(step, [x, grad], planned, attrs.dtype).narrow(3, 0, problem.group_outputs)
+            runs = apply(step, [x, grad], planned, attrs.dtype)
         sums = runs if runs.shape[0] == 1 else reduce("sum", runs, [0])
-        return sums.move_axis(-1, -2).reshape(shape)
+        return sums.reshape(shape)
 
 
 @dataclass(frozen=True)

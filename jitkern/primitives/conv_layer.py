@@ -5,17 +5,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
-import numpy as np
-
 from jitkern import lazy
 from jitkern.graph.basic import computed_as
-from jitkern.graph.checks import dtype_argument, integer
+from jitkern.graph.checks import integer
 from jitkern.graph.constant import result_dtype
 from jitkern.graph.primitive import Primitive
 from jitkern.graph.tensor import Node, Tensor, apply
 from jitkern.primitives.shared.windows import Window, image_order, is_channels_last, per_axis, spatial_axes
 from jitkern.runtime.sizes import Dim, Shape
-from jitkern.runtime.views import Array, View, numpy_dtype
+from jitkern.runtime.views import Array, View
 
 
 class Phase(NamedTuple):
@@ -68,14 +66,12 @@ class Layer(Primitive):
     dtype: str = "float32"
 
     def __post_init__(self) -> None:
-        axes = len(self.size) if isinstance(self.size, tuple | list) else 2
-        values: dict[str, Any] = {
-            name: per_axis(name, getattr(self, name), axes) for name in ("size", "stride", "dilation")
-        }
-        values |= {name: integer(name, getattr(self, name), 0) for name in ("inputs", "outputs")}
-        values |= {"groups": integer("groups", self.groups, 1), "dtype": dtype_argument("dtype", self.dtype)}
-        for name, value in (values | {"padding": _frozen(self.padding)}).items():
-            object.__setattr__(self, name, value)
+        super().__post_init__()
+        for name, low in (("inputs", 0), ("outputs", 0), ("groups", 1)):
+            integer(name, getattr(self, name), low)
+        axes = len(self.size) if isinstance(self.size, tuple) else 2
+        for name in ("size", "stride", "dilation"):
+            object.__setattr__(self, name, per_axis(name, getattr(self, name), axes))
 
     @property
     def windows(self) -> tuple[Window, ...]:
@@ -112,15 +108,11 @@ class Layer(Primitive):
             (size - 1) * dilation + 16 for size, dilation in zip(self.size, self.dilation, strict=True)
         ]
         shapes = (1, self.inputs, *lengths), self.weight_shape, (self.outputs,)
-        return tuple(np.zeros(shape, numpy_dtype(self.dtype)) for shape in shapes)
+        return tuple(self.example_array(*shape) for shape in shapes)
 
     def __str__(self) -> str:
         window = "x".join(map(str, self.size))
         return f"{type(self).__name__} {window} from {self.inputs} to {self.outputs} channels"
-
-
-def _frozen(value: Any) -> Any:
-    return tuple(map(_frozen, value)) if isinstance(value, tuple | list) else value
 
 
 def check_weight(x: Tensor, weight: Tensor, groups: Any, layout: str) -> int:

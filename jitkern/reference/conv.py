@@ -28,13 +28,14 @@ def conv_transpose(x: Array, weight: Array, windows: Windows, groups: int, lengt
     x, weight = _widened(x), _widened(weight)
     y = np.zeros((len(x), groups, weight.shape[1], *lengths), np.result_type(x, weight))
     for tap in np.ndindex(weight.shape[2:]):
-        targets, sources = [], []
+        targets: Any = (...,)
+        sources = []
         for index, (_, stride, dilation, before, _), length in zip(tap, windows, lengths, strict=True):
             first = (index * dilation - before) % stride
-            targets.append(slice(first, None, stride))
+            targets += (slice(first, None, stride),)
             sources.append((np.arange(first, length, stride) + before - index * dilation) // stride)
         inputs = _split(_take(x, sources), 1, groups)
-        y[(..., *targets)] += np.einsum("ngc...,gck->ngk...", inputs, _split(weight[(..., *tap)], 0, groups))
+        y[targets] += np.einsum("ngc...,gck->ngk...", inputs, _split(weight[(..., *tap)], 0, groups))
     return y.reshape(len(x), groups * weight.shape[1], *lengths)
 
 
@@ -76,4 +77,6 @@ def _take(x: Array, positions: Sequence[Array]) -> Array:
     """Return the pixels at these positions of each spatial axis, with zeros for those outside."""
     padded = np.pad(x, [(0, 0), (0, 0), *[(0, 1)] * len(positions)])
     inside = [np.where((p >= 0) & (p < n), p, n) for p, n in zip(positions, x.shape[2:], strict=True)]
-    return padded[(slice(None), slice(None), *np.ix_(*inside))]
+    for axis, chosen in enumerate(inside, 2):
+        padded = padded.take(chosen, axis)
+    return padded

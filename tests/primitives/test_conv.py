@@ -6,14 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jitkern as jk
-from jitkern.graph.explain import lowered_call
-from support import assert_gradient, guarded, isa_level, run
+from support import assert_gradient, channels_last, guarded, isa_level, run, steps
 
 TOLERANCES = {"float16": 1e-3, "float32": 2e-6, "float64": 1e-14}
-
-
-def channels_last(x):
-    return np.moveaxis(np.moveaxis(x, 1, -1).copy(), -1, 1)
 
 
 ORDERS = [np.ascontiguousarray, channels_last]
@@ -30,10 +25,6 @@ def assert_close(result, expected, tolerance=None):
     np.testing.assert_allclose(
         result, expected, rtol=0, atol=(tolerance or TOLERANCES[result.dtype.name]) * scale
     )
-
-
-def steps(function, *args, **options):
-    return [str(task.attrs) for task, _ in lowered_call(function, *args, **options).tasks]
 
 
 def operands(rng, function, shape, outputs, size, groups=1, dtype="float32"):

@@ -14,7 +14,7 @@ import numpy as np
 
 from jitkern.generators.brgemm import Format, Output, Place, Tile
 from jitkern.generators.conv import blocks, stage
-from jitkern.generators.conv.blocks import Block, Grid, Shape, dense_steps, flat_axes
+from jitkern.generators.conv.blocks import Grid, Shape, dense_steps, flat_axes
 from jitkern.generators.conv.direct import ENTRY
 from jitkern.generators.conv.estimates import CYCLES_PER_NANOSECOND, channel_tile
 from jitkern.generators.conv.move import ALONG_CHANNELS, Move, spacing
@@ -22,7 +22,7 @@ from jitkern.generators.conv.parts import Kernel, Passed, Strided
 from jitkern.generators.conv.problem import Problem, has_adjacent_channels
 from jitkern.runtime import host
 from jitkern.runtime.plan import Plan
-from jitkern.runtime.sizes import Dim, ceil_div, product, smaller
+from jitkern.runtime.sizes import Dim, ceil_div, larger, now, product, smaller
 from jitkern.runtime.views import ITEMSIZES, View
 from jitkern.vector import Builder, Int
 from jitkern.x86 import Isa
@@ -35,7 +35,7 @@ ITEMS = 128  # enough for any number of threads
 
 @dataclass(frozen=True)
 class WeightGradient(Kernel):
-    """Writes sums of shape (runs, groups, input channels x taps, panels x width)."""
+    """Writes sums of shape (runs, output channels, input channels x taps)."""
 
     dtype: str
     rows: int
@@ -46,8 +46,8 @@ class WeightGradient(Kernel):
     panel: Strided  # a block of `grad` in the scratch memory
     move: Move
     flat: int  # the last axes of `grad` that are one run of pixels
-    sums: Passed
-    sum_steps: Passed
+    totals: Passed  # where an item's sums are in the scratch memory
+    sums: Strided
     counts: Passed  # of runs, groups, chunks of input channels and panels
     blocks: Passed
     group_inputs: Passed
@@ -65,24 +65,25 @@ class WeightGradient(Kernel):
             run, group = rest.divmod(self.counts[1])
             first, column = chunk * self.chunk_inputs, panel * self.width
             inputs = (self.group_inputs - first).min(self.chunk_inputs)
-            place = zip((run, group, first * self.taps, column), self.sum_steps, strict=True)
-            sums = Place(sum((index * step for index, step in place), self.sums), self.sum_steps[2])
+            outputs = (self.group_outputs - column).min(self.width)
+            channel, output = group * self.group_inputs + first, group * self.group_outputs + column
             start, end = (index * self.blocks // self.counts[0] for index in (run, run + 1))
             with b.loop(start, end) as index:
-                block, channel = self.grid.locate(index), group * self.group_inputs + first
+                block = self.grid.locate(index)
                 self.stage.fill(b, block.origin, channel, inputs, zeros)
-                outputs = (self.group_outputs - column).min(self.width)
-                self._pack(b, block, group * self.group_outputs + column, outputs)
+                images = [self.grad.at(output, block.origin), self.panel.within(b.scratch)]
+                self.move.copy_block(b, images, outputs, block.counts, self.flat)
                 corner = self.stage.corner(b, block.origin, channel)
-                self._add(b, corner, inputs * self.taps, block.pixels, sums, index - start)
+                self._add(b, corner, inputs * self.taps, block.pixels, index - start)
+            self._store(b, self.sums.at(output, [run, first * self.taps]), outputs, inputs * self.taps)
 
-    def _pack(self, b: Builder, block: Block, first: Int, channels: Int) -> None:
-        images = [self.grad.at(first, block.origin), self.panel.within(b.scratch)]
-        self.move.copy_block(b, images, channels, block.counts, self.flat)
+    @property
+    def row_bytes(self) -> int:
+        """The bytes in a row of the panel, or of the totals."""
+        return self.width * ITEMSIZES[self.dtype]
 
-    def _add(self, b: Builder, corner: Int, count: Int, pixels: Int, sums: Place, earlier: Int) -> None:
-        """Add one block to `count` rows of sums, which hold so many `earlier` blocks."""
-        row_bytes = self.width * ITEMSIZES[self.dtype]
+    def _add(self, b: Builder, corner: Int, count: Int, pixels: Int, earlier: Int) -> None:
+        """Add one block to `count` rows of totals, which hold so many `earlier` blocks."""
         with b.loop(0, count, self.rows) as top:
             places = [(top + row).min(count - 1) for row in range(self.rows)]
             rows = [corner + b.load_int(self.row_table + place * ENTRY) for place in places]
@@ -91,16 +92,17 @@ class WeightGradient(Kernel):
             with b.loop(self.pixel_table, self.pixel_table + pixels * ENTRY, ENTRY) as entry:
                 offset = b.load_int(entry)
                 tile.step([row + offset for row in rows], grad)
-                grad.set(grad + row_bytes)
-            staged, target = tile.stage(), b.var(sums.row(top))
-            with b.loop(staged.address, staged.row((count - top).min(self.rows)), staged.stride) as source:
-                starts = range(0, row_bytes, b.isa.vector_bytes)
-                totals = [b.var(b.load(source + start, self.dtype)) for start in starts]
-                with b.if_(earlier != 0):
-                    for start, total in zip(starts, totals, strict=True):
-                        total.set(total + b.load(target + start, self.dtype))
-                Output(self.dtype).store(b, totals, [target], [None] * len(totals))
-                target.set(target + sums.stride)
+                grad.set(grad + self.row_bytes)
+            totals = Place(b.scratch + self.totals + top * self.row_bytes, self.row_bytes)
+            with b.if_(earlier != 0):
+                tile.add(totals)
+            tile.store(Output(self.dtype), [totals])
+
+    def _store(self, b: Builder, sums: Strided, outputs: Int, count: Int) -> None:
+        """Transpose the totals into the order of a weight."""
+        totals = Strided(b.scratch + self.totals, ITEMSIZES[self.dtype], [self.row_bytes])
+        move = Move(self.dtype, self.dtype, ALONG_CHANNELS, 1, Output(self.dtype), has_slack=True)
+        move.copy(b, [totals, Strided(sums.address, sums.channel, sums.steps[1:])], outputs, [count])
 
 
 class WeightGradientPlanner:
@@ -122,9 +124,9 @@ class WeightGradientPlanner:
             ceil_div(problem.group_inputs, self.chunk_inputs),
             ceil_div(problem.group_outputs, self.width),
         )
-        runs = ceil_div(self.grid.size, ceil_div(RUN_PIXELS, math.prod(self.block)))
+        runs = larger(self.grid.size // ceil_div(RUN_PIXELS, math.prod(self.block)), 1)
         self.counts: tuple[Dim, ...] = (smaller(runs, ceil_div(ITEMS, math.prod(shares))), *shares)
-        self.shape = (*self.counts[:2], problem.depth, shares[2] * self.width)
+        self.shape = (self.counts[0], problem.outputs[0].shape[0], problem.depth)
 
     def _waste(self, block: Shape, pieces: list[tuple[Shape, int]]) -> float:
         """Return the overhead of a block, in steps of a tile."""
@@ -136,13 +138,15 @@ class WeightGradientPlanner:
         """Add the kernel."""
         problem, block, (grad,) = self.problem, self.block, self.problem.outputs
         interleaved = has_adjacent_channels(problem.x)
-        if stage.can_stay(problem, self.dtype):
+        crowded = now(problem.x.byte_strides[-1]) % 512 == 0  # a sum's pixels would share a few cache sets
+        if stage.can_stay(problem, self.dtype) and not crowded:
             staging, reading = stage.in_place(problem)
         else:
             layout = stage.segments(problem.axes, block, adjacent=False)
             staging, reading = stage.staged(plan, problem, layout, self.chunk_inputs, self.dtype, interleaved)
         reads = ALONG_CHANNELS if has_adjacent_channels(grad) else spacing(int(grad.strides[-1]))
         row_bytes = self.width * self.itemsize
+        totals = reading.scratch + row_bytes * math.prod(block)
         kernel = WeightGradient(
             self.dtype,
             self.rows,
@@ -153,8 +157,8 @@ class WeightGradientPlanner:
             panel=Strided(reading.scratch, self.itemsize, dense_steps(block, row_bytes)),
             move=Move(grad.dtype, self.dtype, reads, ALONG_CHANNELS, Output(self.dtype)),
             flat=flat_axes([grad], block),
-            sums=sums,
-            sum_steps=sums.byte_strides,
+            totals=totals,
+            sums=Strided.of(sums.transpose((1, 0, 2))),
             counts=self.counts,
             blocks=self.grid.size,
             group_inputs=problem.group_inputs,
@@ -167,6 +171,5 @@ class WeightGradientPlanner:
             pixel_table=plan.table(blocks.offsets(block, reading.steps)),
         )
         cost = grad.size * problem.depth // (self.lanes * 2 * CYCLES_PER_NANOSECOND)
-        kernel.launch(
-            plan, work=product(self.counts), cost=cost, scratch=reading.scratch + row_bytes * math.prod(block)
-        )
+        scratch = totals + row_bytes * (self.chunk_inputs * self.taps + self.rows + self.lanes)
+        kernel.launch(plan, work=product(self.counts), cost=cost, scratch=scratch)
