@@ -18,7 +18,7 @@ from jitkern.reference import normalization as reference
 from jitkern.runtime.views import Array
 from jitkern.vector import math
 
-_EXP_NONPOSITIVE = Operation("exp", np.exp, math.exp_nonpositive, cost=10)
+_EXP = Operation("exp", np.exp, math.exp_below_maximum, cost=10)
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class InThreePasses(Composition[Softmax]):
     def expand(self, *tensors: Tensor) -> Tensor:
         x, axes = widened(tensors[0]), [self.attrs.axis]
         shifted = x - fold("fmax", x, axes)  # a NaN that this skips still reaches the sum
-        powers = map_elements(_EXP_NONPOSITIVE, shifted)
+        powers = map_elements(_EXP, shifted)
         total = fold("sum", powers, axes)
         return shifted - eltwise.log(total) if self.attrs.log else powers * eltwise.reciprocal(total)
 

@@ -16,7 +16,16 @@ from jitkern.vector.math.activation import (
     softplus,
 )
 from jitkern.vector.math.division import floor_divide, remainder
-from jitkern.vector.math.exponential import cosh, exp, exp2, exp_nonpositive, expm1, sinh, tanh
+from jitkern.vector.math.exponential import (
+    cosh,
+    exp,
+    exp2,
+    exp_below_maximum,
+    exp_nonpositive,
+    expm1,
+    sinh,
+    tanh,
+)
 from jitkern.vector.math.logarithm import arccosh, arcsinh, arctanh, log, log1p, log2, log10, logaddexp
 from jitkern.vector.math.powers import cbrt, hypot, power, rsqrt
 from jitkern.vector.math.trigonometry import arccos, arcsin, arctan, arctan2, cos, sin, tan
@@ -36,6 +45,7 @@ __all__ = [
     "erf",
     "exp",
     "exp2",
+    "exp_below_maximum",
     "exp_nonpositive",
     "expm1",
     "floor_divide",

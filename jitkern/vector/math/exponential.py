@@ -57,10 +57,14 @@ def split(x: Vec, headroom: int = 0, precise: bool = False) -> tuple[Vec, Vec, t
         _, r, biased = _reduce(x, headroom)
         return power_of_two(biased), r, exp_series(x, precise)
     _, r, biased = _reduce(x, headroom, steps=16)
-    # Shifted into place, `biased` is the float 2^floor(n) (1 + j / 16). The table corrects its fraction.
-    corrections = [bits_of(value, x) - bits_of(1 + j / 16, x) for j, value in enumerate(_SIXTEENTHS)]
-    power = (biased.as_int() << 48) + lookup(corrections, biased.as_int(), "int64")
-    return power.as_float(), r, coefficients.NARROW_EXP[x.dtype]
+    return _power_in_sixteenths(biased), r, coefficients.NARROW_EXP[x.dtype]
+
+
+def _power_in_sixteenths(biased: Vec) -> Vec:
+    """2^n. Shifted into place, `biased` is 2^floor(n) (1 + j / 16), whose fraction a table corrects."""
+    bits = biased.as_int()
+    corrections = [bits_of(root, biased) - bits_of(1 + j / 16, biased) for j, root in enumerate(_SIXTEENTHS)]
+    return ((bits << (layout(biased).fraction_bits - 4)) + lookup(corrections, bits, bits.dtype)).as_float()
 
 
 def _clamp_to_exp_range(x: Vec) -> Vec:
@@ -91,6 +95,16 @@ def exp_nonpositive(x: Vec, precise: bool = False) -> Vec:
     """e^x for x <= 0, -inf and NaN, in fewer instructions than `exp`. It is exactly 1 at 0."""
     power, r, series = split(raw_max(vanishing_point(x), x), subnormal_headroom(x), precise)
     return polynomial(r, series, 2.0 ** -subnormal_headroom(x)) * power
+
+
+def exp_below_maximum(x: Vec) -> Vec:
+    """`exp_nonpositive` of a difference, whose own rounding outweighs that of one word of ln 2."""
+    x, headroom, steps = raw_max(vanishing_point(x), x), subnormal_headroom(x), steps_per_octave(x)
+    n, _, biased = _reduce(x, headroom, steps)
+    r, scale = fnma(n, LN2, x), 2.0**-headroom
+    if steps == 1:
+        return polynomial(r, exp_series(x), scale) * power_of_two(biased)
+    return polynomial(r, coefficients.NARROW_EXP[x.dtype], scale) * _power_in_sixteenths(biased)
 
 
 def exp2(x: Vec) -> Vec:
