@@ -85,6 +85,19 @@ def test_a_large_float16_operand_is_not_copied(native, rng, n, order):
     assert "float16[901, 301]] ->" not in str(jk.explain(jk.matmul, a, b))
 
 
+@pytest.mark.parametrize(
+    ("shape", "dtype", "order"),
+    [((65, 100), "float32", "C"), ((211, 600), "float32", "F"), ((301, 70), "float64", "C")],
+)
+def test_a_matrix_by_its_transpose_is_symmetric(native, rng, shape, dtype, order):
+    x, other = (normal(rng, shape, dtype, order) for _ in range(2))
+    out = guarded(np.empty((len(x), len(x)), dtype))
+    for y in (other, x, other, x):
+        out[...] = np.nan
+        assert_product(run(jk.matmul, x, y.T, out=out), x, y.T)
+    np.testing.assert_array_equal(out, out.T)
+
+
 def test_float16_partial_sums_stay_in_float32(native):
     a, b = np.ones((400, 1030), "float16"), np.ones((1030, 20), "float16")
     b[:515], b[515:] = 1000, -1000

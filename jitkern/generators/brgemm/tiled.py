@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from jitkern.generators.brgemm.mirror import DIAGONAL_VECTORS
 from jitkern.generators.brgemm.output import Output, Place
 from jitkern.generators.brgemm.pack import Packing
 from jitkern.generators.brgemm.problem import Problem, Run, bind, least, output_places, products, runs, steps
@@ -11,7 +12,7 @@ from jitkern.generators.brgemm.tile import LINE, Format, Prefetch, Tile, staging
 from jitkern.generators.jitcode import JitCode
 from jitkern.runtime.views import ITEMSIZES
 from jitkern.vector import Builder, Int, select
-from jitkern.vector.scalar import known
+from jitkern.vector.scalar import Condition, known
 
 # A product whose C is too narrow to hold partial sums keeps them in scratch memory, for so many tiles.
 PARTIAL_TILES = 64
@@ -47,6 +48,7 @@ class TiledCode(JitCode):
     whole: bool  # whether a work item is a whole product, of one group
     distant: bool  # whether B is expected to come from beyond the second-level cache
     ways: int  # see `Tile.accumulate`
+    mirrored: bool  # whether `MirrorCode` follows, so that tiles below the diagonal may be left out
 
     @property
     def packs_in_first_tile(self) -> bool:
@@ -121,7 +123,14 @@ class _Block:
             self._pack(code.packing)
         with steps(b, self.first_row, self.end_row, code.heights[0]) as row:
             for column, columns, count in self._panels():
-                self._tile(row, column, columns, count)
+                with b.if_(self._is_needed(row, column + columns)):
+                    self._tile(row, column, columns, count)
+
+    def _is_needed(self, row: Int, end_column: Int) -> Condition | bool:
+        if not self.code.mirrored:
+            return True
+        margin = DIAGONAL_VECTORS * self.code.format.lanes(self.b.isa)
+        return (row < end_column + margin) | (self.run.starts[0] != self.run.starts[1])
 
     def _pack(self, packing: Packing) -> None:
         b, source = self.b, self.source

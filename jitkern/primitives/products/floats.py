@@ -5,7 +5,13 @@ from jitkern.graph.basic import reduce
 from jitkern.graph.constant import Stored, stored
 from jitkern.graph.tensor import Tensor, is_constant
 from jitkern.primitives.products.narrow import LONGEST_QUANTIZED, bfloat16_product, quantized_product
-from jitkern.primitives.products.steps import adjacent, dot_product, flat_product, tiled_product
+from jitkern.primitives.products.steps import (
+    adjacent,
+    dot_product,
+    flat_product,
+    may_be_symmetric,
+    tiled_product,
+)
 from jitkern.runtime.sizes import Dim, ceil_div, larger, product, smaller
 from jitkern.runtime.views import FLOATS
 from jitkern.x86 import Isa
@@ -128,5 +134,7 @@ def _oriented_product(a: Tensor, b: Tensor, m: Dim, total: str, isa: Isa, swappe
         return dot_product(a, b, format, swapped)
     if not constant and (m > 12 or not adjacent(b, -1)):  # packing widens it once
         format = Format(a.dtype, total)
-    dotted = _dotted_columns(m, n, k, lanes, constant) if adjacent(a, -1) and not swapped else 0
+    # Summing every element alike keeps a symmetric product exactly so.
+    may_dot = adjacent(a, -1) and not swapped and not may_be_symmetric(a.view, b.view)
+    dotted = _dotted_columns(m, n, k, lanes, constant) if may_dot else 0
     return tiled_product(a, b, format, isa, swapped, dotted)

@@ -6,6 +6,7 @@ from typing import TypeVar
 from jitkern.generators.brgemm import Format, Output, tile_shape
 from jitkern.generators.brgemm.dots import INDEPENDENT_SUMS, DotsCode
 from jitkern.generators.brgemm.flat import FlatCode
+from jitkern.generators.brgemm.mirror import MirrorCode
 from jitkern.generators.brgemm.pack import Packing
 from jitkern.generators.brgemm.problem import Late, Matrix, Problem, template
 from jitkern.generators.brgemm.tiled import PARTIAL_TILES, Blocks, TiledCode
@@ -89,6 +90,12 @@ def flat_product(a: Tensor, b: Tensor) -> Tensor:
 def adjacent(x: Tensor, axis: int) -> bool:
     """Tell whether the elements along an axis follow one another in memory."""
     return x.shape[axis] == 1 or x.view.strides[axis] == 1
+
+
+def may_be_symmetric(a: View, b: View) -> bool:
+    """Tell whether `b` is laid out as the transpose of the matrix `a`. Only a kernel sees if it is that."""
+    alike = a.ndim == b.ndim == 2 and a.dtype == b.dtype
+    return alike and a.strides == b.strides[::-1] and a.shape == b.shape[::-1]
 
 
 def _record(step: Product, a: Tensor, b: Tensor, *prepared: Tensor) -> Tensor:
@@ -206,15 +213,9 @@ class GeneratedTiles(_Generated[Tiles]):
     def _launch_tiles(self, plan: Plan, views: list[View]) -> None:
         format, prepacked = self.attrs.format, self.attrs.width is not None
         (m, n), k, right = views[2].shape[-2:], views[1].shape[-2], views[1]
-        rows, width = tile_shape(self.isa, format, self.attrs.width or now(n))
-        packing = None if prepacked else self._packing(right, m, width)
-        any_shape = not (prepacked or packing or isinstance(m, Size) or isinstance(k, Size))
-        one_tile = m <= (max(self._tallest, rows) if any_shape else rows)
+        packing, heights, width = self._tiles(right, m)
+        one_tile, sums = m <= heights[0], heights[0] * width // format.lanes(self.isa)
         streams = one_tile and not prepacked and not packing  # so B is read once, best in long stretches
-        heights = (int(m),) if one_tile else _heights(m, rows, width // format.lanes(self.isa))
-        if streams or (any_shape and heights[0] <= 4):
-            width = tile_shape(self.isa, format, now(n), heights[0]).width
-        vectors = width // format.lanes(self.isa)
 
         l2, right_bytes = host.cache_sizes().l2, k * n * right.itemsize
         most_steps = self._block_steps(views, right_bytes, packing)
@@ -234,6 +235,8 @@ class GeneratedTiles(_Generated[Tiles]):
             blocks, work = Blocks(depth, Late(columns), Late(groups), *cut), count * bands * groups * tiles
 
         near = l2 if one_tile else l2 // 4 if prepacked else 4 * l2  # a B that needs no prefetching
+        is_plain = self._output() == Output(format.total) and not prepacked and views[2].strides[-1] == 1
+        mirrored = is_plain and may_be_symmetric(views[0], right) and m >= 3 * width and k >= 64
         arguments: list[View | Dim] = []
         code = TiledCode(
             template(self._problem(views, one_tile), arguments),
@@ -248,14 +251,29 @@ class GeneratedTiles(_Generated[Tiles]):
             one_block=one_block,
             whole=whole,
             distant=m != 1 and not whole and right_bytes > near,
-            ways=min(max(self.isa.registers // 2 // (heights[0] * vectors), 1), 4)
-            if one_tile and k >= 32
-            else 1,
+            ways=min(max(self.isa.registers // 2 // sums, 1), 4) if one_tile and k >= 32 else 1,
+            mirrored=mirrored,
         )
         scratch = depth * columns * ITEMSIZES[format.b] if packing else 0
         if code.has_partials_apart:
             scratch = scratch + smaller(m, PARTIAL_TILES * heights[0]) * columns * ITEMSIZES[format.total]
         plan.launch(code, arguments, work=work, cost=count * cost, scratch=scratch)
+        if mirrored:
+            arguments, lanes = [*views, views[2].byte_strides[0], n], format.lanes(self.isa)
+            plan.launch(MirrorCode(format.total), arguments, work=ceil_div(n, lanes), cost=n * n // lanes)
+
+    def _tiles(self, right: View, m: Dim) -> tuple[Packing | None, tuple[int, ...], int]:
+        """Return how B is packed on the way, and the heights and the width of the tiles."""
+        format, prepacked, (k, n) = self.attrs.format, self.attrs.width is not None, right.shape[-2:]
+        rows, width = tile_shape(self.isa, format, self.attrs.width or now(n))
+        packing = None if prepacked else self._packing(right, m, width)
+        in_place = not prepacked and not packing  # so no panel sets the width
+        is_free = in_place and not isinstance(m, Size) and not isinstance(k, Size)
+        one_tile = m <= (max(self._tallest, rows) if is_free else rows)
+        heights = (int(m),) if one_tile else _heights(m, rows, width // format.lanes(self.isa))
+        if (one_tile and in_place) or (is_free and heights[0] <= 4):
+            width = tile_shape(self.isa, format, now(n), heights[0]).width
+        return packing, heights, width
 
     @property
     def _tallest(self) -> int:
