@@ -93,6 +93,8 @@ def copy_into_bundle(code: Path, licence: Path) -> None:
     with tempfile.TemporaryDirectory(dir=BUNDLE.parent) as folder:
         staged = Path(folder, "bundle")
         shutil.copytree(code, staged / "peachpy", ignore=shutil.ignore_patterns("__pycache__"))
+        for source in staged.glob("peachpy/parse.py"):  # Python warns of the escapes in one of its strings
+            source.write_text(source.read_text().replace(r'+ "\(.*', r'+ r"\(.*'))
         shutil.copyfile(licence, staged / "LICENSE")
         shutil.rmtree(BUNDLE, ignore_errors=True)
         staged.rename(BUNDLE)

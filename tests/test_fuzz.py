@@ -1,5 +1,6 @@
 """A short, seeded run of the fuzzer."""
 
+import numpy as np
 import pytest
 
 import jitkern as jk
@@ -16,3 +17,21 @@ def test_every_public_function_has_a_case():
 def test_trials_match_the_reference(name):
     for seed in range(3):
         trial(name, seed)
+
+
+def test_argmax_of_one_element_beside_its_input(native):
+    def program(x):
+        y = -x
+        return np.roll(y, 1, -1).reshape(-1) - y.argmax(-1).astype("float32") - y.reshape(-1)
+
+    assert not jk.jit(program)(np.ones((40, 1))).any()
+
+
+def test_a_view_without_axes_is_updated_in_place():
+    def program(x):
+        y = x + 1
+        last = y[..., -1]
+        last += 1
+        return y, np.pad(last, 1)
+
+    assert [y.tolist() for y in jk.jit(program)(np.zeros(2))] == [[1, 2], 2]

@@ -59,6 +59,8 @@ class Group:
             return None
         if link is None and (self.guide.ndim or other.guide.ndim):
             return None
+        if link is not None and not (link in self.views and link in other.views):
+            return None  # a statement may ignore an input, as `argmax` over one element does
         for staying, moving in sorted([(self, other), (other, self)], key=lambda pair: -len(pair[0].members)):
             moved = moving if link is None else moving.aligned(link, staying.views[link][0], staying.guide)
             if moved and staying._agrees_with(moved):

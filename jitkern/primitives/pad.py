@@ -82,6 +82,8 @@ class Bordered(Composition[Pad]):
 
 def _width_pairs(widths: Any, ndim: int) -> Widths:
     """Return a (before, after) for each axis, from any of the forms that `np.pad` takes."""
+    if not ndim and isinstance(widths, tuple | list) and not widths:
+        return ()
     try:
         pairs = np.broadcast_to(np.array(widths, object), (ndim, 2))
     except ValueError:

@@ -45,6 +45,7 @@ class TracedArray(NDArrayOperatorsMixin):
         self._tensor = tensor
         self._graph = current_graph()
         self._is_argument: bool = is_argument or (base is not None and base._is_argument)
+        self._is_view: bool = base is not None and not base._is_scalar
         self._relatives: list[weakref.ref[TracedArray]] = [] if base is None else base._relatives
         self._relatives.append(weakref.ref(self))  # the arrays on the same memory
 
@@ -164,7 +165,7 @@ class TracedArray(NDArrayOperatorsMixin):
     def _is_scalar(self) -> bool:
         """Whether NumPy would have a number here, which `+=` replaces and does not change."""
         is_number = self._tensor.weak or self._tensor.view.buffer in self._graph.numbers
-        return not self.ndim and (is_number or not self._is_argument)
+        return not self.ndim and (is_number or not (self._is_argument or self._is_view))
 
     def _overwrite(self, result: TracedArray) -> TracedArray:
         """Take new contents. If nothing else sees this memory, the old ones stay for gradients to use."""
