@@ -97,6 +97,8 @@ class Choice(Composition[Layer]):
 
         def prepared(phase: Phase) -> Tensor:
             w = self.matrices(weight, phase, taps_first, format.group)
+            if planner.by_lane:
+                w = w.reshape((-1, self.attrs.groups, w.shape[2]))
             if planner.along_channels:
                 return pack_panels(w.move_axis(1, 2), format, planner.width)
             return w.astype(format.a).dense()
@@ -189,6 +191,11 @@ class Direct(Choice):
     """Any layer of floats. Vectors lie along the output channels or the pixels, whichever wastes less."""
 
     def sums(self, x: Tensor, weight: Tensor) -> Tensor:
+        if self._is_product(weight):
+            rows, matrix = x.reshape(x.shape[:2]), weight.reshape(weight.shape[:2]).transpose()
+            return matmul(rows.astype(self.attrs.dtype), matrix.astype(self.attrs.dtype)).reshape(
+                self.outputs[0].shape
+            )
         channels, pixels = self.planner(self.format, True), self.planner(self.format, False)
         as_it_is = not is_constant(weight) and not self.attrs.is_transposed  # along the pixels
         packing = PACKING_CYCLES * channels.depth * self.attrs.outputs if as_it_is else 0
@@ -199,6 +206,11 @@ class Direct(Choice):
         ):  # one transpose, and not one for each phase
             weight = weight.dense((*range(2, x.ndim), 0, 1))
         return self.direct(as_image(x, self.attrs.dtype), weight, planner)
+
+    def _is_product(self, weight: Tensor) -> bool:
+        """Tell whether it is a plain matrix times images of one pixel, which no packing would pay for."""
+        lone = all(axis.is_pointwise and axis.length == 1 for axis in self.problems[0].axes[1:])
+        return lone and self.attrs.groups == 1 and not self.attrs.is_transposed and not is_constant(weight)
 
 
 class Narrow(Choice):

@@ -69,10 +69,9 @@ class DirectKernel(Summing[DirectSums]):
         for phase, weights in zip(attrs.phases, all_weights, strict=True):
             with plan.repeat(phase.repeats) if phase.repeats > 1 else nullcontext(0) as repeat:
                 problem = self.problem(phase, repeat)._replace(zero=zero).merged()
-                own = weights and weights.narrow(0, repeat * attrs.groups, attrs.groups)
-                Planner(problem, self.isa, attrs.format, attrs.along_channels).launch(
-                    plan, own, attrs.taps_first
-                )
+                planner = Planner(problem, self.isa, attrs.format, attrs.along_channels)
+                groups = planner.problem.groups
+                planner.launch(plan, weights and weights.narrow(0, repeat * groups, groups), attrs.taps_first)
 
 
 @dataclass(frozen=True)

@@ -41,6 +41,8 @@ LAYERS = {
     "groups": (jk.conv, (1, 24, 10, 10), 18, 3, {"groups": 6, "padding": ((0, 2), (3, 1))}),
     "depthwise": (jk.conv, (2, 21, 19, 37), 21, 3, {"groups": 21, "padding": 1}),
     "depthwise, strided": (jk.conv, (1, 16, 12, 40), 16, 5, {"groups": 16, "stride": 2, "padding": "same"}),
+    "depthwise, 3d": (jk.conv, (1, 30, 4, 5, 6), 30, 3, {"groups": 30, "padding": 1}),
+    "one pixel": (jk.conv, (3, 40, 1, 1), 9, 1, {}),
     "1d": (jk.conv, (2, 5, 300), 9, 3, {"dilation": 64, "stride": 9, "padding": 20}),
     "3d": (jk.conv, (1, 4, 5, 6, 7), 17, 2, {"stride": (1, 2, 1), "padding": 1}),
     "up": (jk.conv_transpose, (1, 18, 6, 7), 3, 3, {"stride": 2, "padding": 1, "output_padding": 1}),
@@ -60,7 +62,11 @@ def test_layers(native, rng, name, order):
         out = guarded(order(np.zeros(expected.shape, np.float32)), at_end)
         run(function, guarded(order(x), at_end), guarded(w, at_end), guarded(b, at_end), **options, out=out)
         assert_close(out, expected)
-    assert function(order(x), w, b, **options).strides[1] == out.strides[1]
+    result = function(order(x), w, b, **options)
+    assert (result.flags.c_contiguous, result.strides[1] == 4) == (
+        out.flags.c_contiguous,
+        out.strides[1] == 4,
+    )
 
 
 @st.composite
@@ -184,6 +190,12 @@ def test_edges(level):
     assert (jk.conv(x[:, :0], w[:, :0], b) == b[:, None, None]).all()
     assert jk.conv_transpose(x, w.swapaxes(0, 1), stride=3, padding="same").shape == (1, 3, 6, 6)
     assert jk.conv([[[1, 2, 3]]], [[[10, 1]]]).tolist() == [[[12, 23]]]
+
+
+def test_residual_of_a_single_column(native, rng):
+    x, w, _ = operands(rng, jk.conv, (2, 1, 9, 3), 8, 3)
+    residual = rng.standard_normal((2, 8, 7, 1), np.float32)
+    assert_close(run(jk.conv, x, w, residual=residual), oracle(jk.conv, x, w) + residual)
 
 
 def test_any_strides(native, rng):

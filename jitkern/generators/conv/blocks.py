@@ -102,6 +102,8 @@ class Grid(Part):
 
 def flat_axes(views: Sequence[View], block: Shape, *others: Sequence[Dim]) -> int:
     """Return how many of a block's last axes are one even run of pixels, in some views and by other steps."""
+    if block[-1] == 1:  # then the last axis does not say how an operand varies along the run
+        return 1
     layouts, pixels = [*(view.strides[1:] for view in views), *others], 1
     for count, axis in enumerate(reversed(range(len(block)))):
         if block[axis] != 1 and any(steps[axis] != pixels * steps[-1] for steps in layouts):

@@ -16,7 +16,7 @@ from jitkern.generators.conv.parts import Kernel, Part, Passed
 from jitkern.generators.conv.stage import Stage
 from jitkern.runtime.sizes import round_up
 from jitkern.runtime.views import ALIGNMENT, ITEMSIZES
-from jitkern.vector import Builder, Int, IntLike
+from jitkern.vector import Builder, Int, IntLike, fma
 
 ENTRY = 8  # bytes in an entry of a table of offsets
 
@@ -99,6 +99,7 @@ class Unit:
 
     inputs: Int
     weights: Int
+    first: Int  # output channel
     channels: Int  # those that are left in the group
     sums: Place  # with the stride from one row of a tile to the next
     targets: list[Place]  # the result and the epilogue's operands, likewise
@@ -111,20 +112,22 @@ class AlongChannels(Products):
     prefetched_lines: int  # of the weights, in each turn of the loop
     prefetch_step: Passed
     pixel_table: Passed  # the offset of each output's first input
+    by_lane: bool  # whether each output channel reads the input channel of its own number
     clamped: bool  # whether the inputs of pixels past a block's last may not be read
 
     def _pass(self, b: Builder, unit: Unit, block: Block, steps: Sequence[Int], start: Int, end: Int) -> None:
         row_bytes = round_up(self.columns, self.format.lanes(b.isa)) * self.format.column_bytes
         pixels, panel, targets = block.pixels, unit.weights + start * row_bytes, unit.targets
         ahead = b.var(unit.weights + end * row_bytes)  # the weights of the next pass
+        inputs = unit.inputs + unit.first * ITEMSIZES[self.format.a] if self.by_lane else unit.inputs
         last = b.load_int(self.pixel_table + (pixels - 1) * ENTRY)
         with b.loop(0, pixels, self.rows) as pixel:
             offsets = (b.load_int(self.pixel_table + pixel * ENTRY + row * ENTRY) for row in range(self.rows))
-            rows = [unit.inputs + (offset.min(last) if self.clamped else offset) for offset in offsets]
+            rows = [inputs + (offset.min(last) if self.clamped else offset) for offset in offsets]
             tile, weights = Tile(b, self.format, self.rows, self.columns), b.var(panel)
 
             def step(offset: Int, place: int) -> None:
-                tile.step([row + offset for row in rows], weights + place * row_bytes)
+                self._step(tile, [row + offset for row in rows], weights + place * row_bytes)
                 if place < self.prefetched_lines:
                     b.prefetch(ahead + place * ALIGNMENT, 2)
                 if place == self.unroll - 1:
@@ -137,6 +140,14 @@ class AlongChannels(Products):
 
             self._accumulate(b, start, end, step)
             self._finish(tile, (start, end), Place(unit.sums.row(pixel), unit.sums.stride), corners)
+
+    def _step(self, tile: Tile, inputs: Sequence[Int], weights: Int) -> None:
+        if not self.by_lane:
+            tile.step(inputs, weights)
+            return
+        factors = tile.b.load(weights, self.format.b)
+        for (total,), address in zip(tile.totals, inputs, strict=True):
+            total.set(fma(tile.b.load(address, self.format.a), factors, total))
 
 
 @dataclass(frozen=True)
@@ -241,6 +252,7 @@ class Direct(Kernel):
             unit = Unit(
                 inputs=corner + (group - first_group) * self.input_steps[0],
                 weights=self.weights + group * self.weight_steps[0] + index * self.weight_steps[1],
+                first=channel,
                 channels=channels.group_outputs - index * channels.width,
                 sums=Place(kept.address, sums.steps[-1] if along_channels else sums.channel),
                 targets=[Place(x.address, x.steps[-1] if along_channels else x.channel) for x in images],

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from jitkern.generators.brgemm import Format
+from jitkern.generators.brgemm.tile import MOST_ROWS
 from jitkern.generators.conv import blocks, estimates, stage
 from jitkern.generators.conv.blocks import Drain, Grid, Shape, dense_steps, flat_axes, odd_lines
 from jitkern.generators.conv.direct import AlongChannels, AlongPixels, Channels, Direct, Products
@@ -33,14 +34,21 @@ class Planner:
     """Plans one problem with vectors along the output channels, or else along the pixels."""
 
     def __init__(self, problem: Problem, isa: Isa, format: Format, along_channels: bool) -> None:
+        # A depthwise layer is one group, in which each lane reads its own input channel.
+        one_each = problem.groups > 1 and problem.group_inputs == problem.group_outputs == 1
+        self.by_lane = along_channels and one_each and format.group == 1
+        problem = problem._replace(groups=1) if self.by_lane else problem
         self.problem, self.isa, self.format, self.along_channels = problem, isa, format, along_channels
         self.lanes, self.itemsize = format.lanes(isa), ITEMSIZES[format.total]
         self.inputs, self.outputs = problem.group_inputs, problem.group_outputs
-        self.depth = problem.taps * ceil_div(self.inputs, format.group)
-        self.interleaved = along_channels and (has_adjacent_channels(problem.x) or format.group > 1)
-        whole_groups = self.inputs % format.group == 0 and self.interleaved == has_adjacent_channels(
-            problem.x
+        self.summed_inputs = range(0, 1 if self.by_lane else self.inputs, format.group)
+        self.depth = problem.taps * len(self.summed_inputs)
+        self.interleaved = along_channels and (
+            has_adjacent_channels(problem.x) or format.group > 1 or self.by_lane
         )
+        whole_groups = self.inputs % (
+            self.lanes if self.by_lane else format.group
+        ) == 0 and self.interleaved == has_adjacent_channels(problem.x)
         self.in_place = along_channels and whole_groups and stage.can_stay(problem, format.a)
         self.tiles = self._tiles()
         self.width = self.tiles[0][1 if along_channels else 0]
@@ -49,6 +57,8 @@ class Planner:
 
     def _tiles(self) -> list[tuple[int, int]]:
         """Return the rows and columns of the tiles to choose from. They have equally many channels."""
+        if self.by_lane:
+            return [(MOST_ROWS, self.lanes)]
         if self.along_channels:
             rows, width = estimates.channel_tile(self.isa, self.format, self.outputs)
             return [(rows, width), (rows - 1, width)]
@@ -156,7 +166,7 @@ class Planner:
         else:
             channels = self.channels.slab_groups * self.inputs + -self.inputs % format.group
             staging, reading = stage.staged(plan, problem, layout, channels, format.a, self.interleaved)
-        table = np.add.outer(np.arange(0, self.inputs, format.group) * int(reading.channel), reading.taps)
+        table = np.add.outer(np.array(self.summed_inputs) * int(reading.channel), reading.taps)
         offsets = plan.table((table.T if taps_first else table).ravel()[: None if weights else 0])
         direct = self._stores_directly(choice.block, layout)
         sums, scratch = self._sums(choice, reading, direct)
@@ -223,6 +233,7 @@ class Planner:
             **shared,
             pixel_table=padded,
             clamped=self.in_place,
+            by_lane=self.by_lane,
             prefetched_lines=lines,
             prefetch_step=min(ahead, lines * ALIGNMENT),
         )
