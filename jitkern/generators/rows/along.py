@@ -68,7 +68,8 @@ class Along(Layout):
         """Go over one row. Return, for each fold, a vector whose lanes remain to be combined."""
         b, code, lanes, last = self.b, self.code, self.lanes, self.last
         unroll = self._row.vectors or self.unroll([phase], last)
-        totals = self.accumulators(phase, unroll)
+        only_argmax = all(port.fold == "argmax" for port in phase.folds)  # whose vectors are dear to merge
+        totals = self.accumulators(phase, min(unroll, 2) if only_argmax else unroll)
         with self.nested(pointers, range(self.rows + 1, last)) as line:
             fixed = values | self.hoisted(phase, line, last)
 

@@ -70,37 +70,46 @@ class Accumulator:
 
 
 class Argmax(Accumulator):
-    """Notes where each lane saw its first maximum, and apart from that its first NaN.
+    """Notes where each lane saw its first maximum. Along a row, a step may bring more vectors than it runs.
 
-    The position of a NaN carries the sign bit, so the least of all candidates is the answer.
+    A NaN counts as infinity, at a position with the sign bit set, so the least of all candidates is the answer.
     """
 
     def __init__(self, b: Builder, operation: str, dtype: str, lanes: int, count: int, blocked: bool) -> None:
         super().__init__(b, operation, dtype, lanes, count, blocked)
-        self.positions = [b.var(b.zeros("int32", lanes)) for _ in range(count)]
-        self.nans = [b.var(b.full(LAST_POSITION, "int32", lanes)) for _ in range(count)]
+        self.integers = self.start.as_int().dtype  # as wide as the values, so that one mask serves both
+        self.positions = [b.var(b.zeros(self.integers, lanes)) for _ in range(count)]
 
     def add(self, vectors: Sequence[Vec], position: IntLike, mask: Mask | None = None) -> None:
         if mask is not None:
             vectors = [*vectors[:-1], where(mask, vectors[-1], self.start)]
-        spread = self.b.full(self.b.int(position), "int32", self.start.lanes)
-        for x, best, found in zip(vectors, self.running, self.positions, strict=False):
-            found.set(where(x > best, spread, found))
+        lanes, count = self.start.lanes, len(self.running)
+        spread = self.b.full(self.b.int(position), self.integers, lanes)
+        places = [spread + first * lanes if first else spread for first in range(0, len(vectors), count)]
+        steps = [
+            (x, places[which // count], self.running[which % count], self.positions[which % count])
+            for which, x in enumerate(vectors)
+        ]
+        for x, place, best, found in steps:
+            found.set(where(x > best, place, found))
             best.set(x.max(best))
+        if self.start.dtype[0] != "f":
+            return
         with self.b.if_(tree("sum", vectors).is_nan().any(), rare=True):
-            for x, nan in zip(vectors, self.nans, strict=False):
-                nan.set(where(x.is_nan(), nan.min(spread | _SIGN), nan))
+            for x, place, best, found in steps:
+                found.set(where(x.is_nan() & (found >= 0), place | _SIGN, found))
+                best.set(where(x.is_nan(), math.inf, best))
 
     def results(self) -> list[Vec]:
-        return [found.min(nan) & ~_SIGN for found, nan in zip(self.positions, self.nans, strict=True)]
+        return [found.astype("int32") & ~_SIGN for found in self.positions]
 
     def merged(self) -> Vec:
         lanes = self.start.lanes
         peak = reduce(tree("fmax", self.running), COMBINE["fmax"])
         candidates = []
-        for which, (best, found, nan) in enumerate(zip(self.running, self.positions, self.nans, strict=True)):
+        for which, (best, found) in enumerate(zip(self.running, self.positions, strict=True)):
             offsets = self.b.vector(range(which * lanes, (which + 1) * lanes), "int32")
-            candidates.append(where(best == peak, found.min(nan), nan) + offsets)
+            candidates.append(where(best == peak, found, LAST_POSITION).astype("int32") + offsets)
         return tree("argmax", candidates)
 
 

@@ -172,11 +172,13 @@ def _prefetching(code: RowsCode, work: Work, axes: list[Axis]) -> RowsCode:
     """Choose how far ahead a kernel that runs along its rows fetches them, and into which cache."""
     l1, length = host.cache_sizes().l1, now(elements(axes[code.outer + 1 :]))
     row_bytes = length * work.views[0].itemsize
-    if _bytes(work) <= l1:
+    if _bytes(work) <= l1 or (len(work.passes) > 1 and not any(axes[code.outer].strides)):
         return code
     if len(work.passes) == 1:
-        gaps = any(abs(now(stride)) >= 1.5 * length for stride in axes[code.outer].strides)
-        return replace(code, prefetch=1, rows_ahead=code.tile if gaps and row_bytes <= l1 // 4 else 0)
+        width = now(axes[-1].size)
+        gaps = any(abs(now(stride)) >= 1.5 * width for stride in axes[-2].strides)
+        lines = 16 if width <= 8 * code.lanes else 2
+        return replace(code, prefetch=1, rows_ahead=lines if gaps and width <= 256 * code.lanes else 0)
     if row_bytes > l1 // 4:  # in the nearest cache, the next row would displace this one
         return replace(code, prefetch=2 if code.large else 0, rows_ahead=1)
     soon = code.large and row_bytes <= PREFETCH_BYTES

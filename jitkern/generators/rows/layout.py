@@ -150,16 +150,18 @@ class Layout:
             return
         wanted = [port for each in passes for port in each.sources]
         if code.rows_ahead:
-            ahead = self.memory.moved(pointers, self.rows, code.rows_ahead)
+            lines = code.layout == "along" and len(passes) == 1
+            ahead = self.memory.moved(pointers, self.last - 1 if lines else self.rows, code.rows_ahead)
         else:
             ahead = [pointer + PREFETCH_BYTES for pointer in pointers]
         if code.large and not code.stream and not code.rows_ahead:
             wanted += passes[-1].targets
         for place in sorted({port.place for port in wanted if not port.carried and not port.fold}):
             dtype, steps, cache = code.operands[place]
-            if steps[span.axis] == UNIT and steps[self.rows] != STILL and not cache:
-                lines = range(0, span.vectors * self.lanes * STORAGE[dtype][0], 64)
-                for offset in lines[fetching.index(phase) :: len(fetching)]:
+            repeats = steps[self.rows] == STILL != code.operands[0].steps[self.rows]
+            if steps[span.axis] == UNIT and not repeats and not cache:
+                offsets = range(0, span.vectors * self.lanes * STORAGE[dtype][0], 64)
+                for offset in offsets[fetching.index(phase) :: len(fetching)]:
                     self.b.prefetch(ahead[place] + offset, code.prefetch)
 
     def unroll(self, phases: Sequence[Phase], axis: int) -> int:
