@@ -268,7 +268,10 @@ class GeneratedTiles(_Generated[Tiles]):
         rows, width = tile_shape(self.isa, format, self.attrs.width or now(n))
         packing = None if prepacked else self._packing(right, m, width)
         in_place = not prepacked and not packing  # so no panel sets the width
-        is_free = in_place and not isinstance(m, Size) and not isinstance(k, Size)
+        is_fixed = not isinstance(m, Size) and not isinstance(k, Size)  # so one register reaches every row
+        if is_fixed and width == format.lanes(self.isa) and format.group == 1:
+            rows = self.isa.registers * 3 // 4  # loads bound so narrow a tile, and more rows share those of B
+        is_free = in_place and is_fixed
         one_tile = m <= (max(self._tallest, rows) if is_free else rows)
         heights = (int(m),) if one_tile else _heights(m, rows, width // format.lanes(self.isa))
         if (one_tile and in_place) or (is_free and heights[0] <= 4):
