@@ -56,7 +56,9 @@ class Compiled:
     is_general: bool  # whether it serves other lengths too
 
     def suits(self, operands: Sequence[Operand]) -> bool:
-        """Tell whether the numbers among the operands answer the trace's questions as the first ones did."""
+        """Tell whether the captured values, and the answers to questions about numbers, are the trace's."""
+        if not all(binding.holds() for binding in self.interface.bindings):
+            return False
         arrays, ranges = self._arrays(operands), self.interface.ranges.items()
         return all((low <= arrays[buffer].item() <= high) == answer for (buffer, low, high), answer in ranges)
 
@@ -65,7 +67,7 @@ class Compiled:
 
         A rehearsal writes to copies: it is only for the error that it raises.
         """
-        _, _, arguments, written, _, results, returns = self.interface
+        _, _, arguments, written, _, results, returns, _ = self.interface
         operands = separate(operands, written, arguments)
         arrays = self._arrays(operands)
         if rehearsal:
@@ -143,7 +145,7 @@ def compile_call(
     arguments = [tensor.view for tensor in tensors]
     external = {view.buffer for view in (*arguments, *results) if isinstance(view, View)}
     lowered = without_collector(lambda: lower(graph, external, preference))
-    interface = Interface(call.pattern, call.names, arguments, written, graph.ranges, results, returns)
+    interface = Interface(call.pattern, call.names, arguments, written, graph.ranges, results, returns, graph.bindings)
     program = write_program(lowered.plan, interface, lambda *arrays: rebuild(returns, iter(arrays)))
     return Compiled(lowered, interface, program, bool(varying))
 

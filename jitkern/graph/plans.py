@@ -45,8 +45,9 @@ class Plans:
         self._by_key[key] = (*self._by_key.get(key, ()), compiled)
         _ages[id(compiled)] = (weakref.ref(self), key)
         forget = partial(_forget, id(compiled))
-        objects = [x.value for x in leaves(compiled.interface.pattern) if isinstance(x, Same) and x.reference]
-        self._watchers[id(compiled)] = [weakref.ref(value, forget) for value in objects]
+        patterns = [*leaves(compiled.interface.pattern), *(x.held for x in compiled.interface.bindings)]
+        objects = [x.value for x in patterns if isinstance(x, Same) and x.reference]
+        self._watchers[id(compiled)] = [weakref.ref(value, forget) for value in objects if value is not None]
         trim()
 
     def install(self, key: object, compiled: Compiled) -> None:

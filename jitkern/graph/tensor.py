@@ -12,6 +12,7 @@ import numpy as np
 
 from jitkern.graph.operators import Operators
 from jitkern.graph.primitive import Primitive
+from jitkern.runtime.bindings import Binding
 from jitkern.runtime.sizes import Dim, Shape, Size, Sizes, larger, now, product
 from jitkern.runtime.stub import machine
 from jitkern.runtime.views import Buffer, View
@@ -56,6 +57,7 @@ class Graph:
         self.sizes = sizes or Sizes()
         self.numbers: dict[Buffer, float] = {}  # this call's value of each number that is an argument
         self.ranges: dict[tuple[Buffer, float, float], bool] = {}  # what the trace asked about them
+        self.bindings: list[Binding] = []  # what users' functions captured
         self.derived: set[Buffer] = set()  # computed from constants alone
 
     def recording(self, function: Callable[..., Result], *args: Any) -> Result:

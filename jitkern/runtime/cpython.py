@@ -13,7 +13,7 @@ from jitkern.runtime.views import address
 
 # Offsets in bytes.
 TYPE, LENGTH, TUPLE_ITEMS, LIST_ITEMS, BYTES_DATA = 8, 16, 24, 24, 32
-VALUE = 16  # of a float or a NumPy scalar; of a weak reference; the first of a class's __slots__
+VALUE = 16  # of a float or a NumPy scalar; of a weak reference or a cell; the first of a class's __slots__
 VECTORCALL_OFFSET = 56  # in a type
 ARRAY_DATA, ARRAY_NDIM, ARRAY_SHAPE, ARRAY_BASE, ARRAY_DTYPE, ARRAY_FLAGS = 16, 24, 32, 48, 56, 64
 DTYPE_IDENTITY = 24  # one word holds a dtype's kind, byte order and number

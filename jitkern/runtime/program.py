@@ -5,12 +5,14 @@ from __future__ import annotations
 import array
 import itertools
 from collections.abc import Callable, Sequence
+from types import CellType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jitkern.runtime import cpython as py
 from jitkern.runtime import pool, workers
+from jitkern.runtime.bindings import LENGTH, Binding, Shaped
 from jitkern.runtime.patterns import ArrayOperand, Container, Fixed, NumberOperand, Pattern, Same
 from jitkern.runtime.plan import Callback, Launch, Plan, Repeat, Step, float_bits
 from jitkern.runtime.sizes import Dim, Size, bounds, now
@@ -34,6 +36,7 @@ class Interface(NamedTuple):
     ranges: dict[tuple[Buffer, float, float], bool]  # whether numbers must lie between bounds, or outside
     results: Sequence[View | int]  # a new array, or an operand
     returns: Pattern
+    bindings: Sequence[Binding] = ()
 
 
 class Program(NamedTuple):
@@ -168,6 +171,31 @@ class Writer:
             kind, bounds = list(TO_FLOAT64).index(dtypes[buffer]), (float_bits(low), float_bits(high))
             self._emit("within", self._addresses[buffer], kind, *bounds, answer)
         self._compare_extents()
+        for binding in self._interface.bindings:
+            free = self._free_slot
+            self._compare_binding(binding)
+            self._free_slot = free
+
+    def _compare_binding(self, binding: Binding) -> None:
+        owner, key, held = binding
+        if owner.reference is not None:
+            self._emit("holds", _constant(id(owner.reference) + py.VALUE), _constant(owner.identity))
+        if key is LENGTH:
+            assert isinstance(held, Fixed)
+            self._emit("holds", _constant(owner.identity + py.LENGTH), _constant(held.value))
+            return
+        if isinstance(owner.value, list):  # its length has been compared
+            place = (self._result_of("load", _constant(owner.identity + py.LIST_ITEMS))[0], 8 * key)
+        else:
+            kind = {CellType: "cell"}.get(type(owner.value), "attribute")
+            handler = "entry" if isinstance(owner.value, dict) else kind
+            place = _address_of(self._result_of(handler, owner.identity, id(key)))
+        if isinstance(held, Shaped):
+            dtype = py.word_at(id(held.dtype) + py.DTYPE_IDENTITY)
+            lengths = [(8 * axis, length) for axis, length in enumerate(held.shape)]
+            self._emit("array", place, id(held.kind), len(lengths), dtype, 0, self._slot(2), *lengths, -1)
+        else:
+            self._compare(held, place)
 
     def _compare(self, pattern: Pattern, place: Operand) -> None:
         if isinstance(pattern, ArrayOperand):

@@ -1,86 +1,166 @@
-"""Tells whether the plain arrays that a function computes could differ the next time that it runs."""
+"""Finds what a function captures: the variables to watch, and the arrays whose changes could not be seen."""
 
+import array
 import random
-from collections.abc import Iterator
-from contextlib import suppress
-from functools import partial
-from types import CodeType, FunctionType, MethodType, ModuleType
+import sys
+from collections import deque
+from collections.abc import Iterable
+from functools import cached_property, partial
+from types import BuiltinMethodType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 
 from jitkern.graph.constant import Constant
 from jitkern.graph.tensor import Tensor
+from jitkern.runtime.bindings import LENGTH, MISSING, Binding, look_up
+from jitkern.trace.array import TracedArray
+from jitkern.trace.mentions import ATTRIBUTE, GLANCE, ITEM, Step, mentions
 
-_PLAIN = (str, bytes, int, float, np.generic, Constant, Tensor)
-
-
-def changeable_source(*roots: Any, generators: bool = True) -> str | None:
-    """Describe an array or a random generator that these functions and values can reach by name, if any."""
-    names: set[str] = set()  # every global and attribute that the code so far mentions
-    seen: dict[int, Any] = {}
-    holders: list[tuple[str, Any]] = []
-    pending = [("an argument", root) for root in roots]
-    while pending:
-        name, value = pending.pop()
-        if id(value) not in seen and not isinstance(value, _PLAIN):
-            seen[id(value)] = value
-            if generators and isinstance(value, np.random.Generator | np.random.RandomState | random.Random):
-                return f"the random generator {name!r}"
-            if generators and (value is np.random or value is random):
-                return "a random generator"
-            if hasattr(type(value), "__array__") and not hasattr(type(value), "tensor"):
-                return f"the captured array {name!r}"
-            pending += _contents(name, value, names)
-            if not isinstance(value, FunctionType | tuple | list | dict):
-                holders.append((name, value))
-        if not pending:  # newly seen code may name more attributes of the objects so far
-            pending = [x for _, holder in holders for x in _attributes(holder, names) if id(x[1]) not in seen]
-    return None
+_PLAIN = (str, bytes, int, float, type(None), np.generic, np.dtype, Constant, Tensor, TracedArray)
+_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
+_LIBRARIES = {"numpy", "jitkern", *sys.stdlib_module_names} - {"__main__"}
+_HARMLESS = {GLANCE, *((ATTRIBUTE, name) for name in ("shape", "ndim", "size", "dtype"))}
+_ANY_ATTRIBUTE = {"getattr", "vars", "attrgetter", "asdict", "astuple", "__dict__"}
+_NOT_OF_USE = ("__init__", "__post_init__", "__new__", "__repr__", "__eq__", "__hash__", "__getstate__")
+_FIELDS = (MemberDescriptorType, type(vars(Binding)["key"]))  # of __slots__, and of named tuples
+_WRAPPED = {
+    partial: ("func", "args", "keywords"),
+    MethodType: ("__func__", "__self__"),
+    BuiltinMethodType: ("__self__",),
+    FunctionType: ("__defaults__", "__kwdefaults__"),
+    property: ("fget",),
+    cached_property: ("func",),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+}
 
 
-def takes_out_numbers(function: Any) -> bool:
-    """Tell whether a function may turn an array's elements into Python numbers, which show no origin."""
-    code = getattr(function, "__code__", None)
-    return code is not None and not {"float", "item", "tolist"}.isdisjoint(_names(code))
+class Captures:
+    """Follows every name in the code that some values can reach, without running any of it.
+
+    A value that is passed on, or put in a local variable, is *loose*: any item of it may be read, and any
+    attribute that the code takes from a local variable.
+    """
+
+    def __init__(self, *roots: Any) -> None:
+        self._bindings: dict[tuple[int, object], Binding] = {}
+        self.changeable: list[str] = []  # describes each array or random generator whose contents may be read
+        self._loose: dict[int, Any] = {}
+        self._holders: list[tuple[Any, set[str]]] = []  # loose objects, with the names of their attributes
+        self._paths: set[tuple[Step, ...]] = set()  # that start at a local variable
+        self._reads_any_attribute = False
+        self._pending: list[tuple[str, Any, tuple[Step, ...]]] = [("an argument", roots, ())]
+        tried: set[object] = set()
+        while self._pending:
+            while self._pending:
+                self._follow(*self._pending.pop())
+            for holder, names in self._holders:
+                paths = [path for path in self._paths if path[0][1] in names]
+                if self._reads_any_attribute:
+                    paths += [((ATTRIBUTE, name),) for name in names if not name.startswith("__")]
+                self._pending += [("", holder, path) for path in paths if (id(holder), path) not in tried]
+                tried.update((id(holder), path) for path in paths)
+
+    def unchanged(self) -> list[Binding]:
+        """Return the bindings, but for those that the trace itself changed, such as a count of its calls."""
+        changed = {place for place, binding in self._bindings.items() if not binding.holds()}
+        return [x for place, x in self._bindings.items() if changed.isdisjoint([place, (place[0], LENGTH)])]
+
+    def _follow(self, name: str, value: Any, steps: tuple[Step, ...]) -> None:
+        if isinstance(value, _PLAIN) or value is MISSING:
+            return
+        if isinstance(value, _GENERATORS) or value is np.random or value is random:
+            self.changeable.append(f"the random generator {name!r}")
+        elif hasattr(type(value), "__array__") or isinstance(value, array.array | bytearray | memoryview):
+            if not steps or steps[0] not in _HARMLESS:
+                self.changeable.append(f"the captured array {name!r}")
+        elif not (steps and self._take_step(name, value, steps)):
+            self._let_loose(name, value)
+            self._paths.update(steps[i:] for i in range(len(steps)) if steps[i][0] == ATTRIBUTE)
+
+    def _take_step(self, name: str, value: Any, steps: tuple[Step, ...]) -> bool:
+        """Go on to a stored item or attribute. Return False if it would take code to find it."""
+        (kind, key), rest = steps[0], steps[1:]
+        if kind == ITEM and type(value) is dict and key in value:
+            self._read(name, value, key, rest)
+            return True
+        if kind != ATTRIBUTE:
+            return False
+        classes = value.__mro__ if isinstance(value, type) else type(value).__mro__
+        members = [vars(owner)[key] for owner in classes if key in vars(owner)]
+        code = [x for x in members if hasattr(type(x), "__get__") and not isinstance(x, _FIELDS)]
+        self._pending += [(key, x, ()) for x in code]  # all of them, because of `super()`
+        if isinstance(value, dict | list):  # `look_up` would give an item, so a subclass's go unwatched
+            self._pending.append((key, _attributes(value).get(key), rest))
+        if isinstance(value, type):
+            value = next((owner for owner in classes if key in vars(owner)), value)
+        if code or isinstance(value, dict | list) or look_up(value, key) is MISSING:
+            return False
+        self._read(key, value, key, rest)
+        return True
+
+    def _read(self, name: str, owner: Any, key: Any, steps: tuple[Step, ...] = ()) -> None:
+        value = look_up(owner, key)
+        if isinstance(owner, ModuleType) and _is_library(owner) and value is not np.random:
+            return
+        if value is not MISSING and not isinstance(value, ModuleType):
+            self._bindings[id(owner), key] = Binding.of(owner, key)
+        self._pending.append((name, value, steps))
+
+    def _let_loose(self, name: str, value: Any) -> None:
+        if id(value) in self._loose or _is_library(value):
+            return
+        self._loose[id(value)] = value
+        if isinstance(value, dict | list):
+            for key in (LENGTH, *(value if isinstance(value, dict) else range(len(value)))):
+                self._read(name, value, key)
+        self._pending += [(name, item, ()) for item in _parts(value)]
+        if isinstance(value, FunctionType):
+            self._read_code(value)
+        elif type(value) not in (dict, list, tuple):
+            classes = value.__mro__ if isinstance(value, type) else type(value).__mro__
+            spaces = [_attributes(value), *(vars(owner) for owner in classes if not _is_library(owner))]
+            self._holders.append((value, {key for space in spaces for key in space}))
+            skipped = () if isinstance(value, type) else _NOT_OF_USE
+            for key, member in (item for space in spaces for item in space.items()):
+                if key.startswith("__") and key not in skipped and callable(member):  # Python calls these
+                    self._pending.append((name, member, ()))
+
+    def _read_code(self, function: FunctionType) -> None:
+        cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+        is_installed = "-packages" in function.__code__.co_filename  # a logger's `getattr` reads no weights
+        for scope, name, steps in mentions(function.__code__):
+            if not is_installed and _ANY_ATTRIBUTE.intersection([name, *(key for _, key in steps)]):
+                self._reads_any_attribute = True
+            if scope == "global":
+                self._read(name, function.__globals__, name, steps)
+            elif scope == "cell" and name in cells:
+                self._read(name, cells[name], "cell_contents", steps)
+            elif scope == "module":
+                self._pending.append((name, sys.modules.get(name), ()))
+            if scope in (None, "module") or (scope == "cell" and name not in cells):
+                starts = [i for i, (kind, _) in enumerate(steps) if kind == ATTRIBUTE]
+                self._paths.update(steps[i:] for i in starts[:1])
 
 
-def _contents(name: str, value: Any, names: set[str]) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, dict | tuple | list):
-        yield from ((name, item) for item in (value.values() if isinstance(value, dict) else value))
-    elif isinstance(value, partial):
-        yield name, (value.func, value.args, value.keywords)
-    elif isinstance(value, MethodType):
-        yield name, (value.__func__, value.__self__)
-    elif isinstance(value, FunctionType) and not _is_library(value.__module__):
-        mentioned = set(_names(value.__code__))
-        names |= mentioned | {"__call__", "__wrapped__"}
-        yield from ((key, value.__globals__[key]) for key in mentioned & value.__globals__.keys())
-        yield name, (value.__defaults__, value.__kwdefaults__)
-        for key, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
-            with suppress(ValueError):  # an empty cell
-                yield key, cell.cell_contents
-    elif isinstance(value, property):
-        yield name, value.fget
-    elif hasattr(value, "__wrapped__"):
-        yield name, value.__wrapped__
+def _parts(value: Any) -> Iterable[Any]:
+    if isinstance(value, tuple | set | frozenset | deque):
+        return value
+    return [getattr(value, name) for name in _WRAPPED.get(type(value), ())]
 
 
-def _attributes(holder: Any, names: set[str]) -> Iterator[tuple[str, Any]]:
-    """Yield the attributes among `names`, without running any of the holder's code."""
-    spaces = [holder] if isinstance(holder, ModuleType) else [holder, *type(holder).__mro__]
-    for space in spaces:
-        members = getattr(space, "__dict__", {})
-        found = ((name, members[name]) for name in (names | {"__call__"}) & members.keys())
-        yield from ((name, value) for name, value in found if not isinstance(value, _PLAIN))
+def _attributes(value: Any) -> Any:
+    has_dict = type(value).__dictoffset__ and not isinstance(value, type)
+    return object.__getattribute__(value, "__dict__") if has_dict else {}
 
 
-def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names(constant)
-
-
-def _is_library(module: str | None) -> bool:
-    return (module or "").partition(".")[0] in ("numpy", "jitkern")
+def _is_library(value: Any) -> bool:
+    """Tell whether this is a module, class or function of Python's, NumPy's or ours."""
+    if isinstance(value, FunctionType):  # `functools.wraps` changes its __module__
+        module = None if hasattr(value, "__wrapped__") else value.__globals__.get("__name__")
+    elif isinstance(value, ModuleType | type):
+        module = value.__module__ if isinstance(value, type) else value.__name__
+    else:
+        return False
+    return str(module).partition(".")[0] in _LIBRARIES

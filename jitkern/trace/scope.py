@@ -16,7 +16,7 @@ from jitkern.graph.tensor import Tensor, current_graph
 from jitkern.graph.users import active_scope, captured_array, current_scope
 from jitkern.runtime.views import Array, Buffer
 from jitkern.trace.array import TracedArray
-from jitkern.trace.captures import changeable_source, takes_out_numbers
+from jitkern.trace.captures import Captures
 from jitkern.trace.errors import user_line
 from jitkern.trace.literals import release_changing
 
@@ -62,7 +62,7 @@ class Scope:
             self.in_user_code = before
 
     def adopt(self, name: str, array: Array) -> None:
-        """Note a plain array that becomes a constant. `check_adopted` refuses it later if it was captured."""
+        """Note a plain array that becomes a constant. `check_captures` refuses it if it was captured."""
         owner = array
         while isinstance(owner.base, np.ndarray):
             owner = owner.base
@@ -71,20 +71,19 @@ class Scope:
             raise captured_array(place)
         self.adopted.append((place, weakref.ref(owner)))
 
-    def check_adopted(self, function: Callable[..., Any], arguments: Any) -> None:
-        """Require that the plain arrays died with the function, and came from nothing that can change."""
+    def check_captures(self, captures: Captures) -> None:
+        """Refuse a function whose result could change unseen, and tie the plan to its other captures."""
         if any(owner() is not None for _, owner in self.adopted):
             gc.collect()
         for place, owner in self.adopted:
             if owner() is not None:
                 raise captured_array(place)
-        is_suspect = self.adopted or takes_out_numbers(function)
-        if is_suspect and (source := changeable_source(function, arguments, generators=bool(self.adopted))):
-            what = self.adopted[0][0] if self.adopted else "a number that the function converts"
+        if captures.changeable:
             raise TypeError(
-                f"{what} would be computed only once, and may come from "
-                f"{source}: pass it as an argument, or wrap it in jk.constant"
+                f"the function may read {captures.changeable[0]}, which would happen only once, as it is "
+                "traced: pass it as an argument, or wrap it in jk.constant"
             )
+        self.graph.bindings += captures.unchanged()
 
 
 def run_user_function(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -95,11 +94,12 @@ def run_user_function(function: Callable[..., Any], args: Sequence[Any], kwargs:
     try:
         given = [_presented(value) for value in args]
         named = {name: _presented(value) for name, value in kwargs.items()}
+        captures = Captures() if outer else Captures(function, *given, *named.values())
         result = lift("the result", function(*given, **named), TREE)
         if isinstance(outer, Scope):  # which may have created what this function captured
             outer.adopted += scope.adopted
         else:
-            scope.check_adopted(function, (given, named))
+            scope.check_captures(captures)
     finally:
         active_scope.reset(token)
     release_changing(function, scope.graph.nodes[start:])

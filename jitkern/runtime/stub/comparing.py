@@ -105,6 +105,46 @@ class Comparing(Machine):
         self.asm.JNE(self._differs)
         self._next(5)
 
+    def op_cell(self) -> None:
+        """A closure's cell; a word that is not used; the slot for its contents."""
+        self.asm.MOV(rax, self._at(1))
+        self.asm.MOV(rax, word(rax, py.VALUE))
+        self._found()
+
+    def op_entry(self) -> None:
+        """A dict; a key; the slot for its value."""
+        self._look_up("PyDict_GetItem")
+        self._found()
+
+    def op_attribute(self) -> None:
+        """An object; a name; the slot for that attribute, which must be stored and not computed."""
+        asm, exists, stored = self.asm, Label(), Label()
+        self._look_up("PyObject_GenericGetAttr")
+        asm.TEST(rax, rax)
+        asm.JNZ(exists)
+        self._call("PyErr_Clear")
+        asm.JMP(self._differs)
+        asm.bind(exists)
+        asm.CMP(word(rax), 1)  # its count of references
+        asm.JNE(stored)
+        self._release(rax)
+        asm.JMP(self._differs)
+        asm.bind(stored)
+        self._store(3, rax)
+        self._release(rax)
+        self._next(4)
+
+    def _look_up(self, function: str) -> None:
+        self.asm.MOV(rdi, self._at(1))
+        self.asm.MOV(rsi, self._at(2))
+        self._call(function)
+
+    def _found(self) -> None:
+        self.asm.TEST(rax, rax)
+        self.asm.JZ(self._differs)
+        self._store(3, rax)
+        self._next(4)
+
     def op_load(self) -> None:
         """An address; the slot for the word there."""
         self._object(rax)
