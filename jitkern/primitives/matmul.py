@@ -6,16 +6,15 @@ from typing import Any
 
 from jitkern.graph.basic import computed_as, full, promote, reduce
 from jitkern.graph.checks import broadcasts_to, has_ndim, has_shape, integer
+from jitkern.graph.compile import store
 from jitkern.graph.constant import result_dtype
 from jitkern.graph.function import public
 from jitkern.graph.primitive import Composition, Primitive, implements
-from jitkern.graph.tensor import Node, Tensor, apply, broadcast_shapes
+from jitkern.graph.tensor import Node, Tensor, apply, broadcast_shapes, is_constant
 from jitkern.primitives.binary import where
 from jitkern.primitives.logic import equal
 from jitkern.primitives.products.floats import float_product, transposed
-from jitkern.primitives.products.narrow import (
-    integer_product,
-)
+from jitkern.primitives.products.narrow import integer_product
 from jitkern.primitives.shared.post import finish
 from jitkern.reference import matmul as reference
 from jitkern.runtime.sizes import Dim, Shape, Size, product
@@ -61,10 +60,17 @@ class MatMul(Primitive):
         return self.example_array(64, k), self.example_array(k, n)
 
 
-@public()
-def matmul(a: Tensor, b: Tensor) -> Tensor:
+@public(out=False)
+def matmul(a: Tensor, b: Tensor, *, out: Tensor | None = None) -> Tensor:
     """Return the matrix product, as NumPy does: leading axes broadcast, and either may be a vector."""
-    return record_matmul(a, b, product_dtype(a, b))
+    dtype = product_dtype(a, b)
+    result = record_matmul(a, b, dtype)
+    if out is None:
+        return result
+    is_plain = a.ndim == b.ndim == out.ndim == 2 and dtype in FLOATS and not any(map(is_constant, (a, b)))
+    if is_plain and out.view.strides[0] == 1 != out.view.strides[1] and min(result.shape) > 1:
+        result = transposed(record_matmul(transposed(b), transposed(a), dtype))  # which lies as `out` does
+    return store(result, out)
 
 
 def product_dtype(a: Tensor, b: Tensor) -> str:

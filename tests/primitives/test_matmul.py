@@ -98,6 +98,13 @@ def test_a_matrix_by_its_transpose_is_symmetric(native, rng, shape, dtype, order
     np.testing.assert_array_equal(out, out.T)
 
 
+def test_a_fortran_out_is_written_directly(native, rng):
+    a, b, out = normal(rng, (50, 9)), normal(rng, (9, 40)), normal(rng, (50, 40), order="F")
+    assert run(jk.matmul, a, b, out=out) is out
+    assert_product(out, a, b)
+    assert "copy" not in str(jk.explain(jk.matmul, a, b, out=out))
+
+
 def test_float16_partial_sums_stay_in_float32(native):
     a, b = np.ones((400, 1030), "float16"), np.ones((1030, 20), "float16")
     b[:515], b[515:] = 1000, -1000
