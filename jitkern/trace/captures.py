@@ -44,6 +44,7 @@ class Captures:
     """
 
     def __init__(self, *roots: Any) -> None:
+        self._homes = {str(getattr(x, "__module__", "")).partition(".")[0] for x in roots if callable(x)}
         self._bindings: dict[tuple[int, object], Binding] = {}
         self.changeable: list[str] = []  # describes each array or random generator whose contents may be read
         self._loose: dict[int, Any] = {}
@@ -102,16 +103,19 @@ class Captures:
 
     def _read(self, name: str, owner: Any, key: Any, steps: tuple[Step, ...] = ()) -> None:
         value = look_up(owner, key)
-        if isinstance(owner, ModuleType) and _is_library(owner) and value is not np.random:
+        if isinstance(owner, ModuleType) and _package(vars(owner)) in _LIBRARIES and value is not np.random:
             return
         if value is not MISSING and not isinstance(value, ModuleType):
             self._bindings[id(owner), key] = Binding.of(owner, key)
         self._pending.append((name, value, steps))
 
     def _let_loose(self, name: str, value: Any) -> None:
-        if id(value) in self._loose or _is_library(value):
+        if id(value) in self._loose:
             return
         self._loose[id(value)] = value
+        if self._is_library(value):
+            self._pending.append((name, look_up(value, "__wrapped__"), ()))
+            return
         if isinstance(value, dict | list):
             for key in (LENGTH, *(value if isinstance(value, dict) else range(len(value)))):
                 self._read(name, value, key)
@@ -120,7 +124,7 @@ class Captures:
             self._read_code(value)
         elif type(value) not in (dict, list, tuple):
             classes = value.__mro__ if isinstance(value, type) else type(value).__mro__
-            spaces = [_attributes(value), *(vars(owner) for owner in classes if not _is_library(owner))]
+            spaces = [_attributes(value), *(vars(x) for x in classes if not self._is_library(x))]
             self._holders.append((value, {key for space in spaces for key in space}))
             skipped = () if isinstance(value, type) else _NOT_OF_USE
             for key, member in (item for space in spaces for item in space.items()):
@@ -129,9 +133,8 @@ class Captures:
 
     def _read_code(self, function: FunctionType) -> None:
         cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-        is_installed = "-packages" in function.__code__.co_filename  # a logger's `getattr` reads no weights
         for scope, name, steps in mentions(function.__code__):
-            if not is_installed and _ANY_ATTRIBUTE.intersection([name, *(key for _, key in steps)]):
+            if _ANY_ATTRIBUTE.intersection([name, *(key for _, key in steps)]):
                 self._reads_any_attribute = True
             if scope == "global":
                 self._read(name, function.__globals__, name, steps)
@@ -142,6 +145,17 @@ class Captures:
             if scope in (None, "module") or (scope == "cell" and name not in cells):
                 starts = [i for i, (kind, _) in enumerate(steps) if kind == ATTRIBUTE]
                 self._paths.update(steps[i:] for i in starts[:1])
+
+    def _is_library(self, value: Any) -> bool:
+        """Tell whether a module, class or function is of a package that has no part in the user's model."""
+        if not isinstance(value, ModuleType | type | FunctionType):
+            return False
+        module = sys.modules.get(value.__module__) if isinstance(value, type) else value
+        namespace = value.__globals__ if isinstance(value, FunctionType) else _attributes(module)
+        if "-packages" in str(namespace.get("__file__")) and _package(namespace) not in _LIBRARIES:
+            uses_us = any(x is sys.modules["jitkern"] for x in namespace.values())
+            return not uses_us and _package(namespace) not in self._homes
+        return _package(namespace) in _LIBRARIES
 
 
 def _parts(value: Any) -> Iterable[Any]:
@@ -155,12 +169,5 @@ def _attributes(value: Any) -> Any:
     return object.__getattribute__(value, "__dict__") if has_dict else {}
 
 
-def _is_library(value: Any) -> bool:
-    """Tell whether this is a module, class or function of Python's, NumPy's or ours."""
-    if isinstance(value, FunctionType):  # `functools.wraps` changes its __module__
-        module = None if hasattr(value, "__wrapped__") else value.__globals__.get("__name__")
-    elif isinstance(value, ModuleType | type):
-        module = value.__module__ if isinstance(value, type) else value.__name__
-    else:
-        return False
-    return str(module).partition(".")[0] in _LIBRARIES
+def _package(namespace: dict[str, Any]) -> str:
+    return str(namespace.get("__name__")).partition(".")[0]
