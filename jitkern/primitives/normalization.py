@@ -44,9 +44,10 @@ class Normalize(Primitive):
             scale = spread(_inverse_deviation(variance, eps))
             return (x.astype(dtype) - spread(mean) if self.centered else x.astype(dtype)) * scale, scale
 
-        unit, scale = standardized()
         weighted = _scaled(grad, weight, None)
-        level, along = _averages(weighted, weighted * unit, axes)
+        level, along = _averages(weighted, weighted * standardized()[0], axes)
+        # Computed again, so that neither is stored where the averages take loops of their own.
+        weighted, (unit, scale) = _scaled(grad, weight, None), standardized()
         direct = weighted - spread(level) if self.centered else weighted
         x_grad = (direct - unit * spread(along)) * scale
         count = runtime_number(count_of(x, axes))

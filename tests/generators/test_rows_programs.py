@@ -76,6 +76,8 @@ def test_several_passes_over_any_axes(native, seed):
         ((9000, 3), (0,)),
         ((2, 2200, 70), (1,)),
         ((700, 2, 900), (0, 2)),
+        ((640, 70), (0,)),
+        ((70, 1024), (0,)),
     ],
 )
 def test_long_reductions_run_in_blocks(native, rng, shape, axes):
@@ -111,6 +113,23 @@ def test_narrow_rows_share_vectors(native, rng, width):
     expected = y, y - y.sum(1, keepdims=True), y.argmax(1)
     for result, wanted in zip(run(Function(program), x, row, column), expected, strict=True):
         np.testing.assert_array_equal(result, wanted)
+
+
+@pytest.mark.parametrize("width", [3, 7])
+def test_narrow_rows_with_gaps_are_updated_in_place(native, rng, width):
+    table = guarded(rng.standard_normal((50, width + 1), "float32"))
+    expected = np.column_stack([table[:, :width] * 2, table[:, width]])
+    jk.multiply(table[:, :width], 2, out=table[:, :width])
+    np.testing.assert_array_equal(table, expected)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(("shape", "axis"), [((90, 29), 1), ((90, 203), 1), ((40, 90), 0), ((30, 150, 3), 1)])
+def test_argmax_finds_the_first_of_ties_and_nans(native, rng, dtype, shape, axis):
+    rare = 0.5 / shape[axis]
+    values, shares = [-np.inf, 1, np.inf, np.nan], [1 - 5 * rare, 2 * rare, 2 * rare, rare]
+    x = guarded(rng.choice(values, shape, p=shares).astype(dtype))
+    np.testing.assert_array_equal(run(jk.argmax, x, axis), x.argmax(axis))
 
 
 def test_bits_do_not_depend_on_earlier_calls(native, rng):

@@ -72,7 +72,7 @@ class Accumulator:
 class Argmax(Accumulator):
     """Notes where each lane saw its first maximum. Along a row, a step may bring more vectors than it runs.
 
-    A NaN counts as infinity, at a position with the sign bit set, so the least of all candidates is the answer.
+    A NaN counts as infinity, at a position with the sign bit set, so the least candidate is the answer.
     """
 
     def __init__(self, b: Builder, operation: str, dtype: str, lanes: int, count: int, blocked: bool) -> None:

@@ -20,6 +20,7 @@ BLOCK_ALONG = 16384  # elements of a row in one block, where vectors run along i
 BLOCK_ACROSS = 128  # and where they run across the rows
 BLOCK_LINES = 128  # runs of the fastest reduced axis in one block, whose sums are added one by one
 MANY_ROWS = 64  # enough to keep threads busy without blocks
+PAGE = 4096
 NARROW = 64  # so few rows, side by side in memory, fill vectors badly
 INTERLEAVED = 16  # positions of the reduced axis that then share the lanes with them
 
@@ -54,7 +55,16 @@ def _needs_split(work: Work) -> bool:
     if not axes or axes[-1].reduced:
         few_rows = one_pass and elements([axis for axis in axes if not axis.reduced]) < MANY_ROWS
         return length > (2 if few_rows else 32) * BLOCK_ALONG
+    if not one_pass and length >= 64 and _is_pages_apart(work, axes):
+        return True
     return length > (4 if one_pass or _is_narrow(work, axes) else 16) * BLOCK_ACROSS
+
+
+def _is_pages_apart(work: Work, axes: list[Axis]) -> bool:
+    """Tell whether a column falls in so few cache sets that one pass would leave nothing for the next."""
+    down = next(axis for axis in reversed(axes) if axis.reduced)
+    steps = (stride * view.itemsize for stride, view in zip(down.strides, work.views, strict=True))
+    return any(step != 0 and step % PAGE == 0 for step in steps)
 
 
 def _is_narrow(work: Work, axes: list[Axis]) -> bool:
@@ -123,11 +133,11 @@ def _fold(plan: Plan, work: Work) -> None:
 def _in_parts(plan: Plan, work: Work, axis: int, block: Dim, interleaved: bool) -> None:
     """Cut a reduced axis into blocks and a rest. Fold within each block, or if `interleaved` across them."""
     (phase,), shape = work.phases, work.views[0].shape
-    blocks = (shape[axis] - 1) // block
+    blocks = shape[axis] // block
     rest = shape[axis] - blocks * block
     part_axis = axis + interleaved  # of the two axes that replace the one, this one is kept
     reduced = tuple(i + (i > axis or (i == axis and not interleaved)) for i in work.reduced)
-    counts = (block, rest) if interleaved else (blocks, 1)
+    counts = (block, rest) if interleaved else (blocks, int(rest != 0))
     partial_shape = [
         counts[0] + counts[1] if i == axis else 1 if i in work.reduced else n for i, n in enumerate(shape)
     ]
@@ -135,7 +145,8 @@ def _in_parts(plan: Plan, work: Work, axis: int, block: Dim, interleaved: bool) 
     views = list(work.views)
     loaded = {port.place for port in phase.sources if interleaved}
     tiled = {i: _tiled(plan, views[i], axis, block) for i in loaded if views[i].strides[axis] == 0}
-    for first, count, length, done in ((0, blocks, block, 0), (blocks * block, 1, rest, counts[0])):
+    whole_blocks, remainder = (0, blocks, block, 0), (blocks * block, 1, rest, counts[0])
+    for first, count, length, done in [whole_blocks, remainder] if rest != 0 else [whole_blocks]:
         part = [_cut(view, axis, first, count, length) for view in views]
         for place, view in tiled.items():
             part[place] = _with_axis(view, part[place].shape, axis)
