@@ -6,6 +6,7 @@ The `jit` function travels to the workers with its constants, and each generates
 from collections.abc import Callable
 from typing import Any
 
+import dask
 import dask.array as da
 import numpy as np
 from distributed import Client, LocalCluster
@@ -28,8 +29,11 @@ def largest_error(rows: int) -> float:
     second = rng.standard_normal((CLASSES, HIDDEN), np.float32) / HIDDEN**0.5
     x = da.random.default_rng(0).standard_normal((rows, FEATURES), dtype=np.float32, chunks=(rows // 8, -1))
 
-    model = make_model(first, second)
-    probabilities = x.map_blocks(model, chunks=(x.chunks[0], CLASSES), meta=np.empty((0, 0), np.float32))
+    # As a value in the graph, the model goes to each worker once, and not with every task.
+    model = dask.delayed(make_model)(first, second)
+    probabilities = x.map_blocks(
+        lambda block, model: model(block), model, chunks=(x.chunks[0], CLASSES), meta=np.empty((0, 0), "f4")
+    )
 
     scores = da.exp(da.maximum(x @ first.T, 0) @ second.T)
     return float(abs(probabilities - scores / scores.sum(axis=1, keepdims=True)).max().compute())

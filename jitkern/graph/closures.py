@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 
 from jitkern.graph.constant import Constant
+from jitkern.runtime.bindings import Binding
 from jitkern.runtime.entry import Entry
-from jitkern.runtime.patterns import Same
+from jitkern.runtime.patterns import Pattern, Same, leaves
 
 MAX_SNAPSHOTS = 256
 _MAX_DEPTH = 8
@@ -35,25 +36,37 @@ class _Opaque(Exception):
     """A function captures something that could change unseen."""
 
 
-_snapshots: dict[object, Snapshot] = {}
+snapshots: dict[object, Snapshot] = {}
 
 
 def snapshot(function: Callable[..., Any]) -> Callable[..., Any]:
     """Return the object that stands for a function and for what it captures now."""
     if isinstance(function, (Snapshot, *_UNCHANGING)):
         return function
+    constants: list[Constant] = []
     try:
-        key = _describe(function, 0)
+        key = _describe(function, 0, constants)
     except _Opaque:
         return Snapshot(function)  # it is traced again in every call
-    if len(_snapshots) >= MAX_SNAPSHOTS:
-        _snapshots.clear()
-    frozen = _snapshots.setdefault(key, Snapshot(function))
+    # A snapshot keeps its function alive, so one that captures weights is stored with the newest of them.
+    table = max(constants, key=lambda constant: constant.serial).snapshots if constants else snapshots
+    if len(table) >= MAX_SNAPSHOTS:
+        table.clear()
+    frozen: Snapshot = table.setdefault(key, Snapshot(function))
     frozen.function = function  # the earlier one may have changed since
     return frozen
 
 
-def _describe(value: Any, depth: int) -> object:
+def undescribed(bindings: list[Binding], pattern: Pattern) -> list[Binding]:
+    """Drop the bindings of cells that a call's snapshots describe: they would keep the contents alive."""
+    passed = [x.value for x in leaves(pattern) if isinstance(x, Same) and isinstance(x.value, Snapshot)]
+    cells = {id(cell) for x in passed for cell in getattr(x.function, "__closure__", None) or ()}
+    return [binding for binding in bindings if binding.owner.identity not in cells]
+
+
+def _describe(value: Any, depth: int, constants: list[Constant]) -> object:
+    if isinstance(value, Constant):
+        constants.append(value)
     if isinstance(value, _VALUES):
         return type(value), repr(value)
     if isinstance(value, _UNCHANGING) or _is_library(value):
@@ -61,13 +74,13 @@ def _describe(value: Any, depth: int) -> object:
     if depth > _MAX_DEPTH:
         raise _Opaque
     if isinstance(value, tuple | list):
-        return tuple(_describe(item, depth + 1) for item in value)
+        return tuple(_describe(item, depth + 1, constants) for item in value)
     if isinstance(value, dict):
-        return _describe(list(value.items()), depth)
+        return _describe(list(value.items()), depth, constants)
     if isinstance(value, functools.partial):
-        return _describe((value.func, value.args, value.keywords), depth)
+        return _describe((value.func, value.args, value.keywords), depth, constants)
     if isinstance(value, types.FunctionType):
-        return value.__code__, _describe(list(_captured(value)), depth)
+        return value.__code__, _describe(list(_captured(value)), depth, constants)
     raise _Opaque
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from jitkern.generators.jitcode import without_collector
 from jitkern.graph.arguments import TREE, Operand, container, lift, rebuild
 from jitkern.graph.basic import assign, copy
+from jitkern.graph.closures import undescribed
 from jitkern.graph.lower import Lowered, Preference, lower
 from jitkern.graph.overlap import private_copy, separate
 from jitkern.graph.tensor import Graph, Tensor, Viewed, current_graph
@@ -145,7 +146,10 @@ def compile_call(
     arguments = [tensor.view for tensor in tensors]
     external = {view.buffer for view in (*arguments, *results) if isinstance(view, View)}
     lowered = without_collector(lambda: lower(graph, external, preference))
-    interface = Interface(call.pattern, call.names, arguments, written, graph.ranges, results, returns, graph.bindings)
+    bindings = undescribed(graph.bindings, call.pattern)
+    interface = Interface(
+        call.pattern, call.names, arguments, written, graph.ranges, results, returns, bindings
+    )
     program = write_program(lowered.plan, interface, lambda *arrays: rebuild(returns, iter(arrays)))
     return Compiled(lowered, interface, program, bool(varying))
 

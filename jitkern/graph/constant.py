@@ -34,7 +34,8 @@ class Constant(ActsAsArray):
         data.flags.writeable = False
         self._array = data
         self._view = View.of(data)
-        self._view.buffer.recipe = next(_serial_numbers)
+        self._view.buffer.recipe = self.serial = next(_serial_numbers)
+        self.snapshots: dict[object, Any] = {}  # of the functions that capture it
 
     @property
     def shape(self) -> tuple[int, ...]:

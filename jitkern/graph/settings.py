@@ -1,6 +1,6 @@
 """The public settings: the cache, the instruction set and threads."""
 
-from jitkern.graph import plans
+from jitkern.graph import closures, plans
 from jitkern.graph.checks import integer
 from jitkern.runtime import entry, host, pool
 from jitkern.runtime.cache import CacheInfo, code_cache
@@ -19,6 +19,7 @@ def cache_info() -> CacheInfo:
 def cache_clear() -> None:
     """Drop all cached code, plans and packed weights, and reset the counts. Running calls finish."""
     plans.clear()
+    closures.snapshots.clear()
     code_cache.clear()
     entry.reset_hits()
 

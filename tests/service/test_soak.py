@@ -5,6 +5,7 @@ import itertools
 import os
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -74,6 +75,18 @@ def test_5000_heights(native):
         if height == 1000:
             before, generated = footprint(), jk.cache_info().misses
     assert (footprint() - before <= [4, 4, 0]).all() and jk.cache_info().misses <= generated + 4
+
+
+def test_weights_that_a_post_captures_are_freed():
+    def serve():
+        scale = jk.constant(np.full(1, 3.0))
+        for _ in range(2):
+            assert jk.linear(np.ones(1), np.ones((1, 1)), post=lambda y: y * scale) == 3
+        return weakref.ref(scale)
+
+    alive = serve()
+    gc.collect()
+    assert alive() is None
 
 
 def test_first_calls_from_many_threads_at_once():
