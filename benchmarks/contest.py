@@ -43,9 +43,10 @@ def through(interface: str, call: Call) -> Call:
     }
     options = {key: value for key, value in call.kwargs.items() if key not in arrays and key != "out"}
 
+    function, count, names = call.function, len(call.args), tuple(arrays)  # jit refuses captured arrays
+
     def traced(*args: Any) -> Any:
-        count = len(call.args)
-        return call.function(*args[:count], **dict(zip(arrays, args[count:], strict=True)), **options)
+        return function(*args[:count], **dict(zip(names, args[count:], strict=True)), **options)
 
     return Call(jk.jit(traced), *call.args, *arrays.values()).giving(call.read)
 
