@@ -109,6 +109,11 @@ def stand_in(dtype: str, weak: bool) -> Any:
     return numpy_dtype(dtype).type(0).item() if weak else numpy_dtype(dtype)
 
 
+def are_bytes(a: Tensor, b: Tensor) -> bool:
+    """Tell whether these are uint8 or int8 by int8, whose products are exact in int32."""
+    return a.dtype in ("uint8", "int8") and b.dtype == "int8"
+
+
 def float_dtype(*tensors: Tensor | None) -> str:
     """Return the dtype of a function that needs floats: the common one, or float64 for integers."""
     common = promote(*tensors)

@@ -12,7 +12,7 @@ from jitkern.primitives import conv_layer
 from jitkern.primitives.conv_choices import ENTRIES
 from jitkern.primitives.conv_layer import Layer, Phase
 from jitkern.primitives.shared.post import finish
-from jitkern.primitives.shared.windows import output_lengths, parse_windows
+from jitkern.primitives.shared.windows import output_lengths, parse_windows, window_attributes
 from jitkern.reference import conv as reference
 from jitkern.runtime.sizes import Shape
 from jitkern.runtime.views import Array
@@ -80,7 +80,7 @@ def checked_layer(
     windows = parse_windows(x, weight.shape[2:], **options)
     dtype = conv_layer.sum_dtype(x, weight, bias)
     channels = int(x.shape[1]), int(weight.shape[0])
-    return kind(*channels, **conv_layer.window_attributes(windows), groups=groups, dtype=dtype)
+    return kind(*channels, **window_attributes(windows), groups=groups, dtype=dtype)
 
 
 for entry in ENTRIES:

@@ -20,14 +20,19 @@ from jitkern.primitives.conv_layer import Layer, Phase, per_channel
 from jitkern.primitives.conv_steps import DepthwiseSums, DirectSums, Sums, WinogradSums
 from jitkern.primitives.matmul import matmul
 from jitkern.primitives.pad import pad
-from jitkern.primitives.products.narrow import LONGEST_QUANTIZED, PAIRS, QUADS, narrow_rows
+from jitkern.primitives.products.narrow import (
+    FEWEST_NARROW_OUTPUTS,
+    LONGEST_QUANTIZED,
+    PAIRS,
+    QUADS,
+    narrow_rows,
+)
 from jitkern.primitives.products.panels import pack_panels
 from jitkern.primitives.shared.windows import image_order, is_channels_last
 from jitkern.runtime.sizes import product
 from jitkern.runtime.views import FLOATS, View
 
 PACKING_CYCLES = 0.4  # for each weight
-FEWEST_NARROW_OUTPUTS = 20  # as in a matrix product: with fewer, rounding the image costs more than it saves
 
 
 class Choice(Composition[Layer]):
@@ -193,17 +198,15 @@ class Direct(Choice):
     def sums(self, x: Tensor, weight: Tensor) -> Tensor:
         if self._is_product(weight):
             rows, matrix = x.reshape(x.shape[:2]), weight.reshape(weight.shape[:2]).transpose()
-            return matmul(rows.astype(self.attrs.dtype), matrix.astype(self.attrs.dtype)).reshape(
-                self.outputs[0].shape
-            )
+            sums = matmul(rows.astype(self.attrs.dtype), matrix.astype(self.attrs.dtype))
+            return sums.reshape(self.outputs[0].shape)
         channels, pixels = self.planner(self.format, True), self.planner(self.format, False)
         as_it_is = not is_constant(weight) and not self.attrs.is_transposed  # along the pixels
         packing = PACKING_CYCLES * channels.depth * self.attrs.outputs if as_it_is else 0
         planner = channels if channels.choose().cycles + packing < pixels.choose().cycles else pixels
         weight = weight if weight.dtype in FLOATS else weight.astype(self.attrs.dtype)
-        if (
-            self.attrs.is_transposed and weight.view.order[-1] > 1
-        ):  # one transpose, and not one for each phase
+        if self.attrs.is_transposed and weight.view.order[-1] > 1:
+            # One transpose, and not one for each phase.
             weight = weight.dense((*range(2, x.ndim), 0, 1))
         return self.direct(as_image(x, self.attrs.dtype), weight, planner)
 

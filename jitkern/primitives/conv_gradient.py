@@ -13,9 +13,9 @@ from jitkern.graph.primitive import Composition, Implementation, Primitive, impl
 from jitkern.graph.tensor import Node, Tensor, apply
 from jitkern.primitives.conv import Conv
 from jitkern.primitives.conv_choices import ENTRIES, as_image
-from jitkern.primitives.conv_layer import Layer, window_attributes
+from jitkern.primitives.conv_layer import Layer
 from jitkern.primitives.conv_transpose import ConvTranspose
-from jitkern.primitives.shared.windows import Window, image_order, is_channels_last
+from jitkern.primitives.shared.windows import Window, image_order, is_channels_last, window_attributes
 from jitkern.reference import conv as reference
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.sizes import product

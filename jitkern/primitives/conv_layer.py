@@ -6,12 +6,19 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 from jitkern import lazy
-from jitkern.graph.basic import computed_as
+from jitkern.graph.basic import are_bytes, computed_as
 from jitkern.graph.checks import integer
 from jitkern.graph.constant import result_dtype
 from jitkern.graph.primitive import Primitive
 from jitkern.graph.tensor import Node, Tensor, apply
-from jitkern.primitives.shared.windows import Window, image_order, is_channels_last, per_axis, spatial_axes
+from jitkern.primitives.shared.windows import (
+    Window,
+    image_order,
+    is_channels_last,
+    per_axis,
+    spatial_axes,
+    windows_of,
+)
 from jitkern.runtime.sizes import Dim, Shape
 from jitkern.runtime.views import Array, View
 
@@ -76,8 +83,7 @@ class Layer(Primitive):
     @property
     def windows(self) -> tuple[Window, ...]:
         """The window of each axis. Only for a node, whose padding is in pairs."""
-        axes = zip(self.size, self.stride, self.dilation, self.padding, strict=True)
-        return tuple(Window(size, stride, dilation, *pair) for size, stride, dilation, pair in axes)
+        return windows_of(self)
 
     @property
     def weight_shape(self) -> tuple[int, ...]:
@@ -136,20 +142,9 @@ def mismatch(x: Tensor, weight: Tensor, groups: int, layout: str) -> ValueError:
     )
 
 
-def window_attributes(windows: Sequence[Window]) -> dict[str, Any]:
-    """Return the attributes of a layer with these windows."""
-    size, stride, dilation, before, after = zip(*windows, strict=True)
-    return {
-        "size": size,
-        "stride": stride,
-        "dilation": dilation,
-        "padding": tuple(zip(before, after, strict=True)),
-    }
-
-
 def sum_dtype(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> str:
     """Return the dtype of a layer's sums. As in `matmul`, bytes by int8 give int32."""
-    if x.dtype in ("uint8", "int8") and weight.dtype == "int8" and (bias is None or bias.dtype == "int32"):
+    if are_bytes(x, weight) and (bias is None or bias.dtype == "int32"):
         return "int32"
     return computed_as(result_dtype(x, weight, bias))
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jitkern.graph.basic import full
+from jitkern.graph.basic import are_bytes, full
 from jitkern.graph.checks import has_ndim, has_shape, in_range
 from jitkern.graph.function import public
 from jitkern.graph.primitive import implements
@@ -61,7 +61,7 @@ def quantized_conv(
     `x` is uint8 or int8, and `weight` int8. Scales and zero points are numbers; the weight's may also be
     one for each output channel. The integer part is exact.
     """
-    if x.dtype not in ("uint8", "int8") or weight.dtype != "int8":
+    if not are_bytes(x, weight):
         raise TypeError(f"x must be uint8 or int8 and weight int8, not {x.dtype} and {weight.dtype}")
     layer = checked_layer(
         CentredConv, x, weight, None, groups, stride=stride, padding=padding, dilation=dilation

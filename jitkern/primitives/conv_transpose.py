@@ -18,7 +18,7 @@ from jitkern.primitives import conv_layer
 from jitkern.primitives.conv_choices import ENTRIES
 from jitkern.primitives.conv_layer import Layer, Phase
 from jitkern.primitives.shared.post import finish
-from jitkern.primitives.shared.windows import Window, parse_windows, per_axis
+from jitkern.primitives.shared.windows import Window, parse_windows, per_axis, window_attributes
 from jitkern.reference import conv as reference
 from jitkern.runtime.sizes import Dim, Shape
 from jitkern.runtime.views import Array
@@ -145,11 +145,11 @@ def conv_transpose(
         raise ValueError(f"output_padding must be less than the stride or the dilation, not {output_padding}")
     if same:
         extra = tuple(count + max(w.stride - w.span, 0) for count, w in zip(extra, windows, strict=True))
-        windows = tuple(_cut(window, max(window.span - window.stride, 0)) for window in windows)
+        windows = tuple(window.padded(max(window.span - window.stride, 0)) for window in windows)
     layer = ConvTranspose(
         int(x.shape[1]),
         int(weight.shape[1]) * groups,
-        **conv_layer.window_attributes(windows),
+        **window_attributes(windows),
         groups=groups,
         dtype=conv_layer.sum_dtype(x, weight, bias),
         output_padding=extra,
@@ -162,10 +162,6 @@ def conv_transpose(
     has_shape("bias", bias, (layer.outputs,))
     sums = conv_layer.record_layer(layer, x, weight, bias, lengths)
     return finish(sums, (x, weight, bias), residual, post)
-
-
-def _cut(window: Window, total: int) -> Window:
-    return window._replace(before=total // 2, after=total - total // 2)
 
 
 for entry in ENTRIES:

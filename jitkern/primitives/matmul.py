@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from jitkern.graph.basic import computed_as, full, promote, reduce
+from jitkern.graph.basic import are_bytes, computed_as, full, promote, reduce
 from jitkern.graph.checks import broadcasts_to, has_ndim, has_shape, integer
 from jitkern.graph.compile import store
 from jitkern.graph.constant import result_dtype
@@ -75,7 +75,7 @@ def matmul(a: Tensor, b: Tensor, *, out: Tensor | None = None) -> Tensor:
 
 def product_dtype(a: Tensor, b: Tensor) -> str:
     """Return the dtype of a product."""
-    return "int32" if _is_bytes(a, b) else result_dtype(a, b)
+    return "int32" if are_bytes(a, b) else result_dtype(a, b)
 
 
 def record_matmul(a: Tensor, b: Tensor, dtype: str) -> Tensor:
@@ -125,7 +125,7 @@ def quantized_matmul(
     `a` is uint8 or int8, and `b` int8. Scales and zero points are numbers, or one for each row of `a`, with
     shape (m, 1), or for each column of `b`, with shape (n,). The integer part is exact.
     """
-    if not _is_bytes(a, b):
+    if not are_bytes(a, b):
         raise TypeError(f"a must be uint8 or int8 and b int8, not {a.dtype} and {b.dtype}")
     if a.ndim < 2 or b.ndim < 2:
         raise ValueError(f"a and b must be matrices, not shapes {a.shape} and {b.shape}")
@@ -173,14 +173,10 @@ class Bytes(Composition[MatMul]):
     """uint8 or int8 by int8."""
 
     def can_use(self) -> bool | str:
-        return _is_bytes(*self.inputs) or "it needs uint8 or int8 by int8"
+        return are_bytes(*self.inputs) or "it needs uint8 or int8 by int8"
 
     def expand(self, *tensors: Any) -> Tensor:
         a, b = tensors
         if self.outputs[0].size == 0 or a.shape[-1] == 0:
             return full(self.outputs[0].shape, 0, "int32")
         return integer_product(a, b, self.isa)
-
-
-def _is_bytes(a: Tensor, b: Tensor) -> bool:
-    return a.dtype in ("uint8", "int8") and b.dtype == "int8"

@@ -20,6 +20,8 @@ from jitkern.primitives.shared.windows import (
     is_channels_last,
     output_lengths,
     parse_windows,
+    window_attributes,
+    windows_of,
 )
 from jitkern.reference.taps import max_pool_gradient
 from jitkern.runtime.plan import Plan
@@ -68,9 +70,13 @@ def _pool(given: "Pool", x: Tensor) -> Tensor:
         raise ValueError(f"padding must be at most half of the window, {spans}, not {given.padding}")
     if choice("mode", given.mode, ("max", "avg")) == "avg":
         x = x.astype(float_dtype(x))
-    size, stride, dilation, before, after = zip(*windows, strict=True)
-    flags = flag("ceil_mode", given.ceil_mode), flag("count_include_pad", given.count_include_pad)
-    attrs = Pool(given.mode, size, stride, tuple(zip(before, after, strict=True)), dilation, *flags, x.dtype)
+    attrs = Pool(
+        given.mode,
+        **window_attributes(windows),
+        ceil_mode=flag("ceil_mode", given.ceil_mode),
+        count_include_pad=flag("count_include_pad", given.count_include_pad),
+        dtype=x.dtype,
+    )
     return apply_separable(attrs, x, output_lengths(x, windows, attrs.ceil_mode))
 
 
@@ -93,10 +99,9 @@ class Pool(Separable):
         return "max" if self.mode == "max" else "sum"
 
     @property
-    def windows(self) -> list[Window]:
+    def windows(self) -> tuple[Window, ...]:
         """The window of each axis, once a call has spelled the attributes out."""
-        axes = zip(self.size, self.stride, self.dilation, self.padding, strict=True)
-        return [Window(size, stride, dilation, *padding) for size, stride, dilation, padding in axes]
+        return windows_of(self)
 
     def taps(self, lengths: tuple[int, ...]) -> list[Taps]:
         return [self._taps(window, length) for window, length in zip(self.windows, lengths, strict=True)]

@@ -6,12 +6,12 @@ from itertools import chain
 from typing import NamedTuple
 
 from jitkern.generators.brgemm.output import Output, Place
-from jitkern.runtime.views import ITEMSIZES
+from jitkern.runtime.sizes import ceil_div
+from jitkern.runtime.views import CACHE_LINE, ITEMSIZES
 from jitkern.vector import Builder, Int, IntLike, Vec, dot_bfloat16, dot_bytes, fma
 from jitkern.vector.scalar import known
 from jitkern.x86 import Isa
 
-LINE = 64  # bytes in a cache line
 MOST_ROWS = 8  # enough sums to hide the latency of an FMA, and few enough for a register to point at each
 
 
@@ -65,9 +65,9 @@ def tile_shape(isa: Isa, format: Format, columns: int | None = None, rows: int |
     free, for_b = (isa.registers - 4, 2) if widened else (isa.registers - 2, 1)
     vectors = isa.registers // 8 if rows is None else max((free + 1) // (rows + for_b), 1)
     if columns is not None:
-        needed = max(-(-columns // lanes), 1)
-        panels = -(-needed // vectors)
-        vectors = -(-needed // panels)  # so that the last panel is not much narrower than the rest
+        needed = max(ceil_div(columns, lanes), 1)
+        panels = ceil_div(needed, vectors)
+        vectors = ceil_div(needed, panels)  # so that the last panel is not much narrower than the rest
     return TileShape(min(free // vectors - for_b, MOST_ROWS), vectors * lanes)
 
 
@@ -134,7 +134,7 @@ class Tile:
                 self._multiply([at + start for start in starts], vectors, [self.totals, *others][step % ways])
                 if prefetch:
                     for line in range(prefetch.lines):
-                        b.prefetch(prefetch.address + line * LINE, prefetch.level)
+                        b.prefetch(prefetch.address + line * CACHE_LINE, prefetch.level)
                     prefetch.address.set(prefetch.address + prefetch.advance)
             for place in filter(None, (Place(left, a_bytes), right, copy)):
                 place.address.set(place.row(count))

@@ -8,9 +8,10 @@ from jitkern.generators.brgemm.mirror import DIAGONAL_VECTORS
 from jitkern.generators.brgemm.output import Output, Place
 from jitkern.generators.brgemm.pack import Packing
 from jitkern.generators.brgemm.problem import Problem, Run, bind, least, output_places, products, runs, steps
-from jitkern.generators.brgemm.tile import LINE, Format, Prefetch, Tile, staging_place, vector_counts
+from jitkern.generators.brgemm.tile import Format, Prefetch, Tile, staging_place, vector_counts
 from jitkern.generators.jitcode import JitCode
-from jitkern.runtime.views import ITEMSIZES
+from jitkern.runtime.sizes import ceil_div
+from jitkern.runtime.views import CACHE_LINE, ITEMSIZES
 from jitkern.vector import Builder, Int, select
 from jitkern.vector.scalar import Condition, known
 
@@ -143,21 +144,21 @@ class _Block:
     def _prefetch(self, row: Int, column: Int) -> Prefetch | None:
         """Return what a tile fetches for those that follow it."""
         b, code, source = self.b, self.code, self.source
-        lines = -(-code.width * code.format.column_bytes // LINE)
+        lines = ceil_div(code.width * code.format.column_bytes, CACHE_LINE)
         if known(self.rows.step) is None and not code.whole:  # the next rows of a transposed A
-            return Prefetch(b.var(self.rows.at(row) + LINE), self.rows.step * code.format.group)
+            return Prefetch(b.var(self.rows.at(row) + CACHE_LINE), self.rows.step * code.format.group)
         if not code.distant or not (code.prepacked or code.packs_in_first_tile):
             return None
         if known(self.blocks.tiles) == 1:
-            return Prefetch(b.var(source.at(column) + PANEL_LEAD), lines * LINE, lines, level=1)
+            return Prefetch(b.var(source.at(column) + PANEL_LEAD), lines * CACHE_LINE, lines, level=1)
         # The tiles of a run share out the columns that the next block has in the place of these.
         tile = (row * (2**32 // code.heights[0] + 1) >> 32) - self.run.first  # a division, by multiplying
         following = source.at(column) + self.to_next_block
         if code.prepacked:  # one stretch of memory
             share = self.depth // code.format.group * self.prefetch_advance
-            return Prefetch(b.var(following + tile * share), self.prefetch_advance, -(-lines // 2))
+            return Prefetch(b.var(following + tile * share), self.prefetch_advance, ceil_div(lines, 2))
         advance = select(2 * tile > lines, 0, source.step)  # two lines of each row
-        return Prefetch(b.var(following + 2 * tile * LINE), advance, 2)
+        return Prefetch(b.var(following + 2 * tile * CACHE_LINE), advance, 2)
 
     def _panels(self) -> Iterator[tuple[Int, int, Int | None]]:
         """Yield each panel's first column, its most columns, and any run-time count of them."""

@@ -34,17 +34,23 @@ def block_shapes(axes: Sequence[Axis], most_pixels: int) -> Iterator[tuple[Shape
         round_ = {factor << shift for factor in (1, 3) for shift in range(12)}
         for count in sorted(count for count in even | round_ if count <= most):
             block, rest = (*[1] * split, count, *inner), (*[1] * split, length % count, *inner)
-            yield block, [(block, outer * (length // count)), *[(rest, outer)] * (length % count > 0)]
+            whole = (block, outer * (length // count))
+            yield block, [whole, (rest, outer)] if length % count else [whole]
         if is_open(axes[split].outputs):
             return
 
 
 def offsets(shape: Sequence[int], steps: Sequence[Dim]) -> Array:
     """Return the offset of every position of a box, in C order."""
+    axes = zip(shape, steps, strict=True)
+    return outer_sums([np.arange(count) * int(step) for count, step in axes if count != 1])
+
+
+def outer_sums(per_axis: Sequence[Sequence[int] | Array]) -> Array:
+    """Return every sum of one number from each axis, in C order."""
     total = np.zeros(1, np.int64)
-    for count, step in zip(shape, steps, strict=True):
-        if count != 1:
-            total = np.add.outer(total, np.arange(count) * int(step)).ravel()
+    for values in per_axis:
+        total = np.add.outer(total, values).ravel()
     return total
 
 

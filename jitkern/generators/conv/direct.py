@@ -217,9 +217,7 @@ class Direct(Kernel):
     weights: Passed
     weight_steps: Passed  # bytes to the next group, and to the next unit
     input_steps: Passed  # bytes to the next group, and then to the next output along each axis
-    gate: (
-        Passed  # nothing; or the address and bytes of flags, of which one must be set for anything to be done
-    )
+    gate: Passed  # nothing; or the address and bytes of flags. Unless one is set, nothing is done
 
     def gen_code(self, b: Builder) -> None:
         if self.gate:

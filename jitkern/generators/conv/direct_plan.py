@@ -43,12 +43,10 @@ class Planner:
         self.inputs, self.outputs = problem.group_inputs, problem.group_outputs
         self.summed_inputs = range(0, 1 if self.by_lane else self.inputs, format.group)
         self.depth = problem.taps * len(self.summed_inputs)
-        self.interleaved = along_channels and (
-            has_adjacent_channels(problem.x) or format.group > 1 or self.by_lane
-        )
-        whole_groups = self.inputs % (
-            self.lanes if self.by_lane else format.group
-        ) == 0 and self.interleaved == has_adjacent_channels(problem.x)
+        adjacent = has_adjacent_channels(problem.x)
+        self.interleaved = along_channels and (adjacent or format.group > 1 or self.by_lane)
+        read_together = self.lanes if self.by_lane else format.group
+        whole_groups = self.inputs % read_together == 0 and self.interleaved == adjacent
         self.in_place = along_channels and whole_groups and stage.can_stay(problem, format.a)
         self.tiles = self._tiles()
         self.width = self.tiles[0][1 if along_channels else 0]
@@ -67,11 +65,8 @@ class Planner:
             return min((self.isa.registers - 1) // (rows + 1), 8)
 
         def cycles(rows: int) -> float:
-            return (
-                ceil_div(self.outputs, rows)
-                * tile_cycles(rows, widest(rows), 64, aligned=False)
-                / widest(rows)
-            )
+            vectors = widest(rows)
+            return ceil_div(self.outputs, rows) * tile_cycles(rows, vectors, 64, aligned=False) / vectors
 
         rows = self.outputs if self.outputs < 6 else min((4, 5, 6, 8), key=cycles)
         most = widest(rows)
@@ -95,13 +90,10 @@ class Planner:
         """Return the fastest block and tile."""
         problem, choices = self.problem, []
         units = problem.groups * self.channels.group_units
-        layouts = (
-            (False,)
-            if self.along_channels or problem.taps == 1 or self.depth > GAPLESS_DEPTH
-            else (False, True)
-        )
+        keeps_gaps = self.along_channels or problem.taps == 1 or self.depth > GAPLESS_DEPTH
+        candidates = blocks.block_shapes(problem.axes, MOST_PIXELS)
         for (block, shapes), gapless in itertools.product(
-            blocks.block_shapes(problem.axes, MOST_PIXELS), layouts
+            candidates, [False] if keeps_gaps else [False, True]
         ):
             if block[0] > 1 and problem.pads_by_image:
                 continue
@@ -226,9 +218,8 @@ class Planner:
         padded = plan.table(np.concatenate([pixels, np.zeros(choice.rows, np.int64)]))
         # Between them, the tiles of one pass fetch the weights of the next, unless all stay in the cache.
         ahead = ceil_div(unroll * self.width * self.format.column_bytes, ceil_div(len(pixels), choice.rows))
-        lines = min(ceil_div(ahead, ALIGNMENT), unroll) * (
-            row_step * self.channels.group_units > host.cache_sizes().l1
-        )
+        all_stay = row_step * self.channels.group_units <= host.cache_sizes().l1
+        lines = 0 if all_stay else min(ceil_div(ahead, ALIGNMENT), unroll)
         return AlongChannels(
             **shared,
             pixel_table=padded,

@@ -59,11 +59,8 @@ def channel_tile(isa: Isa, format: Format, outputs: int, narrow: bool = False) -
     heights = (None, 3) if isa.registers <= 16 else (8, 12) if narrow else (None, 5, 8, 12)
 
     def cycles(tile: TileShape) -> float:
-        return (
-            ceil_div(outputs, tile.width)
-            * tile_cycles(tile.rows, tile.width // format.lanes(isa), 256)
-            / tile.rows
-        )
+        each = tile_cycles(tile.rows, tile.width // format.lanes(isa), 256)
+        return ceil_div(outputs, tile.width) * each / tile.rows
 
     return min(
         (tile_shape(isa, format, outputs, rows) for rows in heights),

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jitkern.generators.brgemm import Output
-from jitkern.generators.conv.blocks import Shape, combinations, dense_steps, odd_lines
+from jitkern.generators.conv.blocks import Shape, combinations, dense_steps, odd_lines, outer_sums
 from jitkern.generators.conv.move import ALONG_CHANNELS, MOST_SPACING, Move, spacing
 from jitkern.generators.conv.parts import Part, Passed, Strided
 from jitkern.generators.conv.problem import Axis, Problem, has_adjacent_channels, is_open
@@ -148,9 +148,8 @@ class Stage(Part):
 
     def _clear(self, b: Builder, corner: Sequence[Int], zeros: Int) -> None:
         """Fill the copy with zeros, unless the last block had its padding in the same places."""
-        pattern = zero = (
-            b.load_int(self.zero[0] + corner[0] * self.zero[1], "uint8") if self.zero else b.int(0)
-        )
+        zero = b.load_int(self.zero[0] + corner[0] * self.zero[1], "uint8") if self.zero else b.int(0)
+        pattern = zero  # one number that tells the filling, and the block's place at each padded edge
         for start, axis in zip(corner, self.axes, strict=True):
             if axis.padded:
                 at_edge = (start + axis.first < 0) | (start + axis.last >= axis.length)
@@ -169,13 +168,6 @@ def _clipping(axis: Axis, layout: Segments) -> Clipping:
     return Clipping(layout.step, axis.is_padded, axis.stride, axis.length, layout.extent, -axis.before, last)
 
 
-def _tap_offsets(per_axis: Sequence[Sequence[int]]) -> Array:
-    total = np.zeros(1, np.int64)
-    for values in per_axis:
-        total = np.add.outer(total, values).ravel()
-    return total
-
-
 def reads_channels(problem: Problem, layout: Sequence[Segments], interleaved: bool) -> bool:
     """Tell whether a copy loads vectors along the channels. A few channels are rather picked apart."""
     x = problem.x
@@ -186,11 +178,8 @@ def reads_channels(problem: Problem, layout: Sequence[Segments], interleaved: bo
 def can_stay(problem: Problem, dtype: str) -> bool:
     """Tell whether tiles can broadcast from an image where it is, and about as fast as from a copy."""
     x, plane = problem.x, problem.x.byte_strides[0]
-    if (
-        x.dtype != dtype
-        or any(axis.is_padded for axis in problem.axes)
-        or any(step < 0 for step in x.strides)
-    ):
+    is_padded = any(axis.is_padded for axis in problem.axes)
+    if x.dtype != dtype or is_padded or any(step < 0 for step in x.strides):
         return False
     return has_adjacent_channels(x) or (not is_open(plane) and plane < PAGE and plane % 256 != 0)
 
@@ -202,7 +191,7 @@ def in_place(problem: Problem) -> tuple[Stage, Reading]:
     pairs = list(zip(problem.axes, image.steps, strict=True))
     taps = [[tap and tap * axis.dilation * int(step) for tap in range(axis.size)] for axis, step in pairs]
     steps = tuple(step * axis.stride for axis, step in pairs)
-    return Stage(image, axes), Reading(image.channel, steps, _tap_offsets(taps), 0)
+    return Stage(image, axes), Reading(image.channel, steps, outer_sums(taps), 0)
 
 
 def staged(
@@ -242,4 +231,4 @@ def staged(
         for axis, far, near in zip(layout, segment_steps, steps, strict=True)
     ]
     advances = tuple(step * axis.advance for step, axis in zip(steps, layout, strict=True))
-    return stage, Reading(channel, advances, _tap_offsets(taps), size)
+    return stage, Reading(channel, advances, outer_sums(taps), size)

@@ -70,7 +70,7 @@ def reason_to_decline(problem: Problem) -> str | None:
         return "the memory order or the number of axes does not suit it"
     _, down, across = _three_axes(problem)
     small = down.span <= MOST_SPAN and down.size * across.size <= MOST_TAPS and across.span <= MOST_TAPS
-    if not small or max(down.stride, across.stride) > MOST_STRIDE or down.dilation > 1 < down.stride:
+    if not small or max(down.stride, across.stride) > MOST_STRIDE or min(down.dilation, down.stride) > 1:
         return "the window or its stride is too large"
     return None
 
@@ -95,10 +95,8 @@ def cut(problem: Problem, lanes: int) -> tuple[tuple[int, int], tuple[Dim, Dim, 
         most = ITEM_COLUMNS if problem.groups > 2 * lanes else ITEM_COLUMNS // 4
         lines, chunk = width, ceil_div(width, ceil_div(width, most))
     else:
-        lines, chunk = (
-            problem.groups,
-            1 if rows < height else ceil_div(ITEM_VECTORS, rows * ceil_div(width, lanes)),
-        )
+        lines = problem.groups
+        chunk = 1 if rows < height else ceil_div(ITEM_VECTORS, rows * ceil_div(width, lanes))
     return (int(rows), int(chunk)), (batch.outputs, ceil_div(down.outputs, rows), ceil_div(lines, chunk))
 
 

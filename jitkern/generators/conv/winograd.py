@@ -53,13 +53,14 @@ def _line(start: Int, step: IntLike, count: int) -> list[Int]:
 
 
 def _combination(factors: Sequence[float], vectors: Sequence[Vec]) -> Vec:
-    terms = sorted(
-        (term for term in zip(factors, vectors, strict=True) if term[0]), key=lambda term: term[0] != 1
-    )
-    (factor, total), *rest = terms
+    terms = [(factor, x) for factor, x in zip(factors, vectors, strict=True) if factor]
+    (factor, total), *rest = sorted(terms, key=lambda term: term[0] != 1)  # starting with a 1 saves a product
     total = total if factor == 1 else total * factor
     for factor, x in rest:
-        total = total + x if factor == 1 else total - x if factor == -1 else fma(x, factor, total)
+        if abs(factor) == 1:
+            total = total + x if factor > 0 else total - x
+        else:
+            total = fma(x, factor, total)
     return total
 
 

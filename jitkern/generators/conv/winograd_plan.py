@@ -40,8 +40,10 @@ def patch_choices(problem: Problem) -> list[Shape]:
     accurate, allowed = [], MOST_GROWTH / math.sqrt(max(problem.group_inputs, 64))
     for patch in itertools.product(*(range(1, most + 1) for most in longest)):
         windows = [(count, axis.size, axis.stride) for count, axis in zip(patch, axes, strict=True)]
-        if max(patch, default=1) > 1 and math.prod(products(*window) for window in windows) <= MOST_POSITIONS:
-            accurate += [patch] * (math.prod(filtering(*window).growth for window in windows) <= allowed)
+        if max(patch, default=1) == 1 or math.prod(products(*window) for window in windows) > MOST_POSITIONS:
+            continue
+        if math.prod(filtering(*window).growth for window in windows) <= allowed:
+            accurate.append(patch)
     return accurate
 
 
@@ -129,10 +131,8 @@ class WinogradPlanner:
         """Add the kernel, and return the flags that say whether it met a value that is not finite."""
         problem, choice = self.problem, self.choose(plan.threads)
         block, count = choice.block, round_up(math.prod(choice.block), choice.rows)
-        layout, of_patches = (
-            stage.segments(self.axes, block, adjacent=False),
-            problem._replace(axes=self.axes),
-        )
+        layout = stage.segments(self.axes, block, adjacent=False)
+        of_patches = problem._replace(axes=self.axes)
         staging, reading = stage.staged(plan, of_patches, layout, self.inputs, self.dtype, interleaved=True)
         assert staging.copy is not None
         box = tuple(number * size for number, size in zip(block, self.patch, strict=True))

@@ -6,6 +6,7 @@ from jitkern.generators.rows.folds import across_lanes
 from jitkern.generators.rows.layout import SUM_BLOCK, Layout, Span
 from jitkern.generators.rows.operands import Pointers
 from jitkern.generators.rows.phases import Phase, Port, ports
+from jitkern.runtime.sizes import ceil_div
 from jitkern.vector import (
     Int,
     IntLike,
@@ -59,7 +60,7 @@ class Along(Layout):
     def _whole_row(self) -> Span:
         """Return the vectors of a row that is short enough to be written out."""
         width, lanes, size = self.code.width, self.lanes, self.memory.sizes[self.last]
-        vectors = -(-width // lanes)
+        vectors = ceil_div(width, lanes)
         if self.code.ragged:
             return Span(self.last, vectors, self.b.derived(size, "tail", lambda: size - (width - lanes)))
         return Span(self.last, vectors, width % lanes or None)

@@ -8,6 +8,7 @@ from jitkern.generators.rows.folds import accumulator, tree
 from jitkern.generators.rows.layout import UNROLL, Layout, Span
 from jitkern.generators.rows.operands import Pointers
 from jitkern.generators.rows.phases import Phase, Port
+from jitkern.runtime.sizes import ceil_div
 from jitkern.vector import (
     Int,
     Vec,
@@ -71,7 +72,7 @@ class Packed(Layout):
         inputs = [self._elements[port] for port in phase.sources]
         self.prefetch(phase, pointers, Span(self.last, self.code.width))
         width, results = self.code.width, []
-        batches = -(-width // UNROLL)
+        batches = ceil_div(width, UNROLL)
         for batch in range(batches):
             chosen = range(batch * width // batches, (batch + 1) * width // batches)
             given = [[vectors[which] for vectors in inputs] for which in chosen]

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jitkern.runtime.sizes import ceil_div
 from jitkern.runtime.views import Array
 
 OUTSIDE = 1  # in place of the byte offset of a row that lies in the padding; real ones are even
@@ -46,7 +47,7 @@ class Taps(NamedTuple):
 def window_taps(count: int, length: int, size: int, stride: int, dilation: int, before: int) -> Taps:
     """Return the taps of `count` sliding windows, without those that are too many to lie in the image."""
     first = np.arange(count) * stride - before
-    kept = min(size, -(-length // dilation))
+    kept = min(size, ceil_div(length, dilation))
     return Taps(first + np.clip(-(first // dilation), 0, size - kept) * dilation, kept, dilation)
 
 

@@ -111,7 +111,7 @@ class _Pooler:
         in_one_pass = layout.index_dtype is None and (layout.width <= 48 * self.lanes or not b.avx512)
         most = 48 if in_one_pass else 26 if b.avx512 else 16
         self.tile_vectors = 8 if self.lanes == 1 else most
-        vectors = min(-(-layout.width // self.lanes), self.tile_vectors)
+        vectors = min(ceil_div(layout.width, self.lanes), self.tile_vectors)
         self.stack = b.buffer((LEVELS + 2) * vectors * b.isa.vector_bytes)
 
     def emit(self) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from jitkern.runtime.sizes import ceil_div, next_power_of_two
 from jitkern.runtime.views import ITEMSIZES
 from jitkern.vector import Builder, Int, Vec
 
@@ -28,16 +29,16 @@ def pieces_of(width: int, lanes: int) -> list[Piece]:
     """Return vectors that cover `width` columns. The last may overlap its neighbour, to need no mask."""
     pieces = [Piece(column, lanes, lanes) for column in range(0, width - lanes + 1, lanes)]
     if rest := width % lanes:
-        size = 1 << (rest - 1).bit_length()
+        size = next_power_of_two(rest)
         pieces.append(Piece(width - size, size, size) if pieces else Piece(0, rest, size))
     return pieces
 
 
 def tiles(b: Builder, width: int, lanes: int, most: int) -> Iterator[tuple[Int | int, list[Piece]]]:
     """Generate the body of a Python `for` over tiles of at most `most` vectors: (first column, pieces)."""
-    vectors = -(-width // lanes)
-    count = -(-vectors // most)
-    span = -(-vectors // count) * lanes
+    vectors = ceil_div(width, lanes)
+    count = ceil_div(vectors, most)
+    span = ceil_div(vectors, count) * lanes
     whole, rest = divmod(width, span)
     if whole > 1:
         with b.loop(0, whole * span, span) as column:

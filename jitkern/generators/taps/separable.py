@@ -19,7 +19,7 @@ from jitkern.generators.jitcode import JitCode
 from jitkern.generators.taps.axes import OUTSIDE, Taps, column_tables, row_tables
 from jitkern.generators.taps.columns import Piece, register_for, tiles
 from jitkern.runtime.plan import Plan
-from jitkern.runtime.sizes import now
+from jitkern.runtime.sizes import ceil_div, next_power_of_two, now
 from jitkern.runtime.views import ITEMSIZES, Array, View, numpy_dtype
 from jitkern.vector import (
     Builder,
@@ -100,7 +100,7 @@ def combine_taps(
     rows, width, out_width = x.shape[0] * len(offsets), length * channels, len(last.first) * channels
     block = max(min(STAGED_BYTES // (columns.pitch * size), now(rows)) // columns.group, 1) * columns.group
     padding = np.full(width, _identity(operation)) if OUTSIDE in offsets else None
-    fresh_rows = -(-math.prod(lengths) // len(offsets))
+    fresh_rows = ceil_div(math.prod(lengths), len(offsets))
     cached = CACHED_BYTES * (8 if channels >= lanes else 1)  # the processor foresees long rows by itself
     streams = now(x.size) * x.itemsize > cached and fresh_rows <= offsets.shape[1] + 1
 
@@ -111,7 +111,7 @@ def combine_taps(
         operation,
         x.dtype,
         rows=Axis.of(offsets.shape[1], weights),
-        row_lanes=min(lanes, max(1 << (width - 1).bit_length(), 4)),
+        row_lanes=min(lanes, max(next_power_of_two(width), 4)),
         prefetched=min(fresh_rows, UNROLLED) if streams else 0,
         padded=padding is not None,
         columns=Axis.of(last.size, columns.weights),

@@ -6,10 +6,9 @@ from typing import NamedTuple
 from jitkern.generators.taps.columns import Piece
 from jitkern.runtime.plan import Argument
 from jitkern.runtime.sizes import Dim, now
-from jitkern.runtime.views import ITEMSIZES, View
+from jitkern.runtime.views import CACHE_LINE, ITEMSIZES, View
 from jitkern.vector import Builder, Int, Vec
 
-LINE = 64
 MOST_ROWS_AHEAD = 96
 TABLE_ARGUMENTS = 7
 
@@ -70,9 +69,9 @@ def _bytes_ahead(data: View, indexed: bool) -> int:
     """Return enough to cover the latency of where a table probably lies: memory, or one of the caches."""
     row_bytes = now(data.shape[1]) * data.itemsize
     size = now(data.shape[0]) * row_bytes
-    if indexed and size > 16 << 20 and row_bytes < 16 * LINE:
+    if indexed and size > 16 << 20 and row_bytes < 16 * CACHE_LINE:
         return 12288
-    return 3072 if size > (64 << 10 if indexed and row_bytes >= 4 * LINE else 1 << 20) else 0
+    return 3072 if size > (64 << 10 if indexed and row_bytes >= 4 * CACHE_LINE else 1 << 20) else 0
 
 
 class TableReader:
@@ -117,10 +116,10 @@ class TableReader:
         size = (pieces[-1].column + pieces[-1].width) * self.itemsize
         distance = max(self.layout.bytes_ahead // min(size, self.layout.width * self.itemsize), 2)
         if self.layout.index_dtype is None:
-            index, offsets = position + distance, [*range(0, size, LINE)]
+            index, offsets = position + distance, [*range(0, size, CACHE_LINE)]
         else:
             index = self._read_index((position + min(distance, MOST_ROWS_AHEAD)).min(self.last))
-            offsets = [*range(0, size - 1, LINE), size - 1]  # a row may start anywhere in a line
+            offsets = [*range(0, size - 1, CACHE_LINE), size - 1]  # a row may start anywhere in a line
         row = tile + index * self.row_step
         for offset in offsets:
             self.b.prefetch(row + offset)

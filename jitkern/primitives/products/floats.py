@@ -4,7 +4,12 @@ from jitkern.generators.brgemm import Format
 from jitkern.graph.basic import reduce
 from jitkern.graph.constant import Stored, stored
 from jitkern.graph.tensor import Tensor, is_constant
-from jitkern.primitives.products.narrow import LONGEST_QUANTIZED, bfloat16_product, quantized_product
+from jitkern.primitives.products.narrow import (
+    FEWEST_NARROW_OUTPUTS,
+    LONGEST_QUANTIZED,
+    bfloat16_product,
+    quantized_product,
+)
 from jitkern.primitives.products.steps import (
     adjacent,
     dot_product,
@@ -38,7 +43,7 @@ def transposed(x: Tensor) -> Tensor:
 
 def _suits_groups(a: Tensor, b: Tensor) -> bool:
     """Tell whether the dot-product instructions pay for narrowing A and packing B."""
-    return b.shape[-1] >= 20 and (is_constant(b) or a.shape[-2] > 4)
+    return b.shape[-1] >= FEWEST_NARROW_OUTPUTS and (is_constant(b) or a.shape[-2] > 4)
 
 
 def _narrow_product(a: Tensor, weight: Stored, isa: Isa) -> Tensor:

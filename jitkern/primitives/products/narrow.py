@@ -14,6 +14,7 @@ from jitkern.x86 import Isa
 
 PAIRS = Format("bfloat16", "bfloat16", 2)
 QUADS = Format("uint8", "int8", 4)
+FEWEST_NARROW_OUTPUTS = 20  # with fewer, rounding the other operand costs more than it saves
 LONGEST_QUANTIZED = 2**31 // (255 * 127)  # the most steps of k whose sum fits an int32
 
 

@@ -27,6 +27,10 @@ class Window(NamedTuple):
         """The positions from the first tap to the last."""
         return (self.size - 1) * self.dilation + 1
 
+    def padded(self, total: int) -> "Window":
+        """Return the window with `total` padding in all. An odd pixel goes at the end."""
+        return self._replace(before=total // 2, after=total - total // 2)
+
     def output_length(self, length: Dim, ceil_mode: bool = False) -> Dim:
         """Return how many windows fit. With `ceil_mode` the last may overhang, if it starts in the image."""
         room = length + self.before + self.after - self.span
@@ -65,6 +69,23 @@ def parse_windows(x: Tensor, size: Any, stride: Any, padding: Any, dilation: Any
         return tuple(map(_padded_to_same, windows, x.shape[2:]))
     pairs = [per_axis("padding", item, 2, low=0) for item in _items("padding", padding, axes)]
     return tuple(w._replace(before=pair[0], after=pair[1]) for w, pair in zip(windows, pairs, strict=True))
+
+
+def window_attributes(windows: Sequence[Window]) -> dict[str, Any]:
+    """Return the attributes of a layer with these windows."""
+    size, stride, dilation, before, after = zip(*windows, strict=True)
+    return {
+        "size": size,
+        "stride": stride,
+        "dilation": dilation,
+        "padding": tuple(zip(before, after, strict=True)),
+    }
+
+
+def windows_of(attrs: Any) -> tuple[Window, ...]:
+    """Undo `window_attributes`."""
+    axes = zip(attrs.size, attrs.stride, attrs.dilation, attrs.padding, strict=True)
+    return tuple(Window(size, stride, dilation, *padding) for size, stride, dilation, padding in axes)
 
 
 def output_lengths(x: Tensor, windows: Sequence[Window], ceil_mode: bool = False) -> tuple[Dim, ...]:
@@ -106,7 +127,6 @@ def _bounded(name: str, value: Any, low: int) -> int:
 
 
 def _padded_to_same(window: Window, length: Dim) -> Window:
-    """Pad so that ceil(length / stride) windows fit. An odd pixel goes at the end."""
+    """Pad so that ceil(length / stride) windows fit."""
     last_start = 0 if window.stride == 1 else (int(length) - 1) % window.stride
-    total = max(window.span - 1 - last_start, 0)
-    return window._replace(before=total // 2, after=total - total // 2)
+    return window.padded(max(window.span - 1 - last_start, 0))
