@@ -22,7 +22,7 @@ EXPRESSIONS = re.split(
 )
 UPDATES = re.split(
     "; ",
-    "a += b; a -= 1; a *= -1; a[...] = b; a[1:] = a[:-1]; a[::-1] += a; a[0] = b[-1]; a[a > b] = 3; "
+    "a += b; a -= 1; a *= -1; a[...] = b; a[1:] = a[:-1]; a[::-1] += a; a[0] = b[-1]; a[a > 1] = 3; "
     "a += a.T; np.add(a, b, out=c); np.negative(a[::-1], out=a); a[..., :1] = b.sum(-1, keepdims=True); "
     "a -= a.max(0); b[...] = (a % 3) @ w; a[...] = s",
 )

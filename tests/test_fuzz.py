@@ -32,6 +32,8 @@ def test_a_view_without_axes_is_updated_in_place():
         y = x + 1
         last = y[..., -1]
         last += 1
-        return y, np.pad(last, 1)
+        alias = copy = last.copy()
+        copy += 1
+        return y, np.pad(alias, 1)
 
-    assert [y.tolist() for y in jk.jit(program)(np.zeros(2))] == [[1, 2], 2]
+    assert [y.tolist() for y in jk.jit(program)(np.zeros(2))] == [[1, 2], 3]

@@ -45,7 +45,7 @@ class TracedArray(NDArrayOperatorsMixin):
         self._tensor = tensor
         self._graph = current_graph()
         self._is_argument: bool = is_argument or (base is not None and base._is_argument)
-        self._is_view: bool = base is not None and not base._is_scalar
+        self._is_array: bool = base is not None and not base._is_scalar  # even if it has no axes
         self._relatives: list[weakref.ref[TracedArray]] = [] if base is None else base._relatives
         self._relatives.append(weakref.ref(self))  # the arrays on the same memory
 
@@ -139,7 +139,10 @@ class TracedArray(NDArrayOperatorsMixin):
         return self._numpy(name, *args, **kwargs)
 
     def _numpy(self, name: str, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
-        return _stored(self._apply(partial(functions.call, name), *args, **kwargs), out)
+        result = self._apply(partial(functions.call, name), *args, **kwargs)
+        if name.endswith("_like") or (name in ("copy", "astype") and not self._is_scalar):
+            result._is_array = True
+        return _stored(result, out)
 
     def _apply(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call a function of tensors. A result on the memory of an argument becomes a view of that."""
@@ -165,7 +168,7 @@ class TracedArray(NDArrayOperatorsMixin):
     def _is_scalar(self) -> bool:
         """Whether NumPy would have a number here, which `+=` replaces and does not change."""
         is_number = self._tensor.weak or self._tensor.view.buffer in self._graph.numbers
-        return not self.ndim and (is_number or not (self._is_argument or self._is_view))
+        return not self.ndim and (is_number or not (self._is_argument or self._is_array))
 
     def _overwrite(self, result: TracedArray) -> TracedArray:
         """Take new contents. If nothing else sees this memory, the old ones stay for gradients to use."""

@@ -46,6 +46,8 @@ np.diagonal(m); x.diagonal(1, 2, 0); m.diagonal(-2); m.diagonal(9); np.trace(x);
 @pytest.mark.filterwarnings("ignore:All-NaN slice")
 @pytest.mark.parametrize("line", EXPRESSIONS.strip().splitlines())
 def test_function_matches_numpy(line, rng):
+    if not hasattr(np, "unstack"):  # it came in NumPy 2.1
+        line = line.replace("np.unstack(x, axis=1); ", "")
     function = eval(f"lambda x, m, v, i: [{line.replace(';', ',')}]", {"np": np})
     args = (
         rng.normal(size=(3, 4, 5)),
@@ -57,7 +59,7 @@ def test_function_matches_numpy(line, rng):
         expected = function(*args)
     for text, ours, theirs in zip(line.split(";"), jk.jit(function)(*args), expected, strict=True):
         for a, b in zip(ours, theirs, strict=True) if isinstance(ours, list | tuple) else [(ours, theirs)]:
-            tolerance = 1e-6 if b.dtype == np.float32 else 1e-12
+            tolerance = 1e-6 if np.asarray(b).dtype == np.float32 else 1e-12
             assert_allclose(a, b, tolerance, tolerance, err_msg=text, strict=True)
 
 
