@@ -10,14 +10,7 @@ from jitkern.generators.attention.block import (
     query_blocks,
     scratch_bytes,
 )
-from jitkern.generators.attention.problem import (
-    Call,
-    Problem,
-    RunningSoftmax,
-    normalized,
-    pieces,
-    reciprocal,
-)
+from jitkern.generators.attention.problem import Call, Problem, RunningSoftmax, normalized, pieces, reciprocal
 from jitkern.generators.brgemm import Place, Tile, tile_shape
 from jitkern.generators.jitcode import JitCode
 from jitkern.vector import Builder, Int, Vec, fma, raw_max, select

@@ -63,8 +63,7 @@ class Output:
     @property
     def is_short(self) -> bool:
         """Whether finishing a vector takes only a few instructions."""
-        terms = self.formula.terms if self.formula else ()
-        cost = sum(term.operation.cost for term in terms if isinstance(term, Term))
+        cost = self.formula.cost if self.formula else 0
         return cost <= SHORT_EPILOGUE and ITEMSIZES[self.dtype] >= 4
 
     def store(

@@ -57,8 +57,10 @@ def _combination(factors: Sequence[float], vectors: Sequence[Vec]) -> Vec:
     (factor, total), *rest = sorted(terms, key=lambda term: term[0] != 1)  # starting with a 1 saves a product
     total = total if factor == 1 else total * factor
     for factor, x in rest:
-        if abs(factor) == 1:
-            total = total + x if factor > 0 else total - x
+        if factor == 1:
+            total = total + x
+        elif factor == -1:
+            total = total - x
         else:
             total = fma(x, factor, total)
     return total

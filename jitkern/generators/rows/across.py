@@ -5,10 +5,7 @@ from __future__ import annotations
 from jitkern.generators.rows.layout import SUM_BLOCK, Layout, Span
 from jitkern.generators.rows.operands import Pointers
 from jitkern.generators.rows.phases import Phase
-from jitkern.vector import (
-    Int,
-    IntLike,
-)
+from jitkern.vector import Int, IntLike
 
 
 class Across(Layout):

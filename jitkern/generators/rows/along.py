@@ -7,11 +7,7 @@ from jitkern.generators.rows.layout import SUM_BLOCK, Layout, Span
 from jitkern.generators.rows.operands import Pointers
 from jitkern.generators.rows.phases import Phase, Port, ports
 from jitkern.runtime.sizes import ceil_div
-from jitkern.vector import (
-    Int,
-    IntLike,
-    Vec,
-)
+from jitkern.vector import Int, IntLike, Vec
 from jitkern.vector.dtypes import STORAGE
 
 

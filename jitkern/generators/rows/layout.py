@@ -14,14 +14,7 @@ from typing import TYPE_CHECKING
 from jitkern.generators.rows.folds import Accumulator, accumulator
 from jitkern.generators.rows.operands import STILL, UNIT, Operands, Pointers
 from jitkern.generators.rows.phases import Phase, Port
-from jitkern.vector import (
-    Builder,
-    Int,
-    IntLike,
-    Mask,
-    Vec,
-    select,
-)
+from jitkern.vector import Builder, Int, IntLike, Mask, Vec, select
 from jitkern.vector.dtypes import STORAGE
 
 if TYPE_CHECKING:

@@ -9,13 +9,7 @@ from jitkern.generators.rows.layout import UNROLL, Layout, Span
 from jitkern.generators.rows.operands import Pointers
 from jitkern.generators.rows.phases import Phase, Port
 from jitkern.runtime.sizes import ceil_div
-from jitkern.vector import (
-    Int,
-    Vec,
-    deinterleave,
-    permute,
-    permute2,
-)
+from jitkern.vector import Int, Vec, deinterleave, permute, permute2
 
 
 class Packed(Layout):

@@ -186,10 +186,8 @@ class _Pooler:
             if packed == 1:
                 self.add_row(totals, position, tile, pieces)
             else:
-                address, count = (
-                    tile + position * self.table.row_step,
-                    (stop - position) * self.code.table.width,
-                )
+                address = tile + position * self.table.row_step
+                count = (stop - position) * self.code.table.width
                 rows = b.load(address, self.code.table.dtype, self.dtype, count=count, fill=self.identity)
                 totals[0].set(self.combine(totals[0], rows))
 

@@ -21,19 +21,7 @@ from jitkern.generators.taps.columns import Piece, register_for, tiles
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.sizes import ceil_div, next_power_of_two, now
 from jitkern.runtime.views import ITEMSIZES, Array, View, numpy_dtype
-from jitkern.vector import (
-    Builder,
-    Int,
-    Mask,
-    Vec,
-    fma,
-    maximum,
-    permute,
-    permute2,
-    reduce,
-    select,
-    where,
-)
+from jitkern.vector import Builder, Int, Mask, Vec, fma, maximum, permute, permute2, reduce, select, where
 from jitkern.vector.dtypes import INTEGER
 
 UNROLLED = 9  # more taps than this are a loop
@@ -243,9 +231,9 @@ class _Combiner:
             source = (
                 select(offset == OUTSIDE, a.padding_row, plane + offset) if code.padded else plane + offset
             )
-            return source, b.broadcast(
-                weights + index * self.size, self.dtype
-            ) if axis.weights == "tap" else None
+            if axis.weights != "tap":
+                return source, None
+            return source, b.broadcast(weights + index * self.size, self.dtype)
 
         hoisted = [look_up(index) for index in range(axis.unrolled)]
 
@@ -311,9 +299,8 @@ class _Combiner:
         def load(tile: Int, pieces: list[Piece], offset: Int | int) -> list[Vec]:
             return [piece.load(self.b, tile + offset, self.dtype) for piece in pieces]
 
-        for column, pieces in tiles(
-            self.b, self.code.channels, self.lanes, 8 if self.code.output.is_short else 1
-        ):
+        most = 8 if self.code.output.is_short else 1
+        for column, pieces in tiles(self.b, self.code.channels, self.lanes, most):
             totals = self.along_row(step, partial(load, source + column * self.size, pieces))
             for piece, total in zip(pieces, totals, strict=True):
                 self.store(position + column, piece.column, total, piece.width)

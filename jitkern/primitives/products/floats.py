@@ -10,13 +10,8 @@ from jitkern.primitives.products.narrow import (
     bfloat16_product,
     quantized_product,
 )
-from jitkern.primitives.products.steps import (
-    adjacent,
-    dot_product,
-    flat_product,
-    may_be_symmetric,
-    tiled_product,
-)
+from jitkern.primitives.products.steps import adjacent, dot_product, flat_product, may_be_symmetric
+from jitkern.primitives.products.tiles import tiled_product
 from jitkern.runtime.sizes import Dim, ceil_div, larger, product, smaller
 from jitkern.runtime.views import FLOATS
 from jitkern.x86 import Isa

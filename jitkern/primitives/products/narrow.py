@@ -7,7 +7,7 @@ from jitkern.generators.brgemm.narrow import ZERO_POINT, NarrowCode
 from jitkern.graph.basic import reduce
 from jitkern.graph.primitive import Implementation, Primitive, implements
 from jitkern.graph.tensor import Tensor, empty, record
-from jitkern.primitives.products.steps import tiled_product
+from jitkern.primitives.products.tiles import tiled_product
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.sizes import ceil_div, product
 from jitkern.x86 import Isa

@@ -4,19 +4,7 @@ from jitkern.runtime import cpython as py
 from jitkern.runtime.stub.machine import COUNT, GATHERED, IP, NAMES, SAVED, SETTLED, Machine
 from jitkern.runtime.workers import word
 from jitkern.x86 import Label, Mem
-from jitkern.x86.registers import (
-    eax,
-    ecx,
-    edx,
-    r9,
-    rax,
-    rbp,
-    rcx,
-    rdi,
-    rdx,
-    rsi,
-    xmm0,
-)
+from jitkern.x86.registers import eax, ecx, edx, r9, rax, rbp, rcx, rdi, rdx, rsi, xmm0
 
 # The instruction that reads each kind of number, and its size in bytes.
 TO_FLOAT64 = {

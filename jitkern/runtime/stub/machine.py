@@ -8,18 +8,7 @@ import numpy as np
 from jitkern.runtime.libc import address_of
 from jitkern.runtime.workers import word
 from jitkern.x86 import REFERENCE, Assembler, Label, Mem, Reg
-from jitkern.x86.registers import (
-    r9,
-    r12,
-    r13,
-    r14,
-    r15,
-    rax,
-    rbp,
-    rbx,
-    rcx,
-    rdi,
-)
+from jitkern.x86.registers import r9, r12, r13, r14, r15, rax, rbp, rbx, rcx, rdi
 
 # The frame, at rbp: fixed slots, the operands being gathered, the results so far, and the program's slots.
 (ZERO, FRAME, CALLABLE, ARGUMENTS, COUNT, NAMES, PROGRAM, ARENA, THREAD_STATE, SAVED, HELD) = range(0, 88, 8)

@@ -28,23 +28,7 @@ from jitkern.runtime.stub.machine import (
 from jitkern.runtime.stub.running import Running
 from jitkern.runtime.workers import enter, leave, word
 from jitkern.x86 import Label, Mem, Reg
-from jitkern.x86.registers import (
-    eax,
-    esi,
-    r12,
-    r13,
-    r14,
-    r15,
-    r15d,
-    rax,
-    rbp,
-    rbx,
-    rcx,
-    rdi,
-    rdx,
-    rsi,
-    rsp,
-)
+from jitkern.x86.registers import eax, esi, r12, r13, r14, r15, r15d, rax, rbp, rbx, rcx, rdi, rdx, rsi, rsp
 
 
 class Stub(Comparing, Running):
