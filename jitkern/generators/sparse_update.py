@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from jitkern.generators.jitcode import JitCode
 from jitkern.runtime.sizes import Dim, next_power_of_two
 from jitkern.runtime.views import CACHE_LINE, ITEMSIZES
-from jitkern.vector import Builder, Int, Mask, Vec, where
-from jitkern.vector.math.common import two_sum
+from jitkern.vector import Builder, Int, Mask, Vec
+from jitkern.vector.math.common import add_carrying
 
 # A position's link is twice the next position with the same row, or 0, plus 1 if an earlier one has it.
 MAX_POSITIONS = 2**28
@@ -152,12 +152,8 @@ class UpdateRows(JitCode):
             b.store(errors + column * size, error, count=count)
 
         def add(column: Int | int, count: int) -> None:
-            total, lost = two_sum(load(totals, column, count), load(gradient, column, count))
-            store(column, count, total, load(errors, column, count) + lost)
-
-        def finish(column: Int | int, count: int) -> None:
-            total, error = load(totals, column, count), load(errors, column, count)
-            store(column, count, where(error.is_nan(), total, total + error), error)
+            terms = (load(row, column, count) for row in (totals, errors, gradient))
+            store(column, count, *add_carrying(*terms))
 
         zero = b.zeros(self.dtype, lanes)
         self._across_row(b, lambda column, count: store(column, count, zero, zero))
@@ -166,7 +162,6 @@ class UpdateRows(JitCode):
             self._across_row(b, add)
             position.set(b.load_int(links + position * 4, "int32") >> 1)
             b.break_if(position == 0)
-        self._across_row(b, finish)
 
 
 def _columns(b: Builder, start: int, stop: int, lanes: int, unrolled: int) -> Iterator[Int | int]:

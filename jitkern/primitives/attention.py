@@ -4,18 +4,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
+import numpy as np
+
 from jitkern.graph.basic import computed_as, float_dtype, full, reduce
 from jitkern.graph.checks import broadcasts_to, choice, flag, has_ndim, integer
 from jitkern.graph.function import public
 from jitkern.graph.primitive import Composition, Implementation, Primitive, implements
 from jitkern.graph.tensor import Node, Tensor, apply, broadcast_shapes, empty, record, runtime_number
-from jitkern.primitives.attention_launch import Heads, head_count, readable
+from jitkern.primitives.attention_launch import Heads, backward_parts, head_count, readable
 from jitkern.primitives.products.narrow import PAIRS
 from jitkern.primitives.products.panels import pack_panels
 from jitkern.primitives.shared.training import keep_for_gradient
 from jitkern.reference import attention as reference
 from jitkern.runtime.plan import Plan
-from jitkern.runtime.sizes import Dim, Shape, round_up
+from jitkern.runtime.sizes import Dim, Shape, product, round_up
 from jitkern.runtime.views import FLOATS, HALF_FLOATS, Array
 
 
@@ -46,12 +48,14 @@ class Attention(Primitive):
         delta = reduce("sum", grad * out, [-1]).dense().reshape(kept[0].shape)
         key_batch = [*batch[:-1], _key_heads(k.shape, v.shape)][: len(batch)]
         results = [empty((*batch, queries, self.depth), wide)]
-        results += [full((*key_batch, *x.shape[-2:]), 0, wide) for x in (k, v)]
+        parts = backward_parts(product(key_batch), queries, k.shape[-2])
+        results += [full((parts, *key_batch, *x.shape[-2:]), 0, wide) for x in (k, v)]
         if wanted[3]:
             results.append(full((*batch, queries, k.shape[-2]), 0, wide))
         inputs = [q, k, v, mask, scale, grad, delta, *kept, *results[1:]]
         record(AttentionBackward(self.causal, wide), inputs, results)
-        d_q, d_k, d_v = results[:3]
+        d_q = results[0]
+        d_k, d_v = ((x if parts == 1 else reduce("sum", x, [0])).reshape(x.shape[1:]) for x in results[1:3])
         d_mask = results[3] if wanted[3] else None
         d_scale = reduce("sum", d_q * q, range(d_q.ndim)).reshape(()) if wanted[4] else None
         return d_q * scale.astype(wide), d_k * scale.astype(wide), d_v, d_mask, d_scale
@@ -70,7 +74,10 @@ class PairedAttention(Attention):
 
 @dataclass(frozen=True)
 class AttentionBackward(Primitive):
-    """Gives the gradients of q and k without the scale, of v, and perhaps of the scores."""
+    """Gives the gradients of q and k without the scale, of v, and perhaps of the scores.
+
+    Those of k and v come in parts along a first axis, which add up to them.
+    """
 
     propagation: ClassVar[str] = "backward_data"
     causal: bool | str
@@ -80,8 +87,11 @@ class AttentionBackward(Primitive):
         (q, k, v, mask, scale, grad), targets = _widened(arrays[:6], self.dtype), arrays[9:]
         d_q, *others = reference.attention_backward(q, k, v, mask, scale, self.causal, grad)
         for index, target in enumerate(targets[:2] if grad.ndim > 2 and grad.shape[-3] else ()):
-            groups = (*target.shape[:-2], grad.shape[-3] // target.shape[-3], *target.shape[-2:])
+            groups = (*target.shape[1:-2], grad.shape[-3] // target.shape[-3], *target.shape[-2:])
             others[index] = others[index].reshape(groups).sum(-3)
+        for index, target in enumerate(targets[:2]):
+            whole, others[index] = others[index], np.zeros_like(target)
+            others[index][0] = whole
         return d_q, *others[: len(targets)]
 
 
@@ -215,4 +225,7 @@ class Backward(Implementation[AttentionBackward]):
         views = dict(zip(names, self.inputs, strict=False))
         views |= dict(zip(("d_q", "d_k", "d_v", "d_mask"), self.outputs, strict=False))
         scale = views.pop("scale")
-        Heads(views, scale, self.attrs.causal, self.isa).launch_backward(plan)
+        parts, strides = views["d_k"].shape[0], [views[name].byte_strides[0] for name in ("d_k", "d_v")]
+        for name in ("d_k", "d_v"):
+            views[name] = views[name]._replace(shape=views[name].shape[1:], strides=views[name].strides[1:])
+        Heads(views, scale, self.attrs.causal, self.isa).launch_backward(plan, parts, strides)

@@ -14,6 +14,14 @@ from jitkern.runtime.sizes import Dim, Shape, Size, ceil_div, larger, product, s
 from jitkern.runtime.views import ITEMSIZES, View
 from jitkern.x86 import Isa
 
+LONG = 32768  # keys, or queries, from which adding one block after another would lose accuracy
+
+
+def backward_parts(key_heads: Dim, queries: Dim, keys: Dim) -> Dim:
+    """Return how many parts of the queries sum their own gradients of k and v: for threads, or accuracy."""
+    for_threads = smaller(8 // larger(key_heads, 1), queries // 512)
+    return larger(larger(for_threads, smaller(4 * queries // LONG, 4 * queries // larger(keys, 1))), 1)
+
 
 def readable(x: Tensor, repeats: bool = False) -> Tensor:
     """Return `x`, or a copy if the elements of its rows are apart.
@@ -93,6 +101,7 @@ class Heads:
             self.causal,
             mask_per_query=mask is not None and mask.strides[-2] != 0,
             mask_per_key=mask is not None and mask.strides[-1] != 0,
+            is_long=self.keys >= LONG,
         )
         arguments: list[Argument] = [self.queries, self.keys, self.diagonal, self.scale]
         arguments += [self.lengths[axis] for axis in axes]
@@ -146,8 +155,9 @@ class Heads:
         }
         return part
 
-    def launch_backward(self, plan: Plan) -> None:
-        """Add the kernel for the gradients."""
+    def launch_backward(self, plan: Plan, parts: Dim, strides: list[Dim]) -> None:
+        """Add the kernel for the gradients. Those of k and v have `parts`, which lie `strides` apart."""
         problem, arguments = self._describe(keep_group=True)
         code, cost = BackwardCode(problem), 3 * self._cost(larger(self.queries, self.lanes))
-        plan.launch(code, arguments, work=product(self.lengths[:-1]), cost=cost, scratch=code.scratch)
+        work = product(self.lengths[:-1]) * parts
+        plan.launch(code, [*arguments, parts, *strides], work=work, cost=cost, scratch=code.scratch)

@@ -44,6 +44,6 @@ class GeneratedAddRows(Implementation[AddRows]):
         if width != 0:
             arguments = [table, height, ceil_div(height, plan.threads), rows, rows.size, values]
             cost = table.size // 32 + values.size // 12
-            plan.launch(
-                ScatterRows(int(width), table.dtype, rows.dtype), arguments, work=plan.threads, cost=cost
-            )
+            code = ScatterRows(int(width), table.dtype, rows.dtype)
+            scratch = code.scratch_bytes(height, rows.size)
+            plan.launch(code, arguments, work=plan.threads, cost=cost, scratch=scratch)

@@ -2,25 +2,28 @@
 
 from __future__ import annotations
 
+import math
 import sys
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from jitkern.graph.arguments import map_tree
+from jitkern.graph.arguments import lift, map_tree
 from jitkern.graph.compile import store
 from jitkern.graph.tensor import Tensor, active_graph, current_graph
 from jitkern.graph.users import current_scope
-from jitkern.runtime.views import ITEMSIZES, numpy_dtype
+from jitkern.runtime.sizes import Shape
+from jitkern.runtime.views import ITEMSIZES, Buffer, View, numpy_dtype
 from jitkern.trace import functions, indexing
 from jitkern.trace.errors import UnsupportedAttributeError, needs_value, unsupported, user_line
+from jitkern.trace.literals import within
 
 _METHODS = (
-    "all any argmax argmin astype clip conj copy cumsum diagonal dot max mean min prod ravel repeat round "
+    "all any argmax argmin astype clip conj cumsum diagonal dot max mean min prod ravel repeat round "
     "squeeze std sum swapaxes take trace var"
 )
 _COUNT_BOOLS = (np.add, np.subtract, np.multiply, np.negative)  # in Python, True + True is 2
@@ -28,6 +31,25 @@ _COUNT_BOOLS = (np.add, np.subtract, np.multiply, np.negative)  # in Python, Tru
 
 def _is_python_bool(x: Any) -> bool:
     return isinstance(x, bool) or (isinstance(x, TracedArray) and x.tensor().weak and x.dtype == bool)
+
+
+def _is_negative_power(base: Any, exponent: Any) -> bool:
+    """Tell whether these are Python numbers of which `**` gives a float, as in 2 ** -1."""
+    tensors = [x.tensor() if isinstance(x, TracedArray) else x for x in (base, exponent)]
+    if not all(type(x) is int or (isinstance(x, Tensor) and x.weak and x.dtype == "int64") for x in tensors):
+        return False
+    return within(lift("the exponent", exponent), 0, math.inf) is False
+
+
+def _has_numpys_order(result: Tensor, operands: Collection[TracedArray]) -> bool:
+    """Tell whether NumPy is sure to lay a result out alike. That is so where everything is in C order."""
+    views = [result.view, *(x.tensor().view for x in operands)]
+    in_c_order = all(view.order == tuple(range(view.ndim)) for view in views)
+    return result.ndim < 2 or (in_c_order and all(x.has_numpys_order for x in operands))
+
+
+def _merges_axes(view: View, shape: Shape) -> bool:
+    return view._replace(strides=(1,) * view.ndim).reshape(shape) is None
 
 
 def _in_place(ufunc: np.ufunc) -> Callable[[TracedArray, Any], Any]:
@@ -48,6 +70,11 @@ class TracedArray(NDArrayOperatorsMixin):
         self._is_array: bool = base is not None and not base._is_scalar  # even if it has no axes
         self._relatives: list[weakref.ref[TracedArray]] = [] if base is None else base._relatives
         self._relatives.append(weakref.ref(self))  # the arrays on the same memory
+        # NumPy may order a result in memory otherwise than we do. Its reshape may then be a view where ours
+        # is a copy, or the reverse. `_kin` adds to the relatives those that may share memory in this way.
+        self.has_numpys_order: bool = base is None or base.has_numpys_order
+        self._kin: list[weakref.ref[TracedArray]] = [] if base is None else base._kin
+        self._kin.append(weakref.ref(self))
 
     def tensor(self) -> Tensor:
         """Return the tensor behind it."""
@@ -106,6 +133,10 @@ class TracedArray(NDArrayOperatorsMixin):
         """Return a view with the axes in this order; reversed by default."""
         return self._numpy("transpose", self, axes[0] if len(axes) == 1 else axes or None)
 
+    def copy(self, order: str = "C") -> Any:
+        """Return a copy. Unlike `np.copy`, it is in C order by default."""
+        return self._numpy("copy", self, order)
+
     def flatten(self) -> Any:
         """Return a copy with one axis."""
         return self.ravel().copy()
@@ -127,6 +158,8 @@ class TracedArray(NDArrayOperatorsMixin):
         is_operator = caller in (NDArrayOperatorsMixin.__module__, __name__)
         if is_operator and ufunc in _COUNT_BOOLS and all(map(_is_python_bool, inputs)):
             inputs = (inputs[0] + 0, *inputs[1:])
+        if is_operator and ufunc is np.power and _is_negative_power(*inputs):
+            inputs = (inputs[0] * 1.0, inputs[1])
         result = self._apply(functions.for_ufunc(ufunc, method), *inputs, **options)
         if result.tensor().weak and not is_operator:  # of a Python number, `np.sqrt` gives a NumPy one
             result = result.astype(result.dtype)
@@ -136,18 +169,27 @@ class TracedArray(NDArrayOperatorsMixin):
         name = f"{function.__module__}.{function.__name__}".removeprefix("numpy.")
         if name in ("shape", "ndim", "size") and len(args) == 1 and not kwargs:
             return getattr(self, name)
+        if name == "copyto":
+            self._check_update()
         return self._numpy(name, *args, **kwargs)
 
     def _numpy(self, name: str, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
         result = self._apply(partial(functions.call, name), *args, **kwargs)
         if name.endswith("_like") or (name in ("copy", "astype") and not self._is_scalar):
             result._is_array = True
+        if name == "copy" and "C" in (*args[1:], *kwargs.values()):
+            result.has_numpys_order = True
+        is_in_doubt = name in ("reshape", "ravel") and not self.has_numpys_order
+        if is_in_doubt and (name == "ravel" or _merges_axes(self._tensor.view, result._tensor.shape)):
+            self._relatives[:] = [other for other in self._relatives if other() is not result]
+            result._relatives, result._kin = [weakref.ref(result)], self._kin
+            self._kin.append(weakref.ref(result))
         return _stored(result, out)
 
     def _apply(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call a function of tensors. A result on the memory of an argument becomes a view of that."""
         self.tensor()
-        arrays = {}
+        arrays: dict[Buffer, TracedArray] = {}
 
         def unwrap(value: Any) -> Any:
             if isinstance(value, slice):
@@ -159,10 +201,15 @@ class TracedArray(NDArrayOperatorsMixin):
         def wrap(value: Any) -> Any:
             if not isinstance(value, Tensor):
                 return value
-            return TracedArray(value, base=arrays.get(value.view.buffer))
+            result = TracedArray(value, base=arrays.get(value.view.buffer))
+            if value.view.buffer not in arrays:
+                result.has_numpys_order = _has_numpys_order(value, arrays.values())
+            return result
 
         scope: Any = current_scope()
-        return map_tree(wrap, scope.run(function, map_tree(unwrap, args), map_tree(unwrap, kwargs)))
+        results = map_tree(wrap, scope.run(function, map_tree(unwrap, args), map_tree(unwrap, kwargs)))
+        arrays.clear()  # `unwrap` is in a cycle, which would keep dropped arrays alive
+        return results
 
     @property
     def _is_scalar(self) -> bool:
@@ -170,8 +217,17 @@ class TracedArray(NDArrayOperatorsMixin):
         is_number = self._tensor.weak or self._tensor.view.buffer in self._graph.numbers
         return not self.ndim and (is_number or not (self._is_argument or self._is_array))
 
+    def _check_update(self) -> None:
+        alive = (other for reference in self._kin if (other := reference()) is not None)
+        if any(other._relatives is not self._relatives for other in alive):
+            raise unsupported(
+                "updating an array whose reshape may be a view or a copy, depending on its memory order,",
+                "call .copy() before .reshape() for a view, or after it for a copy",
+            )
+
     def _overwrite(self, result: TracedArray) -> TracedArray:
         """Take new contents. If nothing else sees this memory, the old ones stay for gradients to use."""
+        self._check_update()
         new, old = result.tensor(), self.tensor()
         if new.shape != old.shape and new.ndim <= old.ndim:
             new = new.broadcast_to(old.shape)
@@ -193,16 +249,17 @@ class TracedArray(NDArrayOperatorsMixin):
         return self._apply(indexing.read, self, key)
 
     def __setitem__(self, key: Any, value: Any) -> None:
+        self._check_update()
         self._apply(indexing.write, self, key, value)
 
     def __divmod__(self, other: Any) -> Any:
         return self // other, self % other
 
     def __copy__(self) -> Any:
-        return self.copy()
+        return self.copy("K")
 
     def __deepcopy__(self, memo: object) -> Any:
-        return self.copy()
+        return self.copy("K")
 
     def __len__(self) -> int:
         if not self.ndim:

@@ -86,6 +86,10 @@ class Captures:
         if kind == ITEM and type(value) is dict and key in value:
             self._read(name, value, key, rest)
             return True
+        if steps[0] == GLANCE and type(value) in (dict, list, tuple):
+            if not isinstance(value, tuple):
+                self._read(name, value, LENGTH)
+            return True
         if kind != ATTRIBUTE:
             return False
         classes = value.__mro__ if isinstance(value, type) else type(value).__mro__

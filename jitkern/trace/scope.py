@@ -32,10 +32,12 @@ class Scope:
     def call(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Run a public function. As outside a trace, its results share memory with nothing but `out`."""
         taken: set[Buffer] = set()
+        are_sure: list[bool] = []
 
         def note(value: Any) -> None:
             if isinstance(value, TracedArray):
                 taken.add(value.tensor().view.buffer)
+                are_sure.append(value.has_numpys_order)
 
         def present(value: Any) -> Any:
             if callable(value):  # the pull-back of `vjp`
@@ -45,7 +47,9 @@ class Scope:
             if value.view.buffer in taken:
                 value = copy(value, None, value.view.order)
             taken.add(value.view.buffer)
-            return TracedArray(value)
+            array = TracedArray(value)
+            array.has_numpys_order = all(are_sure)
+            return array
 
         result = self.run(function, args, kwargs)
         if isinstance(result, Tensor) and isinstance(out := kwargs.get("out"), TracedArray):

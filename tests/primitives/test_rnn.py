@@ -156,9 +156,10 @@ def test_bad_input(level, rng, change, error, message):
 def test_gradient(level, rng, kind, names, options):
     arrays = draw(rng, kind, names, "float64", 4, 3, 7)
     lengths = jk.constant(arrays.pop("lengths"))
+    keys = list(arrays)
 
     def function(*values):
-        y, *states = getattr(jk, kind)(**dict(zip(arrays, values, strict=True)), lengths=lengths, **options)
+        y, *states = getattr(jk, kind)(**dict(zip(keys, values, strict=True)), lengths=lengths, **options)
         return jk.concat([y.reshape(-1), *(state.reshape(-1) for state in states)])
 
     assert_gradient(function, *arrays.values())

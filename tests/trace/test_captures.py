@@ -89,6 +89,7 @@ def test_reading_a_captured_array_is_refused(function):
     [
         lambda x: x * float(W.shape[0]) + np.arange(len(W), dtype=W.dtype),
         lambda x: x if W is None else x * float(TABLE["scale"]) * PAIR.scale,
+        lambda x: x * len(TABLE),
         lambda x: LAYER(x) + np.arange(LAYER.raw.size),
         lambda x: logging.getLogger("model").debug("traced") or x * np.pi,
     ],

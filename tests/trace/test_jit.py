@@ -1,5 +1,6 @@
 """`jk.jit`: arguments and results, captures, updates in place, rewrites and errors."""
 
+import copy
 import gc
 import pickle
 import weakref
@@ -323,3 +324,46 @@ def test_network_folds_batch_norm_and_keeps_the_order(level, rng, order):
         assert_allclose(result, expected, atol=1e-12)
         assert result.strides == expected.strides
     assert "multiply_add" not in jk.explain(jk.jit(network), x)
+
+
+@pytest.mark.parametrize(
+    "source", ["a.T.copy()", "(a.T + a).copy()", "a + a", "a.T", "copy.copy(a.T).T.copy()"]
+)
+def test_reshape_is_a_view_where_numpys_is(source):
+    make = eval(f"lambda a: {source}", {"copy": copy})
+
+    def function(a):
+        b = make(a)
+        b.reshape(-1)[1] = 50
+        return b
+
+    assert_array_equal(jk.jit(function)(np.eye(3)), function(np.eye(3)))
+
+
+@pytest.mark.parametrize(
+    "make", [lambda a: a.T + a, lambda a: np.take(a, [1, 0], 1), lambda a: jk.exp(a.T + a)]
+)
+def test_update_through_a_doubtful_reshape_is_refused(make):
+    def through_view(a):
+        b = make(a)
+        b.reshape(-1)[::2] += 1
+        return b
+
+    def alone(a):
+        b = make(a).reshape(-1)
+        b += 1
+        return b
+
+    with pytest.raises(TypeError, match="view or a copy"):
+        jk.jit(through_view)(np.eye(3))
+    assert_array_equal(jk.jit(alone)(np.eye(3)), alone(np.eye(3)))
+
+
+def test_powers_of_integer_arguments_are_pythons():
+    def powers(s):
+        return 2**-s, 2**s, s**-1, 2 ** (1 - s), 2 ** (s - 2), 2 ** (-2 + s)
+
+    compiled = jk.jit(powers)
+    for s in (3, 1, -2, 3, 4):
+        for found, expected in zip(compiled(s), powers(s), strict=True):
+            assert_allclose(found, np.array(expected), rtol=1e-15, strict=True)

@@ -64,8 +64,9 @@ class QueryBlock:
         """Return the address of one vector of a transposed array."""
         return rows + self.b.int(row) * self.row_bytes + vector * self.b.isa.vector_bytes
 
-    def new_zeros(self, count: int) -> Int:
-        """Return a transposed array of zeros."""
+    def new_sums(self, count: int) -> Int:
+        """Return a transposed array of zeros. In a long problem, as many rows of carries follow."""
+        count *= 1 + self.problem.is_long
         rows = self.new_rows(count)
         with self.b.loop(rows, self.at(rows, count), 4 * self.row_bytes) as corner:
             for index in range(4 * len(self.vectors)):

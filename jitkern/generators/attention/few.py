@@ -33,7 +33,7 @@ class FewQueriesCode(JitCode):
     def scratch(self) -> int:
         """The bytes that a thread needs."""
         problem = self.problem
-        return self.rows * (problem.depth + problem.value_depth + 2 * KEY_BLOCK + 64) * problem.itemsize
+        return self.rows * (problem.depth + 2 * problem.value_depth + 2 * KEY_BLOCK + 96) * problem.itemsize
 
     def gen_code(self, b: Builder) -> None:
         call = Call(b, self.problem)
@@ -54,6 +54,8 @@ class _Group:
         self.counts = {name: vector_counts(self.problem.rows_of(name)[0], self.lanes) for name in "kv"}
         scratch = Scratch(self.b)
         self.queries, self.sums = (scratch.take(rows * len(self.counts[x]) * self.vector_bytes) for x in "kv")
+        self.sum_bytes = rows * len(self.counts["v"]) * self.vector_bytes
+        scratch.take(self.sum_bytes)  # for their carries
         self.weights, self.mask = (scratch.take(KEY_BLOCK * self.key_bytes) for _ in range(2))
 
     def _row(self, name: str, row: int) -> Int:
@@ -92,7 +94,7 @@ class _Group:
                     start + vector * self.lanes * ITEMSIZES[storage], storage, self.dtype, count=count
                 )
                 b.store(self._at(self.queries, row, vector), query * scale)
-            for vector in range(len(self.counts["v"])):
+            for vector in range(len(self.counts["v"]) * (1 + self.problem.is_long)):
                 b.store(self._at(self.sums, row, vector), b.zeros(self.dtype))
 
     def _across_keys(self, x: Vec, add: bool) -> Vec:
@@ -158,8 +160,7 @@ class _Group:
             corner = self.sums + column * self.key_bytes
             for row, totals in enumerate(tile.totals):
                 for vector, total in enumerate(totals):
-                    address = self._at(corner, row, vector)
-                    b.store(address, fma(b.load(address, self.dtype), shrinks[row], total))
+                    self.call.add_block(self._at(corner, row, vector), self.sum_bytes, total, shrinks[row])
 
     def _finish(self, factors: Vec) -> None:
         b, storage = self.b, self.matrices["out"].storage

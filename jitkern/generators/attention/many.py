@@ -13,7 +13,7 @@ from jitkern.generators.attention.block import (
 from jitkern.generators.attention.problem import Call, Problem, RunningSoftmax, normalized, pieces, reciprocal
 from jitkern.generators.brgemm import Place, Tile, tile_shape
 from jitkern.generators.jitcode import JitCode
-from jitkern.vector import Builder, Int, Vec, fma, raw_max, select
+from jitkern.vector import Builder, Int, Vec, raw_max, select
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class ManyQueriesCode(JitCode):
     @property
     def scratch(self) -> int:
         """The bytes that a thread needs."""
-        return scratch_bytes(self.problem.depth, self.problem.value_depth, KEY_BLOCK)
+        return scratch_bytes(self.problem.depth, 2 * self.problem.value_depth, KEY_BLOCK)
 
     def gen_code(self, b: Builder) -> None:
         call, width = Call(b, self.problem), MOST_VECTORS * b.lanes(self.problem.dtype)
@@ -45,7 +45,7 @@ class ManyQueriesCode(JitCode):
     def _attend(self, b: Builder, call: Call, block: QueryBlock) -> None:
         dtype, value_depth = self.problem.dtype, self.problem.value_depth
         queries = block.read_queries()
-        weights, sums = block.new_rows(KEY_BLOCK + 1), block.new_zeros(value_depth)
+        weights, sums = block.new_rows(KEY_BLOCK + 1), block.new_sums(value_depth)
         softmaxes = [RunningSoftmax(call) for _ in block.vectors]
         for first, count in call.key_blocks(block.first + block.count, KEY_BLOCK):
             largest = [b.var(softmax.largest) for softmax in softmaxes]
@@ -57,7 +57,7 @@ class ManyQueriesCode(JitCode):
             self._weigh(block, weights, count, softmaxes, shrinks)
             for feature, tile in block.feature_products("v", first, count, weights):
                 for vector, address, total in block.each(sums, feature, tile.totals):
-                    b.store(address, fma(b.load(address, dtype), shrinks[vector], total))
+                    call.add_block(address, value_depth * block.row_bytes, total, shrinks[vector])
         self._finish(block, sums, softmaxes)
 
     def _weigh(
@@ -101,10 +101,11 @@ def _bfloat16_pairs(even: Vec, odd: Vec) -> Vec:
 
 @dataclass(frozen=True)
 class BackwardCode(JitCode):
-    """A work item is a key head, with all its query heads, which lie on the last leading axis.
+    """A work item is a part of the queries of a key head, whose query heads lie on the last leading axis.
 
     Beyond the forward arrays it reads "d_out", and "delta": each query's sum of d_out * out. It writes
     "d_q", and perhaps the scores' gradient "d_mask", and adds to "d_k" and "d_v". d_q and d_k lack the scale.
+    Each part has its own d_k and d_v. The last arguments are the count of parts, and those two strides.
     """
 
     problem: Problem
@@ -113,22 +114,27 @@ class BackwardCode(JitCode):
     def scratch(self) -> int:
         """The bytes that a thread needs."""
         depth = self.problem.depth
-        return scratch_bytes(depth, depth, self.problem.value_depth, KEY_BLOCK, KEY_BLOCK)
+        return scratch_bytes(depth, 2 * depth, self.problem.value_depth, KEY_BLOCK, KEY_BLOCK)
 
     def gen_code(self, b: Builder) -> None:
         call, width = Call(b, self.problem), MOST_VECTORS * b.lanes(self.problem.dtype)
         group = call.lengths[-1]
-        with b.flush_to_zero(), b.loop(b.begin * group, b.end * group) as head:
-            matrices = call.matrices(head)
-            with b.loop(0, call.queries, width) as first:
-                for block in query_blocks(call, matrices, first):
-                    self._pull_back(b, call, block)
+        parts, *strides = b.args(call.argument_count + 3)[-3:]
+        with b.flush_to_zero(), b.loop(b.begin, b.end) as item:
+            key_head, part = item.divmod(parts)
+            with b.loop(key_head * group, (key_head + 1) * group) as head:
+                matrices = call.matrices(head)
+                for name, stride in zip(("d_k", "d_v"), strides, strict=True):
+                    matrices[name] = matrices[name]._replace(start=matrices[name].start + part * stride)
+                with b.loop(part * width, call.queries, parts * width) as first:  # even shares, if causal too
+                    for block in query_blocks(call, matrices, first):
+                        self._pull_back(b, call, block)
 
     def _pull_back(self, b: Builder, call: Call, block: QueryBlock) -> None:
         problem, dtype, matrices = self.problem, self.problem.dtype, block.matrices
         queries, d_out = block.read_queries(), block.read_gradient()
         weights, d_scores = block.new_rows(KEY_BLOCK), block.new_rows(KEY_BLOCK)
-        d_q = block.new_zeros(problem.depth)
+        d_q = block.new_sums(problem.depth)
         largest, factors, delta = (
             self._statistics(block, name) for name in ("largest", "reciprocal", "delta")
         )
@@ -148,7 +154,7 @@ class BackwardCode(JitCode):
                     b.store(address, (total - delta[vector]) * b.load(weight, dtype))
             for feature, tile in block.feature_products("k", first, count, d_scores):
                 for _, address, total in block.each(d_q, feature, tile.totals):
-                    b.store(address, total + b.load(address, dtype))
+                    call.add_block(address, problem.depth * block.row_bytes, total)
             self._add_to_keys(block, weights, "d_out", "d_v", problem.value_depth, first, count)
             self._add_to_keys(block, d_scores, "q", "d_k", problem.depth, first, count)
             if "d_mask" in matrices:

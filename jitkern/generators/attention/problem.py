@@ -11,7 +11,7 @@ from jitkern.runtime.views import ITEMSIZES
 from jitkern.vector import Builder, Int, IntLike, Vec, fma, where
 from jitkern.vector.dtypes import INTEGER
 from jitkern.vector.math import coefficients, exp_nonpositive
-from jitkern.vector.math.common import LOG2_E, polynomial
+from jitkern.vector.math.common import LOG2_E, add_carrying, polynomial
 
 _TO_NEAREST = 8
 
@@ -31,6 +31,7 @@ class Problem:
     causal: bool
     mask_per_query: bool
     mask_per_key: bool
+    is_long: bool  # whether sums over the blocks of keys carry their rounding errors along
 
     @property
     def itemsize(self) -> int:
@@ -70,6 +71,7 @@ class Call:
     def __init__(self, b: Builder, problem: Problem) -> None:
         self.b, self.problem = b, problem
         self.queries, self.keys, self.diagonal, self._scale, *self.lengths = b.args(4 + problem.axes)
+        self.argument_count = 4 + problem.axes + len(problem.arrays) * (problem.axes + 2)
         self.storage = dict(problem.arrays)
         self.positions = INTEGER[problem.itemsize]  # the integers with as many lanes as the scores
         self._short_exp = b.avx512 and problem.dtype == "float32"
@@ -111,6 +113,19 @@ class Call:
         with self.b.loop(0, end, size) as first:
             yield first, (end - first).min(size)
 
+    def add_block(self, address: Int, carries: int, part: Vec, shrink: Vec | None = None) -> None:
+        """Shrink a stored sum over keys, and add a block's part. Its carry lies `carries` bytes further."""
+        b, old = self.b, self.b.load(address, self.problem.dtype)
+        if not self.problem.is_long:
+            b.store(address, old + part if shrink is None else fma(old, shrink, part))
+            return
+        total, carry = (
+            x if shrink is None else x * shrink for x in (old, b.load(address + carries, old.dtype))
+        )
+        total, carry = add_carrying(total, carry, part)
+        b.store(address, total)
+        b.store(address + carries, carry)
+
     def load_mask(self, row: Int, key: Int, count: Int | None) -> Vec:
         """Return what the mask adds to one query's scores, for a vector of keys of which `count` exist."""
         b, storage, dtype = self.b, self.storage["mask"], self.problem.dtype
@@ -133,6 +148,7 @@ class RunningSoftmax:
         # A finite start keeps a lane whose scores are all minus infinity free of NaN.
         self.largest = b.var(b.full(float(np.finfo(dtype).min), dtype))
         self.total = b.var(b.zeros(dtype))
+        self._carry = b.var(b.zeros(dtype)) if call.problem.is_long else None
 
     def raise_to(self, largest: Vec) -> Vec:
         """Take a new largest score, and return the factor by which earlier sums shrink."""
@@ -146,7 +162,12 @@ class RunningSoftmax:
 
     def add(self, shrink: Vec, block_total: Vec) -> None:
         """Count a block's weights."""
-        self.total.set(fma(self.total, shrink, block_total))
+        if self._carry is None:
+            self.total.set(fma(self.total, shrink, block_total))
+            return
+        total, carry = add_carrying(self.total * shrink, self._carry * shrink, block_total)
+        self.total.set(total)
+        self._carry.set(carry)
 
 
 def reciprocal(total: Vec) -> Vec:

@@ -6,6 +6,7 @@ from jitkern.generators.jitcode import JitCode
 from jitkern.generators.taps.bags import bag_bounds, divisor
 from jitkern.generators.taps.columns import register_for, tiles
 from jitkern.generators.taps.table import TABLE_ARGUMENTS, TableLayout, TableReader
+from jitkern.runtime.sizes import Dim
 from jitkern.runtime.views import ITEMSIZES
 from jitkern.vector import Builder, Int, where
 from jitkern.vector.dtypes import STORAGE
@@ -38,11 +39,21 @@ class ScatterRows(JitCode):
     """Adds dense rows into a zeroed table. A work item is a band of the table, so no two threads meet.
 
     Arguments: the table, its height, the rows in a band, indices, their count, values.
+    A byte counts each row's additions. Whenever it wraps, the row's sum moves to a queue, which is added
+    after the values in the same way. So the sum of a row that is repeated often is a tree.
     """
 
     width: int
     dtype: str
     index_dtype: str
+
+    @property
+    def _entry_bytes(self) -> int:
+        return 8 + self.width * ITEMSIZES[self.dtype]  # of the queue: an index and a row
+
+    def scratch_bytes(self, height: Dim, count: Dim) -> Dim:
+        """The size of the counters and the queue."""
+        return height + 4 + count // 255 * self._entry_bytes
 
     def gen_code(self, b: Builder) -> None:
         table, height, band, indices, count, values = b.args(6)
@@ -50,15 +61,33 @@ class ScatterRows(JitCode):
         low, high = (b.begin * band).min(height), (b.end * band).min(height)
         span = high - low
         fill_with_zeros(b, table, low * self.width, high * self.width, self.dtype)
+        fill_with_zeros(b, b.scratch + low, b.int(0), (span + 3) >> 2, "int32")
+        head, tail = (b.var(b.scratch + height + 4) for _ in range(2))
+
+        def add(index: Int, source: Int) -> None:
+            row = table + index * (self.width * size)
+            for column, pieces in tiles(b, self.width, lanes, 8):
+                here, there = row + column * size, source + column * size
+                sums = [p.load(b, here, self.dtype) + p.load(b, there, self.dtype) for p in pieces]
+                for piece, total in zip(pieces, sums, strict=True):
+                    piece.store(here, total, self.dtype)
+            additions = b.load_int(b.scratch + index, "uint8") + 1
+            b.store_int(b.scratch + index, additions, "uint8")
+            with b.if_(additions == 256, rare=True):
+                b.store_int(tail, index)
+                with b.loop(0, self.width, lanes) as first:
+                    total = b.load(row + first * size, self.dtype, count=self.width - first)
+                    b.store(tail + 8 + first * size, total, count=self.width - first)
+                    b.store(row + first * size, b.zeros(self.dtype), count=self.width - first)
+                tail.set(tail + self._entry_bytes)
+
         with b.loop(count) as position:
             index = b.load_int(indices + position * ITEMSIZES[self.index_dtype], self.index_dtype)
             with b.if_((index - low).below(span)):
-                for column, pieces in tiles(b, self.width, lanes, 8):
-                    row = table + (index * self.width + column) * size
-                    source = values + (position * self.width + column) * size
-                    sums = [p.load(b, row, self.dtype) + p.load(b, source, self.dtype) for p in pieces]
-                    for piece, total in zip(pieces, sums, strict=True):
-                        piece.store(row, total, self.dtype)
+                add(index, values + position * (self.width * size))
+        with b.while_(lambda: head < tail):
+            add(b.load_int(head), head + 8)
+            head.set(head + self._entry_bytes)
 
 
 @dataclass(frozen=True)

@@ -23,8 +23,10 @@ from jitkern.runtime.sizes import ceil_div, next_power_of_two, now
 from jitkern.runtime.views import ITEMSIZES, Array, View, numpy_dtype
 from jitkern.vector import Builder, Int, Mask, Vec, fma, maximum, permute, permute2, reduce, select, where
 from jitkern.vector.dtypes import INTEGER
+from jitkern.vector.math.common import add_carrying
 
 UNROLLED = 9  # more taps than this are a loop
+CHAIN = 256  # more taps than this are summed in blocks
 STAGED_BYTES = 3072
 CACHED_BYTES = 1 << 20  # a larger image is prefetched
 BYTES_AHEAD = 8192
@@ -59,12 +61,13 @@ class Axis(NamedTuple):
 
     unrolled: int  # the taps, or 0 for a loop over them
     weights: str | None  # one for each "output" or "tap"
+    is_long: bool
 
     @classmethod
     def of(cls, taps: int, weights: Array | None) -> "Axis":
         """Describe `taps` taps whose weights have a second axis as `Taps.weights` has."""
         kind = None if weights is None else "output" if weights.shape[1] == 1 else "tap"
-        return cls(taps if taps <= UNROLLED else 0, kind)
+        return cls(taps if taps <= UNROLLED else 0, kind, taps > CHAIN)
 
 
 def combine_taps(
@@ -208,14 +211,36 @@ class _Combiner:
             vectors, weight = tap(index)
             return [add(None if totals is None else totals[k], x, weight) for k, x in enumerate(vectors)]
 
+        def chain(start: Int | int, stop: Int) -> list[Vec]:
+            totals = [self.b.var(total) for total in add_tap(None, start)]
+            with self.b.loop(start + 1, stop) as counter:
+                for total, new in zip(totals, add_tap(totals, counter), strict=True):
+                    total.set(new)
+            return totals
+
+        if not axis.unrolled:
+            return self.in_blocks(axis, count, CHAIN, chain)
         totals = add_tap(None, 0)
         for index in range(1, axis.unrolled):
             totals = add_tap(totals, index)
-        if not axis.unrolled:
-            totals = [self.b.var(total) for total in totals]
-            with self.b.loop(1, count) as counter:
-                for total, new in zip(totals, add_tap(totals, counter), strict=True):
-                    total.set(new)
+        return totals
+
+    def in_blocks(
+        self, axis: Axis, count: Int, block: int, chain: Callable[[Int | int, Int], list[Vec]]
+    ) -> list[Vec]:
+        """Return `chain(0, count)`. A long sum is added up from that of each block of taps."""
+        if not axis.is_long or self.code.operation == "max":
+            return chain(0, count)
+        b = self.b
+        totals = [b.var(total) for total in chain(0, count.min(block))]
+        carries = [b.var(b.zeros(self.dtype, total.lanes)) for total in totals]
+        with b.loop(block, count, block) as start:
+            for total, carry, part in zip(
+                totals, carries, chain(start, count.min(start + block)), strict=True
+            ):
+                new_total, new_carry = add_carrying(total, carry, part)
+                total.set(new_total)
+                carry.set(new_carry)
         return totals
 
     def stage_row(self, plane: Int, row: Int, target: Int, tail: Mask) -> None:
@@ -306,11 +331,17 @@ class _Combiner:
                 self.store(position + column, piece.column, total, piece.width)
 
     def finish_window(self, step: Int, source: Int, position: Int) -> None:
-        b, a, total = self.b, self.a, self.b.var(self.identity)
-        with b.loop(0, a.column_taps - self.lanes, self.lanes) as tap:
-            total.set(self.combine(total, b.load(source + tap * self.size, self.dtype)))
-        rest = b.load(source + tap * self.size, self.dtype, count=a.column_taps - tap, fill=self.identity)
-        result = reduce(self.combine(total, rest), self.combine).low(1)
+        b, a = self.b, self.a
+
+        def chain(start: Int | int, stop: Int) -> list[Vec]:
+            total = b.var(self.identity)
+            with b.loop(start, stop - self.lanes, self.lanes) as tap:
+                total.set(self.combine(total, b.load(source + tap * self.size, self.dtype)))
+            rest = b.load(source + tap * self.size, self.dtype, count=stop - tap, fill=self.identity)
+            return [self.combine(total, rest)]
+
+        (total,) = self.in_blocks(self.code.columns, a.column_taps, CHAIN * self.lanes, chain)
+        result = reduce(total, self.combine).low(1)
         if self.code.columns.weights:
             result = result * b.load(a.column_weights + step * self.size, self.dtype, lanes=1)
         self.store(position, 0, result, None)

@@ -79,6 +79,8 @@ def _plain_product(a: Tensor, b: Tensor, total: str, isa: Isa) -> Tensor:
     m = product(a.shape[:-1]) if b.ndim == 2 else a.shape[-2]
     lanes = Format(total, total).lanes(isa)
     if b.ndim == 2 and not a.view.is_dense() and adjacent(a, -1) and m != a.shape[-2] <= 32 <= n:
+        if a.ndim == 3 and a.shape[0] > 32:  # the rows of one matrix may lie far apart
+            return _plain_product(a.transpose((1, 0, 2)), b, total, isa).transpose((1, 0, 2))
         a = a.reshape((m, k)).reshape(a.shape)  # gathering scattered rows beats a pass over B for every few
     is_tiny = b.ndim == 2 and max(n, k) <= lanes // 2 and k <= 5 * n
     if is_tiny and m >= 64 and a.dtype == total and a.view.is_dense():
@@ -130,6 +132,7 @@ def _oriented_product(a: Tensor, b: Tensor, m: Dim, total: str, isa: Isa, swappe
     lanes = format.lanes(isa)
     constant = is_constant(b) and not swapped
     few_rows = not constant and (m <= 2 or m <= min(k // lanes, 32))
+    few_rows = few_rows and (adjacent(a, -1) or 4 * m <= n or a.size <= LARGEST_TEMPORARY)  # they get copied
     if adjacent(b, -2) and k != 1 and (few_rows or (_has_few_columns(n, k, lanes) and adjacent(a, -1))):
         return dot_product(a, b, format, swapped)
     if not constant and (m > 12 or not adjacent(b, -1)):  # packing widens it once

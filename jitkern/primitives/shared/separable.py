@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import numpy as np
+
 from jitkern.generators.brgemm import Output
 from jitkern.generators.taps.axes import Taps
 from jitkern.generators.taps.separable import combine_taps
@@ -75,10 +77,14 @@ def transposed(attrs: Separable, grad: Tensor, x: Tensor) -> Tensor:
 
 
 def as_planes(image: View, channels_last: bool) -> View | None:
-    """Return an image as (planes, *spatial, channels of a pixel), if its rows have no gaps."""
+    """Return an image as (planes, *spatial, channels of a pixel), if its rows have no gaps.
+
+    Where the planes of a channels-first batch are not evenly spaced, its channels are one more spatial axis.
+    """
     batch, channels, *spatial = image.shape
     ordered = image.transpose(image_order(image.ndim, channels_last))
     planes = ordered if channels_last else image.reshape((batch * channels, *spatial, 1))
+    planes = planes or image.reshape((*image.shape, 1))
     if planes is None or not planes._replace(shape=planes.shape[-2:], strides=planes.strides[-2:]).is_dense():
         return None
     return planes
@@ -111,6 +117,8 @@ class GeneratedSeparable(Implementation[Separable]):
         assert planes is not None
         if y.size != 0:
             axes = self.attrs.taps(tuple(map(int, x.shape[2:])))
+            if planes.ndim > x.ndim:
+                axes.insert(0, Taps(np.arange(int(x.shape[1]))))
             epilogue = (self.epilogue.formula, operands) if self.epilogue else None
             combine_taps(plan, self.attrs.operation, planes, axes, out, epilogue)
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jitkern.vector import Vec, fma, fnma, lookup, raw_max, raw_min
+from jitkern.vector import Vec, fma, fnma, lookup, raw_max, raw_min, where
 
 LN2 = 0.6931471805599453
 LOG2_E = 1.4426950408889634
@@ -105,3 +105,12 @@ def two_sum(x: Vec, y: Vec) -> tuple[Vec, Vec]:
     total = x + y
     y_part = total - x
     return total, (x - (total - y_part)) + (y - y_part)
+
+
+def add_carrying(total: Vec, carry: Vec, x: Vec) -> tuple[Vec, Vec]:
+    """Add to a long sum. Return its new total, and the part that rounding has left out of that so far."""
+    rounded, lost = two_sum(total, x)
+    carry = carry + lost
+    carry = where(carry.is_nan(), 0.0, carry)  # as it is once the sum is infinite
+    total = rounded + carry
+    return total, carry - (total - rounded)
