@@ -5,6 +5,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jitkern as jk
+from jitkern.graph.explain import lowered_call
 from support import assert_gradient, threads
 
 LONG = 300_000
@@ -77,5 +78,19 @@ def test_batch_first_rows_and_thin_products_are_not_copied(native, rng):
         (rng.random((20, 4000, 6)).swapaxes(1, 2), rng.random((20, 4, 4000)).swapaxes(1, 2)),
     ]
     for a, b in pairs:
-        assert "copy" not in jk.explain(jk.matmul, a, b)
+        assert lowered_call(jk.matmul, a, b).plan.arena_bytes < a.nbytes / 2
         assert_allclose(jk.matmul(a, b), a @ b, rtol=1e-12)
+
+
+def test_long_channels_last_signals_are_not_staged_whole(native, rng):
+    x = rng.standard_normal((2, 3000, 35)).swapaxes(1, 2)
+    for function, arguments in ((jk.max_pool, (3,)), (jk.avg_pool, (2,)), (jk.resample, (4000, "linear"))):
+        assert lowered_call(function, x, *arguments).plan.arena_bytes < x.nbytes / 8
+        assert_allclose(function(x, *arguments), function(x.copy(), *arguments), atol=1e-14)
+
+
+def test_batch_first_rnn_keeps_only_its_gates(native, rng):
+    x, weights = rng.random((8, 50, 256)).swapaxes(0, 1), [rng.random((32, n)) / n for n in (256, 32)]
+    arguments = (*map(jk.constant, weights), rng.random(32))
+    assert lowered_call(jk.rnn, x, *arguments).plan.arena_bytes < x.nbytes / 4
+    assert_allclose(jk.rnn(x, *arguments)[0], jk.rnn(x.copy(), *arguments)[0], rtol=1e-12)

@@ -58,6 +58,7 @@ class Graph:
         self.numbers: dict[Buffer, float] = {}  # this call's value of each number that is an argument
         self.ranges: dict[tuple[Buffer, float, float], bool] = {}  # what the trace asked about them
         self.bindings: list[Binding] = []  # what users' functions captured
+        self.user_calls = 0  # of operations, by users' functions
         self.derived: set[Buffer] = set()  # computed from constants alone
 
     def recording(self, function: Callable[..., Result], *args: Any) -> Result:

@@ -20,6 +20,8 @@ from jitkern.trace.captures import Captures
 from jitkern.trace.errors import user_line
 from jitkern.trace.literals import release_changing
 
+MAX_CALLS = 10_000  # a transformer layer and its optimizer take about 40
+
 
 class Scope:
     """One run of a user's function."""
@@ -59,6 +61,11 @@ class Scope:
 
     def run(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Call a function of the package, in which public functions return tensors."""
+        self.graph.user_calls += 1
+        if self.graph.user_calls > MAX_CALLS:
+            raise ValueError(
+                f"the function is too long to compile: it calls more than {MAX_CALLS} operations"
+            )
         before, self.in_user_code = self.in_user_code, False
         try:
             return function(*args, **kwargs)

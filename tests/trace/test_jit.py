@@ -215,6 +215,8 @@ def test_long_formula_compiles_and_an_endless_one_is_refused(monkeypatch):
         return sum(x * float(k) for k in range(terms))
 
     assert_allclose(jk.jit(series, 1)(np.ones(20), 200), 199 * 100)
+    with pytest.raises(ValueError, match="calls more than 10000 operations"):
+        jk.jit(series, 1)(np.ones(20), 10**9)
     monkeypatch.setattr("jitkern.graph.tensor.MAX_NODES", 500)
     with pytest.raises(ValueError, match="too long to compile"):
         jk.jit(series, 1)(np.ones(20), 10**9)

@@ -43,7 +43,7 @@ class ManyQueriesCode(JitCode):
                 self._attend(b, call, block)
 
     def _attend(self, b: Builder, call: Call, block: QueryBlock) -> None:
-        dtype, value_depth = self.problem.dtype, self.problem.value_depth
+        value_depth = self.problem.value_depth
         queries = block.read_queries()
         weights, sums = block.new_rows(KEY_BLOCK + 1), block.new_sums(value_depth)
         softmaxes = [RunningSoftmax(call) for _ in block.vectors]

@@ -15,8 +15,10 @@ from jitkern.graph.tensor import Node, Tensor, apply
 from jitkern.primitives.shared.windows import image_order, is_channels_last
 from jitkern.reference import taps as reference
 from jitkern.runtime.plan import Plan
-from jitkern.runtime.sizes import Dim
+from jitkern.runtime.sizes import Dim, product
 from jitkern.runtime.views import FLOATS, Array, View
+
+LONGEST_ROW = 1 << 16  # elements
 
 
 @dataclass(frozen=True)
@@ -119,6 +121,11 @@ class GeneratedSeparable(Implementation[Separable]):
             axes = self.attrs.taps(tuple(map(int, x.shape[2:])))
             if planes.ndim > x.ndim:
                 axes.insert(0, Taps(np.arange(int(x.shape[1]))))
+            elif planes.ndim == 3 and planes.shape[2] >= 16 and product(planes.shape[1:]) > LONGEST_ROW:
+                planes = planes._replace(  # each pixel becomes a row, so that the signal is not staged whole
+                    shape=(*planes.shape[:2], 1, planes.shape[2]), strides=(*planes.strides[:2], 0, 1)
+                )
+                axes.append(Taps(np.arange(1)))
             epilogue = (self.epilogue.formula, operands) if self.epilogue else None
             combine_taps(plan, self.attrs.operation, planes, axes, out, epilogue)
 
