@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from jitkern.vector.convert import pack, unpack, upper_half
 from jitkern.vector.dtypes import INTEGER, STORAGE, DType, dtype_name, register_name, storage_name
 from jitkern.vector.ir import KIND_BYTES, Address, Form, View, vector_kind
+from jitkern.vector.lanes import permute
 from jitkern.vector.mask import Mask
 from jitkern.vector.program import Value
 from jitkern.vector.scalar import Int, IntLike, known
@@ -223,6 +225,17 @@ def load_mask(
 def store_mask(b: Builder, address: Int, mask: Mask, *, count: IntLike | None = None) -> None:
     """Write a mask as bools."""
     store(b, address, where(mask, b.full(1, "int32", mask.lanes), 0), "int8", count=count)
+
+
+def store_masks(b: Builder, address: Int, masks: Sequence[Mask]) -> None:
+    """Write consecutive masks as bools. AVX2 packs four full ones at once."""
+    if b.avx512 or len(masks) != 4 or masks[0].lanes != 8:
+        for which, mask in enumerate(masks):
+            store_mask(b, address + which * mask.lanes, mask)
+        return
+    ones = [where(mask, b.full(1, "int32"), 0) for mask in masks]
+    words = [b.raw("vpackssdw", *ones[i : i + 2], like=ones[0]) for i in (0, 2)]
+    store(b, address, permute(b.raw("vpacksswb", *words, like=ones[0]), [0, 4, 1, 5, 2, 6, 3, 7]))
 
 
 def _indexed(b: Builder, base: Int, indices: Vec, size: int, scale: int | None) -> tuple[str, Address]:

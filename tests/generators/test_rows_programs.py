@@ -152,6 +152,7 @@ def test_every_length_and_alignment(native, rng):
         x, out = guarded(memory[:length]), np.zeros(400, "float32")
         jk.add(x, x, out=out[length % 16 :][:length])
         np.testing.assert_array_equal(out, np.pad(x + x, (length % 16, 400 - length - length % 16)))
+        np.testing.assert_array_equal(run(jk.less, x, 0).view("uint8"), x < 0)
 
 
 @pytest.mark.parametrize(

@@ -78,7 +78,7 @@ def launch(plan: Plan, work: Work) -> None:
         Operand(view.dtype, tuple(_step(axis.strides[i], axis is lane_axis) for axis in axes))
         for i, view in enumerate(work.views)
     )
-    large = _bytes(work) >= LARGE_BYTES
+    large = _bytes(work) >= LARGE_BYTES * min(plan.threads, 2)  # one core can saturate streaming stores
     code = RowsCode(work.phases, operands, "across", _lanes(plan, work), len(kept) - 1, large=large)
     cost = sum(phase.cost for phase in work.passes)
     if cost > COSTLY:
@@ -133,6 +133,11 @@ def _streams(code: RowsCode, work: Work) -> bool:
     return code.large and work.views[output.place].itemsize >= 4
 
 
+def _repays_aligning(row_bytes: Dim) -> bool:
+    """Tell whether a row has enough whole cache lines to stream. Fewer do if the rows all start alike."""
+    return row_bytes >= 1024 or (row_bytes > 512 and row_bytes % 32 == 0)
+
+
 def _bytes(work: Work) -> int:
     return sum(now(view.size) * view.itemsize for view in work.views if not still_axes(view))
 
@@ -155,7 +160,8 @@ def _along(code: RowsCode, work: Work, axes: list[Axis], single_row: bool) -> Ro
     code = _prefetching(replace(code, layout="along", tile=tile), work, axes)
     if single_row or width > min(max(UNROLLED_INSTRUCTIONS // cost, 2), 8) * lanes:
         blocked = len(inner) > 1 or length > SUM_BLOCK * 2 * lanes
-        return replace(code, blocked=blocked, stream=_streams(code, work) and width >= 16 * lanes)
+        streams = _streams(code, work) and _repays_aligning(width * work.views[0].itemsize)
+        return replace(code, blocked=blocked, stream=streams)
     code = replace(code, blocked=len(inner) > 1)
     if len(inner) == 1 and width * cost <= PACKED_INSTRUCTIONS and _packs(work, axes, lanes):
         return replace(code, layout="packed", width=int(width), item=lanes, rows_ahead=0)

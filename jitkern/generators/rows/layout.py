@@ -25,6 +25,7 @@ PEEL_FROM = 8  # vectors in a run, from which aligning its stores repays a parti
 CHEAP = 12  # instructions in a step, up to which one more copy of it is worth its code
 COSTLY = 40  # and past which its unrolling depends on the size of the work
 UNROLL = 4
+LINE = 64  # bytes
 PREFETCH_BYTES = 4096
 
 
@@ -106,6 +107,11 @@ class Layout:
         self, port: Port, pointers: Pointers, span: Span, values: Sequence[Vec | Mask], stream: bool = False
     ) -> None:
         """Store the vectors of a span."""
+        masks = [value for value in values if isinstance(value, Mask)]
+        storage, steps, _ = self.code.operands[port.place]
+        if masks and storage == "bool" and steps[span.axis] == UNIT and span.count is None:
+            self.b.store_masks(pointers[port.place], masks)
+            return
         for which, value in enumerate(values):
             self.memory.store(
                 port, pointers, span.axis, value, which * self.lanes, span.count_of(which), stream
@@ -153,7 +159,7 @@ class Layout:
             dtype, steps, cache = code.operands[place]
             repeats = steps[self.rows] == STILL != code.operands[0].steps[self.rows]
             if steps[span.axis] == UNIT and not repeats and not cache:
-                offsets = range(0, span.vectors * self.lanes * STORAGE[dtype][0], 64)
+                offsets = range(0, span.vectors * self.lanes * STORAGE[dtype][0], LINE)
                 for offset in offsets[fetching.index(phase) :: len(fetching)]:
                     self.b.prefetch(ahead[place] + offset, code.prefetch)
 
@@ -177,8 +183,10 @@ class Layout:
         def whole_vectors() -> None:
             for vectors in sorted({unroll, min(unroll, UNROLL), 1} if singles else {unroll}, reverse=True):
                 last = stop - vectors * lanes
+                # A cache line that is written partly past the caches, and partly through them, is very slow.
+                stream = self.code.stream and head is not None and self._fills_lines(phases[-1], vectors)
                 with b.while_(lambda: position <= last):  # noqa: B023
-                    step(position, Span(axis, vectors, stream=self.code.stream and head is not None))
+                    step(position, Span(axis, vectors, stream=stream))
                     position.set(position + vectors * lanes)
 
         def partial_vectors(limit: Int) -> None:
@@ -204,6 +212,10 @@ class Layout:
         with b.if_(position < stop):  # every row ends alike, so one mask serves the whole kernel
             step(position, Span(axis, 1, b.derived(size, "tail", lambda: size & (lanes - 1))))
 
+    def _fills_lines(self, phase: Phase, vectors: int) -> bool:
+        output = self.code.operands[phase.targets[0].place]
+        return vectors * self.lanes * STORAGE[output.dtype][0] % LINE == 0
+
     def head(self, phase: Phase, pointers: Pointers, axis: int, length: Int) -> Int | None:
         """Return how many elements come before the output, or else a wider input, is aligned.
 
@@ -215,7 +227,7 @@ class Layout:
             return None
         sizes = {place: STORAGE[operands[place].dtype][0] for place in (target, *sources)}
         place = target if self.code.stream else max(sizes, key=sizes.__getitem__)
-        address, last_byte = pointers[place], sizes[place] * self.lanes - 1
+        address, last_byte = pointers[place], (LINE if self.code.stream else sizes[place] * self.lanes) - 1
         if len(self.code.phases) > 1 and len(sources) > 1 and not self.code.stream:
             first, last = (
                 pointers[sources[0]],
