@@ -65,7 +65,7 @@ def definition(name: str, function: PublicFunction) -> str:
 def stub() -> str:
     """Return the whole file."""
     imports, definitions = [], []
-    for name in jk.__all__:
+    for name in dir(jk):
         value = getattr(jk, name)
         if isinstance(value, PublicFunction):
             definitions.append(definition(name, value))
