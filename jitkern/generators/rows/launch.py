@@ -25,7 +25,7 @@ UNROLLED_INSTRUCTIONS = 250  # the size that writing out a whole row may give th
 PACKED_INSTRUCTIONS = 500
 PACKED_WIDTH, PACKED_ROWS = 20, 256  # rows share vectors if they are so narrow, and so many
 FEW_ROWS = 4  # that alternate in memory are better picked apart than left with a lane each
-LARGE_BYTES = 24 << 20  # of all operands, from which the output would leave the caches unread anyway
+LARGE_BYTES = 28 << 20  # of all operands, from which the output would leave the caches unread anyway
 
 
 class Work(NamedTuple):
@@ -95,7 +95,8 @@ def launch(plan: Plan, work: Work) -> None:
         arguments += [scratch, *cache_strides]
         scratch = scratch + size
     items = elements(kept[:-1]) * ceil_div(kept[-1].size, code.item)
-    picoseconds = 80 * (cost + 4 * len(work.passes)) // code.lanes  # for each element
+    moved_bytes = sum(view.itemsize for view in work.views if not still_axes(view))
+    picoseconds = max(80 * (cost + 4 * len(work.passes)) // code.lanes, 7 * moved_bytes)  # for each element
     plan.launch(code, arguments, work=items, cost=elements(axes) * picoseconds // 1000, scratch=scratch)
 
 
