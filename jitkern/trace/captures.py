@@ -78,7 +78,11 @@ class Captures:
                 self.changeable.append(f"the captured array {name!r}")
         elif not (steps and self._take_step(name, value, steps)):
             self._let_loose(name, value)
-            self._paths.update(steps[i:] for i in range(len(steps)) if steps[i][0] == ATTRIBUTE)
+            self._add_paths(steps)
+
+    def _add_paths(self, steps: tuple[Step, ...]) -> None:
+        """Note steps through unknown values, any of which may be a loose one."""
+        self._paths.update(steps[i:] for i, (kind, _) in enumerate(steps) if kind == ATTRIBUTE)
 
     def _take_step(self, name: str, value: Any, steps: tuple[Step, ...]) -> bool:
         """Go on to a stored item or attribute. Return False if it would take code to find it."""
@@ -147,8 +151,7 @@ class Captures:
             elif scope == "module":
                 self._pending.append((name, sys.modules.get(name), ()))
             if scope in (None, "module") or (scope == "cell" and name not in cells):
-                starts = [i for i, (kind, _) in enumerate(steps) if kind == ATTRIBUTE]
-                self._paths.update(steps[i:] for i in starts[:1])
+                self._add_paths(steps)
 
     def _is_library(self, value: Any) -> bool:
         """Tell whether a module, class or function is of a package that has no part in the user's model."""

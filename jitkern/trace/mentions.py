@@ -35,7 +35,7 @@ def _own_mentions(listing: list[dis.Instruction]) -> Iterator[Mention]:
     listing = [x for x in listing if x.opname != "EXTENDED_ARG" or x.is_jump_target]
     position = 0
     while position < len(listing):
-        first, before = listing[position], listing[position - 1]
+        first, before, earlier = (listing[max(position - back, 0)] for back in range(3))
         position += 1
         if first.opname not in (*_SCOPES, *_ATTRIBUTES):
             continue
@@ -43,8 +43,8 @@ def _own_mentions(listing: list[dis.Instruction]) -> Iterator[Mention]:
         while step := _step(*listing[position : position + 2]):
             steps.append(step)
             position += 1 if step[0] == ATTRIBUTE else 2
-        if first.opname in _ATTRIBUTES and before.opname == "LOAD_FAST":
-            before = listing[listing.index(before) - 1]
+        if first.opname in _ATTRIBUTES and before.opname.startswith("LOAD_FAST"):
+            before = earlier
         if _is_glance(before, *listing[position : position + 2]):
             steps.append(GLANCE)
         yield Mention(_SCOPES.get(first.opname), first.argval, tuple(steps))

@@ -261,7 +261,7 @@ def test_a_trace_sends_only_its_own_threads_calls_to_python():
 
     @jk.jit
     def traced(y):
-        other = threading.Thread(target=lambda: seen.append(warm(jk.exp, x)))
+        other = threading.Thread(target=lambda: seen.append(warm(jk.exp, np.ones(3))))
         other.start()
         other.join()
         return y + jk.exp(weight)

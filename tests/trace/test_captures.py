@@ -72,6 +72,7 @@ LAYER = Layer()
         lambda x: x * LAYER.head,
         lambda x: x * int((LAYER if x.ndim else PAIR).raw[0]),
         lambda x: x * int(getattr(LAYER, "RAW".lower())[0]),
+        lambda x: x * int(SimpleNamespace(inner=LAYER).inner.raw[0]),
         lambda x: x * random.random(),
         lambda x, get=W.sum: x * int(get()),
         lambda x, layers=(LAYER,): x * int(layers[0].raw[0]),
