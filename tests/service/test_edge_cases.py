@@ -146,3 +146,9 @@ def test_a_result_too_large_to_count_is_refused():
 def test_a_number_is_no_place_for_a_result(out):
     with pytest.raises(TypeError, match="out must be an array"):
         jk.exp(1.0, out=out)
+
+
+@pytest.mark.parametrize("groups", [11, 19])
+def test_groups_whose_padded_copy_is_as_wide_as_the_image(native, rng, groups):
+    x = rng.integers(0, 256, (1, 2, 8, groups), np.uint8).transpose(0, 3, 1, 2)
+    assert (run(jk.conv, x, ones(groups, 1, 1, 1, dtype="i1"), groups=groups) == x).all()

@@ -156,8 +156,10 @@ class Planner:
         if self.in_place:
             staging, reading = stage.in_place(problem)
         else:
-            channels = self.channels.slab_groups * self.inputs + -self.inputs % format.group
-            staging, reading = stage.staged(plan, problem, layout, channels, format.a, self.interleaved)
+            channels, spare = self.channels.slab_groups * self.inputs, -self.inputs % format.group
+            staging, reading = stage.staged(
+                plan, problem, layout, channels, format.a, self.interleaved, spare
+            )
         table = np.add.outer(np.array(self.summed_inputs) * int(reading.channel), reading.taps)
         offsets = plan.table((table.T if taps_first else table).ravel()[: None if weights else 0])
         direct = self._stores_directly(choice.block, layout)

@@ -195,11 +195,20 @@ def in_place(problem: Problem) -> tuple[Stage, Reading]:
 
 
 def staged(
-    plan: Plan, problem: Problem, layout: Sequence[Segments], channels: int, dtype: str, interleaved: bool
+    plan: Plan,
+    problem: Problem,
+    layout: Sequence[Segments],
+    channels: int,
+    dtype: str,
+    interleaved: bool,
+    spare: int = 0,
 ) -> tuple[Stage, Reading]:
-    """Plan to copy so many channels as `dtype`: side by side if `interleaved`, or else in planes."""
+    """Plan to copy so many channels as `dtype`: side by side if `interleaved`, or else in planes.
+
+    Side by side, a pixel has room for `spare` more.
+    """
     x, itemsize, extents = problem.x, ITEMSIZES[dtype], [axis.extent for axis in layout]
-    pixel = channels * itemsize if interleaved else itemsize
+    pixel = (channels + spare) * itemsize if interleaved else itemsize
     pixel = odd_lines(pixel) if pixel % 512 == 0 else pixel
     steps = dense_steps(extents, pixel)
     segment_steps = dense_steps(
