@@ -132,7 +132,7 @@ class Choice(Composition[Layer]):
 
 
 class Depthwise(Choice):
-    """One filter for each channel, over one or two axes."""
+    """One filter for each channel."""
 
     family = "depthwise"
 

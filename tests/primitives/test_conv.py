@@ -42,6 +42,8 @@ LAYERS = {
     "depthwise": (jk.conv, (2, 21, 19, 37), 21, 3, {"groups": 21, "padding": 1}),
     "depthwise, strided": (jk.conv, (1, 16, 12, 40), 16, 5, {"groups": 16, "stride": 2, "padding": "same"}),
     "depthwise, 3d": (jk.conv, (1, 30, 4, 5, 6), 30, 3, {"groups": 30, "padding": 1}),
+    "depthwise, wide 3d": (jk.conv, (2, 7, 5, 4, 25), 7, 3, {"groups": 7, "stride": (2, 1, 2), "padding": 1}),
+    "depthwise, 15x15": (jk.conv, (1, 21, 6, 7), 21, 15, {"groups": 21, "padding": 7}),
     "one pixel": (jk.conv, (3, 40, 1, 1), 9, 1, {}),
     "1d": (jk.conv, (2, 5, 300), 9, 3, {"dilation": 64, "stride": 9, "padding": 20}),
     "3d": (jk.conv, (1, 4, 5, 6, 7), 17, 2, {"stride": (1, 2, 1), "padding": 1}),
@@ -244,6 +246,7 @@ def test_every_candidate(rng, attrs):
         ("groups", np.asarray),
         ("depthwise", channels_last),
         ("depthwise, strided", np.asarray),
+        ("depthwise, 3d", channels_last),
         ("up", np.asarray),
     ],
 )

@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 
 from jitkern.generators.brgemm import Output
 from jitkern.generators.conv.move import Run, walk
 from jitkern.generators.conv.parts import Kernel, Passed, Strided
 from jitkern.generators.conv.problem import Problem
-from jitkern.generators.conv.strips import AHEAD, Band, Strip, Strips, three_steps
+from jitkern.generators.conv.strips import AHEAD, Band, Strip, Strips, four_steps
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.views import ITEMSIZES, View
-from jitkern.vector import Builder, Vec, fma, reduce, where
+from jitkern.vector import Builder, Int, Vec, fma, reduce, where
+
+Sums = dict[
+    tuple[int, int], Vec
+]  # by the steps since each was started, and its place among the strips abreast
 
 
 @dataclass(frozen=True)
@@ -29,9 +35,10 @@ class Depthwise(Kernel):
     @classmethod
     def add_to(cls, plan: Plan, problem: Problem, weights: View) -> None:
         """Add the kernel to a plan."""
-        strips, targets = Strips.of(plan, problem, weights.dtype), tuple(map(three_steps, problem.outputs))
+        strips = Strips.of(plan, problem, weights.dtype, share=True)
+        targets = tuple(map(four_steps, problem.outputs))
         steps = targets[0].steps
-        ahead = steps[2] * AHEAD if strips.along_channels else steps[1] * strips.sizes[0]
+        ahead = steps[3] * AHEAD if strips.along_channels else steps[2] * strips.sizes[0]
         cls(strips, problem.output, targets, weights, ahead).launch(plan, work=strips.work, cost=strips.cost)
 
     def gen_code(self, b: Builder) -> None:
@@ -47,44 +54,55 @@ class Depthwise(Kernel):
         return [b.load(start + step * tap, dtype, count=band.lanes) for tap in range(taps)]
 
     def _slide(self, b: Builder, band: Band, weights: Sequence[Vec], strip: Strip) -> None:
-        strips, (offsets, stride), width = self.strips, self.strips.down, len(self.strips.across.offsets)
+        strips, (offsets, stride) = self.strips, self.strips.down
         # A step reads `stride` rows, and its last completes an output. So the first step may have some spare.
         spare = -(offsets[-1] + 1) % stride
-        row = b.var(band.top * stride - strips.before[0] - spare)
-        source = b.var(strips.x.at(band.channel, [band.image, row, strip.left]).address)
+        row = b.var(band.top * stride - strips.before[1] - spare)
+        source = b.var(strips.source(band, strip, row))
+        oldest = (offsets[-1] + spare) // stride
 
-        def step(older: Sequence[Vec]) -> list[Vec]:
-            """Start a sum, and return it with the older ones, the newest first."""
-            sums = dict(enumerate(older, 1))
+        def step(older: Sums, most_age: int) -> Sums:
+            """Start a sum in each strip, and return them with the older ones."""
+            sums = {(age + 1, side): total for (age, side), total in older.items()}
             for place in range(stride):
-                b.prefetch(source + strips.ahead)
                 ages = {
                     tap: (at + spare) // stride
                     for tap, at in enumerate(offsets)
-                    if (at + spare) % stride == place
+                    if (at + spare) % stride == place and (at + spare) // stride <= most_age
                 }
-                for column, x in enumerate(strips.read(b, strip, row + place, source)):
-                    for tap, age in ages.items():
-                        weight = weights[tap * width + column]
-                        if age <= len(older):
-                            sums[age] = fma(x, weight, sums[age]) if age in sums else x * weight
-                source.set(source + strips.x.steps[1])
+                for plane in range(len(strips.deep.offsets)):
+                    for at, x in strips.read(b, strip, plane, row + place, source):
+                        for (side, column), (tap, age) in product(strips.readers(at), ages.items()):
+                            weight = weights[
+                                (plane * len(offsets) + tap) * len(strips.across.offsets) + column
+                            ]
+                            total = sums.get((age, side))
+                            sums[age, side] = x * weight if total is None else fma(x, weight, total)
+                source.set(source + strips.x.steps[2])
             row.set(row + stride)
-            return [sums[age] for age in range(len(sums))]
+            return sums
 
-        started: list[Vec] = []
-        for _ in range((offsets[-1] + spare) // stride):
-            started = step(started)
-        carried = [b.var(total) for total in started]
-        starts = [
-            target.at(band.channel, [band.image, band.top, strip.column]).address for target in self.targets
-        ]
-        with walk(b, [Run(band.rows, [target.steps[1] for target in self.targets])], starts) as pointers:
-            *unfinished, finished = step(carried)
-            self.output.store(b, [finished], pointers, [strip.lanes])
-            b.prefetch(pointers[0] + self.ahead)
-            for variable, total in zip(carried[::-1], unfinished[::-1], strict=True):
-                variable.set(total)
+        started: Sums = {}
+        for age in range(oldest):
+            started = step(started, age)
+        carried = {key: b.var(total) for key, total in started.items()}
+        starts = [target.at(band.channel, band.corner(strip)).address for target in self.targets]
+        with walk(b, [Run(band.rows, [target.steps[2] for target in self.targets])], starts) as pointers:
+            sums = step(carried, oldest)
+            self._store(b, band, strip, [sums[oldest, side] for side in range(strips.abreast)], pointers)
+            for key in sorted(carried, reverse=True):
+                carried[key].set(sums[key])
+
+    def _store(
+        self, b: Builder, band: Band, strip: Strip, totals: list[Vec], pointers: Sequence[Int]
+    ) -> None:
+        """Finish one row of the strips that go abreast. At an edge, only the first is sure to exist."""
+        for side, total in enumerate(totals):
+            places = [at + target.steps[3] * side for at, target in zip(pointers, self.targets, strict=True)]
+            is_sure = side == 0 or strip.lanes is None
+            with nullcontext() if is_sure else b.if_(strip.column + side < band.columns[1]):
+                self.output.store(b, [total], places, [strip.lanes])
+            b.prefetch(places[0] + self.ahead)
 
 
 @dataclass(frozen=True)
@@ -100,7 +118,7 @@ class DepthwiseWeightGradient(Kernel):
     def add_to(cls, plan: Plan, problem: Problem, sums: View) -> None:
         """Add the kernel to a plan. The problem's one output is the gradient of the result."""
         strips, (grad,) = Strips.of(plan, problem, sums.dtype), problem.outputs
-        cls(strips, three_steps(grad), grad.dtype, sums).launch(plan, work=strips.work, cost=2 * strips.cost)
+        cls(strips, four_steps(grad), grad.dtype, sums).launch(plan, work=strips.work, cost=2 * strips.cost)
 
     def gen_code(self, b: Builder) -> None:
         strips, itemsize = self.strips, ITEMSIZES[self.strips.dtype]
@@ -114,15 +132,20 @@ class DepthwiseWeightGradient(Kernel):
                 b.store(start + step * tap, value, count=band.lanes)
 
     def _add(self, b: Builder, band: Band, totals: Sequence[Vec], strip: Strip) -> None:
-        strips, (offsets, stride), row_bytes = self.strips, self.strips.down, self.strips.x.steps[1]
-        top = band.top * stride - strips.before[0]
-        starts = [top, strips.x.at(band.channel, [band.image, top, strip.left]).address]
-        starts.append(self.grad.at(band.channel, [band.image, band.top, strip.column]).address)
+        strips, (offsets, stride), row_bytes = self.strips, self.strips.down, self.strips.x.steps[2]
+        top = band.top * stride - strips.before[1]
+        starts = [top, strips.source(band, strip, top)]
+        starts.append(self.grad.at(band.channel, band.corner(strip)).address)
         # Lanes past the last output may read real pixels, which must not count even if they are not finite.
         used = None if strip.lanes is None or strips.along_channels else b.first(strip.lanes, strips.dtype)
-        run = Run(band.rows, [stride, row_bytes * stride, self.grad.steps[1]])
+        run = Run(band.rows, [stride, row_bytes * stride, self.grad.steps[2]])
         with walk(b, [run], starts) as (row, source, address):
             grad = b.load(address, self.grad_dtype, strips.dtype, count=strip.lanes)
-            inputs = (x for at in offsets for x in strips.read(b, strip, row + at, source + row_bytes * at))
+            rows = ((plane, at) for plane in range(len(strips.deep.offsets)) for at in offsets)
+            inputs = (
+                x
+                for plane, at in rows
+                for _, x in strips.read(b, strip, plane, row + at, source + row_bytes * at)
+            )
             for total, x in zip(totals, inputs, strict=True):
                 total.set(fma(x if used is None else where(used, x, 0), grad, total))

@@ -156,7 +156,8 @@ class Planner:
         if self.in_place:
             staging, reading = stage.in_place(problem)
         else:
-            channels, spare = self.channels.slab_groups * self.inputs, -self.inputs % format.group
+            channels = self.channels.slab_groups * self.inputs
+            spare = -self.inputs % (self.lanes if self.by_lane else format.group)  # to keep loads aligned
             staging, reading = stage.staged(
                 plan, problem, layout, channels, format.a, self.interleaved, spare
             )
