@@ -55,6 +55,7 @@ class Compiled:
     interface: Interface
     program: Program | None
     is_general: bool  # whether it serves other lengths too
+    is_single_use: bool  # whether it holds captured arrays, and so may not be cached
 
     def suits(self, operands: Sequence[Operand]) -> bool:
         """Tell whether the captured values, and the answers to questions about numbers, are the trace's."""
@@ -151,7 +152,7 @@ def compile_call(
         call.pattern, call.names, arguments, written, graph.ranges, results, returns, bindings
     )
     program = write_program(lowered.plan, interface, lambda *arrays: rebuild(returns, iter(arrays)))
-    return Compiled(lowered, interface, program, bool(varying))
+    return Compiled(lowered, interface, program, bool(varying), graph.is_single_use)
 
 
 def _written(graph: Graph) -> list[Tensor]:

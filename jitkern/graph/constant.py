@@ -14,6 +14,7 @@ from jitkern.graph.checks import choice, dtype_argument
 from jitkern.graph.operators import ActsAsArray
 from jitkern.graph.primitive import Composition, Primitive, implements
 from jitkern.graph.tensor import Tensor, record
+from jitkern.graph.users import current_scope
 from jitkern.reference import narrowing
 from jitkern.runtime.sizes import Dim, product
 from jitkern.runtime.views import HALF_FLOATS, Array, View, aligned_bytes
@@ -101,6 +102,8 @@ def constant(array: Any, dtype: Any = None) -> Constant:
     if dtype is None and isinstance(array, Constant):
         return array
     values = as_array("array", array)
+    if scope := current_scope():
+        scope.declared_constant += [array, values.base]
     if dtype is None:
         return Constant(values)
     storage = choice("dtype", dtype_argument("dtype", dtype), (*NARROW, "float32", "float64"))

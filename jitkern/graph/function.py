@@ -83,6 +83,8 @@ class Function(Entry):
         if compiled is None:
             varying = frozenset() if fixed else self._varying(family, call)
             compiled = compile_call(self.trace, call, varying, self.preference, self.rewrite)
+            if compiled.is_single_use:
+                return compiled
             self._plans.add(key, compiled)
         else:
             entry.count_hit()

@@ -16,6 +16,7 @@ class Scope(Protocol):
 
     graph: Graph
     in_user_code: bool  # False while it has called into the package
+    declared_constant: list[Any]  # the arrays that it has passed to `jk.constant`
 
     def call(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Run a function of the package for the user's code."""

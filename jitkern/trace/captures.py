@@ -46,7 +46,7 @@ class Captures:
     def __init__(self, *roots: Any) -> None:
         self._homes = {str(getattr(x, "__module__", "")).partition(".")[0] for x in roots if callable(x)}
         self._bindings: dict[tuple[int, object], Binding] = {}
-        self.changeable: list[str] = []  # describes each array or random generator whose contents may be read
+        self.changeable: list[tuple[str, Any]] = []  # the arrays and random generators that may be read
         self._loose: dict[int, Any] = {}
         self._holders: list[tuple[Any, set[str]]] = []  # loose objects, with the names of their attributes
         self._paths: set[tuple[Step, ...]] = set()  # that start at a local variable
@@ -72,10 +72,10 @@ class Captures:
         if isinstance(value, _PLAIN) or value is MISSING:
             return
         if isinstance(value, _GENERATORS) or value is np.random or value is random:
-            self.changeable.append(f"the random generator {name!r}")
+            self.changeable.append((f"the random generator {name!r}", value))
         elif hasattr(type(value), "__array__") or isinstance(value, array.array | bytearray | memoryview):
             if not steps or steps[0] not in _HARMLESS:
-                self.changeable.append(f"the captured array {name!r}")
+                self.changeable.append((f"the captured array {name!r}", value))
         elif not (steps and self._take_step(name, value, steps)):
             self._let_loose(name, value)
             self._add_paths(steps)

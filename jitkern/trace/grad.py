@@ -11,13 +11,15 @@ import numpy as np
 from jitkern.graph.arguments import lift, map_tree
 from jitkern.graph.arrays import as_array
 from jitkern.graph.basic import Map, cast, copy, full
+from jitkern.graph.compile import Call
 from jitkern.graph.function import public
 from jitkern.graph.tensor import Tensor, Viewed, active_graph, current_graph, number
 from jitkern.primitives.concat import concat
 from jitkern.primitives.embedding_grad import AddRows
+from jitkern.runtime.sizes import Shape
 from jitkern.runtime.views import FLOATS
 from jitkern.trace.backward import GRADIENT, STOP, VARIABLE, Backward, marked
-from jitkern.trace.jit import Jitted, Positions, jit, positions
+from jitkern.trace.jit import Jitted, Positions, positions
 from jitkern.trace.layers import keep_channels_last
 from jitkern.trace.scope import run_user_function
 
@@ -39,7 +41,7 @@ class _Recording:
         start = len(graph.nodes)
         args = [map_tree(_variable, x) if position in varied else x for position, x in enumerate(args)]
         self.arguments = tuple(args[position] for position in varied)
-        self.result = run_user_function(function, args, kwargs)
+        self.result = run_user_function(function, args, kwargs, may_capture=True)
         keep_channels_last(graph, start)  # now, so that the backward pass has that order too
         self._span = range(start, len(graph.nodes))
 
@@ -192,9 +194,13 @@ def _pull_back(recording: _Recording, cotangent: Any) -> Any:
     if not any(map(_is_float, results)):
         raise TypeError("the result holds no floats, so it has no gradient")
     for x, weights in pairs:
-        if weights.shape != x.shape:
-            raise ValueError(f"cotangent must have the result's shape {x.shape}, not {weights.shape}")
+        _check_cotangent(weights.shape, x.shape)
     return recording.pull_back([x for x, _ in pairs], [weights for _, weights in pairs])
+
+
+def _check_cotangent(shape: Shape, expected: Shape) -> None:
+    if shape != expected:
+        raise ValueError(f"cotangent must have the result's shape {expected}, not {shape}")
 
 
 def _matched(result: Any, cotangent: Any) -> Any:
@@ -218,8 +224,37 @@ def vjp(fn: Callable[..., Any], *args: Any) -> tuple[Any, Callable[[Any], Any]]:
         result, pull_back = _TracedVjp(fn, (), ())(*args)
         return result, pull_back
     saved = map_tree(_snapshot, args)
-    backward = jit(lambda primals, cotangent: vjp(fn, *primals)[1](cotangent))
-    return jit(fn)(*args), lambda cotangent: backward(map_tree(_snapshot, saved), cotangent)
+    forward = _Capturing(fn, (), ())
+    backward = _Capturing(lambda primals, cotangent: vjp(fn, *primals)[1](cotangent), (), ())
+    call = forward.read(args, {})
+    compiled = forward.compile(call)
+    result = compiled.run(call.operands)
+    if compiled.is_single_use:
+        return result, _pull_back_as_of_now(backward, saved, result)
+    return result, lambda cotangent: backward(map_tree(_snapshot, saved), cotangent)
+
+
+class _Capturing(Jitted):
+    """A function that may read captured arrays, as `grad`'s may."""
+
+    def _record(self, /, *args: Any, **kwargs: Any) -> Any:
+        return run_user_function(self._function, args, kwargs, may_capture=True)
+
+
+def _pull_back_as_of_now(backward: Jitted, primals: Any, result: Any) -> Callable[[Any], Any]:
+    """Compile the pull-back at once, while the captured arrays are as the forward pass saw them."""
+    zeros = map_tree(lambda x: np.zeros_like(x) if isinstance(x, np.ndarray) else None, result)
+
+    def operands_for(cotangent: Any) -> Call:
+        filled = map_tree(_snapshot, zeros)
+        for target, weights in zip(_leaves(filled), _leaves(_matched(zeros, cotangent)), strict=True):
+            if target is not None and weights is not None:
+                _check_cotangent(np.shape(weights), target.shape)
+                target[...] = weights
+        return backward.read((map_tree(_snapshot, primals), filled), {})
+
+    compiled = backward.compile(operands_for(zeros))
+    return lambda cotangent: compiled.run(operands_for(cotangent).operands)
 
 
 def _snapshot(value: Any) -> Any:

@@ -26,8 +26,10 @@ MAX_CALLS = 10_000  # a transformer layer and its optimizer take about 40
 class Scope:
     """One run of a user's function."""
 
-    def __init__(self) -> None:
+    def __init__(self, may_capture: bool) -> None:
         self.graph = current_graph()
+        self.may_capture = may_capture  # plain arrays, at the price of a new trace in every call
+        self.declared_constant: list[Any] = []
         self.in_user_code = True
         self.adopted: list[tuple[str, weakref.ref[Array]]] = []
 
@@ -79,27 +81,37 @@ class Scope:
             owner = owner.base
         place = f"{name}, of shape {array.shape} ({user_line()}),"
         if owner.base is not None:  # a view of memory that something else owns
-            raise captured_array(place)
+            self._found_capture(captured_array(place))
         self.adopted.append((place, weakref.ref(owner)))
 
     def check_captures(self, captures: Captures) -> None:
         """Refuse a function whose result could change unseen, and tie the plan to its other captures."""
-        if any(owner() is not None for _, owner in self.adopted):
+        if not self.may_capture and any(owner() is not None for _, owner in self.adopted):
             gc.collect()
         for place, owner in self.adopted:
             if owner() is not None:
-                raise captured_array(place)
-        if captures.changeable:
-            raise TypeError(
-                f"the function may read {captures.changeable[0]}, which would happen only once, as it is "
-                "traced: pass it as an argument, or wrap it in jk.constant"
-            )
+                self._found_capture(captured_array(place))
+        for name, value in captures.changeable:
+            if not any(value is declared for declared in self.declared_constant):
+                message = (
+                    f"the function may read {name}, which would happen only once, as it is traced: "
+                    "pass it as an argument, or wrap it in jk.constant"
+                )
+                self._found_capture(TypeError(message))
         self.graph.bindings += captures.unchanged()
 
+    def _found_capture(self, error: TypeError) -> None:
+        if not self.may_capture:
+            raise error
+        self.graph.is_single_use = True
 
-def run_user_function(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+
+def run_user_function(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], may_capture: bool = False
+) -> Any:
     """Call a user's function with its tensors as traced arrays, and return its results as tensors."""
-    scope, outer = Scope(), current_scope()
+    outer = current_scope()
+    scope = Scope(outer.may_capture if isinstance(outer, Scope) else may_capture)
     start = len(scope.graph.nodes)
     token = active_scope.set(scope)
     try:
@@ -109,6 +121,7 @@ def run_user_function(function: Callable[..., Any], args: Sequence[Any], kwargs:
         result = lift("the result", function(*given, **named), TREE)
         if isinstance(outer, Scope):  # which may have created what this function captured
             outer.adopted += scope.adopted
+            outer.declared_constant += scope.declared_constant
         else:
             scope.check_captures(captures)
     finally:

@@ -161,3 +161,29 @@ def test_bad_arguments():
         jk.grad(lambda x: x.sum())(np.arange(3))
     with pytest.raises(TypeError, match="argument 1"):
         jk.grad(np.sum, 1)(np.ones(3))
+
+
+def test_grad_alone_reads_captured_arrays_in_every_call(level):
+    data, weight = np.ones((2, 3)), np.ones(3)
+    gradient = jk.grad(lambda w: (data @ w).sum() * float(data[0, 0]))
+    for value in (1.0, 2.0, 2.0, 3.0):
+        data[...] = value
+        assert gradient(weight).tolist() == [2 * value**2] * 3
+    with pytest.raises(TypeError, match="captured"):
+        jk.jit(lambda w: gradient(w))(weight)
+
+
+def test_a_pull_back_sees_captured_arrays_as_the_forward_pass_did(level):
+    data = np.full((2, 3), 2.0)
+    result, pull_back = jk.vjp(lambda w: data @ w, np.ones(3))
+    data[...] = 7
+    assert result.tolist() == [6, 6]
+    assert pull_back(np.array([1, 2], np.float32))[0].tolist() == [6, 6, 6]
+    with pytest.raises(ValueError, match="cotangent"):
+        pull_back(np.ones(3))
+
+
+def test_a_function_may_wrap_a_captured_array_itself(level):
+    weight = np.ones((3, 2))
+    assert jk.jit(lambda x: x @ jk.constant(weight))(np.ones(3)).tolist() == [3, 3]
+    assert jk.jit(lambda x: jk.constant(weight.T) @ x)(np.ones(3)).tolist() == [3, 3]
