@@ -102,7 +102,7 @@ class Planner:
             lengths = [(_reach(shape, steps) + 1, number) for shape, number in shapes]
             count = sum(number for _, number in shapes)
             fixed = count * self._block_cycles(block, layout)
-            slowdown = self._misses(block, layout) * estimates.imbalance(count * self.block_items, threads)
+            slowdown = self._misses(block, layout) * estimates.imbalance(shapes, self.block_items, threads)
             for rows, columns in self.tiles:
                 tiles = sum(
                     ceil_div(n, rows if self.along_channels else columns) * times for n, times in lengths
@@ -178,9 +178,8 @@ class Planner:
             input_steps=(reading.channel * self.inputs, *reading.steps),
             gate=(gate, gate.size * gate.itemsize) if gate else (),
         )
-        kernel.launch(
-            plan, work=grid.size * self.block_items, cost=choice.nanoseconds(problem), scratch=scratch
-        )
+        cost = 0 if gate else choice.nanoseconds(problem)  # a gate is nearly always shut
+        kernel.launch(plan, work=grid.size * self.block_items, cost=cost, scratch=scratch)
 
     def _sums(self, choice: Choice, reading: Reading, direct: bool) -> tuple[Strided, int]:
         """Return where sums wait, after the staged block, and the bytes of scratch memory in all."""

@@ -1,6 +1,7 @@
 """Rough counts of cycles, by which the planners choose."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from jitkern.generators.brgemm import Format, TileShape, tile_shape
@@ -33,9 +34,12 @@ class Choice(NamedTuple):
         return product(axis.outputs for axis in problem.axes) * each // CYCLES_PER_NANOSECOND
 
 
-def imbalance(items: int, threads: int) -> float:
-    """Return how much longer equal items take because some threads have fewer."""
-    return round_up(items, threads) / items
+def imbalance(shapes: Sequence[tuple[Shape, int]], block_items: int, threads: int) -> float:
+    """Return how much longer some blocks take because a thread has fewer items, or the one small block."""
+    items = sum(number for _, number in shapes) * block_items
+    (block, _), (last, repeats) = shapes[0], shapes[-1]
+    missing = block_items * (1 - math.prod(last) / math.prod(block)) if repeats < threads else 0
+    return round_up(items, threads) / (items - missing)
 
 
 def tile_cycles(rows: int, vectors: int, depth: int, aligned: bool = True) -> float:

@@ -79,7 +79,7 @@ def reason_to_decline(problem: Problem) -> str | None:
         suits = has_adjacent_channels(x) and x.shape[0] > 4 and x.strides[-1] > 0
     else:
         suits = x.strides[-1] == y.strides[-1] == 1 and len(problem.axes) >= 3 and x.shape[-1] < 2**30
-        suits = suits and (len(problem.axes) == 3 or y.shape[-1] >= FEWEST_VOLUME_COLUMNS)
+        suits = suits and (len(problem.axes) == 3 or x.shape[-1] >= FEWEST_VOLUME_COLUMNS)
     if not suits or x.dtype not in FLOATS:
         return "the memory order or the number of axes does not suit it"
     _, _, down, across = _four_axes(problem)

@@ -105,7 +105,7 @@ class WinogradPlanner:
             held = math.prod(block) * self.positions * (self.inputs + self.width) * self.itemsize * 1.5
             refetch = self.weight_bytes / (64 if self.weight_bytes + held > cache * 0.8 else 256)
             fixed = count * (refetch + self._block_cycles(block)) + patches * self._patch_cycles()
-            slowdown = estimates.imbalance(count * self.panels, threads) * (1 + 0.08 * held / cache)
+            slowdown = estimates.imbalance(shapes, self.panels, threads) * (1 + 0.08 * held / cache)
             for rows in range(self.rows, max(self.rows - 3, 2), -1):
                 tiles = sum(n * ceil_div(size, rows) for size, n in sizes) * self.positions * self.panels
                 cycles = fixed + tiles * tile_cycles(rows, self.width // self.lanes, self.inputs)
