@@ -135,7 +135,9 @@ def _with_epilogues(order: list[Task | Group], uses: _Uses) -> list[Task]:
             entry.members.sort(key=lambda member: member.position)
             kept = uses.kept(entry)
             producers = {last_write[buffer] for buffer in entry.views if buffer in last_write}
-            for earlier in sorted(producers, reverse=True) if len(kept) == 1 and not entry.folds else ():
+            may_be_epilogue = len(kept) == 1 and not entry.folds
+            hosts = sorted(producers, reverse=True) if may_be_epilogue else []
+            for earlier in hosts:
                 unchanged = all(last_write.get(view.buffer, -1) < earlier for view in tasks[earlier].reads)
                 if unchanged and _attach(tasks[earlier], entry, kept, uses):
                     tasks[position] = tasks.pop(earlier)

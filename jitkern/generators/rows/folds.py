@@ -56,7 +56,9 @@ class Accumulator:
 
     def flush(self) -> None:
         """End a block."""
-        for running, total in zip(self.running, self.totals, strict=True) if self.blocked else ():
+        if not self.blocked:
+            return
+        for running, total in zip(self.running, self.totals, strict=True):
             total.set(total + running)
             running.set(self.start)
 

@@ -232,7 +232,7 @@ class Layout:
             first, last = (
                 pointers[sources[0]],
                 pointers[sources[-1]],
-            )  # if they agree, they outvote the output
+            )  # if aligned alike, they outvote the output
             address = select(((first ^ last) & last_byte) == 0, first, address)
         head = (-address & last_byte) // sizes[place]
         return head if self.code.stream else select(length >= PEEL_FROM * self.lanes, head, 0)

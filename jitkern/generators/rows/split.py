@@ -152,7 +152,7 @@ def _in_parts(plan: Plan, work: Work, axis: int, block: Dim, interleaved: bool) 
             part[place] = _with_axis(view, part[place].shape, axis)
         for place, partial in partials.items():
             own = partial.narrow(axis, done, part[place].shape[part_axis])
-            part[place] = _with_axis(own, part[place].shape, 2 * axis + 1 - part_axis)
+            part[place] = _with_axis(own, part[place].shape, axis if interleaved else axis + 1)
         _fold(plan, Work(work.phases, part, reduced))
     for port in phase.folds:
         partial = partials[port.place]

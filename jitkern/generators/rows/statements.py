@@ -11,7 +11,7 @@ import numpy as np
 
 from jitkern.generators.formula import Formula, Input, Literal, Operation, Term
 from jitkern.runtime.sizes import Size
-from jitkern.runtime.views import FLOATS, Buffer, View
+from jitkern.runtime.views import FLOATS, HALF_FLOATS, Buffer, View
 from jitkern.vector import Vec
 from jitkern.vector.convert import pack, unpack
 from jitkern.vector.dtypes import STORAGE
@@ -166,7 +166,7 @@ class Flow:
 
 
 def _narrows_float(source: str, target: str) -> bool:
-    return target in ("float16", "bfloat16") and source != target
+    return target in HALF_FLOATS and source != target
 
 
 @cache
