@@ -10,7 +10,7 @@ from jitkern.generators.brgemm import Format
 from jitkern.generators.brgemm.narrow import ZERO_POINT
 from jitkern.generators.conv import strips
 from jitkern.generators.conv.direct_plan import Planner
-from jitkern.generators.conv.problem import Problem
+from jitkern.generators.conv.problem import Problem, typical
 from jitkern.generators.conv.winograd_plan import WinogradPlanner, best_patch
 from jitkern.graph.basic import full, reduce
 from jitkern.graph.constant import Stored, stored
@@ -32,6 +32,8 @@ from jitkern.primitives.shared.windows import image_order, is_channels_last
 from jitkern.runtime.sizes import product
 from jitkern.runtime.views import FLOATS, View
 
+MANY_OUTPUTS = 32  # with so many, the direct kernel does a 1x1 layer as fast as a matrix product
+MANY_PIXELS = 128  # in a plane, to fill the vectors of a matrix product
 PACKING_CYCLES = 0.4  # for each weight
 
 
@@ -192,6 +194,34 @@ class Winograd(Choice):
         return self.record(step, [as_image(x, dtype), *transformed, *plain])
 
 
+class Pointwise(Choice):
+    """A dense 1x1 layer with few output channels. The matrix product has kernels for such thin shapes."""
+
+    family = "pointwise"
+
+    def can_use(self) -> bool | str:
+        attrs, x = self.attrs, self.inputs[0]
+        if self.is_empty or attrs.groups > 1 or attrs.outputs >= MANY_OUTPUTS or x.dtype != attrs.dtype:
+            return "it needs one group, few output channels and an image that is not narrow"
+        if set(attrs.size + attrs.stride) != {1} or not all(a.is_pointwise for a in self.problems[0].axes):
+            return "each output pixel must read its own input pixel alone"
+        problem = self.problems[0].merged()
+        if is_channels_last(x):
+            return (len(problem.axes) == 1 and x.strides[1] == 1) or "the pixels are not evenly spaced"
+        is_flat = problem.x.strides[-1] == 1 and problem.axes[-1].length == product(x.shape[2:])
+        return (is_flat and typical(problem.axes[-1].length) >= MANY_PIXELS) or "the planes are small or cut"
+
+    def sums(self, x: Tensor, weight: Tensor) -> Tensor:
+        attrs, batch, lengths = self.attrs, x.shape[0], x.shape[2:]
+        matrix = self.matrices(weight.astype(attrs.dtype), self.phases[0], taps_first=False)
+        matrix = matrix.reshape((attrs.outputs, attrs.inputs))
+        if not is_channels_last(x.view):
+            planes = x.reshape((batch, attrs.inputs, product(lengths)))
+            return matmul(matrix, planes).reshape(self.outputs[0].shape)
+        pixels = x.move_axis(1, -1).reshape((batch * product(lengths), attrs.inputs))
+        return matmul(pixels, matrix.transpose()).reshape((batch, *lengths, attrs.outputs)).move_axis(-1, 1)
+
+
 class Direct(Choice):
     """Any layer of floats. Vectors lie along the output channels or the pixels, whichever wastes less."""
 
@@ -278,4 +308,4 @@ def as_image(x: Tensor, dtype: str) -> Tensor:
     return x if adjacent else x.dense(image_order(x.ndim, is_channels_last(x.view)))
 
 
-ENTRIES = (Depthwise, Narrow, Winograd, Direct, Bytes)
+ENTRIES = (Depthwise, Narrow, Winograd, Pointwise, Direct, Bytes)

@@ -37,6 +37,7 @@ LAYERS = {
     "3x3": (jk.conv, (2, 19, 9, 11), 35, 3, {"padding": 1}),
     "first layer": (jk.conv, (1, 3, 30, 37), 32, 7, {"stride": 2, "padding": 3}),
     "1x1": (jk.conv, (3, 20, 7, 7), 70, 1, {}),
+    "thin 1x1": (jk.conv, (2, 7, 11, 13), 5, 1, {}),
     "long sums": (jk.conv, (1, 170, 5, 6), 24, 3, {"padding": "same", "dilation": 2}),
     "groups": (jk.conv, (1, 24, 10, 10), 18, 3, {"groups": 6, "padding": ((0, 2), (3, 1))}),
     "depthwise": (jk.conv, (2, 21, 19, 37), 21, 3, {"groups": 21, "padding": 1}),
@@ -69,6 +70,14 @@ def test_layers(native, rng, name, order):
         out.flags.c_contiguous,
         out.strides[1] == 4,
     )
+
+
+@pytest.mark.parametrize("order", ORDERS)
+@pytest.mark.parametrize("function", [jk.conv, jk.conv_transpose])
+def test_thin_pointwise_layers_are_products(native, rng, function, order):
+    x, w, b = operands(rng, function, (2, 7, 11, 13), 5, 1)
+    assert "pointwise:avx" in str(jk.explain(function, order(x), w, b)).splitlines()[0]
+    assert_close(function(order(x), w, b), oracle(function, x, w, b))
 
 
 @st.composite
