@@ -19,7 +19,7 @@ from jitkern.generators.conv.parts import Strided
 from jitkern.generators.conv.problem import Problem, has_adjacent_channels
 from jitkern.generators.conv.stage import Reading, Segments
 from jitkern.runtime import host
-from jitkern.runtime.plan import Plan
+from jitkern.runtime.plan import MAX_CHUNKS, Plan
 from jitkern.runtime.sizes import ceil_div, now, round_up
 from jitkern.runtime.views import ALIGNMENT, ITEMSIZES, View
 from jitkern.x86 import Isa
@@ -89,6 +89,8 @@ class Planner:
     def choose(self, threads: int = 1) -> Choice:
         """Return the fastest block and tile."""
         problem, choices = self.problem, []
+        # Each chunk of work that starts within a block stages that block again.
+        cuts = threads * MAX_CHUNKS if threads > 1 and self.channels.parts > 1 else 0
         units = problem.groups * self.channels.group_units
         keeps_gaps = self.along_channels or problem.taps == 1 or self.depth > GAPLESS_DEPTH
         candidates = blocks.block_shapes(problem.axes, MOST_PIXELS)
@@ -101,7 +103,7 @@ class Planner:
             steps = dense_steps(block if self.along_channels else [axis.extent for axis in layout], 1)
             lengths = [(_reach(shape, steps) + 1, number) for shape, number in shapes]
             count = sum(number for _, number in shapes)
-            fixed = count * self._block_cycles(block, layout)
+            fixed = count * self._block_cycles(block, layout) + (count + cuts) * self._stage_cycles(layout)
             slowdown = self._misses(block, layout) * estimates.imbalance(shapes, self.block_items, threads)
             for rows, columns in self.tiles:
                 tiles = sum(
@@ -113,14 +115,19 @@ class Planner:
                 )
         return min(choices)
 
+    def _stage_cycles(self, layout: Sequence[Segments]) -> float:
+        """Return the cycles to copy what a block reads."""
+        if self.in_place:
+            return 0
+        orders = stage.reads_channels(self.problem, layout, self.interleaved), self.interleaved
+        inputs = self.inputs * self.problem.groups
+        return move_cycles(inputs, stage.copied_pixels(layout), layout[-1].extent, self.lanes, orders)
+
     def _block_cycles(self, block: Shape, layout: Sequence[Segments]) -> float:
-        """Return the cycles of a block apart from its tiles."""
+        """Return the cycles of a block apart from its copy and its tiles."""
         problem, lanes = self.problem, self.lanes
-        inputs, outputs = self.inputs * problem.groups, self.outputs * problem.groups
+        outputs = self.outputs * problem.groups
         cycles = float(estimates.ITEM * self.block_items)
-        if not self.in_place:
-            orders = stage.reads_channels(problem, layout, self.interleaved), self.interleaved
-            cycles += move_cycles(inputs, stage.copied_pixels(layout), layout[-1].extent, lanes, orders)
         if not self._stores_directly(block, layout):
             row = math.prod(block[-flat_axes(problem.outputs, block) :]) if self.along_channels else block[-1]
             cycles += move_cycles(
