@@ -113,11 +113,12 @@ def test_dask_with_one_worker_capped_to_avx2(monkeypatch):
     example = runpy.run_path(os.fspath(Path(__file__).parents[2] / "examples/dask_inference.py"))
     options = {"host": "127.0.0.1", "dashboard_address": None, "threads_per_worker": 1}
     with distributed.LocalCluster(n_workers=1, **options) as cluster, distributed.Client(cluster) as client:
-        capped = {"env": {"JITKERN_MAX_ISA": "avx2"}}
+        cap = "reference" if jk.isa() == "reference" else "avx2"
+        capped = {"env": {"JITKERN_MAX_ISA": cap}}
         cluster.worker_spec["capped"] = cluster.new_spec | {"options": cluster.new_spec["options"] | capped}
         cluster.scale(2)
         client.wait_for_workers(2)
-        for worker, isa in [(0, jk.isa()), ("capped", jk.isa().replace("avx512", "avx2"))]:
+        for worker, isa in [(0, jk.isa()), ("capped", cap)]:
             futures = [client.submit(serve, *call, workers=[worker], pure=False) for call in jobs()]
             assert client.gather(futures) == [([4, 4, 4], isa, 1)] * 3
         assert example["largest_error"](rows=2000) < 1e-5
