@@ -137,6 +137,7 @@ class Strips(Part):
     dtype: str
     along_channels: bool
     abreast: int
+    is_volume: bool  # if not, the code spends nothing on planes
     deep: Taps
     down: Taps
     across: Taps
@@ -165,6 +166,7 @@ class Strips(Part):
             dtype,
             along_channels,
             abreast,
+            len(problem.axes) == 4,
             Taps(tuple(range(0, deep.span, deep.dilation)), deep.stride),
             Taps(tuple(range(0, down.span, down.dilation)), down.stride),
             Taps(tuple(range(0, across.span, across.dilation)), across.stride),
@@ -203,7 +205,7 @@ class Strips(Part):
         with b.loop(b.begin, b.end) as item:
             rest, fast = item.divmod(chunks if self.along_channels else bands)
             sheet, slow = rest.divmod(bands if self.along_channels else chunks)
-            image, plane = sheet.divmod(self.outputs[0])
+            image, plane = sheet.divmod(self.outputs[0]) if self.is_volume else (sheet, b.int(0))
             band, chunk = (slow, fast) if self.along_channels else (fast, slow)
             top, first = band * band_rows, chunk * chunk_size
             rows = (self.outputs[1] - top).min(band_rows)
@@ -220,13 +222,15 @@ class Strips(Part):
     def for_strips(self, b: Builder, band: Band, body: Callable[[Strip], None]) -> None:
         """Loop over a band's strips. The body is written once for those at an edge, and once for the rest."""
         lanes, pieces = b.lanes(self.dtype), self._pieces(b)
-        planes = (self._front(band) + at for at in self.deep.offsets)
-        heights = [select(plane.below(self.lengths[0]), self.lengths[1], 0) for plane in planes]
+        heights = [self.lengths[1]]
+        if self.is_volume:
+            planes = (self._front(band) + at for at in self.deep.offsets)
+            heights = [select(plane.below(self.lengths[0]), self.lengths[1], 0) for plane in planes]
         with b.loop(*band.columns, self.abreast if self.along_channels else lanes) as column:
             left = column * self.across.stride - self.before[2]
             count = (self.outputs[2] - column).min(lanes) if band.lanes is None else band.lanes
             reach = max(pieces) + (1 if self.along_channels else lanes)
-            whole = (count == lanes) & (column + self.abreast <= band.columns[1])
+            whole = (count == lanes) & (self.abreast == 1 or column + self.abreast <= band.columns[1])
             with b.if_((left >= 0) & (left + reach <= self.lengths[2]) & whole):
                 body(Strip(column, left, heights, None, [None] * len(pieces)))
             with b.else_():
@@ -234,7 +238,7 @@ class Strips(Part):
 
     def _front(self, band: Band) -> Int:
         """Return the first plane that the window covers."""
-        front: Int = band.plane * self.deep.stride - self.before[0]
+        front: Int = band.plane * self.deep.stride - self.before[0] if self.is_volume else band.plane
         return front
 
     def source(self, band: Band, strip: Strip, row: Int) -> Int:
