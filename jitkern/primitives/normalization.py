@@ -122,7 +122,9 @@ class FromMoments(Composition[Normalize]):
         scale = _inverse_deviation(variance, eps)
         scale, shift = _spread(scale, x, axes), _spread(-residue * scale, x, axes)
         if all(each is None or _joins_statistics(each, scale, x) for each in (weight, bias)):
-            scale, shift = _scaled(scale, weight, None), _scaled(shift, weight, bias)
+            # With an infinite weight, an infinite shift would cancel the product into NaN.
+            shift = _scaled(map_elements(FINITE_SHIFT, _scaled(shift, weight, None)), None, bias)
+            scale = _scaled(scale, weight, None)
             weight = bias = None
         return _scaled(_scaled(x - spread, scale, shift), weight, bias), rough + residue, variance
 

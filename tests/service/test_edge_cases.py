@@ -152,3 +152,11 @@ def test_a_number_is_no_place_for_a_result(out):
 def test_groups_whose_padded_copy_is_as_wide_as_the_image(native, rng, groups):
     x = rng.integers(0, 256, (1, 2, 8, groups), np.uint8).transpose(0, 3, 1, 2)
     assert (run(jk.conv, x, ones(groups, 1, 1, 1, dtype="i1"), groups=groups) == x).all()
+
+
+@pytest.mark.parametrize("last", [False, True])
+def test_an_infinite_weight_of_a_normalization(level, rng, last):
+    x = rng.standard_normal((1, 2, 100), f32)
+    x = x.swapaxes(1, 2).copy().swapaxes(1, 2) if last else x
+    y = cold_and_warm(jk.group_norm, x, 1, f32([inf, inf]))
+    np.testing.assert_array_equal(y, (x - x.mean()) * inf)
