@@ -135,6 +135,7 @@ def sparse_bag_of_words(data: Data, table_shape: Shape, texts: Shape) -> Work:
     """A regression on the sum of each text's embeddings. Both sides update only the rows that were used."""
     table, indices = data.normal(*table_shape), data.rng.integers(table_shape[0], size=texts)
     targets = data.normal(texts[0], table_shape[1])
+    eps = 1e-20  # Negligible, since SparseAdam adds it before the bias correction, and Adam after.
 
     def loss_of(table: Any, indices: Any, targets: Any) -> Any:
         return ((jk.embedding_bag(table, indices) - targets) ** 2).mean()
@@ -142,7 +143,7 @@ def sparse_bag_of_words(data: Data, table_shape: Shape, texts: Shape) -> Work:
     @jk.jit
     def step(table: Any, m: Any, v: Any, indices: Any, targets: Any, number: Any) -> Any:
         loss, gradient = jk.value_and_grad(loss_of, sparse=True)(table, indices, targets)
-        jk.adam(table, gradient.values, m, v, step=number, lr=RATE, rows=gradient.rows)
+        jk.adam(table, gradient.values, m, v, step=number, lr=RATE, eps=eps, rows=gradient.rows)
         return loss
 
     def ours() -> Call:
@@ -156,7 +157,7 @@ def sparse_bag_of_words(data: Data, table_shape: Shape, texts: Shape) -> Work:
             lambda _: functional.mse_loss(
                 functional.embedding_bag(ids, weight, mode="sum", sparse=True), wanted
             ),
-            peers.load_torch().optim.SparseAdam([weight.requires_grad_()], RATE),
+            peers.load_torch().optim.SparseAdam([weight.requires_grad_()], RATE, eps=eps),
         )
 
     return Work(ours, [Entry("torch", in_torch)])
