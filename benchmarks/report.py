@@ -4,6 +4,7 @@ The first run is plotted and shown in detail, and each run gets a column of rati
 """
 
 import argparse
+import itertools
 from pathlib import Path
 
 import matplotlib.pyplot as plt
@@ -13,6 +14,17 @@ from benchmarks import limits, startup
 from benchmarks.results import Result, Run, duration, mean_ratio
 
 MARKER = "<!-- benchmarks.report writes everything below. -->"
+SHOWN = (  # the starts of the titles of the cases that are listed one by one
+    "overhead/add 8 ",
+    "seq_pool/ragged sum 256 20 ",
+    "norm/softmax",
+    "matmul/small",
+    "matmul/large product 1024",
+    "recurrent/sequence",
+    "formula/mlp",
+    "models/",
+    "training/",
+)
 
 
 def table(rows: list[list[str]]) -> str:
@@ -23,7 +35,7 @@ def table(rows: list[list[str]]) -> str:
 def label(run: Run) -> str:
     """What sets a run apart."""
     threads, dtypes = run.settings["threads"], {result.dtype for result in run.results}
-    dtype = [*dtypes] if len(dtypes) == 1 else []
+    dtype = [*dtypes] if len(dtypes) == 1 else ["drawn shapes"]
     return ", ".join([f"{threads} thread{'s' * (threads > 1)}", run.settings["target"], *dtype])
 
 
@@ -31,6 +43,8 @@ def family_table(runs: list[Run]) -> str:
     """The mean and the worst ratio of each family in each run."""
     rows = [["Family", "On target", *map(label, runs)]]
     groups = [run.compared() for run in runs]
+    for group in groups:
+        group["**all**"] = sorted(itertools.chain(*group.values()), key=lambda result: result.ratio)
     for family, results in groups[0].items():
         ratios = [
             f"{mean_ratio(group[family]):.2f} ({group[family][0].ratio:.2f})" if family in group else ""
@@ -86,6 +100,8 @@ def sections(runs: list[Run], picture: str) -> list[str]:
         "Each cell is the geometric mean of a family's ratios, with its worst ratio in brackets.",
         family_table(runs),
         *([startup.describe(first.startup)] if first.startup else []),
+        f"## Some cases ({label(first)})",
+        case_table([result for result in first.results if result.title.startswith(SHOWN)]),
         f"## Cases behind a peer ({label(first)})",
         case_table(losses) if losses else "None.",
     ]
