@@ -5,6 +5,7 @@ from typing import Any
 
 from jitkern.graph.function import Function
 from jitkern.graph.lower import Lowered
+from jitkern.graph.simplify import Task
 from jitkern.runtime.plan import Launch, leaf_steps
 
 
@@ -20,13 +21,18 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
     lowered = lowered_call(function, *args, **kwargs)
     lines = []
     for task in lowered.compositions:
-        lines.append(f"{task.attrs}: {task.name}, composed of the steps below")
+        lines.append(f"{_title(task)}, composed of the steps below")
         lines += [f"     {name} declined: {reason}" for name, reason in task.declined]
     for position, (task, steps) in enumerate(lowered.tasks, 1):
-        lines.append(f"{position:3}. {task.attrs}: {task.name}  {task.reads} -> {list(task.outputs)}")
+        lines.append(f"{position:3}. {_title(task)}  {task.reads} -> {list(task.outputs)}")
         for step in leaf_steps(steps):
             if isinstance(step, Launch):
                 size = len(step.code.bytes)
                 lines.append(f"     {step.code.key.name}: {size} bytes, on {step.threads} thread(s)")
         lines += [f"     {name} declined: {reason}" for name, reason in task.declined]
     return "\n".join(lines)
+
+
+def _title(task: Task) -> str:
+    propagation = "" if task.attrs.propagation == "forward" else f" ({task.attrs.propagation})"
+    return f"{task.attrs}{propagation}: {task.name}"

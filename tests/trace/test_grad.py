@@ -187,3 +187,8 @@ def test_a_function_may_wrap_a_captured_array_itself(level):
     weight = np.ones((3, 2))
     assert jk.jit(lambda x: x @ jk.constant(weight))(np.ones(3)).tolist() == [3, 3]
     assert jk.jit(lambda x: jk.constant(weight.T) @ x)(np.ones(3)).tolist() == [3, 3]
+
+
+def test_explain_names_the_propagation_kind(native):
+    gradient = jk.grad(lambda table, indices: jk.embedding(table, indices).sum())
+    assert "(backward_weights): jit:" in jk.explain(gradient, np.ones((4, 3)), np.array([1, 2]))
