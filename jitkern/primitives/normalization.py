@@ -120,13 +120,14 @@ class FromMoments(Composition[Normalize]):
         residue, squares = _averages(deviation, deviation * deviation, axes)
         variance = binary.maximum(squares - residue * residue, 0)
         scale = _inverse_deviation(variance, eps)
-        scale, shift = _spread(scale, x, axes), _spread(-residue * scale, x, axes)
-        if all(each is None or _joins_statistics(each, scale, x) for each in (weight, bias)):
-            # With an infinite weight, an infinite shift would cancel the product into NaN.
-            shift = _scaled(map_elements(FINITE_SHIFT, _scaled(shift, weight, None)), None, bias)
-            scale = _scaled(scale, weight, None)
-            weight = bias = None
-        return _scaled(_scaled(x - spread, scale, shift), weight, bias), rough + residue, variance
+        spread_scale = _spread(scale, x, axes)
+        given = [each for each in (weight, bias) if each is not None]
+        if given and all(_joins_statistics(each, spread_scale, x) for each in given):
+            # The residue stays out of the shift, where an infinite weight would swamp each deviation's sign.
+            y = _scaled(x - spread - _spread(residue, x, axes), _scaled(spread_scale, weight, None), bias)
+        else:
+            y = _scaled(_scaled(x - spread, spread_scale, _spread(-residue * scale, x, axes)), weight, bias)
+        return y, rough + residue, variance
 
 
 def _normalize(

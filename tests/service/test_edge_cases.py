@@ -155,8 +155,9 @@ def test_groups_whose_padded_copy_is_as_wide_as_the_image(native, rng, groups):
 
 
 @pytest.mark.parametrize("last", [False, True])
-def test_an_infinite_weight_of_a_normalization(level, rng, last):
-    x = rng.standard_normal((1, 2, 100), f32)
+@pytest.mark.parametrize("length", [100, 3000])
+def test_an_infinite_weight_of_a_normalization(level, rng, last, length):
+    x = rng.standard_normal((1, 2, length), f32)
     x = x.swapaxes(1, 2).copy().swapaxes(1, 2) if last else x
     y = cold_and_warm(jk.group_norm, x, 1, f32([inf, inf]))
     np.testing.assert_array_equal(y, (x - x.mean()) * inf)
