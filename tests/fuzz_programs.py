@@ -45,7 +45,7 @@ def source(choose, names):
         text = text if is_update else f"v{number} = {text}{'.copy()' * ('reshape' in text)}"
         try:
             exec(text, names)
-        except (ValueError, IndexError, TypeError):
+        except (ValueError, IndexError, TypeError, MemoryError):
             continue
         if is_update or (isinstance(names[f"v{number}"], np.ndarray) and names[f"v{number}"].size < 10**6):
             lines.append(text)
