@@ -15,8 +15,9 @@ from typing import NamedTuple
 import numpy as np
 
 from jitkern.generators.conv.move import ALONG_CHANNELS, Move, spacing
-from jitkern.generators.conv.parts import Part, Passed, Strided
+from jitkern.generators.conv.parts import Strided
 from jitkern.generators.conv.problem import Axis, Problem, is_open, typical
+from jitkern.generators.kernel import Part, Passed
 from jitkern.runtime.sizes import Dim, ceil_div, product, round_up
 from jitkern.runtime.views import ALIGNMENT, Array, View
 from jitkern.vector import Builder, Int, IntLike

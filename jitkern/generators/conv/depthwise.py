@@ -10,9 +10,10 @@ from itertools import product
 
 from jitkern.generators.brgemm import Output
 from jitkern.generators.conv.move import Run, walk
-from jitkern.generators.conv.parts import Kernel, Passed, Strided
+from jitkern.generators.conv.parts import Strided
 from jitkern.generators.conv.problem import Problem
 from jitkern.generators.conv.strips import AHEAD, Band, Strip, Strips, four_steps
+from jitkern.generators.kernel import Kernel, Passed
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.views import ITEMSIZES, View
 from jitkern.vector import Builder, Int, Vec, fma, reduce, where
@@ -41,7 +42,7 @@ class Depthwise(Kernel):
         ahead = steps[3] * AHEAD if strips.along_channels else steps[2] * strips.sizes[0]
         cls(strips, problem.output, targets, weights, ahead).launch(plan, work=strips.work, cost=strips.cost)
 
-    def gen_code(self, b: Builder) -> None:
+    def emit(self, b: Builder) -> None:
         with self.strips.bands(b) as band:
             self.strips.for_strips(b, band, partial(self._slide, b, band, self._weights(b, band)))
 
@@ -120,7 +121,7 @@ class DepthwiseWeightGradient(Kernel):
         strips, (grad,) = Strips.of(plan, problem, sums.dtype), problem.outputs
         cls(strips, four_steps(grad), grad.dtype, sums).launch(plan, work=strips.work, cost=2 * strips.cost)
 
-    def gen_code(self, b: Builder) -> None:
+    def emit(self, b: Builder) -> None:
         strips, itemsize = self.strips, ITEMSIZES[self.strips.dtype]
         with strips.bands(b) as band:
             totals = [b.var(b.zeros(strips.dtype)) for _ in range(strips.taps)]

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from jitkern.generators.brgemm import Format, Output, Place, Tile
 from jitkern.generators.brgemm.tile import vector_counts
 from jitkern.generators.conv.blocks import Block, Drain, Grid
-from jitkern.generators.conv.parts import Kernel, Part, Passed
 from jitkern.generators.conv.stage import Stage
+from jitkern.generators.kernel import Kernel, Part, Passed
 from jitkern.runtime.sizes import round_up
 from jitkern.runtime.views import ALIGNMENT, ITEMSIZES
 from jitkern.vector import Builder, Int, IntLike, fma
@@ -219,7 +219,7 @@ class Direct(Kernel):
     input_steps: Passed  # bytes to the next group, and then to the next output along each axis
     gate: Passed  # nothing; or the address and bytes of flags. Unless one is set, nothing is done
 
-    def gen_code(self, b: Builder) -> None:
+    def emit(self, b: Builder) -> None:
         if self.gate:
             flags = b.var(0)
             with b.loop(0, self.gate[1], 8) as offset:

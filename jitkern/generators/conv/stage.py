@@ -17,8 +17,9 @@ import numpy as np
 from jitkern.generators.brgemm import Output
 from jitkern.generators.conv.blocks import Shape, combinations, dense_steps, odd_lines, outer_sums
 from jitkern.generators.conv.move import ALONG_CHANNELS, MOST_SPACING, Move, spacing
-from jitkern.generators.conv.parts import Part, Passed, Strided
+from jitkern.generators.conv.parts import Strided
 from jitkern.generators.conv.problem import Axis, Problem, has_adjacent_channels, is_open
+from jitkern.generators.kernel import Part, Passed
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.sizes import Dim, round_up
 from jitkern.runtime.views import ALIGNMENT, ITEMSIZES, Array

@@ -14,8 +14,9 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from jitkern.generators.conv.parts import Part, Passed, Strided
+from jitkern.generators.conv.parts import Strided
 from jitkern.generators.conv.problem import Axis, Problem, has_adjacent_channels, typical
+from jitkern.generators.kernel import Part, Passed
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.sizes import Dim, ceil_div, now, product, round_up
 from jitkern.runtime.views import ALIGNMENT, FLOATS, ITEMSIZES, View

@@ -18,8 +18,9 @@ from jitkern.generators.conv.blocks import Grid, Shape, dense_steps, flat_axes
 from jitkern.generators.conv.direct import ENTRY
 from jitkern.generators.conv.estimates import CYCLES_PER_NANOSECOND, channel_tile
 from jitkern.generators.conv.move import ALONG_CHANNELS, Move, spacing
-from jitkern.generators.conv.parts import Kernel, Passed, Strided
+from jitkern.generators.conv.parts import Strided
 from jitkern.generators.conv.problem import Problem, has_adjacent_channels
+from jitkern.generators.kernel import Kernel, Passed
 from jitkern.runtime import host
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.sizes import Dim, ceil_div, larger, now, product, smaller
@@ -57,7 +58,7 @@ class WeightGradient(Kernel):
     row_table: Passed
     pixel_table: Passed
 
-    def gen_code(self, b: Builder) -> None:
+    def emit(self, b: Builder) -> None:
         zeros = self.stage.start(b)
         with b.loop(b.begin, b.end) as item:
             rest, panel = item.divmod(self.counts[3])

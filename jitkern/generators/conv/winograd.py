@@ -17,8 +17,8 @@ from jitkern.generators.conv.blocks import Block, Drain, Grid, dense_steps
 from jitkern.generators.conv.direct import ENTRY
 from jitkern.generators.conv.filtering import Matrix
 from jitkern.generators.conv.move import Run, walk
-from jitkern.generators.conv.parts import Kernel, Part, Passed
 from jitkern.generators.conv.stage import Stage
+from jitkern.generators.kernel import Kernel, Part, Passed
 from jitkern.runtime.views import ITEMSIZES
 from jitkern.vector import Builder, Int, IntLike, Vec, fma, select
 
@@ -105,7 +105,7 @@ class Winograd(Kernel):
     prefetch_step: Passed
     flags: Passed
 
-    def gen_code(self, b: Builder) -> None:
+    def emit(self, b: Builder) -> None:
         zeros = self.stage.start(b)
         with b.loop(b.begin, b.end) as item:
             index, panel = item.divmod(self.panels)
