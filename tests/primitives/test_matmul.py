@@ -195,6 +195,16 @@ def test_every_length_may_change_at_run_time(native, rng):
         assert_product(jk.matmul(b.T, a.T), b.T, a.T)
 
 
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize(("m", "n"), [(1, 3), (2, 20), (7, 50), (20, 9)])
+def test_run_time_lengths_change_no_bit(native, rng, m, n, order):
+    general = jk.jit(lambda a, b: a @ b)
+    for k in (33, 37, 42, 47):  # the last two share a plan that reads k at run time
+        a, b = normal(rng, (m, k)), normal(rng, (k, n), order=order)
+        result = general(a, b)
+    np.testing.assert_array_equal(result, jk.jit(lambda a, b: a @ b)(a, b))
+
+
 @pytest.mark.parametrize(
     "shapes", [((4, 5), (5, 3)), ((2, 4, 5), (5, 3)), ((4, 5), (2, 5, 3)), ((5,), (5, 3))]
 )

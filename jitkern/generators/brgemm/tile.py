@@ -131,7 +131,9 @@ class Tile:
                     for index, vector in enumerate(vectors):
                         b.store(copy.row(step) + index * b.isa.vector_bytes, vector)
                 at = left + a_bytes * step
-                self._multiply([at + start for start in starts], vectors, [self.totals, *others][step % ways])
+                # The last few steps go to one set, as they must where only the kernel knows the depth.
+                way = step % ways if step < count - count % ways else 0
+                self._multiply([at + start for start in starts], vectors, [self.totals, *others][way])
                 if prefetch:
                     for line in range(prefetch.lines):
                         b.prefetch(prefetch.address + line * CACHE_LINE, prefetch.level)
