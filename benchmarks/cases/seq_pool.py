@@ -5,22 +5,31 @@ import numpy as np
 import jitkern as jk
 from benchmarks import peers
 from benchmarks.case import Array, Call, Case, Data, Draw, Work
+from benchmarks.gradients import with_gradient
 from benchmarks.peers.graphs import onnx
 from benchmarks.peers.native import paddle_seq_pool
 
 
-def single(data: Data, mode: str, shape: tuple[int, int]) -> Work:
+def matrix(data: Data, rows: int, width: int, layout: str) -> Array:
+    """In C order by default, in "F" order, or "cropped" from a wider one."""
+    if layout == "F":
+        return data.normal(width, rows).T
+    return data.normal(rows, width + 5 * (layout == "cropped"))[:, :width]
+
+
+def single(data: Data, mode: str, shape: tuple[int, int], layout: str = "") -> Work:
     """One sequence, into a given array."""
-    x, out = data.normal(*shape), data.zeros(shape[1])
+    x, out = matrix(data, *shape, layout), data.zeros(shape[1])
     if mode == "max":
         rivals = [peers.numpy(np.maximum.reduce, x, 0, out=out), peers.torch("amax", x, 0, out=out)]
     else:
         # A product with a constant vector is the quickest way to add rows in NumPy and in PyTorch.
         weights = np.full(len(x), len(x) ** {"sum": 0, "mean": -1, "sqrt": -0.5}[mode], x.dtype)
         rivals = [peers.numpy(np.dot, weights, x, out), peers.torch("mv", x.T, weights, out=out)]
-    if mode != "sqrt":
+    if mode != "sqrt" and layout != "cropped":
         rivals += onnx(f"y = Reduce{mode.title()}(x, axes)", {"x": x}, axes=[0])
-    rivals.append(paddle_seq_pool(x, out, mode))
+    if not layout:
+        rivals.append(paddle_seq_pool(x, out, mode))
     return Work(lambda: Call(jk.seq_pool, x, mode=mode, out=out), rivals, read=x.nbytes)
 
 
@@ -35,10 +44,10 @@ def _sum_loop(x: Array, offsets: Array, mean: bool) -> Array:
     return out
 
 
-def ragged(data: Data, mode: str, count: int, length: int, width: int) -> Work:
+def ragged(data: Data, mode: str, count: int, length: int, width: int, layout: str = "") -> Work:
     """A batch of sequences of different lengths."""
     offsets = data.offsets(count, length)
-    x, starts = data.normal(offsets[-1], width), offsets[:-1]
+    x, starts = matrix(data, offsets[-1], width, layout), offsets[:-1]
     rivals = [
         peers.torch("embedding_bag", x, np.arange(len(x)), starts, False, ("sum", "mean", "max").index(mode))
     ]
@@ -61,9 +70,9 @@ NAMED = [
 
 
 def draw(draw: Draw) -> Case:
-    """One sequence or a batch, in any mode."""
-    rows, width = draw.rows()
+    """One sequence or a batch, in any mode and layout."""
+    (rows, width), layout = draw.rows(1 << 23), draw.pick("", "", "", "F", "cropped")
     mode, length = draw.pick("sum", "mean", "max"), draw.size(2, 100)
-    if draw.flag():
-        return Case(single, mode, (rows, width))
-    return Case(ragged, mode, rows // length + 1, length, width)
+    batch = Case(ragged, mode, rows // length + 1, length, width, layout=layout)
+    one = Case(single, draw.pick(mode, mode, "sqrt"), (rows, width), layout=layout)
+    return draw.pick(one, one, batch, batch, with_gradient(batch))
