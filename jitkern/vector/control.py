@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, cast
 
 from jitkern.vector.ir import STACK, Address, Form, Instruction, Scope, Target
 from jitkern.vector.program import Program
-from jitkern.vector.scalar import Condition, Int, IntLike, Settled, known
+from jitkern.vector.scalar import Condition, Int, IntLike, Settled, known, select
 from jitkern.x86 import Isa
 
 if TYPE_CHECKING:
     from jitkern.vector.builder import Builder
 
 _CALLERS_MXCSR, _FLUSHING_MXCSR = Address(4, STACK, 8), Address(4, STACK, 12)
-_FLUSH_BITS = 0x8040  # flush-to-zero and denormals-are-zero
+_FLUSH_RESULTS, _FLUSH_INPUTS = 0x8000, 0x40  # bits of MXCSR
 
 
 class Control(Program):
@@ -157,13 +157,17 @@ class Control(Program):
         self.fail_if(condition, 0)
 
     @contextmanager
-    def flush_to_zero(self) -> Iterator[None]:
-        """Treat subnormal inputs and results as zero in the body. Every way out restores the mode."""
+    def flush_to_zero(self, *, inputs: bool = True, when: Condition | bool = True) -> Iterator[None]:
+        """Treat subnormal results, and `inputs` too, as zero in the body, `when` a condition holds.
+
+        Every way out restores the mode. Inside another such body, this changes nothing.
+        """
         if self._flushing:
             yield
             return
         self.effect("vstmxcsr", _CALLERS_MXCSR)
-        mode = Int(self._builder, self.emit("mov", "r64", _CALLERS_MXCSR, writes="r32")) | _FLUSH_BITS
+        bits = select(self.condition(when), _FLUSH_RESULTS | (_FLUSH_INPUTS if inputs else 0), 0)
+        mode = Int(self._builder, self.emit("mov", "r64", _CALLERS_MXCSR, writes="r32")) | bits
         self.effect("mov", _FLUSHING_MXCSR, mode.view._replace(kind="r32"))
         self.effect("vldmxcsr", _FLUSHING_MXCSR)
         self._flushing = self._sets_mxcsr = True
