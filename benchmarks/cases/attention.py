@@ -1,35 +1,74 @@
 """Scaled dot-product attention."""
 
+from functools import partial
+from operator import attrgetter
+
 import numpy as np
 
 import jitkern as jk
 from benchmarks import peers
-from benchmarks.case import Call, Case, Data, Draw, Shape, Work
+from benchmarks.case import Array, Call, Case, Data, Draw, Shape, Work
+from benchmarks.cases.recurrent import torch_gradient
 from benchmarks.peers.graphs import onnx
 
+IN_TORCH = "nn.functional.scaled_dot_product_attention"
 
-def attend(data: Data, shape: Shape, keys: int = 0, key_heads: int = 0, causal: bool = False) -> Work:
+
+def make_mask(data: Data, kind: str, batch: int, queries: int, keys: int) -> Array | None:
+    """A mask that hides each sequence's "padding", or "random" keys, or that adds a "bias"."""
+    if kind == "padding":
+        return np.arange(keys) < data.rng.integers(keys - keys // 4, keys + 1, (batch, 1, 1, 1))
+    if kind == "random":
+        return (data.rng.random((queries, keys)) < 0.7) | (np.arange(keys) == 0)
+    return data.normal(queries, keys) if kind else None
+
+
+def attend(
+    data: Data,
+    shape: Shape,
+    keys: int = 0,
+    key_heads: int = 0,
+    causal: bool = False,
+    mask: str = "",
+    tokens_first: bool = False,
+) -> Work:
     """Queries of shape (batch, heads, tokens, d); by default there are as many keys and key heads."""
     batch, heads, tokens, depth = shape
     keys = keys or tokens
-    q = data.normal(*shape)
-    k, v = (data.normal(batch, key_heads or heads, keys, depth) for _ in range(2))
-    name = "nn.functional.scaled_dot_product_attention"
-    rivals = [peers.torch(name, q, k, v, is_causal=causal, enable_gqa=bool(key_heads))]
+    q, k, v = (
+        data.normal(batch, n, h, depth).swapaxes(1, 2) if tokens_first else data.normal(batch, h, n, depth)
+        for h, n in [(heads, tokens), *[(key_heads or heads, keys)] * 2]
+    )
+    given = make_mask(data, mask, batch, tokens, keys)
+    rivals = [peers.torch(IN_TORCH, q, k, v, given, is_causal=causal, enable_gqa=bool(key_heads))]
     if not key_heads:
-        masking = "Add(scaled, mask)" if causal else "Identity(scaled)"
+        added = np.tri(tokens, keys, dtype=bool) if causal else given
+        if added is not None and added.dtype == bool:
+            added = np.where(added, 0, -1e30).astype(q.dtype)
+        masking = "Identity(scaled)" if added is None else "Add(scaled, mask)"
         nodes = f"""kt = Transpose<perm=[0, 1, 3, 2]>(k) scores = MatMul(q, kt) scaled = Mul(scores, scale)
             masked = {masking} p = Softmax<axis=-1>(masked) y = MatMul(p, v)"""
-        mask = {"mask": np.triu(np.full((tokens, keys), -1e30, q.dtype), 1)} if causal else {}
-        rivals += onnx(nodes, {"q": q, "k": k, "v": v}, scale=data.dtype.type(depth**-0.5), **mask)
+        constants = {"scale": data.dtype.type(depth**-0.5)} | ({} if added is None else {"mask": added})
+        rivals += onnx(nodes, {"q": q, "k": k, "v": v}, **constants)
     return Work(
-        lambda: Call(jk.attention, q, k, v, causal=causal),
+        lambda: Call(jk.attention, q, k, v, given, causal=causal),
         rivals,
         flops=(2 if causal else 4) * q.size * keys,
         read=q.nbytes + 2 * k.nbytes,
         written=q.nbytes,
         tolerance=1e-4 if data.dtype == np.float32 else 1e-6,  # ONNX Runtime folds the scale in float32.
     )
+
+
+def gradient(data: Data, shape: Shape, causal: bool = False) -> Work:
+    """The gradients of q, k and v, with the forward pass."""
+    *arrays, weights = (data.normal(*shape) for _ in range(4))
+    ours = jk.grad(lambda arrays, weights: (jk.attention(*arrays, causal=causal) * weights).sum())
+    rival = torch_gradient(
+        lambda torch: partial(attrgetter(IN_TORCH)(torch), is_causal=causal), arrays, weights
+    )
+    flops = (6 if causal else 12) * weights.size * shape[2]
+    return Work(lambda: Call(ours, arrays, weights), [rival], flops)
 
 
 NAMED = [
@@ -44,13 +83,18 @@ NAMED = [
 
 
 def draw(draw: Draw) -> Case:
-    """Self-attention or a decoding step."""
-    batch, heads, tokens, depth = (
-        draw.pick(1, 1, 3),
-        draw.size(1, 12),
-        draw.size(4, 700),
-        draw.pick(16, 24, 64, 80),
+    """Self-attention, its gradient or a decoding step."""
+    batch, key_heads, group = draw.pick(1, 1, 3), draw.size(1, 8), draw.pick(1, 1, 1, 3, 4)
+    tokens, depth = draw.size(4, 600), draw.pick(8, 16, 24, 64, 80, 128)
+    kind, hiding = draw.pick("self", "self", "decode", "gradient"), draw.pick("", "", "causal", "mask")
+    if kind == "gradient":
+        return Case(gradient, (batch, key_heads, tokens, depth), causal=bool(hiding))
+    return Case(
+        attend,
+        (batch, key_heads * group, tokens if kind == "self" else draw.pick(1, 1, draw.size(2, 12)), depth),
+        keys=0 if kind == "self" else 4 * tokens,
+        key_heads=key_heads if group > 1 else 0,
+        causal=hiding == "causal" and kind == "self",
+        mask=draw.pick("padding", "random", "bias") if hiding == "mask" else "",
+        tokens_first=draw.flag(),
     )
-    if draw.random() < 0.25:
-        return Case(attend, (batch, heads, 1, depth), keys=3 * tokens)
-    return Case(attend, (batch, heads, tokens, depth), causal=draw.flag())

@@ -4,7 +4,7 @@ import numpy as np
 
 import jitkern as jk
 from benchmarks import peers
-from benchmarks.case import Array, Call, Case, Data, Draw, Work
+from benchmarks.case import Array, Call, Case, Data, Draw, Entry, Work
 from benchmarks.peers import native
 
 
@@ -34,6 +34,20 @@ def decode(data: Data, steps: int, tags: int) -> Work:
     return Work(lambda: Call(jk.crf_decode, emissions, transitions), rivals)
 
 
+def ragged(data: Data, count: int, steps: int, tags: int) -> Work:
+    """A batch of sequences of about `steps`. The peer is called for each."""
+    offsets = data.offsets(count, steps)
+    emissions, transitions = data.normal(offsets[-1], tags), data.normal(tags, tags)
+
+    def in_numba() -> Call:
+        one, parts = peers.numba(_viterbi).prepare().function, np.split(emissions, offsets[1:-1])
+        return Call(lambda: [one(part, transitions) for part in parts]).giving(np.concatenate)
+
+    return Work(
+        lambda: Call(jk.crf_decode, emissions, transitions, offsets=offsets), [Entry("numba", in_numba)]
+    )
+
+
 NAMED = [
     Case(decode, steps, tags)
     for steps, tags in ((30, 9), (200, 5), (50, 17), (100, 32), (100, 57), (50, 200))
@@ -41,5 +55,6 @@ NAMED = [
 
 
 def draw(draw: Draw) -> Case:
-    """Any length and number of tags."""
-    return Case(decode, draw.size(2, 500), draw.size(2, 200))
+    """One sequence or a ragged batch, with any number of tags."""
+    steps, tags = draw.size(2, 500), draw.size(2, 200)
+    return draw.pick(Case(decode, steps, tags), Case(ragged, draw.size(2, 30), steps // 4 + 1, tags))

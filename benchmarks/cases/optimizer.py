@@ -97,8 +97,11 @@ NAMED = [
 
 
 def draw(draw: Draw) -> Case:
-    """Either optimizer, at any size."""
+    """Any optimizer, dense or sparse, at any size."""
     rows, width = draw.rows(1 << 22)
-    if draw.flag():
-        return Case(sgd, (rows, width), rows=draw.pick(0, draw.size(1, rows)))
-    return Case(adam, rows * width, decay=draw.pick(0.0, 0.01), amsgrad=draw.random() < 0.25)
+    return draw.pick(
+        Case(sgd, (rows, width)),
+        Case(sgd, (rows, width), rows=draw.size(1, rows)),
+        Case(adam, rows * width, decay=draw.pick(0.0, 0.01), amsgrad=draw.random() < 0.25),
+        Case(sparse_adam, (rows, width), draw.size(1, rows)),
+    )

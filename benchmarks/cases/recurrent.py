@@ -1,4 +1,4 @@
-"""Recurrent cells and whole sequences, with constant weights."""
+"""Recurrent cells and whole sequences."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,7 +7,7 @@ import numpy as np
 
 import jitkern as jk
 from benchmarks import peers
-from benchmarks.case import Array, Call, Case, Data, Draw, Shape, Work
+from benchmarks.case import Array, Call, Case, Data, Draw, Entry, Shape, Work
 from benchmarks.peers import native
 from benchmarks.peers.graphs import onnx
 
@@ -25,34 +25,91 @@ def regate(array: Array, order: list[int]) -> Array:
     return np.concatenate([gates[index] for index in order])
 
 
-def sequence(data: Data, kind: str, shape: Shape, hidden: int) -> Work:
-    """A layer over a (steps, batch, inputs) sequence."""
-    operator, order = KINDS[kind]
-    steps, batch, inputs = shape
-    rows = len(order) * hidden
-    x, w_ih, w_hh = (
-        data.normal(*shape),
-        data.weight(rows, inputs),
-        data.normal(rows, hidden, scale=0.5 / hidden**0.5),
-    )
-    bias, no_bias, state = data.normal(rows, scale=0.1), data.zeros(rows), data.zeros(1, batch, hidden)
-    # Has biases, one layer, no dropout, not training, one direction, steps first.
-    settings = (True, 1, 0.0, False, False, False)
-    states = [state, state] if kind == "lstm" else state
-    weights = [w_ih, w_hh, bias, no_bias]
-    rivals = [peers.torch(kind.replace("rnn", "rnn_tanh"), x, states, weights, *settings)]
-    if data.dtype == np.float32:
+def _in_torch(kind: str, state: Array) -> Callable[[Any], Callable[..., Any]]:
+    """PyTorch's layer, as a function of x and the weights that returns y."""
+
+    def make(torch: Any) -> Callable[..., Any]:
+        layer = getattr(torch, kind.replace("rnn", "rnn_tanh"))
+        first = peers.tensors([state, state] if kind == "lstm" else state)
+        # Has biases, one layer, no dropout, whether it trains, one direction, steps first.
+        return lambda x, *w: layer(x, first, w, True, 1, 0.0, x.requires_grad, False, False)[0]
+
+    return make
+
+
+def _arrays(data: Data, kind: str, shape: Shape, hidden: int) -> list[Array]:
+    """x, w_ih, w_hh, the bias, and zeros for the second bias."""
+    rows = len(KINDS[kind][1]) * hidden
+    x, w_ih = data.normal(*shape), data.weight(rows, shape[2])
+    w_hh = data.normal(rows, hidden, scale=0.5 / hidden**0.5)
+    return [x, w_ih, w_hh, data.normal(rows, scale=0.1), data.zeros(rows)]
+
+
+def sequence(data: Data, kind: str, shape: Shape, hidden: int, option: str = "") -> Work:
+    """A layer over a (steps, batch, inputs) sequence. Its weights are constants, unless they are "plain"."""
+    (operator, order), (steps, batch, inputs) = KINDS[kind], shape
+    x, w_ih, w_hh, bias, no_bias = arrays = _arrays(data, kind, shape, hidden)
+    lengths = data.rng.integers(steps // 2 + 1, steps + 1, batch, np.int32)
+    peephole = data.normal(3, hidden, scale=0.1) if option == "peephole" else data.zeros(3, hidden)
+    # Each option's keywords, and its ONNX attribute and further inputs.
+    options, attribute, more = {
+        "reverse": ({"reverse": True}, 'direction="reverse", ', ""),
+        "lengths": ({"lengths": lengths}, "", ", lengths"),
+        "peephole": ({"peephole": peephole}, "", ", , , , p"),
+        "reset_first": ({"linear_before_reset": False}, "", ""),
+    }.get(option, ({}, "", ""))
+    rivals = [] if options else [peers.torch(_in_torch(kind, data.zeros(1, batch, hidden)), *arrays)]
+    if data.dtype == np.float32 and option != "plain":  # these peers pack their weights beforehand
+        operator = "GRU<" if option == "reset_first" else operator
         rivals += onnx(
-            f"y = {operator}hidden_size={hidden}>(x, w, r, b)",
+            f"y = {operator}{attribute}hidden_size={hidden}>(x, w, r, b{more})",
             {"x": x},
             w=regate(w_ih, order)[None],
             r=regate(w_hh, order)[None],
             b=np.concatenate([regate(bias, order), no_bias])[None],
-        )
+            lengths=lengths,
+            p=peephole[[0, 2, 1]].reshape(1, -1),
+        )[: 1 if option == "peephole" else 2]  # OpenVINO leaves peepholes out
+    wrap = np.asarray if option == "plain" else jk.constant
     return Work(
-        lambda: Call(getattr(jk, kind), x, jk.constant(w_ih), jk.constant(w_hh), jk.constant(bias)),
+        lambda: Call(getattr(jk, kind), x, wrap(w_ih), wrap(w_hh), wrap(bias), **options),
         rivals,
-        flops=2 * steps * batch * rows * (inputs + hidden),
+        flops=2 * (lengths.sum() if option == "lengths" else steps * batch) * len(bias) * (inputs + hidden),
+    )
+
+
+def projected(data: Data, shape: Shape, hidden: int, size: int) -> Work:
+    """An LSTM whose h is projected to `size`."""
+    x, w_ih, _, bias, no_bias = _arrays(data, "lstm", shape, hidden)
+    w_hh, projection = data.weight(4 * hidden, size), data.weight(size, hidden)
+    states = [data.zeros(1, shape[1], width) for width in (size, hidden)]
+    weights, settings = [w_ih, w_hh, bias, no_bias, projection], (True, 1, 0.0, False, False, False)
+    return Work(
+        lambda: Call(jk.lstm, x, *map(jk.constant, weights[:3]), projection=jk.constant(projection)),
+        [peers.torch("lstm", x, states, weights, *settings)],
+        flops=2 * shape[0] * shape[1] * (w_ih.size + w_hh.size + projection.size),
+    )
+
+
+def torch_gradient(make: Callable[[Any], Callable[..., Any]], arrays: list[Array], weights: Array) -> Entry:
+    """The gradients of the sum of a function's result times `weights`."""
+
+    def prepare() -> Call:
+        torch, incoming = peers.load_torch(), peers.tensors(weights)
+        function, leaves = make(torch), [x.requires_grad_() for x in peers.tensors(arrays)]
+        return Call(torch.enable_grad()(lambda: torch.autograd.grad(function(*leaves), leaves, incoming)))
+
+    return Entry("torch", prepare)
+
+
+def gradient(data: Data, kind: str, shape: Shape, hidden: int) -> Work:
+    """The gradients of x and the weights, with the forward pass."""
+    arrays, weights = _arrays(data, kind, shape, hidden), data.normal(*shape[:2], hidden)
+    ours = jk.grad(lambda arrays, weights: (getattr(jk, kind)(*arrays)[0] * weights).sum())
+    return Work(
+        lambda: Call(ours, arrays[:4], weights),
+        [torch_gradient(_in_torch(kind, data.zeros(1, shape[1], hidden)), arrays, weights)],
+        flops=6 * shape[0] * shape[1] * (arrays[1].size + arrays[2].size),
     )
 
 
@@ -107,6 +164,13 @@ NAMED = [
 
 
 def draw(draw: Draw) -> Case:
-    """A layer of any kind."""
-    shape = draw.size(2, 100), draw.pick(1, draw.size(2, 48)), draw.size(3, 300)
-    return Case(sequence, draw.pick(*KINDS), shape, draw.size(5, 400))
+    """A layer of any kind with one of its options, its gradient, or a cell."""
+    shape = draw.size(1, 100), draw.pick(1, draw.size(2, 48)), draw.size(3, 300)
+    kind, hidden = draw.pick(*KINDS), draw.size(5, 400)
+    own = {"lstm": ["peephole"], "gru": ["reset_first"], "rnn": []}[kind]
+    return draw.pick(
+        *[Case(sequence, kind, shape, hidden, option=draw.pick("", "plain", "reverse", "lengths", *own))] * 5,
+        Case(gradient, kind, shape, hidden),
+        Case(projected, shape, hidden, hidden // 2),
+        draw.pick(Case(lstm_cell, shape[1], hidden), Case(gru_cell, hidden)),
+    )
