@@ -5,7 +5,7 @@
 A trial picks an instruction set and a thread count, draws arguments, lays them out in odd ways between
 unreadable pages, and sometimes spoils one. It calls the function eagerly, as a stream of changing lengths,
 on large arrays, under `jit` or under `grad`. Each call runs twice, since the second takes the entry stub,
-and must give the reference's result or its error. The name "jit" stands for random programs, which are
+and must give the reference's result or its error, in the same bits on any plan. The name "jit" stands for random programs, which are
 compared with NumPy itself. `trial(name, seed)` repeats one trial.
 """
 
@@ -16,6 +16,7 @@ import multiprocessing
 import time
 import zlib
 from functools import partial
+from unittest import mock
 
 import numpy as np
 
@@ -38,6 +39,13 @@ def reference_of(function):
     reference = Function(function.trace, Preference(isas=()))
     reference.role, reference.takes_out = function.role, False
     return reference
+
+
+def with_fixed_lengths(function, *args, **kwargs):
+    """Call a function through a plan that is made for these very lengths."""
+    call = function.read(args, kwargs)
+    with mock.patch.object(function, "varies", False):
+        return function.compile(call).run(call.operands)
 
 
 def arrays_in(tree):
@@ -81,21 +89,24 @@ def compare(d, function, args, kwargs):
     copies = map_tree(lambda x: x.copy() if isinstance(x, np.ndarray) else x, (args, kwargs))
     expected, expected_left, expected_error = outcome(reference_of(function), *copies)
     layout_seed, results = d.rng.integers(2**32), []
-    for count in (jk.get_num_threads(), jk.get_num_threads(), 1)[: 3 if d.is_large else 2]:
+    runs = [(function, jk.get_num_threads())] * 2 + [(function, 1)] * d.is_large
+    if d.call >= 2:  # by now the lengths may be read at run time
+        runs.append((partial(with_fixed_lengths, function), jk.get_num_threads()))
+    for run, count in runs:
         d.rng = np.random.default_rng(layout_seed)
         mine, named = map_tree(d.laid_out, (args, kwargs))
         overwritten = False
         if len(expected) == 1 and function.takes_out and d.chance(0.4):
             named["out"], overwritten = output_for(d, expected[0], mine)
         with threads(count):
-            actual, left, error = outcome(function, mine, named)
+            actual, left, error = outcome(run, mine, named)
         assert error is expected_error, f"{error} in place of {expected_error}"
         if not results:
             assert_close(actual, expected, d.precisions)
         if not overwritten:
             assert_close(left, arrays_in((args, kwargs)) if error else expected_left, d.precisions)
         results.append([np.where(x == x, x, 0).tobytes() for x in actual + left if type(x) is np.ndarray])
-        assert results[-1] == results[0], "a warm call, or another thread count, gave other bits"
+        assert results[-1] == results[0], f"run {len(results)} of the same call gave other bits"
     return actual
 
 

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jitkern.graph.arrays import as_array, is_readable
+from jitkern.graph.arrays import as_array, convert, is_readable, readable_copy
 from jitkern.graph.closures import Snapshot, snapshot
 from jitkern.graph.constant import Constant
 from jitkern.graph.tensor import Tensor, number
@@ -28,7 +28,7 @@ STATIC = "static"  # anything hashable, which selects a plan
 _NUMBERS: dict[type, str] = {float: "float64", int: "int64", bool: "bool"} | {
     kind: kind.__name__ for kind in (np.float32, np.float64, np.int32, np.int64)
 }
-_PLAIN_TYPES = {np.ndarray, np.memmap, type(None), *_NUMBERS} - {int}
+_PLAIN_TYPES = {np.ndarray, np.memmap, type(None), str, Constant, *_NUMBERS} - {int}
 
 
 class Operand(NamedTuple):
@@ -46,26 +46,31 @@ class Operand(NamedTuple):
 
 def plain(name: str, value: Any, role: str) -> Any:
     """Return an argument in a form that the entry stub can read: the very same object, if it has one."""
-    if role == IDENTITY or (type(value) in _PLAIN_TYPES and role != STATIC):
+    if role == STATIC and isinstance(value, np.ndarray):
+        return value.tolist()
+    if type(value) in _PLAIN_TYPES or role == IDENTITY:
         return value
-    if _holds_items(value, role):
-        inner = OPERAND if role == SEQUENCE else role
-        keys, items = (list(value), value.values()) if isinstance(value, dict) else (range(len(value)), value)
-        new = [plain(f"{name}[{key!r}]", item, inner) for key, item in zip(keys, items, strict=True)]
-        return value if all(map(operator.is_, new, items)) else _like(type(value), list(keys), new)
-    if role == TREE and isinstance(value, type | np.dtype):
-        return value
-    if role in (STATIC, TREE) and callable(value) and not isinstance(value, type):
-        return snapshot(value)
-    if role == STATIC:
-        return value.tolist() if isinstance(value, np.ndarray) else value
-    if isinstance(value, Constant | str):
-        return value
-    if isinstance(value, int) and not -(2**63) <= value < 2**64:
-        return float(value)
-    if isinstance(value, int | float):
-        return int(value) if isinstance(value, int) else float(value)
-    return as_array(name, value)
+    if role not in (OPERAND, OPTIONAL):
+        if _holds_items(value, role):
+            return _plain_items(name, value, OPERAND if role == SEQUENCE else role)
+        if role != SEQUENCE and callable(value) and not isinstance(value, type):
+            return snapshot(value)
+        if role == STATIC or (role == TREE and isinstance(value, type | np.dtype)):
+            return value
+    if not isinstance(value, (Constant, str, int, float)):
+        return convert(name, value)
+    if isinstance(value, int) and -(2**63) <= value < 2**64:
+        return int(value)
+    return value if isinstance(value, Constant | str) else float(value)
+
+
+def _plain_items(name: str, value: Any, role: str) -> Any:
+    keys, items = (list(value), value.values()) if isinstance(value, dict) else (range(len(value)), value)
+    new = [plain(f"{name}[{key!r}]", item, role) for key, item in zip(keys, items, strict=True)]
+    is_other_dict = isinstance(value, dict) and type(value) is not dict
+    if is_other_dict or not all(map(operator.is_, new, items)):
+        return _like(type(value), keys, new)
+    return value
 
 
 def read(name: str, value: Any, role: str, operands: list[Operand]) -> Pattern:
@@ -87,7 +92,7 @@ def read(name: str, value: Any, role: str, operands: list[Operand]) -> Pattern:
     if is_readable(array):
         operands.append(Operand(name, array))
     else:
-        operands.append(Operand(name, array.astype(array.dtype.newbyteorder("=")), array))
+        operands.append(Operand(name, readable_copy(array), array))
     return ArrayOperand(type(operands[-1].array), dtype_name(array.dtype), array.ndim)
 
 
@@ -119,6 +124,20 @@ def rebuild(pattern: Pattern, operands: Iterator[Any], constant: Callable[[Any],
     return pattern.value if isinstance(pattern, Fixed) else next(operands)
 
 
+def arranger(pattern: Pattern, positions: Iterator[int]) -> Callable[[Sequence[Any]], Any]:
+    """Return what `rebuild` does, as a function of all the operands that is quick enough for warm calls."""
+    if isinstance(pattern, Fixed):
+        return lambda _: pattern.value
+    if not isinstance(pattern, Container):
+        return operator.itemgetter(next(positions))
+    parts, kind = [arranger(item, positions) for item in pattern.items], pattern.kind
+    if issubclass(kind, dict):
+        entries = [(key.value, part) for key, part in zip(pattern.keys, parts, strict=True)]
+        return lambda operands: {key: part(operands) for key, part in entries}
+    make = getattr(kind, "_make", kind)
+    return lambda operands: make([part(operands) for part in parts])
+
+
 def map_tree(function: Callable[[Any], Any], value: Any) -> Any:
     """Return nested tuples, lists and dicts with `function` applied to what they hold."""
     if isinstance(value, dict):
@@ -128,7 +147,7 @@ def map_tree(function: Callable[[Any], Any], value: Any) -> Any:
     return function(value)
 
 
-def _like(kind: Any, keys: list[Any], items: list[Any]) -> Any:
+def _like(kind: Any, keys: Sequence[Any], items: list[Any]) -> Any:
     if issubclass(kind, dict):
         return dict(zip(keys, items, strict=True))
     return kind(*items) if hasattr(kind, "_fields") else kind(items)

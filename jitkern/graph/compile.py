@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jitkern.generators.jitcode import without_collector
-from jitkern.graph.arguments import TREE, Operand, container, lift, rebuild
+from jitkern.graph.arguments import TREE, Operand, arranger, container, lift, rebuild
 from jitkern.graph.basic import assign, copy
 from jitkern.graph.closures import undescribed
 from jitkern.graph.lower import Lowered, Preference, lower
-from jitkern.graph.overlap import private_copy, separate
+from jitkern.graph.overlap import check_written, private_copy
 from jitkern.graph.tensor import Graph, Tensor, Viewed, current_graph
 from jitkern.runtime.entry import write_program
 from jitkern.runtime.execute import Execution, new_array
@@ -31,6 +31,7 @@ class Call(NamedTuple):
     names: tuple[str, ...]
     operands: list[Operand]
     values: list[object]  # the arguments themselves, some of which the pattern holds only weakly
+    overlaps: frozenset[tuple[int, int]] = frozenset()  # (read, written) operands; the first are copied
 
     def twins(self) -> tuple[int, ...]:
         """Return, for each operand, the first one that is the very same memory."""
@@ -69,18 +70,19 @@ class Compiled:
 
         A rehearsal writes to copies: it is only for the error that it raises.
         """
-        _, _, arguments, written, _, results, returns, _ = self.interface
-        operands = separate(operands, written, arguments)
+        interface = self.interface
+        written = {interface.arguments[index].buffer: operands[index] for index in interface.written}
+        check_written([operands[index] for index in interface.written])
         arrays = self._arrays(operands)
         if rehearsal:
-            arrays |= {arguments[index].buffer: private_copy(operands[index].array) for index in written}
-        arrays |= {view.buffer: new_array(view) for view in results if isinstance(view, View)}
+            arrays |= {buffer: private_copy(operand.array) for buffer, operand in written.items()}
+        arrays |= {view.buffer: new_array(view) for view in interface.results if isinstance(view, View)}
         Execution(self.lowered.plan, arrays).run()
-        for index in written:
-            if operands[index].original is not None:
-                np.copyto(operands[index].passed, operands[index].array)
-        values = (arrays[x.buffer] if isinstance(x, View) else operands[x].passed for x in results)
-        return rebuild(returns, values)
+        for operand in written.values():
+            if operand.original is not None:
+                np.copyto(operand.original, operand.array)
+        values = (arrays[x.buffer] if isinstance(x, View) else operands[x].passed for x in interface.results)
+        return rebuild(interface.returns, values)
 
     def _arrays(self, operands: Sequence[Operand]) -> dict[Buffer, Array]:
         return {view.buffer: x.array for view, x in zip(self.interface.arguments, operands, strict=True)}
@@ -108,7 +110,10 @@ def trace(
         tensors.append(Tensor(view, weak=isinstance(pattern, NumberOperand) and pattern.weak))
 
     def run() -> Any:
-        args, kwargs = call.rebuild(tensors, constant=lambda constant: constant.tensor())
+        copied = {read for read, _ in call.overlaps}
+        given = [copy(x, None, x.view.order) if index in copied else x for index, x in enumerate(tensors)]
+        graph.first_copies, graph.nodes = graph.nodes, []
+        args, kwargs = call.rebuild(given, constant=lambda constant: constant.tensor())
         return function(*args, **kwargs)
 
     return graph, tensors, graph.recording(run)
@@ -149,9 +154,9 @@ def compile_call(
     lowered = without_collector(lambda: lower(graph, external, preference))
     bindings = undescribed(graph.bindings, call.pattern)
     interface = Interface(
-        call.pattern, call.names, arguments, written, graph.ranges, results, returns, bindings
+        call.pattern, call.names, arguments, written, call.overlaps, graph.ranges, results, returns, bindings
     )
-    program = write_program(lowered.plan, interface, lambda *arrays: rebuild(returns, iter(arrays)))
+    program = write_program(lowered.plan, interface, arranger(returns, itertools.count()))
     return Compiled(lowered, interface, program, bool(varying), graph.is_single_use)
 
 

@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import functools
 import inspect
-import operator
 import types
 from collections.abc import Callable, Sequence
+from operator import is_not
 from typing import Any, TypeVar
 
+import numpy as np
+
 from jitkern.graph.arguments import OPERAND, OPTIONAL, SEQUENCE, STATIC, Operand, lift, plain, read
+from jitkern.graph.arrays import as_array, is_readable, readable_copy
 from jitkern.graph.compile import Call, Compiled, compile_call, store
 from jitkern.graph.lower import Preference
+from jitkern.graph.overlap import overlaps
 from jitkern.graph.plans import Plans
 from jitkern.graph.tensor import BroadcastError, Graph, active_graph
 from jitkern.graph.users import current_scope
@@ -57,27 +61,31 @@ class Function(Entry):
         name, role = self.role(parameter)
         return lift(name, value, role)
 
-    def _plain(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
-        values = []
-        for parameter, value in _by_parameter(args, kwargs).items():
-            name, role = self.role(parameter)
-            values.append(plain(name, value, role))
-        return values
+    def _plain(self, parameter: int | str, value: Any) -> Any:
+        name, role = self.role(parameter)
+        return plain(name, value, role)
 
     def read(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
         """Take a call's arguments apart."""
-        values, items = self._plain(args, kwargs), []
         operands: list[Operand] = []
-        for parameter, value in zip(_by_parameter(args, kwargs), values, strict=True):
+        values, items = [], []
+        for parameter, value in (*enumerate(args), *kwargs.items()):
             name, role = self.role(parameter)
-            items.append(read(name, value, role, operands))
+            values.append(plain(name, value, role))
+            items.append(read(name, values[-1], role, operands))
         return Call(Container(tuple, tuple(items)), tuple(kwargs), operands, values)
 
     def compile(self, call: Call) -> Compiled:
         """Return the plan for a call, and let the entry stub serve such calls from now on."""
-        family = (call.pattern, call.names, call.twins())
-        key = (family, tuple((x.array.shape, x.array.strides) for x in call.operands))
         fixed = not self.varies or self.has_settled()
+        compiled = self._find_or_trace(call, fixed)
+        if found := overlaps(call.operands, compiled.interface):  # only a trace tells what is written
+            return self._find_or_trace(call._replace(overlaps=found), fixed)
+        return compiled
+
+    def _find_or_trace(self, call: Call, fixed: bool) -> Compiled:
+        family = (call.pattern, call.names, call.twins(), call.overlaps)
+        key = (family, tuple((x.array.shape, x.array.strides) for x in call.operands))
         plans = (plan for plan in self._plans.find(key)[::-1] if not (fixed and plan.is_general))
         compiled = next((plan for plan in plans if plan.suits(call.operands)), None)
         if compiled is None:
@@ -105,9 +113,10 @@ class Function(Entry):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if active_graph.get() is not None:
             return self.trace(*args, **kwargs)
-        values = self._plain(args, kwargs)
-        if not all(map(operator.is_, values, (*args, *kwargs.values()))):  # now the entry stub may serve it
-            return self(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
+        values = list(map(self._plain, range(len(args)), args))
+        named = dict(zip(kwargs, map(self._plain, kwargs, kwargs.values()), strict=True)) if kwargs else {}
+        if any(map(is_not, values, args)) or any(map(is_not, named.values(), kwargs.values())):
+            return self(*values, **named)  # now the entry stub may serve it
         call = self.read(args, kwargs)
         return self.compile(call).run(call.operands)
 
@@ -118,11 +127,6 @@ class Function(Entry):
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
-
-
-def _by_parameter(args: Sequence[Any], kwargs: dict[str, Any]) -> dict[int | str, Any]:
-    """Return a call's arguments by position or keyword."""
-    return dict(enumerate(args)) | kwargs
 
 
 class PublicFunction(Function):
@@ -149,6 +153,14 @@ class PublicFunction(Function):
         if parameter not in self._names:
             return f"argument {parameter}", STATIC  # so that Python reports it, when it calls the body
         return str(parameter), self._roles.get(str(parameter), OPERAND)
+
+    def _plain(self, parameter: int | str, value: Any) -> Any:
+        name, role = self.role(parameter)
+        value = plain(name, value, role)
+        is_only_read = self.takes_out and name != "out"
+        if is_only_read and type(value) is np.ndarray and not is_readable(value):
+            return readable_copy(as_array(name, value))
+        return value
 
     def trace(self, *args: Any, **kwargs: Any) -> Any:
         defaults = {name: x for name, x in self._numbers.items() if name not in self._positional[: len(args)]}

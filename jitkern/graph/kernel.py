@@ -18,7 +18,7 @@ from jitkern.graph.lower import candidates as implementations_of
 from jitkern.graph.primitive import Primitive, Reference
 from jitkern.graph.tensor import Node, Tensor, current_graph
 from jitkern.runtime import entry, host
-from jitkern.runtime.cache import Code, CodeKey, code_cache
+from jitkern.runtime.cache import Code, CodeKey
 from jitkern.runtime.plan import Callback, Launch, leaf_steps
 from jitkern.x86 import REFERENCE
 
@@ -144,7 +144,7 @@ def _node_of(attrs: Primitive, nodes: list[Node]) -> Node | None:
 def _remember(table: dict[CodeKey, Kernel], key: CodeKey, new: Kernel) -> Kernel:
     """Return the table's kernel for a key, or else `new`, and keep the table within the cache's limits."""
     kept = table.setdefault(key, new)
-    excess = len(table) - min(code_cache.limit.entries, plans.MAX_PLANS)
+    excess = len(table) - plans.limit()
     if excess > 0:
         for oldest in list(table)[:excess]:
             table.pop(oldest, None)

@@ -34,22 +34,27 @@ class Lowered(NamedTuple):
 def lower(graph: Graph, external: set[Buffer], preference: Preference | None = None) -> Lowered:
     """Return the plan that gives the `external` buffers, arguments and results, their final contents."""
     compositions: list[Task] = []
-    tasks = graph.recording(lambda: list(_choose(graph, graph.nodes, preference, compositions)))
-    tasks = forward_copies(drop_dead(tasks, external), external)
-    tasks = fold_constants(tasks, external, lambda part, kept: _emit(graph, part, kept, []).plan)
-    return _emit(graph, tasks, external, compositions)
+
+    def choose(nodes: list[Node]) -> list[Task]:
+        return graph.recording(lambda: list(_choose(graph, nodes, preference, compositions)))
+
+    kept = external.union(*(node.writes for node in graph.first_copies))
+    tasks = forward_copies(drop_dead(choose(graph.nodes), kept), kept)
+    tasks = fold_constants(tasks, kept, lambda part, outputs: _emit(graph, fuse(part, outputs), outputs).plan)
+    tasks = [*fuse(choose(graph.first_copies), kept), *fuse(tasks, kept)]
+    return _emit(graph, tasks, external)._replace(compositions=compositions)
 
 
-def _emit(graph: Graph, tasks: list[Task], external: set[Buffer], compositions: list[Task]) -> Lowered:
+def _emit(graph: Graph, tasks: list[Task], external: set[Buffer]) -> Lowered:
     plan = Plan(REFERENCE, pool.thread_count(), graph.sizes)
     emitted = []
-    for task in fuse(tasks, external):
+    for task in tasks:
         log.debug("%s runs on %s; declined: %s", task.attrs, task.name, task.declined)
         plan.isa, first = task.isa, len(plan.steps)
         task.lower(plan)
         emitted.append((task, plan.steps[first:]))
     plan.place_temporaries(external)
-    return Lowered(plan, compositions, emitted)
+    return Lowered(plan, [], emitted)
 
 
 def _choose(

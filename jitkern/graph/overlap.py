@@ -1,32 +1,38 @@
 """Makes a call safe when the arrays that it writes share memory with others."""
 
 from collections.abc import Sequence
+from itertools import combinations
 
 import numpy as np
 
 from jitkern.graph.arguments import Operand
+from jitkern.runtime.program import Interface
 from jitkern.runtime.views import Array, View
 
 
-def separate(operands: Sequence[Operand], written: Sequence[int], views: Sequence[View]) -> list[Operand]:
-    """Check the operands that will be written, and replace those that overlap them by copies."""
-    result = list(operands)
-    for index in written:
-        name, target = operands[index].name, operands[index].passed
-        if not target.flags.writeable:
+def overlaps(operands: Sequence[Operand], interface: Interface) -> frozenset[tuple[int, int]]:
+    """Return the (read, written) operands that may share memory, but are not the very same elements."""
+    buffers, written = [view.buffer for view in interface.arguments], interface.written
+    changed = {buffers[index] for index in written}
+    return frozenset(
+        (read, index)
+        for index in written
+        for read, other in enumerate(operands)
+        if buffers[read] not in changed and np.may_share_memory(other.array, operands[index].array)
+    )
+
+
+def check_written(operands: Sequence[Operand]) -> None:
+    """Require each element of these operands to be writable, and to have memory of its own."""
+    for operand in operands:
+        name, array = operand.name, operand.passed
+        if not array.flags.writeable:
             raise ValueError(f"{name} is written, so it must be a writable array")
-        if _overlaps_itself(target):
-            raise ValueError(f"{name} is written, so its elements must not overlap: strides {target.strides}")
-        for position, other in enumerate(operands):
-            source = other.passed
-            if position == index or not np.may_share_memory(target, source):
-                continue
-            if position in written:
-                if np.shares_memory(target, source):
-                    raise ValueError(f"{name} and {other.name} are both written, so they must not overlap")
-            elif views[position].buffer is not views[index].buffer:
-                result[position] = Operand(other.name, private_copy(other.array))
-    return result
+        if _overlaps_itself(array):
+            raise ValueError(f"{name} is written, so its elements must not overlap: strides {array.strides}")
+    for first, second in combinations(operands, 2):
+        if np.shares_memory(first.passed, second.passed):
+            raise ValueError(f"{first.name} and {second.name} are both written, so they must not overlap")
 
 
 def _overlaps_itself(array: Array) -> bool:

@@ -16,8 +16,6 @@ from jitkern.runtime.cache import code_cache
 from jitkern.runtime.entry import Entry
 from jitkern.runtime.patterns import Same, leaves
 
-MAX_PLANS = 1024
-
 # Every plan, the least recently planned or looked up first. Only single dict operations change these tables,
 # so they need no lock, which a fork or the collector's callbacks could find held.
 _ages: OrderedDict[int, tuple[weakref.ref[Plans], Any]] = OrderedDict()
@@ -75,9 +73,15 @@ def _forget(identity: int, _: object = None) -> None:
         plans.drop(key, identity)
 
 
+def limit() -> int:
+    """Return how many plans are kept: as many as kernels, but only a quarter of those past 1,024."""
+    entries = code_cache.limit.entries
+    return max(min(entries, 1024), entries // 4)
+
+
 def trim() -> None:
     """Drop the oldest plans, down to the limit."""
-    excess = len(_ages) - min(MAX_PLANS, code_cache.limit.entries)
+    excess = len(_ages) - limit()
     if excess > 0:
         for identity in list(_ages)[:excess]:
             _forget(identity)

@@ -54,6 +54,7 @@ class Graph:
 
     def __init__(self, sizes: Sizes | None = None) -> None:
         self.nodes: list[Node] = []
+        self.first_copies: list[Node] = []  # of arguments that overlap written ones; these never fuse
         self.sizes = sizes or Sizes()
         self.numbers: dict[Buffer, float] = {}  # this call's value of each number that is an argument
         self.ranges: dict[tuple[Buffer, float, float], bool] = {}  # what the trace asked about them

@@ -16,8 +16,6 @@ from jitkern.runtime.program import BeyondStub, Interface, Program, Writer
 from jitkern.runtime.stub import machine
 from jitkern.runtime.stub.search import Stub
 
-MAX_PROGRAMS = 256  # for one function
-
 
 class Entry:
     """A callable with an inline cache. Calls that none of its `programs` accept reach `__call__`."""
@@ -42,8 +40,7 @@ class Entry:
 
     def install(self, program: Program) -> None:
         """Let the stub serve calls with this program, and try it first on the next."""
-        others = [other for other in self.programs if other is not program]
-        self.programs = (*others[1 - MAX_PROGRAMS :], program)
+        self.programs = (*(other for other in self.programs if other is not program), program)
         fields = (ctypes.c_int64 * 2).from_address(id(self) + type(self).__basicsize__ - 16)
         fields[:] = [_stub()[0], len(self.programs) - 1]  # the two words that `with_vectorcall` adds
 

@@ -33,6 +33,7 @@ class Interface(NamedTuple):
     names: tuple[str, ...]
     arguments: Sequence[View]  # one for each operand; the very same memory shares a buffer
     written: Sequence[int]  # the operands that the plan changes
+    overlaps: frozenset[tuple[int, int]]  # (read, written) operands that meet, so that it copies the first
     ranges: dict[tuple[Buffer, float, float], bool]  # whether numbers must lie between bounds, or outside
     results: Sequence[View | int]  # a new array, or an operand
     returns: Pattern
@@ -251,8 +252,6 @@ class Writer:
         self._addresses[view.buffer] = (slot, 0)
 
     def _compare_container(self, pattern: Container, place: Operand) -> None:
-        if issubclass(pattern.kind, dict) and pattern.kind is not dict:
-            raise BeyondStub(f"it takes a {pattern.kind.__name__}")
         slot, _ = self._result_of("instance", place, id(pattern.kind))
         self._emit("holds", (slot, py.LENGTH), _constant(len(pattern.items)))
         if pattern.kind is dict:
@@ -269,7 +268,7 @@ class Writer:
             self._compare(item, (items[0], items[1] + 8 * index))
 
     def _compare_extents(self) -> None:
-        """Require what is written to lie apart from every other array."""
+        """Require what is written to lie apart from every other array, but for those that are copied."""
         arguments = self._interface.arguments
         written = {arguments[index].buffer for index in self._interface.written}
         views = {view.buffer: view for view in arguments if written and now(view.size)}
@@ -278,8 +277,12 @@ class Writer:
             for buffer, view in views.items()
             if buffer not in self._numbers
         }
+        meeting = [{arguments[index].buffer for index in pair} for pair in self._interface.overlaps]
         for first, second in itertools.combinations(extents, 2):
-            if first in written or second in written:
+            if {first, second} in meeting:  # or this plan would make other calls pay for its copy
+                self._emit("less", extents[first][0], extents[second][1])
+                self._emit("less", extents[second][0], extents[first][1])
+            elif first in written or second in written:
                 self._emit("apart", *extents[first], *extents[second])
 
     # Running the plan

@@ -4,12 +4,13 @@ import gc
 import sys
 import threading
 import weakref
-from collections import namedtuple
+from collections import OrderedDict, namedtuple
 
 import numpy as np
 import pytest
 
 import jitkern as jk
+from jitkern.graph.explain import lowered_call
 from jitkern.graph.function import public
 from jitkern.runtime import cpython
 from support import python_calls
@@ -95,6 +96,27 @@ def test_overlap_is_seen_after_a_call_without_it(size):
         jk.add(ours[source], 1, out=ours[target])
         np.add(expected[source], 1, out=expected[target])
         np.testing.assert_array_equal(ours, expected)
+
+
+def test_overlapping_calls_stay_on_the_stub_and_only_they_copy():
+    square_into = jk.jit(lambda x, y: jk.square(x, out=y))
+    for size in (40, 50, 60, 41, 55):  # the last three share a plan
+        x = np.arange(float(size))
+        with python_calls() as calls:
+            square_into(x[:-1], x[1:])
+        assert x.tolist() == [0, *(np.arange(size - 1) ** 2)] and (size in (40, 50, 60) or not calls)
+    steps = [len(lowered_call(square_into, x[:9], y).plan.steps) for y in (x[1:10], x[10:19])]
+    assert steps == [2, 1]
+
+
+def test_other_kinds_of_input_reach_the_stub_once_converted():
+    x = np.arange(4.0)
+    total = jk.jit(lambda values: {"sum": [values["x"] + 1], "name": "total"})
+    for function, value in ((jk.square, x.astype(">f8")), (jk.square, [0.0, 1, 2]), (total, OrderedDict(x=x))):
+        first = function(value)
+        with python_calls() as calls:
+            np.testing.assert_equal(function(value), first)
+        assert not calls
 
 
 def test_a_plan_for_one_array_twice_is_not_used_for_two():

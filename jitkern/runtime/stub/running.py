@@ -212,11 +212,14 @@ class Running(Machine):
         self._next(1)
 
     def op_arrange(self) -> None:
-        """A Python function, which is called with that tuple as its arguments and gives the result."""
+        """A Python function, which makes the result of that tuple."""
         asm = self.asm
         asm.MOV(rdi, self._at(1))
         asm.MOV(rsi, word(rbp, RESULTS))
-        self._call("PyObject_CallObject")
+        asm.XOR(edx, edx)  # ends the arguments
+        asm.MOV(r11, address_of("PyObject_CallFunctionObjArgs"))
+        asm.XOR(eax, eax)  # of which none is a float
+        asm.CALL(r11)
         asm.MOV(rdi, word(rbp, RESULTS))
         asm.MOV(word(rbp, RESULTS), rax)
         self._call("Py_DecRef")
