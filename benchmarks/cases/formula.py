@@ -10,6 +10,7 @@ import numpy as np
 import jitkern as jk
 from benchmarks import peers
 from benchmarks.case import Call, Case, Data, Draw, Shape, Work
+from benchmarks.cases.reduction import LAYOUTS, laid_out
 from benchmarks.peers import native
 from benchmarks.peers.graphs import onnx
 
@@ -45,10 +46,11 @@ def function_of(text: str, library: Any) -> Any:
     return eval(f"lambda x, z, a: {text}", names | {"maximum": getattr(library, "clamp_min", np.maximum)})
 
 
-def formula(data: Data, name: str, shape: Shape) -> Work:
+def formula(data: Data, name: str, shape: Shape, layout: str = "") -> Work:
     """One formula over positive values."""
     text, nodes = (FORMULAS | ROW_FORMULAS)[name]
-    x, z, a = data.copy(abs(data.normal(*shape)) + 0.01), data.normal(*shape), data.dtype.type(0.75)
+    x, z = (laid_out(data, each, layout) for each in (abs(data.normal(*shape)) + 0.01, data.normal(*shape)))
+    a = data.dtype.type(0.75)
     in_numpy, in_torch = function_of(text, np), partial(function_of, text)
     arrays = {"x": x, "z": z} if "z" in text else {"x": x}
     rivals = [
@@ -56,7 +58,7 @@ def formula(data: Data, name: str, shape: Shape) -> Work:
         peers.torch(in_torch, x, z, float(a)),
         peers.torch_compile(in_torch, x, z, float(a)),
         peers.numba(in_numpy, x, z, a),
-        *onnx(nodes, arrays, a=a, axes=[1]),
+        *([] if layout else onnx(nodes, arrays, a=a, axes=[1])),
     ]
     if name in FORMULAS:
         rivals.append(peers.numexpr(text, arrays | ({"a": np.array(a)} if name != "hypot" else {})))
@@ -136,4 +138,4 @@ def draw(draw: Draw) -> Case:
         return Case(
             mlp, draw.pick(1, draw.size(2, 100)), tuple(draw.size(4, 300) for _ in range(draw.pick(3, 4, 5)))
         )
-    return Case(formula, draw.pick(*FORMULAS, *ROW_FORMULAS), draw.rows(1 << 22))
+    return Case(formula, draw.pick(*FORMULAS, *ROW_FORMULAS), draw.rows(1 << 22), layout=draw.pick(*LAYOUTS))

@@ -1,14 +1,18 @@
 """Softmax and the normalizations."""
 
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 import jitkern as jk
 from benchmarks import peers
 from benchmarks.case import Array, Call, Case, Data, Draw, Entry, Shape, Work
+from benchmarks.cases.reduction import LAYOUTS, any_shape, backward, laid_out
 from benchmarks.peers import native
 from benchmarks.peers.graphs import onnx
+from jitkern.runtime.views import numpy_dtype
 
 
 def one_pass(x: Array, ours: Callable[[], Call], rivals: list[Entry]) -> Work:
@@ -79,6 +83,37 @@ def group_norm(data: Data, shape: Shape, groups: int, last: bool = False) -> Wor
     return one_pass(x, lambda: Call(jk.group_norm, x, groups=groups, weight=w, bias=b), rivals)
 
 
+def varied(data: Data, name: str, shape: Shape, number: int, layout: str = "", how: str = "") -> Work:
+    """Any of them against PyTorch, `how` being "gradient" or a narrow dtype. `number`: an axis, or groups."""
+    dtype = numpy_dtype(how) if "16" in how else data.dtype
+    x = laid_out(data, data.normal(*shape).astype(dtype), layout)
+    width = shape[1 if name in ("group_norm", "batch_norm") else -1]
+    names = () if "softmax" in name else ("weight",) if name == "rms_norm" else ("weight", "bias")
+    arrays = {key: data.copy(data.normal(width).astype(dtype)) for key in names}
+    options, in_torch = {
+        "layer_norm": ({}, {"normalized_shape": shape[-1:]}),
+        "rms_norm": ({}, {"normalized_shape": shape[-1:], "eps": 1e-6}),
+        "group_norm": ({"groups": number}, {"num_groups": number}),
+        "batch_norm": ({}, {"running_mean": None, "running_var": None, "training": True}),
+    }.get(name, ({"axis": number}, {"dim": number}))
+
+    def calling(library: Any, options: Any, x: Any, *values: Any) -> Any:
+        return getattr(library, name)(x, **dict(zip(names, values, strict=True)), **options)
+
+    if how == "gradient":
+        return backward(
+            data,
+            partial(calling, jk, options),
+            lambda torch, *args: calling(torch.nn.functional, in_torch, *args),
+            x,
+            *arrays.values(),
+        )
+    rivals = [peers.torch(f"nn.functional.{name}", x, **arrays, **in_torch)]
+    work = one_pass(x, lambda: Call(getattr(jk, name), x, **arrays, **options), rivals)
+    work.tolerance = 2e-2 if how else None
+    return work
+
+
 ROWS = ((1, 768), (5000, 10), (500, 100), (128, 768), (16384, 768))
 NAMED = [
     *(Case(softmax, shape) for shape in (*ROWS, (5000, 3), (4, 30522))),
@@ -99,10 +134,19 @@ NAMED = [
 def draw(draw: Draw) -> Case:
     """Any of them, over rows or images."""
     batch, channels, *sides = image = draw.image()
-    groups = draw.pick(1, 2, 8)
+    groups, shape = draw.pick(1, 2, 8), any_shape(draw)
+    grouped = (batch, channels + -channels % groups, *sides)
+    how: dict[str, Any] = {
+        "layout": draw.pick(*LAYOUTS),
+        "how": draw.pick("", "gradient", "gradient", "float16", "bfloat16"),
+    }
     return draw.pick(
+        Case(varied, draw.pick("softmax", "log_softmax"), shape, draw.randrange(len(shape)), **how),
+        Case(varied, draw.pick("layer_norm", "rms_norm"), shape, -1, **how),
+        Case(varied, "batch_norm", draw.pick(image, (draw.size(8, 2000), channels)), 1, **how),
+        Case(varied, "group_norm", grouped, groups, **how),
         Case(softmax, draw.rows(1 << 23), axis=draw.pick(-1, -1, -2), log=draw.flag()),
         Case(draw.pick(layer_norm, rms_norm), draw.rows(1 << 23)),
         Case(batch_norm, image, last=draw.flag(), statistics=draw.flag()),
-        Case(group_norm, (batch, channels + -channels % groups, *sides), groups, last=draw.flag()),
+        Case(group_norm, grouped, groups, last=draw.flag()),
     )

@@ -56,6 +56,8 @@ def tensors(value: Any) -> Any:
     """Replace arrays, also inside lists, with tensors that share their memory."""
     if isinstance(value, list):
         return [tensors(item) for item in value]
+    if isinstance(value, np.ndarray) and value.dtype.name == "bfloat16":
+        return tensors(value.view(np.int16)).view(load_torch().bfloat16)
     return load_torch().from_numpy(value) if isinstance(value, np.ndarray) else value
 
 
