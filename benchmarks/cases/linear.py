@@ -1,4 +1,4 @@
-"""Fully connected layers with constant weights."""
+"""Fully connected layers, whose weights are constants unless they are called plain."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from benchmarks.case import Call, Case, Data, Draw, Work
 from benchmarks.peers.graphs import onnx
 
 
-def layer(data: Data, mnk: tuple[int, int, int], post: str = "") -> Work:
+def layer(data: Data, mnk: tuple[int, int, int], post: str = "", plain: bool = False) -> Work:
     """m rows of k inputs to n outputs, with a bias and maybe an activation."""
     m, n, k = mnk
     x, w, b = data.normal(m, k), data.weight(n, k), data.normal(n)
@@ -22,12 +22,14 @@ def layer(data: Data, mnk: tuple[int, int, int], post: str = "") -> Work:
         )
 
     nodes = "z = Gemm<transB=1>(x, w, b) " + f"y = {post.title() or 'Identity'}(z)"
-    rivals = [peers.torch(in_torch, x, w, b), *onnx(nodes, {"x": x}, w=w, b=b)]
+    runtimes = onnx(nodes, {"x": x, "w": w, "b": b}) if plain else onnx(nodes, {"x": x}, w=w, b=b)
+    rivals = [peers.torch(in_torch, x, w, b), *runtimes]
     if not post:
-        columns = w.T.copy()
+        columns = w.T if plain else w.T.copy()
         rivals.append(peers.numpy(lambda: np.dot(x, columns) + b))
+    keep: Any = np.asarray if plain else jk.constant
     return Work(
-        lambda: Call(jk.linear, x, jk.constant(w), jk.constant(b), post=getattr(jk, post) if post else None),
+        lambda: Call(jk.linear, x, keep(w), keep(b), post=getattr(jk, post) if post else None),
         rivals,
         flops=2 * m * n * k,
         read=x.nbytes + w.nbytes,
@@ -51,4 +53,4 @@ NAMED = [
 def draw(draw: Draw) -> Case:
     """Any layer."""
     mnk = draw.size(1, 500), draw.size(2, 3000), draw.size(4, 3000)
-    return Case(layer, mnk, post=draw.pick("", "relu", "gelu"))
+    return Case(layer, mnk, post=draw.pick("", "relu", "gelu"), plain=draw.flag())

@@ -4,40 +4,66 @@ import numpy as np
 
 import jitkern as jk
 from benchmarks import peers
-from benchmarks.case import Call, Case, Data, Draw, Work
+from benchmarks.case import Array, Call, Case, Data, Draw, Shape, Work
 from benchmarks.peers.graphs import onnx
 from benchmarks.peers.native import libxsmm_matmul, paddle_matmul
 
 
-def product(data: Data, mnk: tuple[int, int, int], transposed: str = "") -> Work:
-    """An (m, k) by (k, n) product into a given array; `transposed` names the operands stored that way."""
+def matrix(data: Data, shape: Shape, transposed: bool, strided: bool) -> Array:
+    """A matrix, which may be stored as its transpose, and with gaps between the stored rows."""
+    rows, columns = shape[::-1] if transposed else shape
+    stored = data.normal(rows, columns + 5 * strided)[:, :columns]
+    return stored.T if transposed else stored
+
+
+def product(data: Data, mnk: Shape, transposed: str = "", strided: str = "", new: bool = False) -> Work:
+    """c = a b for an (m, k) a and a (k, n) b, into a given c or a `new` one. The options name matrices."""
     m, n, k = mnk
-    a = data.normal(k, m).T if "a" in transposed else data.normal(m, k)
-    b = data.normal(n, k).T if "b" in transposed else data.normal(k, n)
-    out = data.zeros(m, n)
+    shapes = {"a": (m, k), "b": (k, n), "c": (m, n)}
+    a, b, c = (matrix(data, shape, name in transposed, name in strided) for name, shape in shapes.items())
+    out = {} if new else {"out": c}
+    rivals = [peers.numpy(np.matmul, a, b, **out), peers.torch("mm", a, b, **out)]
+    if not strided and "c" not in transposed:
+        rivals += [peers.numpy(np.dot, a, b, *out.values()), *onnx("y = MatMul(a, b)", {"a": a, "b": b})]
+    if not (strided or transposed or new):
+        rivals += [libxsmm_matmul(a, b, c), paddle_matmul(a, b, c)]
+    return Work(lambda: Call(jk.matmul, a, b, **out), rivals, 2 * m * n * k, a.nbytes + b.nbytes, c.nbytes)
+
+
+def gemm(data: Data, mnk: Shape, transposed: str = "") -> Work:
+    """2 a b + c / 2."""
+    m, n, k = mnk
+    shapes = {"a": (m, k), "b": (k, n), "c": (m, n)}
+    a, b, c = (matrix(data, shape, name in transposed, False) for name, shape in shapes.items())
     rivals = [
-        peers.numpy(np.dot, a, b, out),
-        peers.torch("mm", a, b, out=out),
-        *onnx("y = MatMul(a, b)", {"a": a, "b": b}),
+        peers.numpy(lambda: 2 * (a @ b) + 0.5 * c),
+        peers.torch("addmm", c, a, b, alpha=2, beta=0.5),
+        *onnx("y = Gemm<alpha=2.0, beta=0.5>(a, b, c)", {"a": a, "b": b, "c": c}),
     ]
-    if not transposed:
-        rivals += [libxsmm_matmul(a, b, out), paddle_matmul(a, b, out)]
-    return Work(
-        lambda: Call(jk.matmul, a, b, out=out), rivals, 2 * m * n * k, a.nbytes + b.nbytes, out.nbytes
+    read = a.nbytes + b.nbytes + c.nbytes
+    return Work(lambda: Call(jk.gemm, a, b, c, 2.0, 0.5), rivals, 2 * m * n * k, read, c.nbytes)
+
+
+def stacked(data: Data, left: Shape, right: Shape, transposed: str = "") -> Work:
+    """Vectors, or stacks of matrices whose leading axes broadcast."""
+    a, b = (
+        data.normal(*shape[:-2], shape[-1], shape[-2]).mT if name in transposed else data.normal(*shape)
+        for name, shape in (("a", left), ("b", right))
     )
-
-
-def batched(data: Data, count: int, mnk: tuple[int, int, int]) -> Work:
-    """Many small products in one call."""
-    m, n, k = mnk
-    a, b, out = data.normal(count, m, k), data.normal(count, k, n), data.zeros(count, m, n)
+    out = data.zeros(*np.shape(a @ b))
     rivals = [
         peers.numpy(np.matmul, a, b, out),
-        peers.torch("bmm", a, b, out=out),
-        *onnx("y = MatMul(a, b)", {"a": a, "b": b}),
+        peers.torch("matmul", a, b, out=out if a.ndim > 1 else None),
     ]
-    flops = 2 * count * m * n * k
+    rivals += onnx("y = MatMul(a, b)", {"a": a, "b": b})
+    flops = 2 * out.size * left[-1]
     return Work(lambda: Call(jk.matmul, a, b, out=out), rivals, flops, a.nbytes + b.nbytes, out.nbytes)
+
+
+def batched(data: Data, count: int, mnk: Shape, transposed: str = "") -> Work:
+    """Many small products in one call."""
+    m, n, k = mnk
+    return stacked(data, (count, m, k), (count, k, n), transposed)
 
 
 NAMED = [
@@ -59,8 +85,22 @@ NAMED = [
 
 
 def draw(draw: Draw) -> Case:
-    """One product or a batch."""
-    if draw.random() < 0.25:
-        return Case(batched, draw.size(4, 4000), (draw.size(2, 40), draw.size(2, 40), draw.size(2, 40)))
-    mnk = draw.size(1, 1500), draw.size(2, 1500), draw.size(2, 1500)
-    return Case(product, mnk, transposed=draw.pick("", "", "a", "b", "ab"))
+    """One product, general or with one very long side, a batch, or a product with a vector."""
+    m, n, k = mnk = draw.size(1, 1500), draw.size(2, 1500), draw.size(2, 1500)
+    small = rows, columns, depth = draw.size(2, 80), draw.size(2, 80), draw.size(2, 80)
+    long = tuple(draw.sample([draw.size(2000, 100_000), draw.size(1, 40), draw.size(1, 40)], 3))
+    count, transposed = draw.size(4, 2000), draw.pick("", "", "a", "b", "ab")
+    layout = {"transposed": transposed + draw.pick("", "", "", "c"), "strided": draw.pick("", "", "", "abc")}
+    return draw.pick(
+        *[Case(product, mnk, **layout, new=draw.flag())] * 4,
+        *[Case(product, long, **layout)] * 2,
+        Case(gemm, mnk, transposed=transposed),
+        Case(batched, count, small, transposed=transposed),
+        Case(stacked, *draw.pick(((k,), (k, n)), ((m, k), (k,)), ((m * k,), (m * k,)))),
+        Case(stacked, *draw.pick(*broadcasts(count, rows, columns, depth)), transposed=transposed),
+    )
+
+
+def broadcasts(count: int, m: int, n: int, k: int) -> list[tuple[Shape, Shape]]:
+    """Shapes of operands of which one, or each, is repeated."""
+    return [((count, m, k), (k, n)), ((m, k), (count, k, n)), ((count // 4, 1, m, k), (4, k, n))]

@@ -15,6 +15,7 @@ from benchmarks.peers.graphs import Graph, onnx
 
 DTYPES = ("float32",)
 TOLERANCE = 5e-2
+ARITHMETIC = {"float16": "float32", "bfloat16": "bfloat16", "int8": "int8"}
 
 
 def quantized(w: Array) -> tuple[Array, Array]:
@@ -63,7 +64,7 @@ def linear(data: Data, dtype: str, mnk: tuple[int, int, int]) -> Work:
     rivals = [peers.numpy(lambda: x @ w.T + b)]
     if dtype == "int8":
         rivals += int8_peers(x, w, b)
-    else:
+    elif dtype == "bfloat16":
         graph = Graph("y = Gemm<transB=1>(x, w, b)", {"x": x}, w=w, b=b)
         rivals += [
             torch_bfloat16("nn.functional.linear", x, w, b),
@@ -75,7 +76,7 @@ def linear(data: Data, dtype: str, mnk: tuple[int, int, int]) -> Work:
         flops=2 * m * n * k,
         read=x.nbytes + w.size * (1 if dtype == "int8" else 2),
         tolerance=TOLERANCE,
-        arithmetic=dtype,
+        arithmetic=ARITHMETIC[dtype],
     )
 
 
@@ -105,17 +106,41 @@ def conv(data: Data, dtype: str, shape: Shape, out: int, size: int) -> Work:
     )
 
 
-def integer_matmul(data: Data, mnk: tuple[int, int, int]) -> Work:
-    """uint8 by constant int8, exactly."""
+def halves(data: Data, dtype: str, mnk: tuple[int, int, int]) -> Work:
+    """A product of plain 16-bit arrays."""
     m, n, k = mnk
-    a, b = (
-        data.rng.integers(256, size=(m, k), dtype=np.uint8),
-        data.rng.integers(-128, 128, (k, n), dtype=np.int8),
-    )
-    wide_a, wide_b = a.astype(np.float64), b.astype(np.float64)
-    rivals = [peers.numpy(np.dot, wide_a, wide_b), *onnx("y = MatMulInteger(a, b)", {"a": a}, b=b)]
+    a, b = data.normal(m, k), data.normal(k, n)
+
+    def in_torch() -> Call:
+        narrow = getattr(peers.load_torch(), dtype)
+        return peers.torch_call("mm", *(peers.tensors(x).to(narrow) for x in (a, b)))
+
     return Work(
-        lambda: Call(jk.matmul, a, jk.constant(b)), rivals, 2 * m * n * k, tolerance=1e-12, arithmetic="int8"
+        lambda: Call(jk.matmul, *(jk.reorder(x, dtype=dtype) for x in (a, b))),
+        [peers.numpy(np.dot, a, b), Entry("torch", in_torch)],
+        flops=2 * m * n * k,
+        tolerance=TOLERANCE,
+        arithmetic=ARITHMETIC[dtype],
+    )
+
+
+def integer_matmul(data: Data, mnk: tuple[int, int, int], plain: bool = False, scaled: bool = False) -> Work:
+    """uint8 by int8, which is a constant unless `plain`: exactly, or with a scale and a zero point."""
+    m, n, k = mnk
+    a, b = data.rng.integers(256, size=(m, k), dtype=np.uint8), data.rng.integers(-128, 128, (k, n), np.int8)
+    inputs, constants = ({"a": a, "b": b}, {}) if plain else ({"a": a}, {"b": b})
+    function, options, node, wide = jk.matmul, (), "y = MatMulInteger(a, b)", a.astype(np.float64)
+    if scaled:
+        function, options, wide = jk.quantized_matmul, (0.5, 0.5, 3), (wide - 3) / 4
+        node = "y = com.microsoft.MatMulIntegerToFloat(a, b, scale, scale, zero)"
+        constants |= {"scale": np.float32(0.5), "zero": np.uint8(3)}
+    runtimes = onnx(node, inputs, **constants)[: 1 if scaled else 2]
+    return Work(
+        lambda: Call(function, a, b if plain else jk.constant(b), *options),
+        [peers.numpy(np.dot, wide, b.astype(np.float64)), *runtimes],
+        flops=2 * m * n * k,
+        tolerance=1e-6 if scaled else 1e-12,
+        arithmetic="int8",
     )
 
 
@@ -176,5 +201,10 @@ NAMED = [
 
 
 def draw(draw: Draw) -> Case:
-    """Any linear layer."""
-    return Case(linear, draw.pick(*NARROW), (draw.size(1, 500), draw.size(16, 3000), draw.size(32, 3000)))
+    """Any linear layer, or a product of 16-bit floats or of bytes."""
+    mnk = draw.size(1, 500), draw.size(8, 3000), draw.size(8, 3000)
+    return draw.pick(
+        *(Case(linear, dtype, mnk) for dtype in (*NARROW, "float16")),
+        Case(halves, draw.pick("bfloat16", "float16"), mnk),
+        *(Case(integer_matmul, mnk, plain=draw.flag(), scaled=scaled) for scaled in (False, True)),
+    )
