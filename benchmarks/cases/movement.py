@@ -9,8 +9,8 @@ import numpy as np
 import jitkern as jk
 from benchmarks import peers
 from benchmarks.case import Array, Call, Case, Data, Draw, Entry, Shape, Work
-from benchmarks.peers import native
 from benchmarks.gradients import with_gradient
+from benchmarks.peers import native
 from benchmarks.peers.graphs import onnx
 
 
