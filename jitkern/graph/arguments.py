@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jitkern.graph.arrays import as_array, convert, is_readable, readable_copy
-from jitkern.graph.closures import Snapshot, snapshot
+from jitkern.graph.closures import StandIn, stand_in_for
 from jitkern.graph.constant import Constant
 from jitkern.graph.tensor import Tensor, number
 from jitkern.graph.users import captured_array, current_scope, on_tensors
@@ -54,7 +54,7 @@ def plain(name: str, value: Any, role: str) -> Any:
         if _holds_items(value, role):
             return _plain_items(name, value, OPERAND if role == SEQUENCE else role)
         if role != SEQUENCE and callable(value) and not isinstance(value, type):
-            return snapshot(value)
+            return stand_in_for(value)
         if role == STATIC or (role == TREE and isinstance(value, type | np.dtype)):
             return value
     if not isinstance(value, (Constant, str, int, float)):
@@ -156,7 +156,7 @@ def _like(kind: Any, keys: Sequence[Any], items: list[Any]) -> Any:
 def lift(name: str, value: Any, role: str = OPERAND) -> Any:
     """Return an argument of a call inside a trace, with its operands as tensors."""
     if role == STATIC:
-        return on_tensors(value.function if isinstance(value, Snapshot) else value)
+        return on_tensors(value.function if isinstance(value, StandIn) else value)
     if isinstance(value, Tensor):
         return value
     if role == TREE:

@@ -36,7 +36,6 @@ class Constant(ActsAsArray):
         self._array = data
         self._view = View.of(data)
         self._view.buffer.recipe = self.serial = next(_serial_numbers)
-        self.snapshots: dict[object, Any] = {}  # of the functions that capture it
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -19,7 +19,7 @@ def cache_info() -> CacheInfo:
 def cache_clear() -> None:
     """Drop all cached code, plans and packed weights, and reset the counts. Running calls finish."""
     plans.clear()
-    closures.snapshots.clear()
+    closures.stand_ins.clear()
     code_cache.clear()
     entry.reset_hits()
 

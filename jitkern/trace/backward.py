@@ -46,14 +46,14 @@ class Backward:
         self._wholes: dict[Tensor, Tensor] = {}  # the sum of the gradients that cover an owner
         self._parts: dict[Tensor, Tensor] = {}  # and of those that cover a part, added in place
 
-    def run(self, results: Sequence[Tensor], cotangents: Sequence[Tensor]) -> list[Tensor | None]:
-        """Return the gradient of each variable; None where nothing depends on it."""
-        steps = self._find_steps()
+    def run(self, seeds: Sequence[tuple[Tensor, Tensor]]) -> list[Tensor | None]:
+        """Return each variable's gradient, or None, given some results and their cotangents."""
+        steps, results = self._find_steps(), [result for result, _ in seeds]
         if self._any_in(results, self._dependent) and not self._any_in(results, self._active):
             raise TypeError(
                 "the result has no gradient: it depends on the arguments only through integers or bools"
             )
-        for result, cotangent in zip(results, cotangents, strict=True):
+        for result, cotangent in seeds:
             if self._owner(result) in self._active:
                 self._add(result, cotangent)
         for position, wanted in reversed(steps):

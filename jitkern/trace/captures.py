@@ -4,19 +4,24 @@ import array
 import random
 import sys
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cached_property, partial
 from types import BuiltinMethodType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from jitkern.graph.constant import Constant
 from jitkern.graph.tensor import Tensor
 from jitkern.runtime.bindings import LENGTH, MISSING, Binding, look_up
+from jitkern.runtime.entry import Entry
+from jitkern.runtime.patterns import Fixed, Same
+from jitkern.runtime.views import Array
 from jitkern.trace.array import TracedArray
 from jitkern.trace.mentions import ATTRIBUTE, GLANCE, ITEM, Step, mentions
 
+_MAX_COMPARED = 2**25  # bytes
 _PLAIN = (str, bytes, int, float, type(None), np.generic, np.dtype, Constant, Tensor, TracedArray)
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 _LIBRARIES = {"numpy", "jitkern", *sys.stdlib_module_names} - {"__main__"}
@@ -36,6 +41,17 @@ _WRAPPED = {
 }
 
 
+class Contents(Binding):
+    """The elements of a captured array, as a digest."""
+
+    def holds(self) -> bool:
+        array = self.owner.value
+        return isinstance(array, np.ndarray) and _digest(array) == self.held
+
+
+_NEVER = Contents(Same(None), None, Same(None))
+
+
 class Captures:
     """Follows every name in the code that some values can reach, without running any of it.
 
@@ -47,6 +63,7 @@ class Captures:
         self._homes = {str(getattr(x, "__module__", "")).partition(".")[0] for x in roots if callable(x)}
         self._bindings: dict[tuple[int, object], Binding] = {}
         self.changeable: list[tuple[str, Any]] = []  # the arrays and random generators that may be read
+        self._contents: list[Binding] = [_NEVER]
         self._loose: dict[int, Any] = {}
         self._holders: list[tuple[Any, set[str]]] = []  # loose objects, with the names of their attributes
         self._paths: set[tuple[Step, ...]] = set()  # that start at a local variable
@@ -67,6 +84,22 @@ class Captures:
         """Return the bindings, but for those that the trace itself changed, such as a count of its calls."""
         changed = {place for place, binding in self._bindings.items() if not binding.holds()}
         return [x for place, x in self._bindings.items() if changed.isdisjoint([place, (place[0], LENGTH)])]
+
+    def note_contents(self) -> None:
+        """Look at the captured arrays before the function runs, unless a new trace takes less time."""
+        arrays = {id(x): x for _, x in self.changeable}.values()
+        are_plain = all(type(x) is np.ndarray and not x.dtype.hasobject for x in arrays)
+        if are_plain and sum(x.nbytes for x in arrays) <= _MAX_COMPARED:
+            self._contents = [Contents(Same(x), None, _digest(x)) for x in arrays]
+
+    def contents(self, used: list[Array]) -> list[Binding]:
+        """Return bindings that hold while a new trace would read the same, such as the `used` arrays."""
+        is_repeatable = (
+            set(map(id, used)) <= {id(owner_of(x)) for _, x in self.changeable if type(x) is np.ndarray}
+            and len(self.unchanged()) == len(self._bindings)
+            and not any(isinstance(x, Iterator) for x in self._loose.values())
+        )
+        return self._contents if is_repeatable else [_NEVER]
 
     def _follow(self, name: str, value: Any, steps: tuple[Step, ...]) -> None:
         if isinstance(value, _PLAIN) or value is MISSING:
@@ -140,6 +173,9 @@ class Captures:
                     self._pending.append((name, member, ()))
 
     def _read_code(self, function: FunctionType) -> None:
+        is_decorated = isinstance(function.__globals__.get(function.__name__), Entry)
+        if "<" not in function.__qualname__ and not is_decorated:  # IPython's autoreload gives it new code
+            self._bindings[id(function), "__code__"] = Binding.of(function, "__code__")
         cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
         for scope, name, steps in mentions(function.__code__):
             if _ANY_ATTRIBUTE.intersection([name, *(key for _, key in steps)]):
@@ -163,6 +199,15 @@ class Captures:
             uses_us = any(x is sys.modules["jitkern"] for x in namespace.values())
             return not uses_us and _package(namespace) not in self._homes
         return _package(namespace) in _LIBRARIES
+
+
+def owner_of(array: Array) -> Array:
+    """Return the array that this one is a view of, or itself."""
+    return owner_of(array.base) if isinstance(array.base, np.ndarray) else array
+
+
+def _digest(array: Array) -> Fixed:
+    return Fixed(bytes, xxhash.xxh3_128_digest(array.ravel("K").view(np.uint8).data))
 
 
 def _parts(value: Any) -> Iterable[Any]:

@@ -21,6 +21,14 @@ def unsupported(what: str, advice: str = "", kind: type[TypeError] = TypeError) 
     return kind(f"{what} is not supported on traced arrays ({user_line()}){advice and ': '}{advice}")
 
 
+def may_read(name: str) -> TypeError:
+    """Return the error for a function that mentions something whose changes would go unseen."""
+    return TypeError(
+        f"the function may read {name}, which would happen only once, as it is traced: "
+        "pass it as an argument, or wrap it in jk.constant"
+    )
+
+
 def needs_value(action: str, remedy: str = "") -> TypeError:
     """Return the error for something that needs a value before the function runs."""
     return TypeError(

@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jitkern.graph.arguments import lift, map_tree
+from jitkern.graph.arguments import TREE, lift, map_tree
 from jitkern.graph.arrays import as_array
 from jitkern.graph.basic import Map, cast, copy, full
-from jitkern.graph.compile import Call
 from jitkern.graph.function import public
 from jitkern.graph.tensor import Tensor, Viewed, active_graph, current_graph, number
 from jitkern.primitives.concat import concat
 from jitkern.primitives.embedding_grad import AddRows
-from jitkern.runtime.sizes import Shape
 from jitkern.runtime.views import FLOATS
 from jitkern.trace.backward import GRADIENT, STOP, VARIABLE, Backward, marked
 from jitkern.trace.jit import Jitted, Positions, positions
@@ -45,10 +42,10 @@ class _Recording:
         keep_channels_last(graph, start)  # now, so that the backward pass has that order too
         self._span = range(start, len(graph.nodes))
 
-    def pull_back(self, results: Sequence[Tensor], cotangents: Sequence[Tensor], sparse: bool = False) -> Any:
-        """Return the gradients, nested as the arguments are; None for what is not a float."""
+    def pull_back(self, seeds: Sequence[tuple[Tensor, Tensor]], sparse: bool = False) -> Any:
+        """Return the gradients, nested as the arguments are, given results with their cotangents."""
         variables = list(dict.fromkeys(filter(_is_float, _leaves(self.arguments))))
-        grads = dict(zip(variables, Backward(variables, self._span).run(results, cotangents), strict=True))
+        grads = dict(zip(variables, Backward(variables, self._span).run(seeds), strict=True))
         return map_tree(lambda x: _finished(x, grads[x], sparse) if _is_float(x) else None, self.arguments)
 
 
@@ -103,7 +100,7 @@ class Gradient(Jitted):
         has_aux: bool,
         sparse: bool,
     ) -> None:
-        super().__init__(function, static_argnums, ())
+        super().__init__(function, static_argnums)
         self._varied = positions("argnums", argnums, low=None)
         if set(self._varied) & set(positions("static_argnums", static_argnums)):
             raise ValueError(f"argnums {argnums} and static_argnums {static_argnums} must not overlap")
@@ -115,7 +112,7 @@ class Gradient(Jitted):
             self._check_variable(position, args)
         recording = _Recording(self._function, args, kwargs, [x % len(args) for x in self._varied])
         loss = _loss_in(recording.result, has_aux)
-        grads = recording.pull_back([loss], [cast(number(1), loss.dtype)], sparse)
+        grads = recording.pull_back([(loss, cast(number(1), loss.dtype))], sparse)
         grads = grads if isinstance(argnums, Sequence) else grads[0]
         if with_value:
             return recording.result, grads
@@ -181,38 +178,33 @@ class _TracedVjp(Jitted):
 
     def _record(self, /, *args: Any, **kwargs: Any) -> Any:
         recording = _Recording(self._function, args, kwargs, range(len(args)))
-        return recording.result, partial(_pull_back, recording)
+
+        def pull_back(cotangent: Any) -> Any:
+            return recording.pull_back(_paired(recording.result, lift("cotangent", cotangent, TREE)))
+
+        if not any(map(_is_float, _leaves(recording.result))):
+            raise TypeError("the result holds no floats, so it has no gradient")
+        return recording.result, pull_back
 
 
-def _pull_back(recording: _Recording, cotangent: Any) -> Any:
-    results, cotangents = _leaves(recording.result), _leaves(_matched(recording.result, cotangent))
-    pairs = [
-        (x, lift("cotangent", weights))
-        for x, weights in zip(results, cotangents, strict=True)
-        if _is_float(x) and weights is not None
-    ]
-    if not any(map(_is_float, results)):
-        raise TypeError("the result holds no floats, so it has no gradient")
-    for x, weights in pairs:
-        _check_cotangent(weights.shape, x.shape)
-    return recording.pull_back([x for x, _ in pairs], [weights for _, weights in pairs])
+class _Capturing(Jitted):
+    may_capture = True
 
 
-def _check_cotangent(shape: Shape, expected: Shape) -> None:
-    if shape != expected:
-        raise ValueError(f"cotangent must have the result's shape {expected}, not {shape}")
-
-
-def _matched(result: Any, cotangent: Any) -> Any:
-    """Return the cotangent with its dicts in the result's order."""
+def _paired(result: Any, cotangent: Any) -> list[tuple[Any, Any]]:
+    """Return each float array of a result with its cotangent, unless that is None."""
     if isinstance(result, dict) and isinstance(cotangent, dict) and result.keys() == cotangent.keys():
-        return [_matched(result[key], cotangent[key]) for key in result]
+        return [pair for key in result for pair in _paired(result[key], cotangent[key])]
     are_sequences = isinstance(result, tuple | list) and isinstance(cotangent, tuple | list)
     if are_sequences and len(result) == len(cotangent):
-        return list(map(_matched, result, cotangent))
+        return [pair for pairs in map(_paired, result, cotangent) for pair in pairs]
     if isinstance(result, dict | tuple | list) or isinstance(cotangent, dict | tuple | list):
         raise ValueError(f"cotangent must be nested as the result is: {result!r}, not {cotangent!r}")
-    return cotangent
+    if cotangent is None or str(getattr(result, "dtype", None)) not in FLOATS:
+        return []
+    if np.shape(cotangent) != result.shape:
+        raise ValueError(f"cotangent must have the result's shape {result.shape}, not {np.shape(cotangent)}")
+    return [(result, cotangent)]
 
 
 def vjp(fn: Callable[..., Any], *args: Any) -> tuple[Any, Callable[[Any], Any]]:
@@ -221,40 +213,21 @@ def vjp(fn: Callable[..., Any], *args: Any) -> tuple[Any, Callable[[Any], Any]]:
     Outside `jit`, each call traces `fn`, and the pull-back runs it again on a copy of the arguments.
     """
     if active_graph.get() is not None:
-        result, pull_back = _TracedVjp(fn, (), ())(*args)
-        return result, pull_back
+        return tuple(_TracedVjp(fn)(*args))
     saved = map_tree(_snapshot, args)
-    forward = _Capturing(fn, (), ())
-    backward = _Capturing(lambda primals, cotangent: vjp(fn, *primals)[1](cotangent), (), ())
-    call = forward.read(args, {})
-    compiled = forward.compile(call)
-    result = compiled.run(call.operands)
-    if compiled.is_single_use:
-        return result, _pull_back_as_of_now(backward, saved, result)
-    return result, lambda cotangent: backward(map_tree(_snapshot, saved), cotangent)
-
-
-class _Capturing(Jitted):
-    """A function that may read captured arrays, as `grad`'s may."""
-
-    def _record(self, /, *args: Any, **kwargs: Any) -> Any:
-        return run_user_function(self._function, args, kwargs, may_capture=True)
-
-
-def _pull_back_as_of_now(backward: Jitted, primals: Any, result: Any) -> Callable[[Any], Any]:
-    """Compile the pull-back at once, while the captured arrays are as the forward pass saw them."""
+    result = _Capturing(fn)(*args)
     zeros = map_tree(lambda x: np.zeros_like(x) if isinstance(x, np.ndarray) else None, result)
+    # It is compiled at once, while what `fn` captures is as the forward pass saw it.
+    backward = _Capturing(lambda primals, cotangent: vjp(fn, *primals)[1](cotangent))
+    compiled = backward.compile(backward.read((saved, zeros), {}))
 
-    def operands_for(cotangent: Any) -> Call:
-        filled = map_tree(_snapshot, zeros)
-        for target, weights in zip(_leaves(filled), _leaves(_matched(zeros, cotangent)), strict=True):
-            if target is not None and weights is not None:
-                _check_cotangent(np.shape(weights), target.shape)
-                target[...] = weights
-        return backward.read((map_tree(_snapshot, primals), filled), {})
+    def pull_back(cotangent: Any) -> Any:
+        primals, filled = map_tree(_snapshot, (saved, zeros))
+        for target, weights in _paired(filled, cotangent):
+            target[...] = weights
+        return compiled.run(backward.read((primals, filled), {}).operands)
 
-    compiled = backward.compile(operands_for(zeros))
-    return lambda cotangent: compiled.run(operands_for(cotangent).operands)
+    return result, pull_back
 
 
 def _snapshot(value: Any) -> Any:

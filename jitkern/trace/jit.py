@@ -29,8 +29,13 @@ class _LengthWasRead(Exception):
 class Jitted(Function):
     """A user's function, traced once for each form of its arguments."""
 
+    may_capture = False  # plain arrays
+
     def __init__(
-        self, function: Callable[..., Any], static_argnums: Positions, static_argnames: str | Sequence[str]
+        self,
+        function: Callable[..., Any],
+        static_argnums: Positions = (),
+        static_argnames: str | Sequence[str] = (),
     ) -> None:
         if not callable(function):
             raise TypeError(f"fn must be a function, not {function!r}")
@@ -47,7 +52,7 @@ class Jitted(Function):
         self._static = {*names, *(self._name(i) for i in positions("static_argnums", static_argnums))}
 
     def _record(self, /, *args: Any, **kwargs: Any) -> Any:
-        return run_user_function(self._function, args, kwargs)
+        return run_user_function(self._function, args, kwargs, self.may_capture)
 
     def rewrite(self, graph: Graph) -> None:
         if any(isinstance(size, Size) and size.pinned for _, size, _ in graph.sizes.facts.values()):

@@ -7,17 +7,15 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
 from jitkern.graph.arguments import TREE, lift, map_tree
 from jitkern.graph.basic import copy
-from jitkern.graph.closures import Snapshot
+from jitkern.graph.closures import StandIn
 from jitkern.graph.tensor import Tensor, current_graph
 from jitkern.graph.users import active_scope, captured_array, current_scope
 from jitkern.runtime.views import Array, Buffer
 from jitkern.trace.array import TracedArray
-from jitkern.trace.captures import Captures
-from jitkern.trace.errors import user_line
+from jitkern.trace.captures import Captures, owner_of
+from jitkern.trace.errors import may_read, user_line
 from jitkern.trace.literals import release_changing
 
 MAX_CALLS = 10_000  # a transformer layer and its optimizer take about 40
@@ -28,10 +26,10 @@ class Scope:
 
     def __init__(self, may_capture: bool) -> None:
         self.graph = current_graph()
-        self.may_capture = may_capture  # plain arrays, at the price of a new trace in every call
+        self.may_capture = may_capture  # plain arrays, at the price of comparing them in every call
         self.declared_constant: list[Any] = []
         self.in_user_code = True
-        self.adopted: list[tuple[str, weakref.ref[Array]]] = []
+        self.adopted: list[tuple[str, Callable[[], Array | None]]] = []
 
     def call(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Run a public function. As outside a trace, its results share memory with nothing but `out`."""
@@ -76,34 +74,28 @@ class Scope:
 
     def adopt(self, name: str, array: Array) -> None:
         """Note a plain array that becomes a constant. `check_captures` refuses it if it was captured."""
-        owner = array
-        while isinstance(owner.base, np.ndarray):
-            owner = owner.base
-        place = f"{name}, of shape {array.shape} ({user_line()}),"
-        if owner.base is not None:  # a view of memory that something else owns
-            self._found_capture(captured_array(place))
-        self.adopted.append((place, weakref.ref(owner)))
+        place, owner = f"{name}, of shape {array.shape} ({user_line()}),", owner_of(array)
+        # Memory that is no array's counts as captured, so its reference is a strong one.
+        self.adopted.append((place, weakref.ref(owner) if owner.base is None else lambda: owner))
 
     def check_captures(self, captures: Captures) -> None:
         """Refuse a function whose result could change unseen, and tie the plan to its other captures."""
-        if not self.may_capture and any(owner() is not None for _, owner in self.adopted):
-            gc.collect()
-        for place, owner in self.adopted:
-            if owner() is not None:
-                self._found_capture(captured_array(place))
-        for name, value in captures.changeable:
-            if not any(value is declared for declared in self.declared_constant):
-                message = (
-                    f"the function may read {name}, which would happen only once, as it is traced: "
-                    "pass it as an argument, or wrap it in jk.constant"
-                )
-                self._found_capture(TypeError(message))
+        declared = set(map(id, self.declared_constant))
+        changeable = [(name, x) for name, x in captures.changeable if id(x) not in declared]
         self.graph.bindings += captures.unchanged()
-
-    def _found_capture(self, error: TypeError) -> None:
+        if not self.may_capture and self._outliving():
+            gc.collect()
+        outliving = self._outliving()
+        if not changeable and not outliving:
+            return
         if not self.may_capture:
-            raise error
+            raise captured_array(outliving[0][0]) if outliving else may_read(changeable[0][0])
         self.graph.is_single_use = True
+        self.graph.bindings += captures.contents([array for _, array in outliving])
+
+    def _outliving(self) -> list[tuple[str, Array]]:
+        """Return the adopted arrays that the function cannot have made, since they outlive its call."""
+        return [(place, array) for place, owner in self.adopted if (array := owner()) is not None]
 
 
 def run_user_function(
@@ -118,6 +110,8 @@ def run_user_function(
         given = [_presented(value) for value in args]
         named = {name: _presented(value) for name, value in kwargs.items()}
         captures = Captures() if outer else Captures(function, *given, *named.values())
+        if scope.may_capture:
+            captures.note_contents()
         result = lift("the result", function(*given, **named), TREE)
         if isinstance(outer, Scope):  # which may have created what this function captured
             outer.adopted += scope.adopted
@@ -134,7 +128,7 @@ def _presented(argument: Any) -> Any:
     found: list[object] = []
 
     def present(value: Any) -> Any:
-        if not isinstance(value, Tensor | Snapshot):
+        if not isinstance(value, Tensor | StandIn):
             return value
         found.append(value)
         return TracedArray(value, is_argument=True) if isinstance(value, Tensor) else value.function

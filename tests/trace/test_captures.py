@@ -23,6 +23,10 @@ def total():
     return float(W.sum())
 
 
+def two():
+    return 2
+
+
 def first(w=W):
     return int(w[0])
 
@@ -157,4 +161,31 @@ def test_watching_keeps_no_instance_alive():
     alive = weakref.ref(layer)
     del layer
     gc.collect()
+    assert alive() is None
+
+
+def test_new_code_of_a_helper_is_seen(monkeypatch):
+    compiled = jk.jit(lambda x: x * two())
+    assert compiled(X)[0] == compiled(X)[0] == 2
+    monkeypatch.setattr(two, "__code__", (lambda: 3).__code__)
+    assert compiled(X)[0] == 3
+
+
+def test_functions_that_are_made_for_each_call_share_a_plan(native):
+    class Model:
+        scale, traces = 2.0, 0
+
+        def scaled(self, y):
+            Model.traces += 1
+            return y * self.scale
+
+    model = Model()
+    for model.scale in (2.0, 2.0, 3.0, 3.0, 2.0):
+        for post in (model.scaled, lambda y, model=model: model.scaled(y), partial(Model.scaled, model)):
+            assert jk.linear(X, np.eye(3), post=post)[0] == model.scale
+        if model.scale == 3:
+            count = Model.traces
+    assert Model.traces == count
+    alive = weakref.ref(model)
+    del model, post
     assert alive() is None

@@ -173,7 +173,20 @@ def test_grad_alone_reads_captured_arrays_in_every_call(level):
         jk.jit(lambda w: gradient(w))(weight)
 
 
-def test_a_pull_back_sees_captured_arrays_as_the_forward_pass_did(level):
+def test_grad_alone_follows_a_source_of_batches():
+    data, rows, counter = np.eye(3), iter(range(3)), [0]
+
+    def counted(w):
+        counter[0] += 1
+        return w @ data[counter[0] - 1]
+
+    for gradient in (jk.grad(lambda w: w @ data[next(rows)]), jk.grad(counted)):
+        assert_array_equal([gradient(np.ones(3)) for _ in range(3)], data)
+
+
+def test_a_pull_back_sees_captures_as_the_forward_pass_did(level):
+    pull_backs = [jk.vjp(lambda w: w * scale, 1.0)[1] for scale in (2.0, 3.0)]  # noqa: B023
+    assert [pull_back(1.0)[0] for pull_back in pull_backs] == [2, 3]
     data = np.full((2, 3), 2.0)
     result, pull_back = jk.vjp(lambda w: data @ w, np.ones(3))
     data[...] = 7
