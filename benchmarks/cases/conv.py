@@ -1,47 +1,123 @@
-"""Convolutions with constant weights and a bias, padded by half the window."""
+"""Convolutions with a bias, padded by half the window; their gradients; and convolutions of bytes."""
 
 import math
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 import jitkern as jk
 from benchmarks import peers
-from benchmarks.case import Call, Case, Data, Draw, Shape, Work
+from benchmarks.case import Array, Call, Case, Data, Draw, Shape, Work
 from benchmarks.peers.graphs import onnx
 
 
-def conv(
-    data: Data,
-    shape: Shape,
-    out: int,
-    size: int,
-    stride: int = 1,
-    groups: int = 1,
-    last: bool = False,
-    transposed: bool = False,
-) -> Work:
-    """A layer with `out` channels and a window `size` wide on each axis."""
-    axes, padding = len(shape) - 2, (size - 1) // 2
-    x, b = data.image(shape, last), data.normal(out)
-    channels = (shape[1], out // groups) if transposed else (out, shape[1] // groups)
-    w = data.weight(*channels, *[size] * axes)
-    name, operator = ("conv_transpose", "ConvTranspose") if transposed else ("conv", "Conv")
-    options = {"stride": stride, "padding": padding, "groups": groups}
-    torch_weight = np.moveaxis(np.moveaxis(w, 1, -1).copy(), -1, 1) if last else w
-    nodes = f"y = {operator}<strides={[stride] * axes}, pads={[padding] * 2 * axes}, group={groups}>(x, w, b)"
-    rivals = [peers.torch(f"{name}{axes}d", x, torch_weight, b, **options), *onnx(nodes, {"x": x}, w=w, b=b)]
+@dataclass
+class Layer:
+    """A layer with `out` channels. Its window has a `size` for each axis, or one for all."""
 
-    if transposed:
-        pixels = math.prod((side - 1) * stride - 2 * padding + size for side in shape[2:])
-    else:
-        pixels = math.prod((side + 2 * padding - size) // stride + 1 for side in shape[2:])
+    shape: Shape
+    out: int
+    size: int | Shape
+    stride: int = 1
+    dilation: int = 0  # 0 for none, so that a case's name leaves it out
+    groups: int = 1
+    last: bool = False
+    transposed: bool = False
+
+    def __post_init__(self) -> None:
+        self.axes, self.dilation = len(self.shape) - 2, self.dilation or 1
+        self.window = self.size if isinstance(self.size, tuple) else (self.size,) * self.axes
+        spans = [(size - 1) * self.dilation for size in self.window]
+        self.padding = tuple(span // 2 for span in spans)
+        lengths = [
+            (side - 1) * self.stride + span % 2 + 1
+            if self.transposed
+            else (side - span % 2 - 1) // self.stride + 1
+            for side, span in zip(self.shape[2:], spans, strict=True)
+        ]
+        self.result = (self.shape[0], self.out, *lengths)
+        many, few = (self.shape[1], self.out) if self.transposed else (self.out, self.shape[1])
+        self.weight = (many, few // self.groups, *self.window)
+        pixels = math.prod(self.shape[2:] if self.transposed else lengths)
+        self.flops = 2 * self.shape[0] * math.prod(self.weight) * pixels
+        self.name = "conv_transpose" if self.transposed else "conv"
+        self.options = {name: getattr(self, name) for name in ("stride", "padding", "dilation", "groups")}
+        self.onnx = (
+            f"<strides={[self.stride] * self.axes}, dilations={[self.dilation] * self.axes}, "
+            f"pads={list(self.padding * 2)}, group={self.groups}>"
+        )
+
+    def torch_weight(self, w: Array) -> Array:
+        """The weight in the image's memory order, as PyTorch likes it."""
+        return np.moveaxis(np.moveaxis(w, 1, -1).copy(), -1, 1) if self.last else w
+
+
+def conv(data: Data, *args: Any, plain: bool = False, fused: bool = False, **options: Any) -> Work:
+    """A layer whose weight is a constant unless `plain`. A residual and a ReLU follow if `fused`."""
+    layer = Layer(*args, **options)
+    x, b, w = data.image(layer.shape, layer.last), data.normal(layer.out), data.weight(*layer.weight)
+    images = {"x": x} | ({"residual": data.image(layer.result, layer.last)} if fused else {})
+    extras = {"residual": images["residual"], "post": jk.relu} if fused else {}
+
+    def in_torch(torch: Any) -> Any:
+        function = getattr(torch, f"{layer.name}{layer.axes}d")
+        if not fused:
+            return function
+        return lambda *arrays, **named: function(*arrays[:3], **named).add_(arrays[3]).relu_()
+
+    rivals = [peers.torch(in_torch, x, layer.torch_weight(w), b, *list(images.values())[1:], **layer.options)]
+    nodes = f"{'ConvTranspose' if layer.transposed else 'Conv'}{layer.onnx}(x, w, b)"
+    nodes = f"sums = {nodes} both = Add(sums, residual) y = Relu(both)" if fused else f"y = {nodes}"
+    if not plain:  # the runtimes pack their weights beforehand
+        rivals += onnx(nodes, images, w=w, b=b) if not (fused and layer.last) else []
+    skipped = layer.stride**layer.axes if layer.size == 1 and not layer.transposed else 1
     return Work(
-        lambda: Call(getattr(jk, name), x, jk.constant(w), jk.constant(b), **options),
+        lambda: Call(
+            getattr(jk, layer.name),
+            x,
+            *map(np.asarray if plain else jk.constant, (w, b)),
+            **layer.options,
+            **extras,
+        ),
         rivals,
-        flops=2 * shape[0] * w.size * (math.prod(shape[2:]) if transposed else pixels),
-        read=x.nbytes // (stride**axes if size == 1 and not transposed else 1) + w.nbytes,
-        written=shape[0] * out * pixels * x.itemsize,
+        flops=layer.flops,
+        read=x.nbytes // skipped + w.nbytes,
+        written=math.prod(layer.result) * x.itemsize,
+    )
+
+
+def gradient(data: Data, *args: Any, of: str, **options: Any) -> Work:
+    """The gradient `of` a layer's "image" or "weight"."""
+    layer, index = Layer(*args, **options), ("image", "weight").index(of)
+    x, w = data.image(layer.shape, layer.last), layer.torch_weight(data.weight(*layer.weight))
+    grad, function = data.image(layer.result, layer.last), getattr(jk, layer.name)
+
+    def ours(grad: Any, x: Any, w: Any) -> Any:
+        return jk.vjp(lambda x, w: function(x, w, **layer.options), x, w)[1](grad)[index]
+
+    def in_torch(torch: Any) -> Any:
+        geometry = [layer.stride], layer.padding, [layer.dilation], layer.transposed, [0], layer.groups
+        wanted = [index == 0, index == 1, False]
+        return lambda *arrays: torch.ops.aten.convolution_backward(*arrays, None, *geometry, wanted)[index]
+
+    return Work(lambda: Call(jk.jit(ours), grad, x, w), [peers.torch(in_torch, grad, x, w)], layer.flops)
+
+
+def quantized(data: Data, *args: Any, **options: Any) -> Work:
+    """uint8 with a zero point by constant int8, to float32."""
+    layer = Layer(*args, **options)
+    pixels = data.rng.integers(256, size=(layer.shape[0], *layer.shape[2:], layer.shape[1]), dtype=np.uint8)
+    x = np.moveaxis(pixels, -1, 1) if layer.last else np.moveaxis(pixels, -1, 1).copy()
+    w, scales = (data.normal(*layer.weight) * 10).astype(np.int8), np.full(layer.out, 0.01, np.float32)
+    nodes = f"""xd = DequantizeLinear(x, step, zero) wd = DequantizeLinear<axis=0>(w, scales)
+        y = Conv{layer.onnx}(xd, wd)"""
+    return Work(
+        lambda: Call(jk.quantized_conv, x, jk.constant(w), 0.5, jk.constant(scales), 128, **layer.options),
+        onnx(nodes, {"x": x}, w=w, scales=scales, step=np.float32(0.5), zero=np.uint8(128)),
+        flops=layer.flops,
+        tolerance=1e-4,
+        arithmetic="int8",
     )
 
 
@@ -74,12 +150,35 @@ NAMED = [
     for label, shape, out, size, options in LAYERS
     for last in (False, True)
 ]
+NAMED += [
+    Case(gradient, shape, out, size, **options, of=of, last=True, label=label)
+    for label, shape, out, size, options in (LAYERS[index] for index in (0, 1, 2, 3, 5, 11))
+    for of in ("image", "weight")
+]
 
 
 def draw(draw: Draw) -> Case:
-    """A dense, depthwise or transposed layer."""
-    shape, size = draw.image(), draw.pick(1, 3, 3, 5)
-    options: dict[str, Any] = {"stride": draw.pick(1, 1, 2), "last": draw.flag()}
-    if draw.random() < 0.3:
-        return Case(conv, shape, shape[1], max(size, 3), groups=shape[1], **options)
-    return Case(conv, shape, draw.size(3, 200), size, transposed=draw.random() < 0.15, **options)
+    """A dense, grouped or depthwise layer in 1 to 3 dimensions, in any of its forms."""
+    axes = draw.pick(1, 2, 2, 2, 3)
+    side = draw.size(*[(8, 8000), (3, 160), (3, 24)][axes - 1])
+    sides, batch = [side + draw.randint(0, 3) for _ in range(axes)], draw.pick(1, 1, 2, 5, 16)
+    most = max(min(512, 1_000_000 // (batch * side**axes)), 4)
+    inputs, out, groups = draw.size(1, most), draw.size(1, min(most * 4, 256)), draw.pick(2, 4, 8, 32)
+    dense, depthwise = (1, inputs, out), (inputs, inputs, inputs * draw.pick(1, 1, 1, 2))
+    grouped = groups, groups * (inputs // groups + 1), groups * (out // groups + 1)
+    groups, inputs, out = draw.pick(dense, dense, dense, depthwise, depthwise, grouped)
+    uneven = tuple(draw.randint(1, min(side, 7 if axes < 3 else 3)) for _ in sides)
+    args = (batch, inputs, *sides), out, draw.pick(1, 3, 3, 5 if axes < 3 else 3, uneven)
+    options: dict[str, Any] = {
+        "stride": draw.pick(1, 1, 2),
+        "dilation": draw.pick(0, 0, 0, 0, 2),
+        "groups": groups,
+        "last": draw.flag(),
+    }
+    kind = draw.random()
+    if kind < 0.1:
+        return Case(quantized, *args, **options)
+    options["transposed"] = draw.random() < 0.2
+    if kind < 0.4:
+        return Case(gradient, *args, **options, of=draw.pick("image", "weight"))
+    return Case(conv, *args, **options, plain=draw.random() < 0.3, fused=draw.random() < 0.3)
