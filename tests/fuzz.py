@@ -5,8 +5,8 @@
 A trial picks an instruction set and a thread count, draws arguments, lays them out in odd ways between
 unreadable pages, and sometimes spoils one. It calls the function eagerly, as a stream of changing lengths,
 on large arrays, under `jit` or under `grad`. Each call runs twice, since the second takes the entry stub,
-and must give the reference's result or its error, in the same bits on any plan. The name "jit" stands for random programs, which are
-compared with NumPy itself. `trial(name, seed)` repeats one trial.
+and must give the reference's result or its error, in the same bits on any plan. The name "jit" stands for
+random programs, which are compared with NumPy itself. `trial(name, seed)` repeats one trial.
 """
 
 import argparse

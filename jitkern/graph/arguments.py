@@ -134,7 +134,7 @@ def arranger(pattern: Pattern, positions: Iterator[int]) -> Callable[[Sequence[A
     if issubclass(kind, dict):
         entries = [(key.value, part) for key, part in zip(pattern.keys, parts, strict=True)]
         return lambda operands: {key: part(operands) for key, part in entries}
-    make = getattr(kind, "_make", kind)
+    make: Callable[[list[Any]], Any] = getattr(kind, "_make", kind)
     return lambda operands: make([part(operands) for part in parts])
 
 

@@ -69,7 +69,8 @@ class Function(Entry):
         """Take a call's arguments apart."""
         operands: list[Operand] = []
         values, items = [], []
-        for parameter, value in (*enumerate(args), *kwargs.items()):
+        by_parameter: dict[int | str, Any] = {**dict(enumerate(args)), **kwargs}
+        for parameter, value in by_parameter.items():
             name, role = self.role(parameter)
             values.append(plain(name, value, role))
             items.append(read(name, values[-1], role, operands))

@@ -112,7 +112,11 @@ def test_overlapping_calls_stay_on_the_stub_and_only_they_copy():
 def test_other_kinds_of_input_reach_the_stub_once_converted():
     x = np.arange(4.0)
     total = jk.jit(lambda values: {"sum": [values["x"] + 1], "name": "total"})
-    for function, value in ((jk.square, x.astype(">f8")), (jk.square, [0.0, 1, 2]), (total, OrderedDict(x=x))):
+    for function, value in (
+        (jk.square, x.astype(">f8")),
+        (jk.square, [0.0, 1, 2]),
+        (total, OrderedDict(x=x)),
+    ):
         first = function(value)
         with python_calls() as calls:
             np.testing.assert_equal(function(value), first)
