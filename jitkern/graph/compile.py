@@ -56,7 +56,7 @@ class Compiled:
     interface: Interface
     program: Program | None
     is_general: bool  # whether it serves other lengths too
-    is_single_use: bool  # whether it holds captured arrays, and so may not be cached
+    holds_captured_arrays: bool  # as copies, which only Python can compare with the originals
 
     def suits(self, operands: Sequence[Operand]) -> bool:
         """Tell whether the captured values, and the answers to questions about numbers, are the trace's."""
@@ -156,8 +156,10 @@ def compile_call(
     interface = Interface(
         call.pattern, call.names, arguments, written, call.overlaps, graph.ranges, results, returns, bindings
     )
-    program = write_program(lowered.plan, interface, arranger(returns, itertools.count()))
-    return Compiled(lowered, interface, program, bool(varying), graph.is_single_use)
+    program = None
+    if not graph.holds_captured_arrays:
+        program = write_program(lowered.plan, interface, arranger(returns, itertools.count()))
+    return Compiled(lowered, interface, program, bool(varying), graph.holds_captured_arrays)
 
 
 def _written(graph: Graph) -> list[Tensor]:

@@ -69,8 +69,8 @@ class Function(Entry):
         """Take a call's arguments apart."""
         operands: list[Operand] = []
         values, items = [], []
-        by_parameter: dict[int | str, Any] = {**dict(enumerate(args)), **kwargs}
-        for parameter, value in by_parameter.items():
+        by_parameter: list[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
+        for parameter, value in by_parameter:
             name, role = self.role(parameter)
             values.append(plain(name, value, role))
             items.append(read(name, values[-1], role, operands))
@@ -92,8 +92,6 @@ class Function(Entry):
         if compiled is None:
             varying = frozenset() if fixed else self._varying(family, call)
             compiled = compile_call(self.trace, call, varying, self.preference, self.rewrite)
-            if compiled.is_single_use:
-                return compiled
             self._plans.add(key, compiled)
         else:
             entry.count_hit()

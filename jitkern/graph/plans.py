@@ -29,6 +29,7 @@ class Plans:
         self._function = weakref.ref(function)
         self._by_key: dict[object, tuple[Compiled, ...]] = {}
         self._watchers: dict[int, list[object]] = {}
+        self._with_captured_arrays = 0  # the id of that plan
 
     def find(self, key: object) -> tuple[Compiled, ...]:
         """Return the plans under a key. They differ in what they assume of numbers."""
@@ -40,6 +41,9 @@ class Plans:
 
     def add(self, key: object, compiled: Compiled) -> None:
         """Keep a plan until it is the oldest, or until an object that it was made for is gone."""
+        if compiled.holds_captured_arrays:  # they may be large, and new in every call, so one is kept
+            _forget(self._with_captured_arrays)
+            self._with_captured_arrays = id(compiled)
         self._by_key[key] = (*self._by_key.get(key, ()), compiled)
         _ages[id(compiled)] = (weakref.ref(self), key)
         forget = partial(_forget, id(compiled))

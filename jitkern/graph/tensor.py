@@ -59,7 +59,7 @@ class Graph:
         self.numbers: dict[Buffer, float] = {}  # this call's value of each number that is an argument
         self.ranges: dict[tuple[Buffer, float, float], bool] = {}  # what the trace asked about them
         self.bindings: list[Binding] = []  # what users' functions captured
-        self.is_single_use = False  # whether it holds captured arrays, as they are in this call
+        self.holds_captured_arrays = False  # as they are in this call
         self.user_calls = 0  # of operations, by users' functions
         self.derived: set[Buffer] = set()  # computed from constants alone
 

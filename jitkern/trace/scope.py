@@ -90,7 +90,7 @@ class Scope:
             return
         if not self.may_capture:
             raise captured_array(outliving[0][0]) if outliving else may_read(changeable[0][0])
-        self.graph.is_single_use = True
+        self.graph.holds_captured_arrays = True
         self.graph.bindings += captures.contents([array for _, array in outliving])
 
     def _outliving(self) -> list[tuple[str, Array]]:
