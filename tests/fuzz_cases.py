@@ -190,8 +190,6 @@ def recurrent(d, name):
     options = d.some(
         h0=d.values((batch, state)), lengths=d.integers((batch,), steps + 1), reverse=True, **own
     )
-    if "h0" in options:  # the time loop counts a subnormal as zero, which an infinite weight would show
-        options["h0"][options["h0"] == np.float32(1e-40)] = 0
     if state != hidden:
         options["projection"] = weight(state, hidden)
     d.afford(steps * batch * width * (inputs + hidden))

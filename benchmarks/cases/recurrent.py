@@ -159,6 +159,7 @@ NAMED = [
         )
     ),
     Case(sequence, "lstm", (20, 64, 512), 512),
+    *(Case(sequence, "lstm", (steps, 1, 128), 400, option="plain") for steps in (1, 3)),
     Case(sequence, "rnn", (100, 1, 32), 64),
 ]
 

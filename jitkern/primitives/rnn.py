@@ -11,9 +11,7 @@ from jitkern.graph.constant import result_dtype
 from jitkern.graph.function import public
 from jitkern.graph.primitive import Primitive
 from jitkern.graph.tensor import Tensor, empty, record
-from jitkern.primitives.linear import linear
-from jitkern.primitives.rnn_cell import cast_all, make_cell, peephole_rows
-from jitkern.primitives.rnn_input import padded_linear
+from jitkern.primitives.rnn_cell import make_cell, peephole_rows
 from jitkern.primitives.rnn_layer import Operands, Recurrence
 from jitkern.primitives.shared.indices import as_integers
 from jitkern.runtime.views import FLOATS, Array
@@ -88,8 +86,8 @@ def lstm(
     starts each at its own end. `activations` are for the gates, the candidate and the cell state. `peephole`
     (3, hidden) is for the input, forget and output gates. `projection` (size, hidden) makes h `size` wide.
     """
-    operands = Operands(x, w_hh, None, peephole, projection, h0, c0, None, lengths)
-    return _layer(make_cell("lstm", activations, gate_order), w_ih, ("bias", bias), operands, reverse)
+    operands = Operands(x, w_ih, w_hh, bias, h0, lengths, c0, peephole, projection)
+    return _layer(make_cell("lstm", activations, gate_order), operands, reverse)
 
 
 @public(static=["reverse", "activations", "gate_order", "linear_before_reset", "update_selects"], out=False)
@@ -117,8 +115,7 @@ def gru(
     `activations` are for the gates and the candidate. The rest is as for `lstm`.
     """
     cell = make_cell("gru", activations, gate_order, linear_before_reset, update_selects)
-    operands = Operands(x, w_hh, b_hh, None, None, h0, None, attention, lengths)
-    return _layer(cell, w_ih, ("b_ih", b_ih), operands, reverse)
+    return _layer(cell, Operands(x, w_ih, w_hh, b_ih, h0, lengths, b_hh=b_hh, attention=attention), reverse)
 
 
 @public(static=["reverse", "activations"], out=False)
@@ -137,43 +134,31 @@ def rnn(
 
     The options are as for `lstm`.
     """
-    operands = Operands(x, w_hh, None, None, None, h0, None, None, lengths)
-    return _layer(make_cell("rnn", activations), w_ih, ("bias", bias), operands, reverse)
+    return _layer(make_cell("rnn", activations), Operands(x, w_ih, w_hh, bias, h0, lengths), reverse)
 
 
-def _layer(
-    cell: Cell, w_ih: Tensor, named_bias: tuple[str, Tensor | None], given: Operands, reverse: bool
-) -> tuple[Tensor, ...]:
-    """Record one product for the inputs of all steps, and the recurrence. `given.gates` is still x."""
-    x, bias = given.gates, named_bias[1]
-    hidden, width = _check(cell, w_ih, given)
-    has_shape(*named_bias, w_ih.shape[:1])
-    dtype = result_dtype(w_ih, bias, *given[:-1])
+def _layer(cell: Cell, given: Operands, reverse: bool) -> tuple[Tensor, ...]:
+    hidden, width = _check(cell, given)
+    floats = {name: getattr(given, name) for name in given.differentiable}
+    dtype = result_dtype(*floats.values())
     dtype = dtype if dtype in FLOATS else "float64"
     wide = computed_as(dtype)
+    for name, x in floats.items():
+        # Narrow weights stay narrow under a float32 layer, since reading them is what a step waits for.
+        stays = name in ("w_ih", "w_hh") and x.dtype in FLOATS and computed_as(x.dtype) == wide
+        floats[name] = x if stays else x.astype(wide)
     lengths = None if given.lengths is None else as_integers("lengths", given.lengths)
-    operands = Operands._make([*cast_all(wide, *given[:-1]), lengths])
-    project = linear if given.lengths is None else padded_linear
-    operands = operands._replace(
-        gates=project(operands.gates, _weights(w_ih, wide), *cast_all(wide, bias)),
-        w_hh=_weights(given.w_hh, wide),
-        peephole=peephole_rows(operands.peephole, hidden),
-    )
-    steps, batch, _ = x.shape
-    shapes = [(steps, batch, width), (batch, width), (batch, hidden)][: 3 if cell.kind == "lstm" else 2]
+    floats["peephole"] = peephole_rows(floats.get("peephole"), hidden)
+    steps, batch, _ = given.x.shape
+    shapes = [(steps, batch, width), (batch, width), (batch, hidden)][: 1 + len(cell.states)]
     results = [empty(shape, wide) for shape in shapes]
-    record(Recurrence(cell, flag("reverse", reverse), wide), operands, results)
+    record(Recurrence(cell, flag("reverse", reverse), wide), Operands(**floats, lengths=lengths), results)
     return tuple(result.astype(dtype) for result in results)
 
 
-def _weights(w: Tensor, dtype: str) -> Tensor:
-    """Narrow floats stay narrow under a float32 layer, since reading them is what a step waits for."""
-    return w if w.dtype in FLOATS and computed_as(w.dtype) == dtype else w.astype(dtype)
-
-
-def _check(cell: Cell, w_ih: Tensor, given: Operands) -> tuple[int, int]:
+def _check(cell: Cell, given: Operands) -> tuple[int, int]:
     """Return the number of units, and the width of h."""
-    x, count = given.gates, len(cell.gate_order)
+    x, w_ih, count = given.x, given.w_ih, len(cell.gate_order)
     has_ndim("x", x, 3)
     has_ndim("w_ih", w_ih, 2)
     steps, batch, inputs = x.shape
@@ -187,6 +172,7 @@ def _check(cell: Cell, w_ih: Tensor, given: Operands) -> tuple[int, int]:
         width = max(int(given.projection.shape[0]), 1)
     has_shape("projection", given.projection, (width, hidden))
     has_shape("w_hh", given.w_hh, (rows, width))
+    has_shape("b_ih" if cell.kind == "gru" else "bias", given.bias, (rows,))
     has_shape("b_hh", given.b_hh, (rows,))
     has_shape("h0", given.h0, (batch, width))
     has_shape("c0", given.c0, (batch, hidden))

@@ -56,7 +56,7 @@ def peephole_rows(peephole: Tensor | None, hidden: int) -> Tensor | None:
     return None if peephole is None else peephole.reshape((3, hidden))
 
 
-def cast_all(dtype: str, *tensors: Tensor | None) -> list[Any]:
+def _cast_all(dtype: str, *tensors: Tensor | None) -> list[Any]:
     """Convert those tensors that are given."""
     return [None if x is None else x.astype(dtype) for x in tensors]
 
@@ -89,7 +89,7 @@ def lstm_cell(
     x = _split(cell, gates, dtype)
     has_shape("c", c, x["c"].shape)
     hidden = int(x["c"].shape[-1])
-    c, weights = cast_all(computed_as(dtype), c, peephole_rows(peephole, hidden))
+    c, weights = _cast_all(computed_as(dtype), c, peephole_rows(peephole, hidden))
     rows = None if weights is None else [weights.narrow(0, row, 1).reshape((hidden,)) for row in range(3)]
     h, new, _ = lstm_update([_ACTIVATIONS[name] for name in cell.activations], x, c, rows)
     return h.astype(dtype), new.astype(dtype)
@@ -121,7 +121,7 @@ def gru_cell(
     has_shape("h", h, x["c"].shape)
     has_shape("recurrent", recurrent, gates.shape)
     has_shape("attention", attention, gates.shape[:-1])
-    h, scores = cast_all(computed_as(dtype), h, attention)
+    h, scores = _cast_all(computed_as(dtype), h, attention)
     if recurrent is not None:
         parts = _split(cell, recurrent, dtype)
         x |= {name: x[name] + parts[name] for name in "ru"}

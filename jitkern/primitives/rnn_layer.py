@@ -1,4 +1,4 @@
-"""The recurrence of a layer whose input product is done, and its gradient through time."""
+"""A recurrent layer as one product for the inputs of all steps and a time loop, and its gradient."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -11,65 +11,65 @@ from jitkern.generators.recurrent.stages import backward_stages, forward_stages
 from jitkern.graph.basic import assign, reduce
 from jitkern.graph.primitive import Composition, Primitive, implements
 from jitkern.graph.tensor import Node, Tensor, empty, number, record
+from jitkern.primitives.binary import where
 from jitkern.primitives.concat import concat
-from jitkern.primitives.rnn_steps import run_steps
+from jitkern.primitives.linear import linear
+from jitkern.primitives.rnn_steps import padded, run_steps
 from jitkern.primitives.shared.training import keep_for_gradient
 from jitkern.reference import rnn as reference
-from jitkern.runtime.sizes import Dim, Shape, round_up
+from jitkern.runtime.sizes import Shape
 from jitkern.runtime.views import Array
-
-_PADDING = 16  # rows of a state hold whole vectors: a masked store is slow to read back in the next step
+from jitkern.x86 import Isa
 
 
 class Operands(NamedTuple):
-    """The inputs of a recurrence: tensors or arrays, and None for what is left out."""
+    """The inputs of a layer: tensors or arrays, and None for what is left out."""
 
-    gates: Any
+    x: Any
+    w_ih: Any
     w_hh: Any
-    b_hh: Any
-    peephole: Any
-    projection: Any
-    h0: Any
-    c0: Any
-    attention: Any
-    lengths: Any
+    bias: Any = None
+    h0: Any = None
+    lengths: Any = None
+    c0: Any = None
+    peephole: Any = None
+    projection: Any = None
+    b_hh: Any = None
+    attention: Any = None
+
+    @property
+    def differentiable(self) -> list[str]:
+        """The names of the floats that are given."""
+        return [name for name, value in self._asdict().items() if value is not None and name != "lengths"]
 
 
 @dataclass(frozen=True)
 class Recurrence(Primitive):
-    """Gives y, h and an LSTM's c. In `training`, the arrays that the gradient needs follow."""
+    """Gives y and the last states. In `training`, the arrays that the gradient needs follow."""
 
     cell: Cell
     reverse: bool
     dtype: str
     training: bool = False
 
-    @property
-    def result_count(self) -> int:
-        """The outputs that the caller gets."""
-        return 3 if self.cell.kind == "lstm" else 2
-
-    def run_reference(self, x: Operands) -> tuple[Any, ...]:
+    def run_reference(self, given: Operands) -> tuple[Any, ...]:
         """Return y, h, c and their pull-back."""
-        cell = self.cell
-        options = cell.activations, cell.gate_order, cell.linear_before_reset, cell.update_selects
-        layer = reference.Layer(*options, x.w_hh.astype(self.dtype), x.b_hh, x.peephole, x.projection)
-        return reference.run(layer, x.gates, x.h0, x.c0, x.lengths, x.attention, self.reverse)
+        weights = {"w_ih": given.w_ih.astype(self.dtype), "w_hh": given.w_hh.astype(self.dtype)}
+        return reference.run(reference.Layer(**vars(self.cell), **given._asdict() | weights), self.reverse)
 
     def reference(self, *arrays: Array) -> tuple[Any, ...]:
-        x = Operands(*arrays)
-        unused = [0] * len(_Sizes(self, x).working_shapes()) if self.training else []
-        return (*self.run_reference(x)[: self.result_count], *unused)
+        given = Operands(*arrays)
+        unused = [0] * len(_Layer(self, given).working_shapes()) if self.training else []
+        return (*self.run_reference(given)[: 1 + len(self.cell.states)], *unused)
 
     def gradient(self, node: Node, grads: Sequence[Tensor | None], wanted: Sequence[bool]) -> Sequence[Any]:
-        x, training = Operands(*node.inputs), replace(self, training=True)
-        shapes = _Sizes(training, x).working_shapes().values()
+        given, training = Operands(*node.inputs), replace(self, training=True)
+        shapes = _Layer(training, given).working_shapes().values()
         kept = keep_for_gradient(node, training, [(shape, self.dtype) for shape in shapes])
-        results = [None if tensor is None else empty(tensor.shape, self.dtype) for tensor in x[:-1]]
-        incoming = [*grads[: self.result_count], None][:3]
-        outputs = [result for result in results if result is not None]
-        record(RecurrenceBackward(training, self.dtype), [*x, *incoming, *kept], outputs)
-        return [*results, None]
+        results = {name: empty(getattr(given, name).shape, self.dtype) for name in given.differentiable}
+        incoming = [*grads[: 1 + len(self.cell.states)], None][:3]
+        record(RecurrenceBackward(training, self.dtype), [*incoming, *given, *kept], list(results.values()))
+        return [results.get(name) for name in given._fields]
 
     def __str__(self) -> str:
         return self.cell.kind
@@ -77,106 +77,102 @@ class Recurrence(Primitive):
 
 @dataclass(frozen=True)
 class RecurrenceBackward(Primitive):
-    """Takes the operands, the gradients of y, h and c, and what was kept. Gives the operands' gradients."""
+    """Takes the gradients of y, h and c, the operands, and what was kept. Gives the operands' gradients."""
 
     propagation: ClassVar[str] = "backward_data"
     forward: Recurrence
     dtype: str
 
     def reference(self, *arrays: Any) -> tuple[Array, ...]:
-        x, grads = Operands(*arrays[:9]), arrays[9:12]
-        *results, pull_back = self.forward.run_reference(x)
+        given = Operands(*arrays[3:][: len(Operands._fields)])
+        *results, pull_back = self.forward.run_reference(given)
         found = pull_back(
-            *(np.zeros_like(y) if g is None else g for y, g in zip(results, grads, strict=True))
+            *(np.zeros_like(y) if g is None else g for y, g in zip(results, arrays, strict=False))
         )
-        return tuple(found[name] for name in _differentiable(x))
+        return tuple(found[name] for name in given.differentiable)
 
     def __str__(self) -> str:
         return f"{self.forward} backward"
 
 
-def _differentiable(x: Operands) -> list[str]:
-    return [name for name, value in x._asdict().items() if value is not None and name != "lengths"]
+class _Layer:
+    """The sizes and arrays of one use of a recurrence."""
 
-
-class _Sizes:
-    """The sizes of one use of a recurrence."""
-
-    def __init__(self, attrs: Recurrence, x: Operands) -> None:
-        self.attrs, self.gates = attrs, len(attrs.cell.gate_order)
-        self.steps, self.batch, columns = x.gates.shape
-        self.hidden, self.width = int(columns) // self.gates, int(x.w_hh.shape[1])
-        self.projected = None if x.projection is None else self.width
+    def __init__(self, attrs: Recurrence, given: Operands) -> None:
+        self.attrs, self.given, self.cell = attrs, given, attrs.cell
+        self.steps, self.batch, _ = given.x.shape
+        self.columns, width = map(int, given.w_hh.shape)
+        self.hidden = self.columns // len(self.cell.gate_order)
+        self.projected = None if given.projection is None else width
+        self.units = {"h": width, "c": self.hidden}
 
     def working_shapes(self) -> dict[str, Shape]:
         """Return the arrays that the stages write besides y. Training keeps every step's."""
-        cell, training = self.attrs.cell, self.attrs.training
-        slots = (self.steps + 1 if training else 2, self.batch)
-        rows = (self.steps, self.batch) if training else (self.batch,)
-        two_products = self.projected is not None or not cell.linear_before_reset
-        shapes: dict[str, Shape] = {"h": (*slots, 1, _padded(self.width))}
-        if cell.kind == "lstm":
-            shapes["c"] = (*slots, 1, _padded(self.hidden))
-        if two_products or (training and cell.kind == "gru"):
-            shapes["inner"] = (*rows, 1, _padded(self.hidden))
+        cell, training = self.cell, self.attrs.training
+        slots, rows = ((self.steps + more, self.batch) if training else (self.batch,) for more in (1, 0))
+        shapes: dict[str, Shape] = {name: (*slots, padded(self.units[name])) for name in cell.states}
+        if self.projected or not cell.linear_before_reset or (training and cell.kind == "gru"):
+            shapes["inner"] = (*rows, padded(self.hidden))
         if not cell.linear_before_reset or (training and cell.kind != "rnn"):
-            shapes["opened"] = (*rows, self.gates, _padded(self.hidden))
+            shapes["opened"] = (*rows, self.columns)
         return shapes
 
-    def per_step(self, x: Tensor | None, parts: int = 1) -> Any:
-        """Return an array with a row for each step of each sequence, as the stages take it."""
-        if x is None:
-            return None
-        columns = x.shape[2] if x.ndim == 3 else 1
-        return x.dense().reshape((self.steps, self.batch, parts, columns // parts))
+    def named(self, working: Sequence[Tensor]) -> dict[str, Tensor]:
+        """Name the working arrays. A state is two views: before each step, and after it."""
+        arrays = dict(zip(self.working_shapes(), working, strict=True))
+        for name in self.cell.states:
+            state, before = arrays[name], int(self.attrs.reverse)
+            views = (
+                state.narrow(0, at, self.steps) if self.attrs.training else state
+                for at in (before, 1 - before)
+            )
+            arrays[name], arrays[f"next_{name}"] = views
+        return arrays
 
+    def end(self, name: str, state: Tensor, last: bool = False) -> Tensor:
+        """Return the part of a state's array that holds its first value, or its last."""
+        if state.ndim == 3:
+            slot = self.steps if last != self.attrs.reverse else 0
+            state = state.narrow(0, slot, 1).reshape(state.shape[1:])
+        return state.narrow(1, 0, self.units[name])
 
-def _padded(units: int) -> int:
-    return round_up(units, _PADDING)
-
-
-def _slot(state: Tensor, slot: Dim, units: int) -> Tensor:
-    """Return one slot of a state, as (batch, units)."""
-    return state.narrow(0, slot, 1).reshape((state.shape[1], state.shape[3])).narrow(1, 0, units)
-
-
-def _shared(x: Operands, sizes: _Sizes) -> dict[str, Any]:
-    """Return what the stages read in both directions."""
-    return {
-        "peephole": None if x.peephole is None else x.peephole.dense(),
-        "attention": sizes.per_step(x.attention),
-    }
+    def run(self, isa: Isa, reads: dict[str, Any], writes: dict[str, Tensor], backward: bool) -> None:
+        """Record the time loop, with the operands that it reads in either direction."""
+        given = self.given
+        shapes = {
+            "peephole": (-1,),
+            "b_hh": (-1,),
+            "attention": (self.steps, self.batch, 1),
+            "lengths": (self.batch, 1),
+        }
+        reads |= {
+            name: x.reshape(shape)
+            for name, shape in shapes.items()
+            if (x := getattr(given, name)) is not None
+        }
+        weights = {"w_hh": given.w_hh, "projection": given.projection}
+        weights = {name: w.transpose() if backward else w for name, w in weights.items() if w is not None}
+        stages = (backward_stages if backward else forward_stages)(self.cell, self.hidden, self.projected)
+        run_steps(isa, self.cell, stages, weights, reads, writes, self.attrs.reverse != backward)
 
 
 @implements(Recurrence)
 class Forward(Composition[Recurrence]):
-    """Puts the first states in their slots, runs the steps, and takes the last states out."""
+    """Puts the first states in place, runs the steps, and takes the last states out."""
 
     def expand(self, *tensors: Any) -> None:
-        attrs, x = self.attrs, Operands(*tensors)
-        sizes = _Sizes(attrs, x)
-        y, *outputs = map(Tensor, self.outputs)
-        shapes, kept = sizes.working_shapes(), outputs[attrs.result_count - 1 :]
-        arrays = kept or [empty(shape, attrs.dtype) for shape in shapes.values()]
-        working = dict(zip(shapes, arrays, strict=True))
-        end = sizes.steps if attrs.training else sizes.steps % 2
-        first, last = (end, 0) if attrs.reverse else (0, end)
-        states = [("h", x.h0, sizes.width), ("c", x.c0, sizes.hidden)][: attrs.result_count - 1]
-        for name, initial, units in states:
-            assign(_slot(working[name], first, units), number(0.0) if initial is None else initial)
-        b_hh = None if x.b_hh is None else x.b_hh.dense().reshape((sizes.gates, sizes.hidden))
-        run_steps(
-            self.isa,
-            attrs.cell,
-            forward_stages(attrs.cell, sizes.hidden, sizes.projected),
-            {"w_hh": x.w_hh, "projection": x.projection},
-            {"gates": sizes.per_step(x.gates, sizes.gates), "b_hh": b_hh, **_shared(x, sizes)},
-            {"y": sizes.per_step(y), **working},
-            x.lengths,
-            attrs.reverse,
+        given, states = Operands(*tensors), self.attrs.cell.states
+        layer, (y, *outputs) = _Layer(self.attrs, given), map(Tensor, self.outputs)
+        working = outputs[len(states) :] or [empty(x, y.dtype) for x in layer.working_shapes().values()]
+        for name, state, first in zip(states, working, (given.h0, given.c0), strict=False):
+            assign(layer.end(name, state), number(0.0) if first is None else first)
+        writes = layer.named(working) | {"y": y}
+        reads = {name: writes.pop(name) for name in states}
+        layer.run(
+            self.isa, reads | {"gates": linear(given.x, given.w_ih, given.bias)}, writes, backward=False
         )
-        for (name, _, units), output in zip(states, outputs, strict=False):
-            assign(output, _slot(working[name], last, units))
+        for name, state, output in zip(states, working, outputs, strict=False):
+            assign(output, layer.end(name, state, last=True))
 
 
 @implements(RecurrenceBackward)
@@ -184,70 +180,56 @@ class Backward(Composition[RecurrenceBackward]):
     """Runs the steps backward. The weights' gradients are then products over all the steps at once."""
 
     def expand(self, *tensors: Any) -> list[Tensor]:
-        attrs, x, (d_y, d_h, d_c) = self.attrs.forward, Operands(*tensors[:9]), tensors[9:12]
-        self.sizes = sizes = _Sizes(attrs, x)
-        self.kept: dict[str, Tensor] = dict(zip(sizes.working_shapes(), tensors[12:], strict=True))
-        self.written = written = self._new_gradients(x)
-        found = {"gates": written["d_gates"].reshape(x.gates.shape)}
-        states = [("h", d_h, sizes.width), ("c", d_c, sizes.hidden)][: attrs.result_count - 1]
-        for name, grad, units in states:
-            written[f"d_{name}"] = state = empty((sizes.batch, 1, _padded(units)), attrs.dtype)
-            found[f"{name}0"] = state.reshape((sizes.batch, _padded(units))).narrow(1, 0, units)
-            assign(found[f"{name}0"], number(0.0) if grad is None else grad)
-        weights = {"w_hh": x.w_hh, "projection": x.projection}
-        run_steps(
-            self.isa,
-            attrs.cell,
-            backward_stages(attrs.cell, sizes.hidden, sizes.projected),
-            {name: w.transpose() for name, w in weights.items() if w is not None},
-            {**self.kept, "d_y": sizes.per_step(d_y), **_shared(x, sizes)},
-            written,
-            x.lengths,
-            attrs.reverse,
-            backward=True,
+        d_y, d_h, d_c, *rest = tensors
+        given, cell, dtype = (
+            Operands(*rest[: len(Operands._fields)]),
+            self.attrs.forward.cell,
+            self.attrs.dtype,
         )
-        found |= self._weight_gradients(x)
-        return [found[name].reshape(getattr(x, name).shape) for name in _differentiable(x)]
-
-    def _new_gradients(self, x: Operands) -> dict[str, Tensor]:
-        sizes, cell = self.sizes, self.attrs.forward.cell
-        shapes = {"d_gates": (sizes.gates, sizes.hidden)}
-        if cell.kind == "gru" and cell.linear_before_reset:
-            shapes["d_recurrent"] = shapes["d_gates"]
-        if x.attention is not None:
-            shapes["d_attention"] = (1, sizes.hidden)
-        if x.projection is not None:
-            shapes["d_output"] = (1, sizes.width)
-        return {
-            name: empty((sizes.steps, sizes.batch, *row), self.attrs.dtype) for name, row in shapes.items()
+        layer = _Layer(self.attrs.forward, given)
+        kept = layer.named(rest[len(given) :])
+        widths = {
+            "d_gates": layer.columns,
+            "d_recurrent": cell.kind == "gru" and cell.linear_before_reset and layer.columns,
+            "d_attention": given.attention is not None and layer.hidden,
+            "d_output": layer.projected,
         }
+        writes = {name: empty((layer.steps, layer.batch, n), dtype) for name, n in widths.items() if n}
+        rows = {name: _as_rows(x) for name, x in (kept | writes).items()}
+        found = {}
+        for name, grad in zip(cell.states, (d_h, d_c), strict=False):
+            writes[f"d_{name}"] = state = empty((layer.batch, padded(layer.units[name])), dtype)
+            found[f"{name}0"] = layer.end(name, state)
+            assign(found[f"{name}0"], number(0.0) if grad is None else grad)
+        layer.run(self.isa, kept | ({} if d_y is None else {"d_y": d_y}), writes, backward=True)
+        found |= _input_gradients(given, rows["d_gates"]) | _recurrent_gradients(layer, rows)
+        return [found[name].reshape(getattr(given, name).shape) for name in given.differentiable]
 
-    def _rows(self, name: str, units: int, after: bool = False) -> Tensor:
-        """Return a kept array as (steps * batch, units); a state as it was before each step, or after."""
-        x, sizes = self.kept[name], self.sizes
-        if name in ("h", "c"):
-            x = x.narrow(0, int(after != self.attrs.forward.reverse), sizes.steps)
-        return x.reshape((sizes.steps * sizes.batch, x.shape[3])).narrow(1, 0, units)
 
-    def _weight_gradients(self, x: Operands) -> dict[str, Tensor]:
-        sizes, cell = self.sizes, self.attrs.forward.cell
-        count, hidden = sizes.steps * sizes.batch, sizes.hidden
-        d = {
-            name: g.reshape((count, g.shape[2] * g.shape[3]))
-            for name, g in self.written.items()
-            if g.ndim == 4
-        }
-        d_recurrent, h = d.get("d_recurrent", d["d_gates"]), self._rows("h", sizes.width)
-        d_gate = {name: d_recurrent.narrow(1, at * hidden, hidden) for at, name in enumerate(cell.gate_order)}
-        found = {"w_hh": d_recurrent.transpose() @ h, "b_hh": reduce("sum", d_recurrent, [0])}
-        if not cell.linear_before_reset:
-            sources = {"r": h, "u": h, "c": self._rows("inner", hidden)}
-            found["w_hh"] = concat([d_gate[name].transpose() @ sources[name] for name in cell.gate_order])
-        if x.peephole is not None:
-            peeked = (d_gate[name] * self._rows("c", hidden, after=name == "o") for name in "ifo")
-            found["peephole"] = concat([reduce("sum", part, [0]) for part in peeked])
-        if x.projection is not None:
-            found["projection"] = d["d_output"].transpose() @ self._rows("inner", hidden)
-        if x.attention is not None:
-            found["attention"] = reduce("sum", d["d_attention"], [1])
-        return found
+def _as_rows(x: Tensor) -> Tensor:
+    return x.reshape((x.shape[0] * x.shape[1], x.shape[2]))
+
+
+def _input_gradients(given: Operands, d_gates: Tensor) -> dict[str, Tensor]:
+    x = _as_rows(given.x)
+    if given.lengths is not None:  # the padding, whose gradient is zero, may not be finite
+        x = where(reduce("sum", abs(d_gates), [1]) <= 0, number(0.0), x)
+    return {"x": d_gates @ given.w_ih, "w_ih": d_gates.transpose() @ x, "bias": reduce("sum", d_gates, [0])}
+
+
+def _recurrent_gradients(layer: _Layer, rows: dict[str, Tensor]) -> dict[str, Tensor]:
+    order, hidden = layer.cell.gate_order, layer.hidden
+    d_sums, h = rows.get("d_recurrent", rows["d_gates"]), rows["h"].narrow(1, 0, layer.units["h"])
+    d_gate = {gate: d_sums.narrow(1, at * hidden, hidden) for at, gate in enumerate(order)}
+    units = {name: rows[name].narrow(1, 0, hidden) for name in ("inner", "c", "next_c") if name in rows}
+    found = {"w_hh": d_sums.transpose() @ h, "b_hh": reduce("sum", d_sums, [0])}
+    if not layer.cell.linear_before_reset:
+        found["w_hh"] = concat([d_gate[g].transpose() @ (units["inner"] if g == "c" else h) for g in order])
+    if layer.given.peephole is not None:
+        peeked = (d_gate[gate] * units["next_c" if gate == "o" else "c"] for gate in "ifo")
+        found["peephole"] = concat([reduce("sum", part, [0]) for part in peeked])
+    if layer.projected:
+        found["projection"] = rows["d_output"].transpose() @ units["inner"]
+    if "d_attention" in rows:
+        found["attention"] = reduce("sum", rows["d_attention"], [1])
+    return found

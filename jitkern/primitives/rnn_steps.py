@@ -2,198 +2,154 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 from jitkern.generators.brgemm import Format
 from jitkern.generators.brgemm.narrow import ZERO_POINT
 from jitkern.generators.recurrent.cells import Cell
 from jitkern.generators.recurrent.code import RecurrentCode
-from jitkern.generators.recurrent.product import Chunks
-from jitkern.generators.recurrent.site import SEQUENCE, SHARED, STATE, STEP, Layout
-from jitkern.generators.recurrent.stages import Product, Stage
+from jitkern.generators.recurrent.product import Product
+from jitkern.generators.recurrent.site import Layout
+from jitkern.generators.recurrent.stages import Stage
 from jitkern.graph.basic import reduce
 from jitkern.graph.constant import stored
 from jitkern.graph.primitive import Implementation, Primitive, implements
-from jitkern.graph.tensor import Tensor, record
+from jitkern.graph.tensor import Tensor, empty, record
 from jitkern.primitives.products.narrow import LONGEST_QUANTIZED, PAIRS, QUADS
 from jitkern.primitives.products.panels import pack_panels
 from jitkern.reference.rnn import check_lengths
 from jitkern.runtime import host
 from jitkern.runtime.plan import WORK_PER_THREAD, Callback, Plan
-from jitkern.runtime.sizes import Dim, ceil_div, larger, now, smaller
-from jitkern.runtime.views import ITEMSIZES, Array, View
+from jitkern.runtime.sizes import Dim, ceil_div, larger, now, round_up, smaller
+from jitkern.runtime.views import ITEMSIZES
 from jitkern.x86 import Isa
 
-_UPDATED = ("h", "c", "d_h", "d_c")  # the arrays that the loop both reads and writes
 _SHORTEST_NARROWED = 48  # below this depth, narrowing h at each step takes longer than it saves
+_LARGEST_PART = 96  # sequences that go through the steps together, with their sums in the cache
 
 
 @dataclass(frozen=True)
 class Steps(Primitive):
-    """The time loop. It takes the lengths, the stages' panels and the arrays, some of which it writes."""
+    """The time loop. It takes the arrays of its code's layouts, of which it writes the last few."""
 
     code: RecurrentCode
-    reverse: bool
-    backward: bool
+    descending: bool
 
     def __str__(self) -> str:
-        return f"{self.code.cell.kind} steps{' backward' if self.backward else ''}"
+        return f"{self.code.cell.kind} steps"
+
+
+def padded(units: int) -> int:
+    """Return the length of a row that has room for whole vectors."""
+    return round_up(units, 16)
 
 
 def run_steps(
     isa: Isa,
     cell: Cell,
     stages: Sequence[Stage],
-    weights: Mapping[str, Tensor | None],
-    reads: Mapping[str, Tensor | None],
+    weights: Mapping[str, Tensor],
+    reads: Mapping[str, Tensor],
     writes: Mapping[str, Tensor],
-    lengths: Tensor | None,
-    reverse: bool,
-    backward: bool = False,
+    descending: bool,
 ) -> None:
-    """Record the time loop. `weights` are (parts * units, depth), and the other arrays are dense.
+    """Record the time loop. `weights` are (columns, depth).
 
-    Those are (steps, batch, gates, units), (batch, gates, units) or (gates, units). The states "h" and "c"
-    have slots in place of steps: two, or one more than there are steps.
+    The other arrays are (steps, batch, columns), (batch, columns), or (columns,) if sequences share them.
     """
-    dtype = next(x.dtype for x in writes.values())
-    matrices = {name: _choose_format(w, dtype, isa) for name, w in weights.items() if w is not None}
-    arrays = {name: x for name, x in reads.items() if x is not None}
-    for stage in stages:
-        if stage.product:
-            arrays |= _scales(stage.product.weights, matrices[stage.product.weights], stage.units)
-    arrays |= writes
-    code = RecurrentCode(
-        cell,
-        dtype,
-        tuple(stages),
-        tuple(matrices[s.product.weights].format if s.product else Format(dtype, dtype) for s in stages),
-        tuple(_layout(name, x) for name, x in arrays.items()),
-        None if lengths is None else lengths.dtype,
-        single=arrays["h"].shape[1] == 1,
+    dtype, batch = reads["h"].dtype, reads["h"].shape[-2]
+    largest = [reduce("fmax", abs(w.astype(dtype)), [0, 1]).reshape((1,)) for w in weights.values()]
+    arrays, stages = {**reads, "largest": sum(largest[1:], largest[0])}, list(stages)
+    for position, stage in enumerate(stages):
+        if isinstance(stage, Product):
+            stages[position], packed = _pack(
+                replace(stage, single=batch == 1), weights[stage.weights], dtype, isa
+            )
+            arrays |= {name: x.reshape((-1,)) for name, x in packed.items()}
+    reach = max(stage.first_column + stage.columns for stage in stages if isinstance(stage, Product))
+    writes = {**writes, "sums": empty((batch, padded(reach + 15)), dtype)}  # the last gate's last vector too
+    layouts = [
+        Layout(name, x.dtype, x.ndim == 3, int(x.shape[-1]) * ITEMSIZES[x.dtype] if x.ndim > 1 else 0)
+        for name, x in {**arrays, **writes}.items()
+    ]
+    code = RecurrentCode(cell, dtype, tuple(stages), tuple(layouts), single=batch == 1)
+    updated = [x for name, x in writes.items() if name in ("d_h", "d_c")]
+    record(Steps(code, descending), [*(x.dense() for x in arrays.values()), *updated], list(writes.values()))
+
+
+def _pack(product: Product, weights: Tensor, dtype: str, isa: Isa) -> tuple[Product, dict[str, Tensor]]:
+    """Return a product with its format chosen, and the arrays that it reads for its weights.
+
+    Narrow constants use the dot-product instructions. Widening on load only pays beyond the cache.
+    """
+    block = weights.narrow(0, product.first_column, product.columns).narrow(
+        1, product.first_input, product.depth
     )
-    inputs = [None if lengths is None else lengths.dense()]
-    for position, product in enumerate(stage.product for stage in stages):
-        if product:
-            inputs += _pack(matrices[product.weights].values, product, code.chunks(position, isa))
-        else:
-            inputs += [None, None]
-    # What the loop only writes is no input, so that it may be computed straight into the caller's array.
-    inputs += [x if name not in writes or name in _UPDATED else None for name, x in arrays.items()]
-    record(Steps(code, reverse, backward), inputs, list(writes.values()))
-
-
-def _layout(name: str, x: Tensor) -> Layout:
-    indexing = STATE if name in ("h", "c") else {4: STEP, 3: SEQUENCE, 2: SHARED}[x.ndim]
-    return Layout(name, indexing, int(x.shape[-2]), int(x.shape[-1]))
-
-
-class _Matrix(NamedTuple):
-    """Weights as a product reads them."""
-
-    format: Format
-    values: Tensor
-    scales: Tensor | None = None  # one for each row of int8 values
-
-
-def _choose_format(w: Tensor, dtype: str, isa: Isa) -> _Matrix:
-    """Narrow constants use the dot-product instructions. Widening on load only pays beyond the cache."""
-    narrow = stored(w) if dtype == "float32" else None
+    narrow = stored(block) if dtype == "float32" else None
     if narrow and narrow.scales is not None and narrow.scales.shape[1] != 1:
         narrow = None
-    values, scales = narrow or (w, None)
-    if narrow and _SHORTEST_NARROWED <= w.shape[1] <= LONGEST_QUANTIZED:
-        format = {"bfloat16": isa.bf16 and PAIRS, "int8": isa.vnni and QUADS}.get(values.dtype)
-        if format:
-            return _Matrix(format, values, scales)
-    if now(w.size) * ITEMSIZES[dtype] > host.cache_sizes().l2:
-        return _Matrix(Format(dtype, values.dtype), values, scales)
-    return _Matrix(Format(dtype, dtype), w)
-
-
-def _scales(name: str, matrix: _Matrix, units: int) -> dict[str, Tensor]:
-    """Return the scales of int8 weights, and what the zero point of a quantized source adds to the sums."""
-    if matrix.scales is None:
-        return {}
-    columns = {f"{name} scales": matrix.scales.broadcast_to((matrix.values.shape[0], 1))}
-    if matrix.format == QUADS:
-        columns[f"{name} offsets"] = reduce("sum", matrix.values, [1], "int32") * ZERO_POINT
-    return {key: column.dense().reshape((-1, units)) for key, column in columns.items()}
-
-
-def _pack(matrix: Tensor, product: Product, chunks: Chunks) -> tuple[Tensor | None, Tensor]:
-    """Return the panels of the whole chunks, and those of the last."""
-    first, *others = sorted(product.parts)
-    blocks = matrix.narrow(1, product.start * product.depth, product.depth)
-    blocks = blocks.reshape((-1, chunks.units, product.depth))
-    blocks = blocks.narrow(0, first, chunks.gates, others[0] - first if others else 1)
-    split = chunks.units - chunks.last_units
-    last = blocks.narrow(1, split, chunks.last_units).reshape((-1, product.depth))
-    whole = blocks.narrow(1, 0, split).transpose((0, 2, 1))
-    return (
-        pack_panels(whole, chunks.format, chunks.width) if split else None,
-        pack_panels(last.transpose(), chunks.format, chunks.last_width),
-    )
+    values, scales = narrow or (block, None)
+    dotted = {"bfloat16": isa.bf16 and PAIRS, "int8": isa.vnni and QUADS}.get(values.dtype)
+    if narrow and dotted and _SHORTEST_NARROWED <= product.depth <= LONGEST_QUANTIZED:
+        format = dotted
+    elif now(weights.size) * ITEMSIZES[dtype] > host.cache_sizes().l2:
+        format = Format(dtype, values.dtype)
+    else:
+        format, values, scales = Format(dtype, dtype), block, None
+    product = replace(product, format=format)
+    arrays = {product.name: pack_panels(values.transpose(), format, product.width(isa))}
+    if scales is not None:
+        arrays[f"{product.name} scales"] = scales.broadcast_to((product.columns, 1))
+    if format == QUADS:
+        arrays[f"{product.name} offsets"] = reduce("sum", values, [1], "int32") * ZERO_POINT
+    return product, arrays
 
 
 @implements(Steps)
 class Generated(Implementation[Steps]):
-    """Each thread takes some sequences through all the steps, or some of the units through one stage."""
-
-    steps: Dim
-    batch: Dim
+    """Each thread takes some sequences through all the steps, or some panels of each product."""
 
     def lower(self, plan: Plan) -> None:
         code = self.attrs.code
-        self.lengths, *rest = self.inputs
-        self.panels, read = rest[: 2 * len(code.stages)], rest[2 * len(code.stages) :]
-        self.arrays = [*read[: len(read) - len(self.outputs)], *self.outputs]
-        views = {layout.name: view for layout, view in zip(code.layouts, self.arrays, strict=True)}
-        self.steps, self.batch = views["d_gates" if self.attrs.backward else "gates"].shape[:2]
-        self.slot_mask = 1 if views["h"].shape[0] == 2 else -1
-        if self._splits_units(plan.threads):
-            with plan.repeat(self.steps) as done:
-                for at, stage in enumerate(code.stages):
-                    one = replace(code, stages=(stage,), formats=(code.formats[at],), by_units=True)
-                    work = code.chunks(at, self.isa).whole + 1
-                    self._launch(plan, one, self.panels[2 * at : 2 * at + 2], done, 1, work)
-        else:
-            parts = smaller(ceil_div(self.batch, 2), plan.threads)
-            self._launch(plan, code, self.panels, 0, self.steps, parts)
+        arrays = [*self.inputs[: len(code.layouts) - len(self.outputs)], *self.outputs]
+        self.views = {layout.name: view for layout, view in zip(code.layouts, arrays, strict=True)}
+        self.steps, self.batch, _ = self.views["y" if "y" in self.views else "d_gates"].shape
+        threads = larger(smaller(ceil_div(self.batch, 2), plan.threads), 1)
+        parts = round_up(ceil_div(self.batch, _LARGEST_PART), threads)
+        if not self._splits_products(plan.threads):
+            self._launch(plan, code, 0, self.steps, parts)
+            return
+        with plan.repeat(self.steps) as done:
+            for stage in code.stages:
+                one = replace(code, stages=(stage,), by_panels=isinstance(stage, Product))
+                self._launch(
+                    plan, one, done, 1, stage.panels(self.isa) if isinstance(stage, Product) else parts
+                )
 
     def _step_cost(self, code: RecurrentCode) -> Dim:
         """Nanoseconds. A product costs at least as much as reading its weights, which is as two rows do."""
         vectors = _weight_bytes(code) // self.isa.vector_bytes
-        return larger(self.batch, 2) * (vectors // 6 + sum(stage.units for stage in code.stages) // 2 + 20)
+        units = sum(stage.units for stage in code.stages if not isinstance(stage, Product))
+        return larger(self.batch, 2) * (vectors // 6 + units // 2 + 20)
 
-    def _splits_units(self, threads: int) -> bool:
+    def _splits_products(self, threads: int) -> bool:
         """A hand-off in each step pays if the batch is too small to share, or the weights outgrow a cache."""
         code, batch = self.attrs.code, now(self.batch)
         if threads == 1 or self.steps == 0 or now(self._step_cost(code)) < 3 * WORK_PER_THREAD // 2:
             return False
         return batch < 2 * threads or (_weight_bytes(code) > host.cache_sizes().l2 and batch < 12 * threads)
 
-    def _launch(
-        self, plan: Plan, code: RecurrentCode, panels: Sequence[View], done: Dim, count: Dim, work: Dim
-    ) -> None:
-        reverse = self.attrs.reverse
-        first, direction = (self.steps - 1 - done, -1) if reverse != self.attrs.backward else (done, 1)
-        times = [first, count, direction, int(reverse), self.slot_mask]
-        arguments = [self.steps, self.batch, self.lengths, *times, work, *panels, *self.arrays]
-        explain = Callback(_explain_lengths, (self.lengths, self.arrays[0])) if self.lengths else None
-        cost, scratch = count * self._step_cost(code), self.batch * code.scratch_row
-        if code.by_units:  # the threads are already awake, and keep their own weights in their caches
-            cost = cost * 2
+    def _launch(self, plan: Plan, code: RecurrentCode, done: Dim, count: Dim, work: Dim) -> None:
+        first, direction = (self.steps - 1 - done, -1) if self.attrs.descending else (done, 1)
+        arguments = [self.steps, self.batch, first, count, direction, work, *self.views.values()]
+        lengths, per_step = self.views.get("lengths"), self.views["y" if "y" in self.views else "d_gates"]
+        explain = lengths and Callback(lambda x, y: check_lengths(x[:, 0], len(y)), (lengths, per_step))
+        # By panels, the threads are already awake, and keep their own weights in their caches.
+        cost = count * self._step_cost(code) * (2 if code.by_panels else 1)
+        scratch = self.batch * max(
+            stage.scratch_row if isinstance(stage, Product) else 0 for stage in code.stages
+        )
         plan.launch(code, arguments, work=work, cost=cost, scratch=scratch, on_error=explain)
 
 
 def _weight_bytes(code: RecurrentCode) -> int:
-    return sum(
-        stage.units * len(stage.product.parts) * stage.product.depth * ITEMSIZES[format.b]
-        for stage, format in zip(code.stages, code.formats, strict=True)
-        if stage.product
-    )
-
-
-def _explain_lengths(lengths: Array, gates: Array) -> None:
-    check_lengths(lengths, len(gates))
+    return sum(stage.weight_bytes for stage in code.stages if isinstance(stage, Product))

@@ -1,4 +1,4 @@
-"""Recurrent layers in plain NumPy, from the gates' input parts on, and their gradients through time."""
+"""Recurrent layers in plain NumPy, and their gradients through time."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -24,16 +24,23 @@ SLOPES: dict[str, Callable[[Array], Array]] = {
 
 
 class Layer(NamedTuple):
-    """The settings and weights of a layer. An LSTM's gates are named i, f, c, o, and a GRU's r, u, c."""
+    """The settings and arrays of a layer. An LSTM's gates are named i, f, c, o, and a GRU's r, u, c."""
 
     activations: Sequence[str]
     gate_order: str
     linear_before_reset: bool
     update_selects: str
+    x: Array
+    w_ih: Array
     w_hh: Array
-    b_hh: Array | None = None
-    peephole: Array | None = None
-    projection: Array | None = None
+    bias: Array | None
+    b_hh: Array | None
+    peephole: Array | None
+    projection: Array | None
+    h0: Array | None
+    c0: Array | None
+    lengths: Array | None
+    attention: Array | None
 
     def split(self, array: Array, axis: int = -1) -> dict[str, Array]:
         """Return each gate's part of an array."""
@@ -118,16 +125,10 @@ def check_lengths(lengths: Array, steps: int) -> None:
         raise ValueError(f"lengths[{position}] must be between 0 and {steps}, not {lengths[position]}")
 
 
-def run(
-    layer: Layer,
-    gates: Array,
-    h0: Array | None = None,
-    c0: Array | None = None,
-    lengths: Array | None = None,
-    attention: Array | None = None,
-    reverse: bool = False,
-) -> tuple[Array, Array, Array, Callable[[Array, Array, Array], dict[str, Any]]]:
+def run(layer: Layer, reverse: bool) -> tuple[Array, Array, Array, Callable[..., dict[str, Any]]]:
     """Return y, the last h and c, and a function from their gradients to those of the inputs, by name."""
+    gates = layer.x @ layer.w_ih.T + (0 if layer.bias is None else layer.bias)
+    h0, c0, lengths, attention = layer.h0, layer.c0, layer.lengths, layer.attention
     steps, batch, columns = gates.shape
     step = {1: _rnn_step, 3: _gru_step, 4: _lstm_step}[len(layer.gate_order)]
     lengths = np.full(batch, steps) if lengths is None else lengths
@@ -150,6 +151,8 @@ def run(
             d_gates[t, rows], dh[rows], dc[rows], d_scores[t, rows] = back(
                 dh[rows] + dy[t, rows], dc[rows], totals
             )
-        return totals | {"gates": d_gates, "h0": dh, "c0": dc, "attention": d_scores}
+        used = d_gates.any(-1)  # not the padding, which may hold anything
+        totals |= {"w_ih": d_gates[used].T @ layer.x[used], "bias": d_gates.sum((0, 1))}
+        return totals | {"x": d_gates @ layer.w_ih, "h0": dh, "c0": dc, "attention": d_scores}
 
     return y, h, c, pull_back

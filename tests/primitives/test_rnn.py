@@ -126,6 +126,15 @@ def test_a_decaying_state_is_never_subnormal(native):
     assert np.float32(1e-40) * 1 != 0
 
 
+@pytest.mark.parametrize("weight", [np.inf, 1e38])
+def test_a_subnormal_state_meets_a_huge_weight(level, weight):
+    """Unit 0 is subnormal from the start, and unit 1 from the first step on. Units 2 and 3 see them."""
+    w_hh, h0 = np.diag(np.float32([1, 1e-10, 0, 0])), np.float32([[1e-40, 1e-30, 0, 0]])
+    w_hh[2, 0] = w_hh[3, 1] = weight
+    y, _ = jk.rnn(np.zeros((2, 1, 1), np.float32), np.zeros((4, 1), np.float32), w_hh, h0=h0)
+    np.testing.assert_allclose(y[:, 0, 2:], np.tanh([[1e-40 * weight, np.inf], [1e-40 * weight] * 2]), 1e-4)
+
+
 def test_nan_stays_in_its_sequence(level, rng):
     arrays = draw(rng, "lstm", [], "float32", 3, 2, 5)
     arrays["x"][1, 0, 0] = np.nan

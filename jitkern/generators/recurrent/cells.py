@@ -25,6 +25,11 @@ class Cell:
         """Such as "lstm"."""
         return {1: "rnn", 3: "gru", 4: "lstm"}[len(self.gate_order)]
 
+    @property
+    def states(self) -> str:
+        """The letters of what goes from step to step."""
+        return "hc" if self.kind == "lstm" else "h"
+
 
 def lstm_update(
     activations: Activations, x: Mapping[str, Any], c: Any | None, peephole: Sequence[Any] | None

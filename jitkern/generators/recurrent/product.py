@@ -1,120 +1,129 @@
-"""A stage's product for one chunk of units: register tiles, whose sums wait on the stack for the cell."""
+"""A time step's product of some sequences' rows with packed weights."""
 
 from dataclasses import dataclass
 
-from jitkern import lazy
 from jitkern.generators.brgemm import Format, Place, Tile, tile_shape
+from jitkern.generators.brgemm.narrow import NarrowCode
+from jitkern.generators.recurrent.site import Step
 from jitkern.runtime.sizes import ceil_div, round_up
 from jitkern.runtime.views import ITEMSIZES
-from jitkern.vector import Builder, Condition, Int, IntLike, select
+from jitkern.vector import Int, select
 from jitkern.x86 import Isa
 
 SUMS_IN_FLIGHT = 8  # two FMA units, four cycles each
+SMALL = 48 << 10  # bytes of weights that stay in the first-level cache
 
 
 @dataclass(frozen=True)
-class Chunks:
-    """How a stage's units are cut up, so that all of a unit's gates are summed together.
+class Product:
+    """`depth` elements of each row of `source`, times a block of `weights`, give `columns` of "sums".
 
-    A whole chunk has one panel of weights for each gate. In the last chunk, the gates' columns follow one
-    another without padding, which matters when the layer is small.
+    Its packed block is the array called `name`. With int8 there are also "<name> scales", and for a
+    quantized source "<name> offsets": what its zero point adds to the sums.
     """
 
-    isa: Isa
-    format: Format
-    units: int
-    gates: int
-    single: bool  # whether there is only one sequence
-
-    @lazy.cached_property
-    def width(self) -> int:
-        """The units in a whole chunk."""
-        return tile_shape(self.isa, self.format).width
+    source: str
+    weights: str
+    depth: int
+    columns: int
+    first_input: int = 0
+    first_column: int = 0
+    format: Format = Format("float32", "float32")  # noqa: RUF009  # it is frozen
+    single: bool = False  # whether there is only one sequence
 
     @property
-    def rows(self) -> int:
-        """The most sequences in a tile."""
-        return 1 if self.single else tile_shape(self.isa, self.format).rows
+    def name(self) -> str:
+        """That of the array of panels."""
+        return f"{self.weights} {self.first_input} {self.first_column}"
 
     @property
-    def whole(self) -> int:
-        """The chunks before the last."""
-        return (self.units - 1) // self.width
+    def weight_bytes(self) -> int:
+        """The bytes that each step reads."""
+        return self.depth * self.columns * ITEMSIZES[self.format.b]
 
     @property
-    def last_units(self) -> int:
-        """The units in the last chunk."""
-        return self.units - self.whole * self.width
+    def scratch_row(self) -> int:
+        """The scratch bytes for each sequence: its narrowed source row, and then that row's scale."""
+        return (self.depth // 32 + 2) * 64 if self.format.group > 1 else 0
 
-    @property
-    def last_width(self) -> int:
-        """The columns in a panel of the last chunk. One sequence has registers for all of a partial one."""
-        lanes, panels = self.format.lanes(self.isa), 4 if self.single and self.units % self.width else 1
-        return min(round_up(self.gates * self.last_units, lanes), panels * self.width)
+    def width(self, isa: Isa) -> int:
+        """Return the columns in a panel. One sequence has the registers for all of a small layer."""
+        lanes = self.format.lanes(isa)
+        if self.single and self.columns <= isa.registers // 2 * lanes and self.weight_bytes <= SMALL:
+            return round_up(self.columns, lanes)
+        return tile_shape(isa, self.format, self.columns).width
 
-    @property
-    def row_bytes(self) -> int:
-        """The size of one sequence's sums."""
-        return self.gates * self.width * ITEMSIZES[self.format.total]
+    def panels(self, isa: Isa) -> int:
+        """Return the number of panels."""
+        return ceil_div(self.columns, self.width(isa))
 
+    def emit(self, step: Step, low: Int, high: Int, begin: Int, end: Int) -> None:
+        """Multiply the sequences from `low` to `high` by the panels from `begin` to `end`."""
+        b = step.b
+        sources = Place(step.at(self.source, 0, self.first_input), step.layouts[self.source].row_bytes)
+        if self.format.group > 1:
+            sources = self._narrowed(step, sources, low, high)
+        with b.loop(begin, end) as index:
+            # Going back and forth starts each step with the weights that are still in the cache.
+            panel = select(step.index.has_bit(0), begin + end - 1 - index, index)
+            self._multiply(step, sources, panel, low, high)
+            if self.format.b == "int8":
+                self._rescale(step, sources, panel, low, high)
 
-@dataclass
-class Multiplier:
-    """Writes the sums of `depth` products to `sums`, gate after gate, with a row for each sequence."""
-
-    b: Builder
-    chunks: Chunks
-    depth: int  # a multiple of the format's group
-    source_stride: int
-    panels: Int  # of the whole chunks, as (gate, chunk)
-    last_panels: Int
-    sums: Int
-    backwards: Condition  # whether to take the panels from the last to the first
-
-    def run(self, chunk: Int, source: Int, height: Int) -> None:
-        """Multiply `height` rows, from `source` on."""
-        if self.chunks.single:
-            self._run_rows(chunk, source, 1)
-            return
-        for rows in self.b.switch(height, range(self.chunks.rows, 0, -1)):
-            self._run_rows(chunk, source, rows)
-
-    def _panel_bytes(self, width: int) -> int:
-        return self.depth * width * ITEMSIZES[self.chunks.format.b]
-
-    def _run_rows(self, chunk: Int, source: Int, rows: int) -> None:
-        b, chunks = self.b, self.chunks
-        size = self._panel_bytes(chunks.width)
-        full, rest = divmod(chunks.gates * chunks.last_units, chunks.width)
-        if chunks.last_width > chunks.width:
-            full, rest = 0, chunks.gates * chunks.last_units
-        last = chunk == chunks.whole
-        if chunks.whole:
-            first = select(last, self.last_panels, self.panels + chunk * size)
-            self._panels(
-                source, rows, first, select(last, size, chunks.whole * size), select(last, full, chunks.gates)
+    def _narrowed(self, step: Step, sources: Place, low: Int, high: Int) -> Place:
+        """Round, or quantize, the rows that the dot-product instructions will multiply."""
+        b, narrowed = step.b, Place(step.b.scratch, self.scratch_row)
+        lengths = b.int(self.depth), b.int(round_up(self.depth, self.format.group))
+        with b.loop(low, high) as sequence:
+            NarrowCode("float32", self.format.a).convert_row(
+                b, sources.row(sequence), narrowed.row(sequence), *lengths, narrowed.row(sequence + 1) - 4
             )
-        elif full:
-            self._panels(source, rows, self.last_panels, size, full)
-        if rest:
-            with b.if_(not chunks.whole or last):
-                sums = self.sums + full * chunks.row_bytes // chunks.gates
-                self._tile(source, rows, self.last_panels + full * size, chunks.last_width, rest, sums)
+        return narrowed
 
-    def _panels(self, source: Int, rows: int, first: Int, stride: IntLike, count: IntLike) -> None:
-        chunks = self.chunks
-        with self.b.loop(count) as done:
-            index = select(self.backwards, done.coerce(count) - 1 - done, done)
-            sums = self.sums + index * (chunks.row_bytes // chunks.gates)
-            self._tile(source, rows, first + index * stride, chunks.width, chunks.width, sums)
+    def _multiply(self, step: Step, sources: Place, panel: Int, low: Int, high: Int) -> None:
+        b, most = step.b, tile_shape(step.b.isa, self.format, self.columns).rows
+        if self.single:
+            with b.if_(step.is_running(low, b.int(1))):
+                self._tile(step, sources, panel, low, 1)
+            return
+        first = b.var(low)
+        with b.while_(lambda: first < high):
+            left = high - first
+            # Two even tiles are faster than a full one and a thin one.
+            height = select(left <= most, left, select(left < 2 * most, (left + 1) >> 1, most))
+            with b.if_(step.is_running(first, height)):
+                for rows in b.switch(height, range(most, 0, -1)):
+                    self._tile(step, sources, panel, first, rows)
+            first.set(first + height)
 
-    def _tile(self, source: Int, rows: int, panel: Int, width: int, columns: int, sums: Int) -> None:
-        b, format = self.b, self.chunks.format
-        tile = Tile(b, format, rows, columns)
-        # Only a lone sequence splits its sums: in a batch, a row's result must not depend on its tile.
-        ways = ceil_div(SUMS_IN_FLIGHT, len(tile.counts)) if self.chunks.single else 1
-        sources, step = Place(source, self.source_stride), width * format.column_bytes
-        tile.accumulate(sources, panel, self.depth, step, unroll=2 if rows > 3 else 1, ways=ways)
-        for row, totals in enumerate(tile.totals):
-            for index, total in enumerate(totals):
-                b.store(sums + (row * self.chunks.row_bytes + index * b.isa.vector_bytes), total)
+    def _tile(self, step: Step, sources: Place, panel: Int, first: Int, rows: int) -> None:
+        b, format, width = step.b, self.format, self.width(step.b.isa)
+        depth, last = round_up(self.depth, format.group), self.panels(b.isa) - 1
+        weights = step.at(self.name, 0, panel * (depth * width))
+        sums = Place(
+            step.at("sums", first, panel * width + self.first_column), step.layouts["sums"].row_bytes
+        )
+        last_width = round_up(self.columns - last * width, format.lanes(b.isa))
+        for columns in b.switch(select(panel == last, last_width, width), sorted({width, last_width})):
+            tile = Tile(b, format, rows, columns)
+            # Only a lone sequence splits its sums: in a batch, a row's result must not depend on its tile.
+            ways = ceil_div(SUMS_IN_FLIGHT, len(tile.counts)) if self.single else 1
+            inputs, unroll = Place(sources.row(first), sources.stride), 2 if rows > 3 else 1
+            tile.accumulate(inputs, weights, depth, width * format.column_bytes, unroll=unroll, ways=ways)
+            for row, totals in enumerate(tile.totals):
+                for index, total in enumerate(totals):
+                    b.store(sums.row(row) + index * b.isa.vector_bytes, total)
+
+    def _rescale(self, step: Step, sources: Place, panel: Int, low: Int, high: Int) -> None:
+        """Apply the scales of int8 weights, and of a quantized source, to a panel's sums."""
+        b, width = step.b, self.width(step.b.isa)
+        start, end = panel * width, (panel * width + width).min(self.columns)
+        with b.loop(low, high) as sequence, b.loop(start, end, b.lanes("float32")) as column:
+            address, count = step.at("sums", sequence, column + self.first_column), end - column
+            total = b.load(address, self.format.total)
+            scale = b.load(step.at(f"{self.name} scales", 0, column), "float32", count=count)
+            if self.format.a == "uint8":
+                offset = b.load(step.at(f"{self.name} offsets", 0, column), "int32", count=count)
+                total = (total - offset).astype("float32")
+                scale = scale * b.broadcast(sources.row(sequence + 1) - 4, "float32")
+            b.store(address, total * scale)

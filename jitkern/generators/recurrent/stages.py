@@ -1,93 +1,86 @@
-"""A time step as a list of stages: each a product with packed weights, and element-wise work on its sums.
+"""A time step as a list of stages: products with packed weights, and element-wise updates.
 
-Arrays are known by name. Going forward: the gates' input parts "gates", the states "h" and "c", and "y".
-Training also keeps the "opened" gates. "inner" is what a second product of a step multiplies, or, in a GRU
-that resets after its product, the candidate's recurrent part. A name with "d_" is a gradient.
+Arrays are known by name. A product leaves its "sums". Going forward, updates read the gates' input parts
+"gates" and the states "h" and "c", and write "next_h", "next_c" and "y". Training also keeps the "opened"
+gates. "inner" is what a second product of a step multiplies, or, in a GRU that resets after its product, the
+candidate's recurrent part. A name with "d_" is a gradient.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
 
 from jitkern.generators.recurrent.cells import Cell, gru_shares, gru_update, lstm_update
+from jitkern.generators.recurrent.product import Product
 from jitkern.generators.recurrent.site import Site
 from jitkern.vector import Vec
 
 
-@dataclass(frozen=True)
-class Product:
-    """`depth` elements of an array's row, from gate `start` on, times weights: a sum a part and unit."""
+class Update(NamedTuple):
+    """Element-wise work on each sequence's `units`."""
 
-    source: str
-    depth: int
-    weights: str
-    parts: tuple[int, ...] = (0,)  # which blocks of the weights' rows
-    start: int = 0
-
-
-@dataclass(frozen=True)
-class Stage:
-    """`body` gets a site and the product's sums. A sequence that has ended `carries` and `clears` instead."""
-
-    body: Callable[..., None]
+    body: Callable[[Site], None]
     units: int
-    product: Product | None = None
-    carries: tuple[str, ...] = ()
-    clears: tuple[str, ...] = ()
 
 
-def forward_stages(cell: Cell, hidden: int, projected: int | None) -> tuple[Stage, ...]:
+Stage: TypeAlias = Product | Update
+
+
+def forward_stages(cell: Cell, hidden: int, projected: int | None) -> list[Stage]:
     """Return the stages of a step."""
-
-    def product(source: str, gates: str) -> Product:
-        return Product(source, projected or hidden, "w_hh", tuple(map(cell.gate_order.index, gates)))
-
-    if cell.kind == "rnn":
-        return (Stage(_rnn, hidden, product("h", "c"), ("h",), ("y",)),)
-    if cell.kind == "gru" and cell.linear_before_reset:
-        return (Stage(_gru, hidden, product("h", "ruc"), ("h",), ("y",)),)
-    if cell.kind == "gru":
-        return (
-            Stage(_gru_reset, hidden, product("h", "ru"), clears=("inner",)),
-            Stage(_gru_candidate, hidden, product("inner", "c"), ("h",), ("y",)),
-        )
-    if projected is None:
-        return (Stage(_lstm, hidden, product("h", "ifco"), ("h", "c"), ("y",)),)
-    return (
-        Stage(_lstm, hidden, product("h", "ifco"), ("c",), ("inner",)),
-        Stage(_output, projected, Product("inner", hidden, "projection"), ("h",), ("y",)),
-    )
+    if not cell.linear_before_reset:
+        # In the order of their columns, since a product's last vector may reach into the next gate's.
+        parts = {
+            gate: Product("inner" if gate == "c" else "h", "w_hh", hidden, hidden, first_column=at * hidden)
+            for at, gate in enumerate(cell.gate_order)
+        }
+        candidate = parts.pop("c")
+        return [*parts.values(), Update(_gru_reset, hidden), candidate, Update(_gru_candidate, hidden)]
+    stages: list[Stage] = [
+        Product("h", "w_hh", projected or hidden, hidden * len(cell.gate_order)),
+        Update({"rnn": _rnn, "gru": _gru, "lstm": _lstm}[cell.kind], hidden),
+    ]
+    if projected:
+        stages += [Product("inner", "projection", hidden, projected), Update(_projected, projected)]
+    return stages
 
 
 def _output(site: Site, h: Vec) -> None:
-    site.store("h", h)
+    site.store("next_h", h)
     site.store("y", h)
 
 
-def _rnn(site: Site, total: Vec) -> None:
-    _output(site, site.activations[0](site.load("gates") + total))
+def _projected(site: Site) -> None:
+    _output(site, site.load("sums"))
 
 
-def _lstm(site: Site, *sums: Vec) -> None:
-    x = {gate: site.load("gates", gate) + total for gate, total in zip("ifco", sums, strict=True)}
+def _recurrent_part(site: Site, gate: str) -> Vec:
+    total = site.load("sums", gate)
+    return total + site.load("b_hh", gate) if site.has("b_hh") else total
+
+
+def _gate_input(site: Site, gate: str) -> Vec:
+    return site.load("gates", gate) + _recurrent_part(site, gate)
+
+
+def _rnn(site: Site) -> None:
+    _output(site, site.activations[0](_gate_input(site, "c")))
+
+
+def _lstm(site: Site) -> None:
+    x = {gate: _gate_input(site, gate) for gate in "ifco"}
     h, c, gates = lstm_update(site.activations, x, site.load("c"), site.peephole())
     if site.has("inner"):
         site.store("inner", h)
     else:
         _output(site, h)
-    site.store("c", c)
+    site.store("next_c", c)
     site.store_gates("opened", gates)
 
 
-def _gru_input(site: Site, gate: str) -> Vec:
-    x = site.load("gates", gate)
-    return x + site.load("b_hh", gate) if site.has("b_hh") else x
-
-
-def _gru_gates(site: Site, reset: Vec, update: Vec) -> tuple[Vec, Vec]:
-    gate = site.activations[0]
-    reset, update = gate(_gru_input(site, "r") + reset), gate(_gru_input(site, "u") + update)
-    site.store_gates("opened", {"r": reset, "u": update})
-    return reset, update
+def _gru_gates(site: Site) -> dict[str, Vec]:
+    gates = {gate: site.activations[0](_gate_input(site, gate)) for gate in "ru"}
+    site.store_gates("opened", gates)
+    return gates
 
 
 def _gru_finish(site: Site, update: Vec, x: Vec) -> None:
@@ -96,45 +89,36 @@ def _gru_finish(site: Site, update: Vec, x: Vec) -> None:
     site.store("opened", candidate, "c")
 
 
-def _gru(site: Site, reset: Vec, update: Vec, recurrent: Vec) -> None:
-    reset, update = _gru_gates(site, reset, update)
-    if site.has("b_hh"):
-        recurrent = recurrent + site.load("b_hh", "c")
+def _gru(site: Site) -> None:
+    gates, recurrent = _gru_gates(site), _recurrent_part(site, "c")
     site.store("inner", recurrent)
-    _gru_finish(site, update, site.load("gates", "c") + reset * recurrent)
+    _gru_finish(site, gates["u"], site.load("gates", "c") + gates["r"] * recurrent)
 
 
-def _gru_reset(site: Site, reset: Vec, update: Vec) -> None:
-    site.store("inner", _gru_gates(site, reset, update)[0] * site.load("h"))
+def _gru_reset(site: Site) -> None:
+    site.store("inner", _gru_gates(site)["r"] * site.load("h"))
 
 
-def _gru_candidate(site: Site, total: Vec) -> None:
-    _gru_finish(site, site.load("opened", "u"), _gru_input(site, "c") + total)
+def _gru_candidate(site: Site) -> None:
+    _gru_finish(site, site.load("opened", "u"), _gate_input(site, "c"))
 
 
-def backward_stages(cell: Cell, hidden: int, projected: int | None) -> tuple[Stage, ...]:
+def backward_stages(cell: Cell, hidden: int, projected: int | None) -> list[Stage]:
     """Return the stages that take "d_h" and "d_c" from after a step to before it, and write "d_gates"."""
     width, depth = projected or hidden, hidden * len(cell.gate_order)
-    through_w_hh = Stage(_set_d_h, width, Product("d_gates", depth, "w_hh"))
-
-    def one_gate(gate: str) -> Product:
-        return Product("d_gates", hidden, "w_hh", start=cell.gate_order.index(gate))
-
-    if cell.kind == "rnn":
-        return Stage(_rnn_back, hidden, clears=("d_gates",)), through_w_hh
-    if cell.kind == "gru":
-        first = Stage(_gru_back, hidden, clears=("d_gates", "d_recurrent", "d_attention"))
-        if cell.linear_before_reset:
-            return first, Stage(_add_to_d_h, hidden, Product("d_recurrent", depth, "w_hh"))
-        gates = (Stage(_add_to_d_h, hidden, one_gate(gate)) for gate in "ru")
-        return first, Stage(_gru_reset_back, hidden, one_gate("c")), *gates
-    if projected is None:
-        return Stage(_lstm_back, hidden, clears=("d_gates",)), through_w_hh
-    return (
-        Stage(_keep_d_output, width, clears=("d_output",)),
-        Stage(_lstm_back, hidden, Product("d_output", width, "projection"), clears=("d_gates",)),
-        through_w_hh,
-    )
+    stages: list[Stage] = [
+        Update({"rnn": _rnn_back, "gru": _gru_back, "lstm": _lstm_back}[cell.kind], hidden)
+    ]
+    if projected:
+        stages = [Update(_keep_d_output, width), Product("d_output", "projection", width, hidden), *stages]
+    if cell.kind != "gru":
+        return [*stages, Product("d_gates", "w_hh", depth, width), Update(_set_d_h, width)]
+    if cell.linear_before_reset:
+        return [*stages, Product("d_recurrent", "w_hh", depth, width), Update(_add_to_d_h, width)]
+    for gate in "cru":
+        stages.append(Product("d_gates", "w_hh", hidden, width, cell.gate_order.index(gate) * hidden))
+        stages.append(Update(_gru_reset_back if gate == "c" else _add_to_d_h, width))
+    return stages
 
 
 def _d_output(site: Site) -> Vec:
@@ -145,23 +129,23 @@ def _keep_d_output(site: Site) -> None:
     site.store("d_output", _d_output(site))
 
 
-def _set_d_h(site: Site, total: Vec) -> None:
-    site.store("d_h", total)
+def _set_d_h(site: Site) -> None:
+    site.store("d_h", site.load("sums"))
 
 
-def _add_to_d_h(site: Site, total: Vec) -> None:
-    site.store("d_h", site.load("d_h") + total)
+def _add_to_d_h(site: Site) -> None:
+    site.store("d_h", site.load("d_h") + site.load("sums"))
 
 
 def _rnn_back(site: Site) -> None:
-    site.store("d_gates", site.pull_backs[0](site.load("h", after=True), _d_output(site)))
+    site.store("d_gates", site.pull_backs[0](site.load("next_h"), _d_output(site)))
 
 
-def _lstm_back(site: Site, projected_back: Vec | None = None) -> None:
+def _lstm_back(site: Site) -> None:
     gate, candidate, squash = site.pull_backs
-    d_h = _d_output(site) if projected_back is None else projected_back
+    d_h = site.load("sums") if site.has("d_output") else _d_output(site)
     i, f, g, o = (site.load("opened", name) for name in "ifco")
-    shown, peephole = site.activations[2](site.load("c", after=True)), site.peephole()
+    shown, peephole = site.activations[2](site.load("next_c")), site.peephole()
     d = {"o": gate(o, d_h * shown)}
     d_c = site.load("d_c") + squash(shown, d_h * o)
     if peephole:
@@ -188,7 +172,7 @@ def _gru_back(site: Site) -> None:
     site.store("d_h", d_h * keep)
 
 
-def _gru_reset_back(site: Site, d_inner: Vec) -> None:
-    reset = site.load("opened", "r")
+def _gru_reset_back(site: Site) -> None:
+    reset, d_inner = site.load("opened", "r"), site.load("sums")
     site.store("d_gates", site.pull_backs[0](reset, d_inner * site.load("h")), "r")
-    _add_to_d_h(site, d_inner * reset)
+    site.store("d_h", site.load("d_h") + d_inner * reset)
