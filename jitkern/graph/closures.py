@@ -42,7 +42,7 @@ class StandIn:
 stand_ins: dict[object, StandIn] = {}
 
 
-def stand_in_for(function: Callable[..., Any]) -> Callable[..., Any]:
+def stand_in_for(function: Callable[..., Any]) -> Any:
     """Return the object that selects a function's plans: itself, once it has been passed twice."""
     if not isinstance(function, _MADE_ANEW):
         return function

@@ -18,14 +18,16 @@ from jitkern.graph.tensor import Tensor, active_graph, current_graph
 from jitkern.graph.users import current_scope
 from jitkern.runtime.sizes import Shape
 from jitkern.runtime.views import ITEMSIZES, Buffer, View, numpy_dtype
-from jitkern.trace import functions, indexing
-from jitkern.trace.errors import UnsupportedAttributeError, needs_value, unsupported, user_line
-from jitkern.trace.literals import within
-
-_METHODS = (
-    "all any argmax argmin astype clip conj cumsum diagonal dot max mean min prod ravel repeat round "
-    "squeeze std sum swapaxes take trace var"
+from jitkern.trace.errors import (
+    UnsupportedAttributeError,
+    needs_value,
+    unsupported,
+    updates_plain_array,
+    user_line,
 )
+from jitkern.trace.literals import within
+from jitkern.trace.numpy_api import functions, indexing
+
 _COUNT_BOOLS = (np.add, np.subtract, np.multiply, np.negative)  # in Python, True + True is 2
 
 
@@ -146,11 +148,11 @@ class TracedArray(NDArrayOperatorsMixin):
         self[...] = value
 
     def __getattr__(self, name: str) -> Any:
-        if name in _METHODS.split():
-            return partial(self._numpy, name, self)
         if name.startswith("_") or not hasattr(np.ndarray, name):
             raise AttributeError(f"a traced array has no attribute {name!r}")
-        raise unsupported(f"ndarray.{name}", kind=UnsupportedAttributeError)
+        if name not in functions.FUNCTIONS:
+            raise unsupported(f"ndarray.{name}", kind=UnsupportedAttributeError)
+        return partial(self._numpy, name, self)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         out = options.pop("out", (None,))[0]
@@ -160,8 +162,12 @@ class TracedArray(NDArrayOperatorsMixin):
             inputs = (inputs[0] + 0, *inputs[1:])
         if is_operator and ufunc is np.power and _is_negative_power(*inputs):
             inputs = (inputs[0] * 1.0, inputs[1])
+        if method == "at" and isinstance(inputs[0], TracedArray):
+            inputs[0]._check_update()
         result = self._apply(functions.for_ufunc(ufunc, method), *inputs, **options)
-        if result.tensor().weak and not is_operator:  # of a Python number, `np.sqrt` gives a NumPy one
+        if (
+            result is not None and result.tensor().weak and not is_operator
+        ):  # of a Python number, `np.sqrt` gives a NumPy one
             result = result.astype(result.dtype)
         return _stored(result, out)
 
@@ -169,12 +175,12 @@ class TracedArray(NDArrayOperatorsMixin):
         name = f"{function.__module__}.{function.__name__}".removeprefix("numpy.")
         if name in ("shape", "ndim", "size") and len(args) == 1 and not kwargs:
             return getattr(self, name)
-        if name == "copyto":
+        if name in ("copyto", "fill_diagonal"):
             self._check_update()
         return self._numpy(name, *args, **kwargs)
 
     def _numpy(self, name: str, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
-        result = self._apply(partial(functions.call, name), *args, **kwargs)
+        result = self._apply(functions.for_function(name), *args, **kwargs)
         if name.endswith("_like") or (name in ("copy", "astype") and not self._is_scalar):
             result._is_array = True
         if name == "copy" and "C" in (*args[1:], *kwargs.values()):
@@ -282,7 +288,8 @@ class TracedArray(NDArrayOperatorsMixin):
         self.tensor()
         raise needs_value(
             "make a plain array (as np.array, np.asarray and a plain array's [] do) from",
-            "use it as it is or with np.stack; pass plain arrays as arguments, or wrap them in jk.constant",
+            "use it as it is, or np.stack for a list; to index a plain array, wrap that in jk.constant; "
+            "to fill one, make it with np.zeros_like(x, shape=...)",
         )
 
     def __repr__(self) -> str:
@@ -302,7 +309,5 @@ def _stored(result: Any, out: Any) -> Any:
     if out is None:
         return result
     if not isinstance(out, TracedArray):
-        raise unsupported(
-            "updating a plain array", "write a = a + b, make it with np.zeros_like, or pass it as an argument"
-        )
+        raise updates_plain_array()
     return out._overwrite(result)

@@ -8,17 +8,27 @@ from typing import Any
 from jitkern.graph.basic import assign, cast, computed_as, copy, full
 from jitkern.graph.tensor import Node, Tensor, Viewed, current_graph, number, record
 from jitkern.primitives.reduction import fold
-from jitkern.runtime.sizes import Shape
+from jitkern.runtime.sizes import Shape, smaller
 from jitkern.runtime.views import FLOATS
 
 # Views that change nothing, and that mark a tensor for the backward pass.
 VARIABLE, GRADIENT, STOP = "variable", "gradient", "stop_gradient"
+_PARTS = ("narrow", "diagonal")  # views that leave elements out
 
 
 def marked(x: Tensor, mark: str) -> Tensor:
     """Return a view of `x` that carries a mark."""
     result = Tensor(x.view, x.weak, x.owner)
     record(Viewed(mark, ()), [x], [result])
+    return result
+
+
+def main_diagonal(x: Tensor) -> Tensor:
+    """Return a view of the diagonal of the last two axes."""
+    (*outer, rows, columns), (*strides, down, across) = x.shape, x.view.strides
+    view = x.view._replace(shape=(*outer, smaller(rows, columns)), strides=(*strides, down + across))
+    result = Tensor(view, base=x.owner)
+    record(Viewed("diagonal", ()), [x], [result])
     return result
 
 
@@ -115,7 +125,7 @@ class Backward:
             raise TypeError("second derivatives are not supported: this differentiates a gradient")
         grad = cast(_summed_to(grad, x.shape), computed_as(x.dtype))
         while path:
-            if _how(path[-1]) == "narrow" and (part := self._part(owner, path)) is not None:
+            if _how(path[-1]) in _PARTS and (part := self._part(owner, path)) is not None:
                 assign(part, part + grad)
                 return
             grad = _undone(path.pop(), grad)
@@ -130,7 +140,7 @@ class Backward:
             how, arguments = _how(node), _arguments(node)
             if how == "broadcast_to" or (how == "reshape" and part.view.reshape(*arguments) is None):
                 return None
-            part = getattr(part, how)(*arguments) if arguments else part
+            part = _redone(node, part)
         return part
 
     def _take(self, x: Tensor) -> Tensor | None:
@@ -163,6 +173,13 @@ def _arguments(view: Node) -> tuple[Any, ...]:
     return view.primitive.arguments
 
 
+def _redone(view: Node, x: Tensor) -> Tensor:
+    """Return the same view of another tensor."""
+    if _how(view) == "diagonal":
+        return main_diagonal(x)
+    return getattr(x, _how(view))(*_arguments(view)) if _arguments(view) else x
+
+
 def _undone(view: Node, grad: Tensor) -> Tensor:
     """Return the gradient of a view's input."""
     (x,), how, arguments = view.inputs, _how(view), _arguments(view)
@@ -170,9 +187,9 @@ def _undone(view: Node, grad: Tensor) -> Tensor:
         return grad.reshape(x.shape)
     if how == "transpose":
         return grad.transpose([arguments[0].index(axis) for axis in range(x.ndim)])
-    if how == "narrow":
+    if how in _PARTS:
         whole = full(x.shape, 0, grad.dtype)
-        assign(whole.narrow(*arguments), grad)
+        assign(_redone(view, whole), grad)
         return whole
     return _summed_to(grad, x.shape)
 

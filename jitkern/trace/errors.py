@@ -21,6 +21,12 @@ def unsupported(what: str, advice: str = "", kind: type[TypeError] = TypeError) 
     return kind(f"{what} is not supported on traced arrays ({user_line()}){advice and ': '}{advice}")
 
 
+def updates_plain_array() -> TypeError:
+    """Return the error for traced values that would go into an array of NumPy's own."""
+    advice = "write a = a + b, make it with np.zeros_like, or pass it as an argument"
+    return unsupported("updating a plain array", advice)
+
+
 def may_read(name: str) -> TypeError:
     """Return the error for a function that mentions something whose changes would go unseen."""
     return TypeError(

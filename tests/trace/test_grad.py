@@ -17,6 +17,15 @@ def filled(x, v):
     return earlier * x[1:]
 
 
+def scattered(x, v):
+    y = x * 2
+    y[[0, 2, 0]] = x * v
+    y[1:, [1, 1]] += v[:2]
+    np.add.at(y, ([1, 1, 0], [3, 3, 2]), v[1:] ** 2)
+    np.fill_diagonal(y, v[:3])
+    return y
+
+
 def accumulated(x, v):
     y = np.exp(x)
     y *= v
@@ -35,6 +44,8 @@ def accumulated(x, v):
         lambda x, v: x[[0, 2, 2]] * v[[-1]] + x[np.arange(3), [1, 1, 3]][:, None],
         lambda x, v: np.einsum("ab,cb,b->ca", x, x, v),
         lambda x, v: np.tile(x, 2) * v.repeat(2),
+        lambda x, v: np.pad(x, 2, "reflect").diagonal(1)[:4] * np.convolve(v, x[0], "same").cumprod(),
+        scattered,
         filled,
         accumulated,
     ],

@@ -190,7 +190,7 @@ def test_captured_array_is_refused(function):
         (lambda x, n: np.sort(x), r"np\.sort"),
         (lambda x, n: np.fft.fft(x), r"np\.fft\.fft"),
         (lambda x, n: x.tolist(), r"ndarray\.tolist"),
-        (lambda x, n: np.add.accumulate(x), r"np\.add\.accumulate"),
+        (lambda x, n: np.subtract.accumulate(x), r"np\.subtract\.accumulate"),
         (lambda x, n: np.sum(x, where=x > 0), "'where'"),
         (lambda x, n: x[x > 0], "mask"),
         (lambda x, n: np.add(x, 1, out=np.zeros(4)), "updating a plain array"),

@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from numpy.testing import assert_allclose
+from numpy.testing import assert_allclose, assert_array_equal
 
 import jitkern as jk
-from jitkern.trace.functions import FUNCTIONS
+from jitkern.trace.numpy_api.functions import FUNCTIONS
+from support import guarded, implementations
 
 # x is (3, 4, 5), m is (5, 4), v is (5,), and i is [[2, -1], [0, 1]].
 EXPRESSIONS = """
@@ -40,6 +41,14 @@ x.cumsum(-1); np.cumsum(x > 0); v[:1].cumsum(); v[:0].cumsum()
 np.nanmax(np.log(x), 0); np.nanmin(np.log(x)); np.nanmax(i); np.linalg.vector_norm(x, ord=1, axis=(0, 1))
 np.polyval([1, -2, 0.5], x); np.polyval(v, m); np.flipud(m); np.fliplr(x); np.append(v, 1); divmod(x, 0.3)
 np.diagonal(m); x.diagonal(1, 2, 0); m.diagonal(-2); m.diagonal(9); np.trace(x); x.real
+np.rot90(x, 3); np.atleast_3d(m); np.repeat(v, [0, 2, 1, 1, 3]); np.meshgrid(v, i); np.diag(v, -1); np.diag(m)
+np.meshgrid(v, v, m, indexing="ij"); np.pad(m, 2, "edge"); np.pad(v, (7, 0), "reflect"); np.gradient(v, 0.5)
+np.pad(x, ((0, 0), (1, 2), (3, 0)), "wrap"); np.gradient(x); np.select([x > 1, x > 0], [v, -x], 2)
+np.fill_diagonal(y := m.copy(), 7) or y; np.cumprod(m, 0); np.maximum.accumulate(x, 1); np.logaddexp.reduce(x)
+np.bincount(i.ravel() + 1, minlength=4); np.bincount(i[1], v[:2], 3); np.cross(x[..., :3], v[2:]); np.cov(m)
+np.cov(m, rowvar=False, ddof=0); np.cov(v); np.einsum("ii", m[1:]); np.einsum("aba,bc->ca", x[..., :3], m.T)
+np.convolve(v, m[0]); np.convolve(m[0], v, "same"); np.convolve(i[0], i[1]); np.correlate(v, v[:2])
+np.correlate(m[0], v, "same"); np.correlate(v, m[0], "same"); np.correlate(v[:2], v, "full"); x[:, i[0, 0]]
 """
 
 
@@ -71,6 +80,40 @@ def test_every_function_is_covered():
 def test_bad_index(key):
     with pytest.raises(IndexError):
         jk.jit(lambda x: x[key])(np.ones((3, 4)))
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32", "int32", "uint8", "float16"])
+def test_updates_through_index_arrays(level, rng, dtype):
+    def function(x, i, number):
+        x[i] = x[::-1][:3]
+        x[:, number] = 7
+        x[i, :, i[::-1]] += 1
+        x.T[1:20:3, [[3], [0]], i] = i
+        np.add.at(x, i, x[1])
+        np.add.at(x[:, ::-1], (slice(1, 3), i, 0), 2)
+        x[i[:0]] = 0
+
+    compiled, i = jk.jit(function), np.array([2, -3, 0])
+    for number in (1, -2):
+        theirs = rng.integers(20, size=(5, 4, 21)).astype(dtype)
+        ours = guarded(theirs.copy())
+        compiled(ours, i, number)
+        function(theirs, i, number)
+        assert_array_equal(ours, theirs)
+    with pytest.raises(IndexError, match="4"):
+        compiled(ours, i, 4)
+    assert_array_equal(ours, theirs)
+    if level != "reference" and ours.itemsize >= 4:
+        assert "reference" not in implementations(compiled, ours, i, 0)
+
+
+def test_a_diagonal_is_a_view():
+    def function(x):
+        diagonal = x[:, 1:].diagonal()
+        x += 1
+        return diagonal
+
+    assert_array_equal(jk.jit(function)(np.zeros((3, 3))), [1, 1])
 
 
 def updated(a, b):

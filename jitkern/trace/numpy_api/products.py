@@ -1,22 +1,20 @@
-"""NumPy's products that sum over axes, on tensors: `dot`, `tensordot`, `einsum` and their like."""
+"""NumPy's products: `dot`, `einsum`, `convolve` and their like."""
 
 import math
 import string
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from jitkern.graph.arguments import lift
 from jitkern.graph.basic import promote
+from jitkern.graph.checks import choice, has_ndim
 from jitkern.graph.tensor import Tensor
-from jitkern.trace import arithmetic, shapes
 from jitkern.trace.errors import unsupported
+from jitkern.trace.numpy_api import copies, jk, reductions, views
 
-__all__ = ["dot", "einsum", "inner", "outer", "tensordot", "vecdot"]
 
-
-def tensordot(a: Tensor, b: Any, axes: Any = 2) -> Tensor:
-    b = lift("b", b)
+def tensordot(a: Tensor, b: Tensor, axes: Any = 2) -> Tensor:
     summed = (range(a.ndim - axes, a.ndim), range(axes)) if isinstance(axes, int) else axes
     left, right = list(string.ascii_lowercase[: a.ndim]), list(string.ascii_uppercase[: b.ndim])
     for mine, theirs in zip(*map(np.atleast_1d, summed), strict=True):
@@ -27,31 +25,59 @@ def tensordot(a: Tensor, b: Any, axes: Any = 2) -> Tensor:
     return _contract(a, "".join(left), b, "".join(right), output)
 
 
-def dot(a: Tensor, b: Any) -> Any:
-    b = lift("b", b)
+def dot(a: Tensor, b: Tensor) -> Any:
     if not a.ndim or not b.ndim:
         return a.astype(a.dtype) * b.astype(b.dtype)
     return a @ b if b.ndim <= 2 else tensordot(a, b, (-1, -2))
 
 
-def inner(a: Tensor, b: Any) -> Any:
-    return tensordot(a, b, (-1, -1)) if a.ndim and lift("b", b).ndim else dot(a, b)
+def inner(a: Tensor, b: Tensor) -> Any:
+    return tensordot(a, b, (-1, -1)) if a.ndim and b.ndim else dot(a, b)
 
 
-def outer(a: Tensor, b: Any) -> Tensor:
-    return a.reshape((a.size, 1)) * shapes.reshape(lift("b", b), -1)
+def outer(a: Tensor, b: Tensor) -> Tensor:
+    return a.reshape((a.size, 1)) * b.reshape((b.size,))
 
 
-def vecdot(a: Tensor, b: Any, *, axis: int = -1) -> Tensor:
-    b = lift("b", b)
+def vecdot(a: Tensor, b: Tensor, *, axis: int = -1) -> Tensor:
     if a.shape[axis] != b.shape[axis]:
         raise ValueError(f"shapes {a.shape} and {b.shape} do not match on axis {axis}")
-    return arithmetic.sum(a.move_axis(axis, -1) * b.move_axis(axis, -1), -1, promote(a, b))
+    return reductions.sum(a.move_axis(axis, -1) * b.move_axis(axis, -1), -1, promote(a, b))
 
 
-def einsum(subscripts: str, *operands: Any, optimize: Any = False) -> Tensor:
-    tensors = [lift("operands", operand) for operand in operands]
+def cross(a: Tensor, b: Tensor) -> Any:
+    if a.shape[-1:] != (3,) or b.shape[-1:] != (3,):
+        raise ValueError(f"np.cross needs a last axis of length 3, not shapes {a.shape} and {b.shape}")
+    u, v = views.unstack(a, -1), views.unstack(b, -1)
+    return copies.stack([u[i] * v[j] - u[j] * v[i] for i, j in ((1, 2), (2, 0), (0, 1))], -1)
+
+
+def cov(a: Tensor, *, rowvar: bool = True, ddof: int = 1) -> Tensor:
+    has_ndim("the operand of np.cov", a, 1, 2)
+    rows = views.atleast_2d(a if rowvar else a.transpose()).astype("float64")
+    rows = rows - jk.mean(rows, 1, True)
+    return views.squeeze(rows @ rows.transpose() / jk.maximum(jk.subtract(rows.shape[1], ddof), 0))
+
+
+def correlate(a: Tensor, v: Tensor, mode: str = "valid") -> Any:
+    has_ndim("a", a, 1)
+    has_ndim("v", v, 1)
+    if v.size > a.size:
+        return views.flip(correlate(v, a, mode))
+    reach = int(v.size) - 1
+    padding = {"valid": (0, 0), "same": (reach - reach // 2, reach // 2), "full": (reach, reach)}
+    signal, taps = (x.reshape((1, 1, x.size)) for x in (a, v))
+    result = jk.conv(signal, taps, padding=[padding[choice("mode", mode, list(padding))]])
+    return result.reshape((-1,)).astype(promote(a, v))
+
+
+def convolve(a: Tensor, v: Tensor, mode: str = "full") -> Any:
+    return correlate(v, views.flip(a), mode) if v.size > a.size else correlate(a, views.flip(v), mode)
+
+
+def einsum(subscripts: str, *tensors: Tensor, optimize: Any = False) -> Tensor:
     terms, output = _parse_subscripts(subscripts, tensors)
+    tensors, terms = zip(*map(_without_repeats, tensors, terms), strict=True)
     result, labels = tensors[0].astype(promote(*tensors)), terms[0]
     for position in range(1, len(terms)):
         needed = output + "".join(terms[position + 1 :])
@@ -60,7 +86,7 @@ def einsum(subscripts: str, *operands: Any, optimize: Any = False) -> Tensor:
     return _keep(result, labels, output)
 
 
-def _parse_subscripts(subscripts: Any, tensors: list[Tensor]) -> tuple[list[str], str]:
+def _parse_subscripts(subscripts: Any, tensors: Sequence[Tensor]) -> tuple[Sequence[str], str]:
     """Return the labels of each operand and of the result, with digits for the axes of an ellipsis."""
     if not isinstance(subscripts, str):
         raise unsupported("np.einsum with lists of axes")
@@ -74,19 +100,27 @@ def _parse_subscripts(subscripts: Any, tensors: list[Tensor]) -> tuple[list[str]
     if not arrow:
         output = "..." + "".join(sorted(x for x in given if x.isalpha() and given.count(x) == 1))
     output = output.replace("...", max(dots, key=len))
-    if any(len(set(term)) < len(term) for term in terms):
-        raise unsupported("np.einsum over a diagonal")
     is_valid = len(set(output)) == len(output) and set(output) <= set("".join(terms))
     if not is_valid or [len(term) for term in terms] != [x.ndim for x in tensors]:
         raise ValueError(f"{subscripts!r} does not match operands of shapes {[x.shape for x in tensors]}")
     return terms, output
 
 
+def _without_repeats(x: Tensor, labels: str) -> tuple[Tensor, str]:
+    """Take the diagonal of the axes that share a label."""
+    while label := next((label for label in labels if labels.count(label) > 1), None):
+        first, second = [axis for axis, other in enumerate(labels) if other == label][:2]
+        if x.shape[first] != x.shape[second]:
+            raise ValueError(f"the axes {label!r} of shape {x.shape} differ in length")
+        x, labels = views.diagonal(x, 0, first, second), labels.replace(label, "", 2) + label
+    return x, labels
+
+
 def _keep(x: Tensor, labels: str, kept: str) -> Tensor:
     """Sum over the axes whose labels are not in `kept`, and order the others as that does."""
     summed = tuple(axis for axis, label in enumerate(labels) if label not in kept)
     rest = [label for label in labels if label in kept]
-    x = arithmetic.sum(x, summed, x.dtype) if summed else x
+    x = reductions.sum(x, summed, x.dtype) if summed else x
     return x.transpose([rest.index(label) for label in kept])
 
 
@@ -108,7 +142,7 @@ def _contract(a: Tensor, left: str, b: Tensor, right: str, output: str) -> Tenso
     if k == 1:
         result = a * b
     elif m == n == 1:
-        result = arithmetic.sum(a * b.move_axis(-1, -2), -1, promote(a, b), keepdims=True)
+        result = reductions.sum(a * b.move_axis(-1, -2), -1, promote(a, b), keepdims=True)
     else:
         result = a @ b
     result = result.reshape((*result.shape[:-2], *row_shape, *column_shape))

@@ -1,0 +1,156 @@
+"""NumPy's functions that copy elements into a new arrangement."""
+
+from typing import Any
+
+import numpy as np
+
+from jitkern.graph import basic
+from jitkern.graph.arguments import lift
+from jitkern.graph.checks import choice, dtype_argument, has_ndim, integer
+from jitkern.graph.tensor import Tensor
+from jitkern.trace.errors import unsupported
+from jitkern.trace.numpy_api import indexing, jk, views
+from jitkern.trace.numpy_api.indexing import along, positions
+from jitkern.trace.numpy_api.views import integers
+
+
+def copy(a: Tensor, order: str = "K") -> Tensor:
+    orders = {"K": a.view.order, "C": None, "F": range(a.ndim)[::-1]}
+    return basic.copy(a, None, orders[choice("order", order, "KCF")])
+
+
+def astype(a: Tensor, dtype: Any, *, copy: bool = True) -> Tensor:
+    name = dtype_argument("dtype", dtype)
+    return basic.copy(a, name, a.view.order) if copy else a.astype(name)
+
+
+def full_like(a: Tensor, fill_value: Any, dtype: Any = None, *, shape: Any = None) -> Tensor:
+    sizes = a.shape if shape is None else integers("shape", shape, 0)
+    name = a.dtype if dtype is None else dtype_argument("dtype", dtype)
+    order = a.view.order if len(sizes) == a.ndim else None
+    return basic.copy(lift("fill_value", fill_value).broadcast_to(sizes), name, order)
+
+
+def zeros_like(a: Tensor, dtype: Any = None, *, shape: Any = None) -> Tensor:
+    return full_like(a, 0, dtype, shape=shape)
+
+
+def ones_like(a: Tensor, dtype: Any = None, *, shape: Any = None) -> Tensor:
+    return full_like(a, 1, dtype, shape=shape)
+
+
+empty_like = zeros_like
+
+
+def _tensors(arrays: Any) -> list[Tensor]:
+    items = views.unstack(arrays) if isinstance(arrays, Tensor) else arrays
+    return [x.astype(x.dtype) for x in (lift("arrays", item) for item in items)]  # numbers are not weak here
+
+
+def concatenate(arrays: Any, axis: int | None = 0) -> Any:
+    return jk.concat(_tensors(arrays), axis)
+
+
+def append(a: Tensor, values: Any, axis: int | None = None) -> Any:
+    return concatenate([a, values], axis)
+
+
+def stack(arrays: Any, axis: int = 0) -> Any:
+    return jk.concat([views.expand_dims(x, axis) for x in _tensors(arrays)], axis)
+
+
+def vstack(arrays: Any) -> Any:
+    return jk.concat([views.atleast_2d(x) for x in _tensors(arrays)])
+
+
+def hstack(arrays: Any) -> Any:
+    tensors = [views.atleast_1d(x) for x in _tensors(arrays)]
+    return jk.concat(tensors, min(tensors[0].ndim - 1, 1))
+
+
+def column_stack(arrays: Any) -> Any:
+    return jk.concat([x if x.ndim > 1 else x.reshape((x.size, 1)) for x in _tensors(arrays)], 1)
+
+
+def roll(a: Tensor, shift: Any, axis: Any = None) -> Tensor:
+    if axis is None:
+        return roll(views.ravel(a), sum(integers("shift", shift)), 0).reshape(a.shape)
+    for count, rolled in np.broadcast(integers("shift", shift), integers("axis", axis)):
+        head, tail = views.array_split(a, [-count % max(int(a.shape[rolled]), 1)], rolled)
+        a = jk.concat([tail, head], int(rolled))
+    return a
+
+
+def repeat(a: Tensor, repeats: Any, axis: int | None = None) -> Tensor:
+    counts = integers("repeats", repeats, 0)
+    a, axis = indexing.with_axis(a, axis)
+    if len(counts) != 1:
+        return along(a, axis, np.arange(int(a.shape[axis])).repeat(counts))
+    before, after = a.shape[: axis + 1], a.shape[axis + 1 :]
+    repeated = basic.copy(views.expand_dims(a, axis + 1).broadcast_to((*before, *counts, *after)))
+    return repeated.reshape((*before[:-1], before[-1] * counts[0], *after))
+
+
+def tile(a: Tensor, reps: Any) -> Tensor:
+    counts = integers("reps", reps, 0)
+    sizes = [1] * (len(counts) - a.ndim) + list(a.shape)
+    pairs = list(zip([1] * (a.ndim - len(counts)) + counts, sizes, strict=True))
+    a = a.reshape([length for size in sizes for length in (1, size)])
+    tiled = basic.copy(a.broadcast_to([length for pair in pairs for length in pair]))
+    return tiled.reshape([count * size for count, size in pairs])
+
+
+def meshgrid(*arrays: Tensor, indexing: str = "xy") -> tuple[Tensor, ...]:
+    lines = [x.reshape((x.size, *[1] * (len(arrays) - 1 - axis))) for axis, x in enumerate(arrays)]
+    is_swapped = choice("indexing", indexing, ("xy", "ij")) == "xy" and len(arrays) > 1
+    return tuple(basic.copy(x.move_axis(0, 1) if is_swapped else x) for x in views.broadcast_arrays(*lines))
+
+
+def pad(a: Tensor, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Any:
+    if mode == "constant":
+        return jk.pad(a, pad_width, constant_values)
+    if mode not in ("edge", "reflect", "symmetric", "wrap"):
+        raise unsupported(f"np.pad with mode {mode!r}")
+    for axis, (before, after) in enumerate(np.broadcast_to(pad_width, (a.ndim, 2))):
+        sources = np.pad(np.arange(int(a.shape[axis])), (before, after), mode)  # type: ignore[call-overload]
+        head, _, tail = np.split(sources, [before, len(sources) - after])
+        a = jk.concat([along(a, axis, head.tolist()), a, along(a, axis, tail.tolist())], axis)
+    return a
+
+
+def take(a: Tensor, indices: Tensor, axis: int | None = None) -> Tensor:
+    return along(*indexing.with_axis(a, axis), indices)
+
+
+def take_along_axis(a: Tensor, indices: Tensor, axis: int | None = -1) -> Tensor:
+    a, axis = indexing.with_axis(a, axis)
+    has_ndim("indices", indices, a.ndim)
+    return indexing.read(a, tuple(indices if i == axis else positions(a.shape, i) for i in range(a.ndim)))
+
+
+def tril(a: Tensor, k: int = 0) -> Any:
+    a = a.broadcast_to(a.shape * 2) if a.ndim == 1 else a
+    return jk.where(positions(a.shape, -1) <= positions(a.shape, -2) + k, a, False)
+
+
+def triu(a: Tensor, k: int = 0) -> Any:
+    a = a.broadcast_to(a.shape * 2) if a.ndim == 1 else a
+    return jk.where(positions(a.shape, -1) >= positions(a.shape, -2) + k, a, False)
+
+
+def diag(a: Tensor, k: int = 0) -> Tensor:
+    has_ndim("the operand of np.diag", a, 1, 2)
+    if a.ndim == 2:
+        return views.diagonal(a, k)
+    result = basic.full([a.size + abs(integer("k", k))] * 2, 0, a.dtype)
+    copyto(views.diagonal(result, k), a)
+    return result
+
+
+def copyto(a: Tensor, src: Any) -> None:
+    indexing.write(a, ..., src)
+
+
+def fill_diagonal(a: Tensor, val: Any) -> None:
+    has_ndim("the operand of np.fill_diagonal", a, 2)
+    copyto(views.diagonal(a), val)

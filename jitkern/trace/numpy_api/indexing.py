@@ -1,0 +1,214 @@
+"""NumPy's indexing, on tensors."""
+
+import operator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jitkern import lazy
+from jitkern.graph.arguments import lift
+from jitkern.graph.basic import assign, copy
+from jitkern.graph.checks import axis_index
+from jitkern.graph.constant import Constant
+from jitkern.graph.tensor import Tensor, broadcast_shapes
+from jitkern.primitives.shared.define import check_integers
+from jitkern.primitives.shared.indices import check_indices
+from jitkern.runtime.sizes import Dim, Shape, product
+from jitkern.runtime.views import FLOATS, INTEGERS
+from jitkern.trace.errors import needs_value, unsupported, updates_plain_array
+from jitkern.trace.numpy_api import jk
+
+
+class _Selection(NamedTuple):
+    """What a key selects."""
+
+    view: Tensor  # after the integers, slices and new axes
+    arrays: dict[int, Tensor]  # the checked index array for some axes of that view
+    position: int  # where the axes of the index arrays go in the result
+
+
+def along(x: Tensor, axis: int, key: Any) -> Tensor:
+    """Index one axis."""
+    return read(x, (*[slice(None)] * axis_index("axis", axis, x.ndim), key))
+
+
+def with_axis(x: Tensor, axis: int | None) -> tuple[Tensor, int]:
+    """Return an array and its axis, where None stands for the only axis of the flattened array."""
+    x = x.reshape((x.size,)) if axis is None or not x.ndim else x
+    return x, axis_index("axis", 0 if axis is None else axis, x.ndim)
+
+
+def positions(shape: Shape, axis: int) -> Tensor:
+    """Return 0, 1, 2... along one axis of a shape, ready to broadcast."""
+    trailing = [1] * (len(shape) - 1 - axis % len(shape))
+    return Constant(np.arange(int(shape[axis]))).tensor().reshape((shape[axis], *trailing))
+
+
+def read(x: Tensor, key: Any) -> Tensor:
+    """Return `x[key]`: a view, unless the key holds arrays or selects one element."""
+    items = _items(key)
+    view, arrays, position = _select(x, items)
+    if arrays:
+        return _gather(view, arrays, position)
+    return view if view.ndim or any(item is ... for item in items) else copy(view)
+
+
+def write(x: Tensor, key: Any, value: Any) -> None:
+    """Do `x[key] = value`."""
+    items, value = _items(key), lift("the assigned value", value)
+    check_integers(x.dtype, value)
+    if len(items) == 1 and isinstance(mask := items[0], Tensor) and mask.dtype == "bool":
+        if mask.shape != x.shape[: mask.ndim]:
+            raise IndexError(f"a mask of shape {mask.shape} does not match an array of shape {x.shape}")
+        if value.ndim > x.ndim - mask.ndim:
+            raise unsupported("assigning an array through a mask", "use np.where")
+        mask = mask.reshape((*mask.shape, *[1] * (x.ndim - mask.ndim)))
+        assign(x, jk.where(mask, value.astype(x.dtype), x))
+        return
+    target, arrays, position = _select(x, items)
+    if arrays:
+        _scatter(target, arrays, position, value, adds=False)
+    elif not value.view.same_elements(target.view):  # as it is after `x[key] += y`
+        assign(target, value if value.weak and not value.ndim else _fitted(value, target.shape))
+
+
+def add_at(x: Tensor, key: Any, value: Any) -> None:
+    """Do `np.add.at(x, key, value)`."""
+    if not isinstance(x, Tensor):
+        raise updates_plain_array()
+    (target, arrays, position), value = _select(x, _items(key)), lift("the added value", value)
+    if not arrays:
+        assign(target, target + value)
+    elif x.dtype in INTEGERS and value.dtype in FLOATS:
+        raise unsupported("np.add.at of floats to integers")
+    else:
+        _scatter(target, arrays, position, value, adds=True)
+
+
+def _fitted(value: Tensor, shape: Shape) -> Tensor:
+    while value.ndim > len(shape) and value.shape[0] == 1:
+        value = value.reshape(value.shape[1:])
+    return value.broadcast_to(shape)
+
+
+def _gather(x: Tensor, arrays: dict[int, Tensor], position: int) -> Tensor:
+    """Index some axes by arrays that broadcast together. Their shape goes at `position` in the result."""
+    picked = broadcast_shapes(*(indices.shape for indices in arrays.values()))
+    rest = [axis for axis in range(x.ndim) if axis not in arrays]
+    table_shape = product(x.shape[axis] for axis in arrays), product(x.shape[axis] for axis in rest)
+    would_copy = x.view.transpose([*arrays, *rest]).reshape(table_shape) is None
+    if would_copy and x.view.is_dense() and product(picked) < table_shape[0]:
+        arrays = _with_leading_axes(x, arrays, max(arrays) + 1)
+    (_, flat), *others = arrays.items()
+    for axis, indices in others:
+        flat = flat * x.shape[axis] + indices
+    kept = [axis for axis in rest if axis not in arrays]
+    table_shape = product(x.shape[axis] for axis in arrays), product(x.shape[axis] for axis in kept)
+    rows: Tensor = jk.embedding(
+        x.transpose([*arrays, *kept]).reshape(table_shape), flat.reshape((flat.size,))
+    )
+    rows = rows.reshape((*picked, *(x.shape[axis] for axis in rest)))
+    return rows.transpose(_result_axes(len(picked), len(rest), position))
+
+
+def _scatter(x: Tensor, arrays: dict[int, Tensor], position: int, value: Tensor, adds: bool) -> None:
+    """Store, or add, where `_gather` would read."""
+    picked = broadcast_shapes(*(indices.shape for indices in arrays.values()))
+    shape = (*picked, *(size for axis, size in enumerate(x.shape) if axis not in arrays))
+    axes = _result_axes(len(picked), x.ndim - len(arrays), position)
+    value = _fitted(value, tuple(shape[axis] for axis in axes)).transpose(np.argsort(axes).tolist())
+    leading = x.ndim  # the axes after these are one dense row
+    while leading - 1 not in arrays and x.view.strides[leading - 1] == product(x.shape[leading:]):
+        leading -= 1
+    width = product(x.shape[leading:])
+    rows = value.reshape((*shape[: len(picked) + leading - len(arrays)], width))
+    indices = list(_with_leading_axes(x, arrays, leading).values())
+    lazy.load("jitkern.primitives.put").put(x.reshape((*x.shape[:leading], width)), indices, rows, adds)
+
+
+def _with_leading_axes(x: Tensor, arrays: dict[int, Tensor], count: int) -> dict[int, Tensor]:
+    """Return an index array for each of the first `count` axes. The added ones take their whole axis."""
+    added = [axis for axis in range(count) if axis not in arrays]
+    shape = tuple(x.shape[axis] for axis in added)
+    arrays = {axis: indices.reshape((*indices.shape, *[1] * len(added))) for axis, indices in arrays.items()}
+    return {
+        axis: arrays[axis] if axis in arrays else positions(shape, added.index(axis)) for axis in range(count)
+    }
+
+
+def _result_axes(picked: int, others: int, position: int) -> list[int]:
+    """Return the order that moves the first `picked` axes to `position`."""
+    rest = range(picked, picked + others)
+    return [*rest[:position], *range(picked), *rest[position:]]
+
+
+def _from_front(indices: Tensor, length: Dim) -> Tensor:
+    """Return checked indices, with the negative ones counted from the end."""
+    if indices.dtype == "bool":
+        raise unsupported("selecting by a mask", "the result's shape would depend on the data; use np.where")
+    if indices.dtype not in INTEGERS and indices.size:
+        raise IndexError(f"an index array must hold integers, not {indices.dtype}")
+    indices = indices.astype("int64")
+    wraps = jk.logical_and(indices < 0, indices >= -length)
+    return check_indices("index", jk.where(wraps, indices + length, indices), length)
+
+
+def _items(key: Any) -> list[Any]:
+    items = key if isinstance(key, tuple) else (key,)
+    is_array = (list, tuple, range, np.ndarray, bool, np.bool_)
+    return [
+        lift("the index", list(item) if isinstance(item, range) else item)
+        if isinstance(item, is_array)
+        else item
+        for item in items
+    ]
+
+
+def _select(x: Tensor, items: list[Any]) -> _Selection:
+    used = sum(item is not None and item is not ... for item in items)
+    if used > x.ndim:
+        raise IndexError(f"{used} indices are too many for an array of shape {x.shape}")
+    if sum(item is ... for item in items) > 1:
+        raise IndexError("an index can only have a single ellipsis")
+    shape: list[Dim] = []
+    arrays: dict[int, Tensor] = {}
+    picks: list[tuple[int, int]] = []  # of each integer or array: its place in the key, and in the result
+    axis = 0
+    for place, item in enumerate(items):
+        if item is None:
+            shape.append(1)
+            continue
+        if item is ...:
+            shape += x.shape[axis : axis + x.ndim - used]
+            axis += x.ndim - used
+            continue
+        if isinstance(item, slice):
+            x = _sliced(x, axis, item)
+            shape.append(x.shape[axis])
+        elif isinstance(item, Tensor):
+            picks.append((place, len(shape)))
+            arrays[len(shape)] = _from_front(item, x.shape[axis])
+            shape.append(x.shape[axis])
+        else:
+            picks.append((place, len(shape)))
+            x = x.narrow(axis, _position(item, axis, int(x.shape[axis])), 1)
+        axis += 1
+    are_adjacent = bool(picks) and picks[-1][0] - picks[0][0] == len(picks) - 1
+    return _Selection(x.reshape((*shape, *x.shape[axis:])), arrays, picks[0][1] if are_adjacent else 0)
+
+
+def _sliced(x: Tensor, axis: int, item: slice) -> Tensor:
+    if any(isinstance(bound, Tensor) for bound in (item.start, item.stop, item.step)):
+        raise needs_value("slice at")
+    if item == slice(None):
+        return x
+    span = range(*item.indices(int(x.shape[axis])))
+    return x.narrow(axis, span.start if span else 0, len(span), span.step if len(span) > 1 else 1)
+
+
+def _position(item: Any, axis: int, length: int) -> int:
+    if not hasattr(item, "__index__"):
+        raise IndexError(f"an index must be an integer, a slice, None, ... or an integer array, not {item!r}")
+    if not -length <= operator.index(item) < length:
+        raise IndexError(f"index {item} is out of bounds for axis {axis} with size {length}")
+    return operator.index(item) % length

@@ -1,0 +1,126 @@
+"""NumPy's reductions and running totals."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from jitkern.graph.arguments import lift
+from jitkern.graph.basic import computed_as, float_dtype, full, summed_as
+from jitkern.graph.checks import has_ndim, integer
+from jitkern.graph.tensor import Tensor
+from jitkern.primitives import reduction
+from jitkern.primitives.shared.indices import check_indices
+from jitkern.runtime.views import FLOATS
+from jitkern.trace.errors import unsupported
+from jitkern.trace.numpy_api import copies, indexing, jk, views
+
+
+def _with_options(reduce: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def function(
+        a: Tensor, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, ddof: Any = None
+    ) -> Tensor:
+        a = a if dtype is None else copies.astype(a, dtype, copy=False)
+        result = reduce(a, axis, keepdims, **({} if ddof is None else {"ddof": ddof}))
+        return result if dtype is None else result.astype(a.dtype)
+
+    return function
+
+
+sum, prod, mean, var, std = map(_with_options, (jk.sum, jk.prod, jk.mean, jk.var, jk.std))
+max, min, argmax, argmin = map(_with_options, (jk.max, jk.min, jk.argmax, jk.argmin))
+logsumexp, amax, amin = _with_options(jk.logsumexp), max, min
+
+
+def count_nonzero(a: Tensor, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+    return sum(a.astype("bool"), axis, keepdims=keepdims)
+
+
+def any(a: Tensor, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+    return count_nonzero(a, axis, keepdims=keepdims) > 0
+
+
+def all(a: Tensor, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+    return count_nonzero(jk.logical_not(a), axis, keepdims=keepdims) < 1
+
+
+def ptp(a: Tensor, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+    return max(a, axis, keepdims=keepdims) - min(a, axis, keepdims=keepdims)
+
+
+def nansum(a: Tensor, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
+    return sum(jk.where(jk.isnan(a), 0, a) if a.dtype in FLOATS else a, axis, dtype, keepdims=keepdims)
+
+
+def nanmean(a: Tensor, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+    count = count_nonzero(jk.equal(a, a), axis, keepdims=keepdims)
+    return (nansum(reduction.widened(a), axis, keepdims=keepdims) / count).astype(float_dtype(a))
+
+
+def _ignoring_nan(reduce: Callable[..., Tensor], neutral: float) -> Callable[..., Tensor]:
+    def function(a: Tensor, axis: Any = None, *, keepdims: bool = False) -> Any:
+        if a.dtype not in FLOATS:
+            return reduce(a, axis, keepdims)
+        extreme = reduce(jk.where(jk.isnan(a), neutral, a), axis, keepdims)
+        return jk.where(all(jk.isnan(a), axis, keepdims=keepdims), math.nan, extreme)
+
+    return function
+
+
+nanmax, nanmin = _ignoring_nan(jk.max, -math.inf), _ignoring_nan(jk.min, math.inf)
+
+
+def trace(a: Tensor, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
+    return sum(views.diagonal(a, offset, axis1, axis2), -1)
+
+
+def average(a: Tensor, axis: Any = None, weights: Any = None, *, keepdims: bool = False) -> Tensor:
+    if weights is None:
+        return mean(a, axis, keepdims=keepdims)
+    weights = lift("weights", weights)
+    if weights.shape != a.shape:
+        if not isinstance(axis, int) or weights.shape != (a.shape[axis],):
+            raise ValueError(f"weights of shape {weights.shape} do not match axis {axis} of shape {a.shape}")
+        weights = weights.reshape((-1, *[1] * (a.ndim - 1 - axis % a.ndim))).broadcast_to(a.shape)
+    weights = weights.astype(float_dtype(a, weights))
+    return sum(a * weights, axis, keepdims=keepdims) / sum(weights, axis, keepdims=keepdims)
+
+
+def norm(a: Tensor, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Tensor:
+    if ord not in (None, "fro") and len(reduction.axes_of(a, axis)) != 1:
+        raise unsupported(f"np.linalg.norm of matrices with ord={ord!r}")
+    return reduction.norm(a, 2 if ord in (None, "fro") else ord, axis, keepdims)
+
+
+def vector_norm(a: Tensor, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Tensor:
+    return reduction.norm(a, ord, axis, keepdims)
+
+
+def bincount(a: Tensor, weights: Any = None, minlength: int = 0) -> Tensor:
+    if not minlength:
+        raise unsupported("np.bincount without minlength", "the result's shape would depend on the data")
+    has_ndim("the operand of np.bincount", a, 1)
+    counts = full([integer("minlength", minlength, 1)], 0, "int64" if weights is None else "float64")
+    bins = check_indices("the operand of np.bincount", a, minlength)
+    indexing.add_at(counts, bins, 1 if weights is None else weights)
+    return counts
+
+
+def accumulate(name: str, a: Tensor, axis: int | None = None) -> Tensor:
+    """Return the running totals of an associative ufunc."""
+    a, axis = indexing.with_axis(a, axis)
+    dtype = summed_as(a.dtype) if name in ("add", "multiply") else a.dtype
+    # The array meets itself shifted by 1, 2, 4... places, so the error is that of a pairwise sum.
+    total, shift = copies.astype(a, computed_as(dtype)), 1
+    while shift < a.shape[axis]:
+        done, rest = views.array_split(total, [shift], axis)
+        total = jk.concat([done, getattr(jk, name)(indexing.along(total, axis, slice(-shift)), rest)], axis)
+        shift *= 2
+    return total.astype(dtype)
+
+
+def cumsum(a: Tensor, axis: int | None = None) -> Tensor:
+    return accumulate("add", a, axis)
+
+
+def cumprod(a: Tensor, axis: int | None = None) -> Tensor:
+    return accumulate("multiply", a, axis)
