@@ -1,59 +1,86 @@
 """Functions of several arrays, with broadcasting."""
 
+from functools import partial
+
 import numpy as np
 
 import jitkern as jk
 from benchmarks import peers
 from benchmarks.case import Call, Case, Data, Draw, Shape, Work
+from benchmarks.cases.eltwise import LAYOUTS, NARROW_TOLERANCES, laid_out, torch
 from benchmarks.peers.graphs import onnx
 from benchmarks.peers.native import paddle_vector
 
-# name: PyTorch's function, ONNX operator, Paddle's kernels for an array and for a scalar
-FUNCTIONS = {
-    "add": ("add", "Add", "VAdd", "VAddBias"),
-    "subtract": ("sub", "Sub", "VSub", ""),
-    "multiply": ("mul", "Mul", "VMul", "VScal"),
-    "divide": ("div", "Div", "", ""),
-    "maximum": ("maximum", "Max", "", ""),
-    "power": ("pow", "Pow", "", ""),
-    "less": ("lt", "Less", "", ""),
+# name: ONNX operator, Paddle's kernels for an array and for a scalar
+NATIVE = {
+    "add": ("Add", "VAdd", "VAddBias"),
+    "subtract": ("Sub", "VSub", ""),
+    "multiply": ("Mul", "VMul", "VScal"),
+    "divide": ("Div", "", ""),
+    "maximum": ("Max", "", ""),
+    "minimum": ("Min", "", ""),
+    "power": ("Pow", "", ""),
+    "less": ("Less", "", ""),
 }
+TORCH_NAMES = {"subtract": "sub", "multiply": "mul", "divide": "div", "power": "pow", "equal": "eq"}
+TESTS = ["equal", "not_equal", "less", "less_equal", "greater", "greater_equal"]
+TESTS += ["logical_and", "logical_or", "logical_xor"]
+ON_ANY = [*NATIVE, *TESTS, "fmax", "fmin", "remainder", "floor_divide"]
+ON_FLOATS = [*ON_ANY, "copysign", "hypot", "arctan2", "logaddexp"]
+ON_BITS = ["bitwise_and", "bitwise_or", "bitwise_xor"]
 
 
-def pair(data: Data, name: str, shape: Shape, other: Shape) -> Work:
+def pair(
+    data: Data, name: str, shape: Shape, other: Shape, layout: str = "", dtypes: tuple[str, ...] = ()
+) -> Work:
     """A function of two operands, the second broadcast to the first, into a given array."""
-    torch_name, operator, array_kind, scalar_kind = FUNCTIONS[name]
-    x, z = data.normal(*shape), data.normal(*other)
-    if name == "power":
-        x[...] = abs(x) + 0.5
-    out = data.zeros(*shape, dtype=bool if name == "less" else None)
-    operand = z if other else float(z)
-    rivals = [
-        peers.numpy(getattr(np, name), x, operand, out=out),
-        peers.torch(torch_name, x, z, out=out),
-        *onnx(f"y = {operator}(x, z)", {"x": x, "z": z if other else z.reshape(1)}),
-    ]
-    if array_kind and other == shape:
-        rivals.append(paddle_vector(array_kind, x, z, out))
-    if scalar_kind and not other:
-        rivals.append(paddle_vector(scalar_kind, z, x, out))
-    return Work(
-        lambda: Call(getattr(jk, name), x, operand, out=out),
-        rivals,
-        read=x.nbytes + z.nbytes,
-        written=out.nbytes,
-    )
+    first, second = dtypes or ("", "")
+    values = data.normal(*shape)
+    x = laid_out(data, abs(values) + 0.5 if name == "power" else values, layout, first)
+    z = laid_out(data, data.normal(*other or (1,)), layout if other == shape else "", second).reshape(other)
+    if name == "power" and z.dtype.kind in "iu":
+        z %= 4
+    operand = z if other else z.item()
+    result = getattr(np, name)(x[:1], np.broadcast_to(z, shape)[:1] if other else operand).dtype.name
+    out = laid_out(data, values, "F" if layout == "F" else "", result)
+    rivals = [peers.numpy(getattr(np, name), x, operand, out=out)]
+    if first == second:  # PyTorch promotes by rules of its own
+        rivals += torch(TORCH_NAMES.get(name, name), x, z, out=out)
+    if name in NATIVE and not layout and not dtypes:
+        operator, array_kind, scalar_kind = NATIVE[name]
+        rivals += onnx(f"y = {operator}(x, z)", {"x": x, "z": z if other else z.reshape(1)})
+        rivals += [paddle_vector(array_kind, x, z, out)] if array_kind and other == shape else []
+        rivals += [paddle_vector(scalar_kind, z, x, out)] if scalar_kind and not other else []
+    ours, read = partial(Call, getattr(jk, name), x, operand, out=out), x.nbytes + z.nbytes
+    return Work(ours, rivals, read=read, written=out.nbytes, tolerance=NARROW_TOLERANCES.get(result))
 
 
-def where(data: Data, size: int) -> Work:
-    """A choice between two arrays."""
-    mask, x, z = data.normal(size) > 0, data.normal(size), data.normal(size)
+def power(data: Data, size: int, exponent: float, signed: bool = False) -> Work:
+    """A number as the exponent. Signed bases, and results out of range, take the longer way."""
+    x, out = data.normal(size), data.zeros(size)
+    x[:] = np.clip(x, -1.5, 1.5) if signed else np.minimum(abs(x) + 0.01, 1.5)
+    rivals = [peers.numpy(np.power, x, exponent, out=out), *torch("pow", x, exponent, out=out)]
+    return Work(partial(Call, jk.power, x, exponent, out=out), rivals, read=x.nbytes, written=x.nbytes)
+
+
+def clip(data: Data, shape: Shape, layout: str = "", dtype: str = "") -> Work:
+    """Two numbers as the bounds."""
+    x = laid_out(data, data.normal(*shape), layout, dtype)
+    rivals = [peers.numpy(np.clip, x, 0, 6), *torch("clamp", x, 0, 6)]
+    return Work(partial(Call, jk.clip, x, 0, 6), rivals, read=x.nbytes, written=x.nbytes)
+
+
+def where(data: Data, size: int, number: bool = False) -> Work:
+    """A choice between two arrays, or between an array and a number."""
+    mask, x, z = data.normal(size) > 0, data.normal(size), data.normal(1 if number else size)
+    other = z.item() if number else z
     rivals = [
-        peers.numpy(np.where, mask, x, z),
+        peers.numpy(np.where, mask, x, other),
         peers.torch("where", mask, x, z),
         *onnx("y = Where(mask, x, z)", {"x": x, "z": z, "mask": mask}),
     ]
-    return Work(lambda: Call(jk.where, mask, x, z), rivals, read=2 * x.nbytes + size, written=x.nbytes)
+    read = x.nbytes + z.nbytes + size
+    return Work(partial(Call, jk.where, mask, x, other), rivals, read=read, written=x.nbytes)
 
 
 def prelu(data: Data, shape: Shape, last: bool = False) -> Work:
@@ -92,7 +119,23 @@ NAMED = [
 
 
 def draw(draw: Draw) -> Case:
-    """Any function, with any kind of broadcasting."""
-    rows, width = draw.rows(1 << 23)
-    other: Shape = draw.choice([(rows, width), (width,), (rows, 1), ()])
-    return Case(pair, draw.pick(*FUNCTIONS), (rows, width), other)
+    """Any function, with any kind of broadcasting, layout and dtypes."""
+    rows, width = shape = draw.rows(1 << 22)
+    layout, kind = draw.pick(*LAYOUTS), draw.random()
+    if kind < 0.25:
+        return draw.pick(
+            Case(power, rows * width, draw.pick(2, 3, 5, -2, 200), signed=True),
+            Case(power, rows * width, draw.pick(0.5, -0.5, -1, 1.5, 2.2, 80.5)),
+            Case(clip, shape, layout=layout, dtype=draw.pick("", "", "uint8", "int32")),
+            Case(where, rows * width, number=draw.flag()),
+            Case(prelu, draw.image(), last=draw.flag()),
+            Case(weighted_sum, rows * width),
+        )
+    other: Shape = draw.choice([shape, shape, (width,), (rows, 1), ()])
+    if kind < 0.45:
+        dtype = draw.pick("bool", "uint8", "int16", "int32", "int32", "int64", "int64")
+        name = draw.choice(TESTS + ON_BITS if dtype == "bool" else ON_ANY + ON_BITS)
+        return Case(pair, name, shape, other, layout=layout, dtypes=(dtype, dtype))
+    mixed = [("float16",) * 2, ("bfloat16",) * 2, ("float32", "float64"), ("", "int32"), ("uint8", "")]
+    dtypes = draw.choice(mixed) if kind < 0.6 else ()
+    return Case(pair, draw.choice(ON_FLOATS), shape, other, layout=layout, dtypes=dtypes)
