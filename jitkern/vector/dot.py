@@ -47,9 +47,14 @@ def _bytes_as_words(x: Vec, signed: bool) -> tuple[Vec, Vec]:
 def dot_bytes(total: Vec, unsigned: Vec, signed: Vec) -> Vec:
     """Add to each int32 lane the exact products of the four uint8 and four int8 numbers in that lane."""
     _check(total, "int32", unsigned, signed)
-    b = total.b
-    if b.isa.vnni:
+    if total.b.isa.vnni:
         return total.apply("vpdpbusd", unsigned, signed, form=Form.TIED)
     for x, y in zip(_bytes_as_words(unsigned, False), _bytes_as_words(signed, True), strict=True):
-        total = total + total.at(b.emit("vpmaddwd", total.view.kind, x, y, memory=True, commutes=True))
+        total = dot_words(total, x, y)
     return total
+
+
+def dot_words(total: Vec, x: Vec, y: Vec) -> Vec:
+    """Add to each int32 lane the products of the two int16 numbers in that lane of `x` and `y`."""
+    _check(total, "int32", x, y)
+    return total + total.at(total.b.emit("vpmaddwd", total.view.kind, x, y, memory=True, commutes=True))

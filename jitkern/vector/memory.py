@@ -157,17 +157,30 @@ def store(
     stored = x.dtype if storage is None else storage_name(storage)
     size, natural = STORAGE[stored]
     limit = _limit(b, count, mask, natural, x.lanes)
-    packed = pack(x, stored)
+    if stream and limit == x.lanes and size * x.lanes >= 16:
+        b.effect("vmovntps", memory(b, address, size * x.lanes), pack(x, stored))
+    else:
+        _write(b, address, pack(x, stored), size, x.lanes, limit)
+
+
+def _write(b: Builder, address: Int, packed: View, size: int, lanes: int, limit: int | Mask) -> None:
+    """Write the elements within `limit`, of `size` bytes each."""
     if isinstance(limit, int):
         total = size * limit
-        if stream and limit == x.lanes and total >= 16:
-            b.effect("vmovntps", memory(b, address, total), packed)
-            return
         if total in _PLAIN_MOVES or total <= 2 or not b.avx512:  # AVX2's masked stores are slow
             _write_bytes(b, address, packed, total)
             return
-        limit = b.first(limit, natural, x.lanes)
-    _write_masked(b, address, packed, size, limit.matching(max(size, 4), x.lanes))
+        limit = b.first(limit, INTEGER[max(size, 4)], lanes)
+    mask, whole = limit.matching(max(size, 4), lanes), memory(b, address, KIND_BYTES[packed.kind])
+    if b.avx512:
+        b.effect(_MASKED_MOVES[size], whole, packed, mask=mask.view)
+    elif size >= 4:
+        b.effect("vmaskmovps", whole, mask.trimmed(), packed)
+    else:
+        chosen = mask.bits()
+        for lane in range(lanes):
+            with b.if_(chosen.has_bit(lane)):
+                b.effect("vpextr" + _LETTERS[size], memory(b, address, size, lane * size), packed, lane)
 
 
 def _write_bytes(b: Builder, address: Int, packed: View, total: int) -> None:
@@ -184,19 +197,6 @@ def _write_bytes(b: Builder, address: Int, packed: View, total: int) -> None:
             else:
                 target = memory(b, address, piece, offset)
                 b.effect("vpextr" + _LETTERS[piece], target, View(packed.virtual, "xmm"), offset // piece)
-
-
-def _write_masked(b: Builder, address: Int, packed: View, size: int, mask: Mask) -> None:
-    whole = memory(b, address, KIND_BYTES[packed.kind])
-    if b.avx512:
-        b.effect(_MASKED_MOVES[size], whole, packed, mask=mask.view)
-    elif size >= 4:
-        b.effect("vmaskmovps", whole, mask.trimmed(), packed)
-    else:
-        chosen = mask.bits()
-        for lane in range(mask.lanes):
-            with b.if_(chosen.has_bit(lane)):
-                b.effect("vpextr" + _LETTERS[size], memory(b, address, size, lane * size), packed, lane)
 
 
 def broadcast(
@@ -219,12 +219,21 @@ def load_mask(
 ) -> Mask:
     """Read bools as a mask for vectors of `dtype`. Lanes past `count` are not chosen."""
     integer = INTEGER[STORAGE[register_name(dtype)][0]]
-    return load(b, address, "uint8", integer, lanes=lanes, count=count) > 0
+    if not b.avx512:
+        return load(b, address, "uint8", integer, lanes=lanes, count=count) > 0
+    lanes = b.lane_count(integer, lanes)
+    packed = _read(b, address, 1, lanes, _limit(b, count, None, integer, lanes))
+    ones = b.full(-1, "int32", 4)
+    return Mask(b, b.emit("vptestmb", "k", ones, packed, memory=True), STORAGE[integer][0], lanes)
 
 
 def store_mask(b: Builder, address: Int, mask: Mask, *, count: IntLike | None = None) -> None:
     """Write a mask as bools."""
-    store(b, address, where(mask, b.full(1, "int32", mask.lanes), 0), "int8", count=count)
+    if b.avx512:
+        packed = b.emit("vmovdqu8", "xmm", b.full(0x01010101, "int32", 4), mask=mask.view, zero=True)
+    else:
+        packed = pack(where(mask, b.full(1, "int32", mask.lanes), 0), "int8")
+    _write(b, address, packed, 1, mask.lanes, _limit(b, count, None, "int32", mask.lanes))
 
 
 def store_masks(b: Builder, address: Int, masks: Sequence[Mask]) -> None:

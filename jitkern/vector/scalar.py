@@ -88,18 +88,20 @@ class Int(Value):
         return self._tied("imul", other, operator.mul)
 
     def __floordiv__(self, other: IntLike) -> Int:
-        shift = _power_of_two(other)
-        return self.divmod(other)[0] if shift is None else self >> shift
+        return self.divmod(other)[0]
 
     def __mod__(self, other: IntLike) -> Int:
-        shift = _power_of_two(other)
-        return self.divmod(other)[1] if shift is None else self & (2**shift - 1)
+        return self.divmod(other)[1]
 
     def divmod(self, other: IntLike) -> tuple[Int, Int]:
         """Return `self // other` and `self % other` from one division. `other` must not be 0."""
         number, divisor = known(other), self.coerce(other)
         if number == 0:
             raise ZeroDivisionError("division of an Int by zero")
+        if number is not None and (mine := known(self)) is not None:
+            return self.b.int(mine // number), self.b.int(mine % number)
+        if (shift := _power_of_two(other)) is not None:
+            return self >> shift, self & (2**shift - 1)
         quotient = Int(self.b, self.b.emit("idiv", "r64", self, divisor, form=Form.DIVIDE))
         rest = self - quotient * divisor
         # The processor truncates, where Python floors: -1 if they differ, else 0.
@@ -158,7 +160,12 @@ class Int(Value):
         return select(self < other, other, self)
 
     def _compare(self, code: str, other: IntLike) -> Condition:
-        return Test(self.b, "cmp", self.view, self._operand(other), code)
+        mine, theirs = known(self), known(other)
+        if mine is None or theirs is None:
+            return Test(self.b, "cmp", self.view, self._operand(other), code)
+        holds = {"e": mine == theirs, "l": mine < theirs, "le": mine <= theirs}
+        holds["b"] = mine % 2**64 < theirs % 2**64
+        return Settled(self.b, holds[code] if code in holds else not holds[_OPPOSITES[code]])
 
     def __eq__(self, other: IntLike) -> Condition:  # type: ignore[override]
         return self._compare("e", other)

@@ -9,6 +9,7 @@ import pytest
 from vector_harness import build, each_isa, run
 
 from jitkern.vector import Builder, fma, select, where
+from jitkern.vector.scalar import known
 from jitkern.x86.listing import disassemble
 
 pytestmark = [each_isa, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
@@ -282,6 +283,13 @@ def test_every_way_out_of_flush_to_zero_restores_the_mode(isa):
         assert kernel(x, way) == (7 if way == 0 else 0)
         assert x[0] == 0
         assert (np.array([1e-40], np.float32) * 2).view(np.int32) != 0
+
+
+def test_constants_fold_through_comparisons_and_division(isa):
+    b = Builder(isa)
+    x = b.int(-7)
+    folded = x.min(3), x.max(3), *x.divmod(3), select(x.below(3), 1, 2), select((x != 3) & (x >= -7), 1, 2)
+    assert [known(each) for each in folded] == [-7, 3, -3, 2, 2, 1]
 
 
 def test_loops_count_as_range_does(isa):
