@@ -17,19 +17,21 @@ DTYPES = ("float32", "float64")
 HALF_LN2 = 0.3467
 TARGET = Path(__file__).parent.parent / "jitkern/vector/math/coefficients.py"
 
-# name: (f, low, high, leading coefficients held fixed, float32 degree, float64 degree)
-SERIES: dict[str, tuple[Function, float, float, list[float], int, int]] = {
-    "EXP": (mp.exp, -HALF_LN2, HALF_LN2, [1], 5, 11),
-    "NARROW_EXP": (mp.exp, -HALF_LN2 / 16, HALF_LN2 / 16, [1], 3, 6),
-    "EXP2": (lambda r: 2**r, -0.5, 0.5, [1], 5, 11),
-    "EXPM1_OVER_X": (lambda r: mp.expm1(r) / r, -HALF_LN2, HALF_LN2, [1], 5, 10),
-    "TANH_OVER_X": (lambda z: mp.tanh(z**0.5) / z**0.5, 0, HALF_LN2**2 / 4, [1], 2, 6),
-    "SINH_OVER_X": (lambda z: mp.sinh(z**0.5) / z**0.5, 0, 1, [1], 3, 7),
-    "ATANH_OVER_X": (lambda z: mp.atanh(z**0.5) / z**0.5, 0, 0.02944, [1], 3, 7),
-    "WIDE_ATANH_OVER_X": (lambda z: mp.atanh(z**0.5) / z**0.5, 0, 1 / 9, [1], 4, 9),
-    "SIN_OVER_X": (lambda z: mp.sin(z**0.5) / z**0.5, 0, 1.575**2, [1], 4, 8),
-    "TAN_OVER_X": (lambda z: mp.tan(z**0.5) / z**0.5, 0, 0.79**2, [1], 6, 14),
-    "ATAN_OVER_X": (lambda z: mp.atan(z**0.5) / z**0.5, 0, 1, [1], 8, 20),
+# name: (f, low, high, float32 degree, float64 degree). The constant term of each is exactly 1.
+SERIES: dict[str, tuple[Function, float, float, int, int]] = {
+    "EXP": (mp.exp, -HALF_LN2, HALF_LN2, 5, 11),
+    "NARROW_EXP": (mp.exp, -HALF_LN2 / 16, HALF_LN2 / 16, 2, 6),
+    "EXP2": (lambda r: 2**r, -0.5, 0.5, 5, 11),
+    "EXPM1_OVER_X": (lambda r: mp.expm1(r) / r, -HALF_LN2, HALF_LN2, 5, 10),
+    "X_OVER_TANH": (lambda z: z**0.5 / mp.tanh(z**0.5), 0, HALF_LN2**2 / 4, 2, 5),
+    "SINH_OVER_X": (lambda z: mp.sinh(z**0.5) / z**0.5, 0, 1, 3, 7),
+    "ATANH_OVER_X": (lambda z: mp.atanh(z**0.5) / z**0.5, 0, 1 / 25, 3, 7),
+    "WIDE_ATANH_OVER_X": (lambda z: mp.atanh(z**0.5) / z**0.5, 0, 1 / 9, 4, 9),
+    "ROUGH_CBRT_1P": (lambda t: mp.cbrt(1 + t), 0, 1, 3, 8),
+    "SIN_OVER_X": (lambda z: mp.sin(z**0.5) / z**0.5, 0, 1.575**2, 4, 8),
+    "TAN_OVER_X": (lambda z: mp.tan(z**0.5) / z**0.5, 0, 0.79**2, 6, 14),
+    "ASIN_OVER_X": (lambda z: mp.asin(z**0.5) / z**0.5, 0, 1 / 4, 5, 12),
+    "ATAN_OVER_X": (lambda z: mp.atan(z**0.5) / z**0.5, 0, 1, 8, 20),
 }
 
 
@@ -114,11 +116,12 @@ def listed(values: Sequence[float], dtype: str, indent: int) -> str:
 
 def main() -> None:
     lines = ['"""Minimax coefficients, lowest power first. Written by tools/fit_coefficients.py."""', ""]
-    lines += ["# fmt: off", "# A name that ends in _OVER_X is f(x) / x; for an odd f, a polynomial in x^2."]
-    for name, (f, low, high, fixed, *degrees) in SERIES.items():
+    lines += ["# fmt: off", "# F_OVER_X is f(x) / x, and X_OVER_F its inverse; for an odd f, in x^2."]
+    for name, (f, low, high, *degrees) in SERIES.items():
         lines.append(f"{name} = {{")
         for dtype, degree in zip(DTYPES, degrees, strict=True):
-            coefficients, error = fit(f, low, high, fixed, degree, dtype, f)
+            share = 0.5 if (name, dtype) == ("NARROW_EXP", "float32") else 1  # its table is twice as fine
+            coefficients, error = fit(f, low * share, high * share, [1], degree, dtype, f)
             lines += [f'    "{dtype}":', listed(coefficients, dtype, 8)]
             print(f"{name} {dtype}: {error:.2f}")
         lines.append("}")

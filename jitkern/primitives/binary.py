@@ -98,6 +98,8 @@ fmax = define(
     _extreme_derivative,
     "Return the larger, ignoring a NaN.",
     cost=2,
+    integers=True,
+    record=_or_for_bools,
 )
 fmin = define(
     np.fmin,
@@ -105,6 +107,8 @@ fmin = define(
     _extreme_derivative,
     "Return the smaller, ignoring a NaN.",
     cost=2,
+    integers=True,
+    record=_and_for_bools,
 )
 copysign = define(
     np.copysign,
@@ -114,7 +118,7 @@ copysign = define(
     cost=3,
 )
 hypot = define(
-    np.hypot, math.hypot, lambda g, z, x, y: (g * (x / z), g * (y / z)), "Return sqrt(x^2 + y^2).", cost=30
+    np.hypot, math.hypot, lambda g, z, x, y: (g * (x / z), g * (y / z)), "Return sqrt(x^2 + y^2).", cost=16
 )
 remainder = define(
     np.remainder,
@@ -122,9 +126,15 @@ remainder = define(
     lambda g, z, x, y: (g, -g * floor_divide(x, y)),
     "Return x % y, with the sign of y.",
     cost=25,
+    integers=True,
 )
 floor_divide: Elementwise = define(
-    np.floor_divide, math.floor_divide, lambda g, z, x, y: (None, None), "Return x // y.", cost=30
+    np.floor_divide,
+    math.floor_divide,
+    lambda g, z, x, y: (None, None),
+    "Return x // y.",
+    cost=30,
+    integers=True,
 )
 
 

@@ -54,7 +54,7 @@ sqrt = define(np.sqrt, Vec.sqrt, lambda g, y, x: (g / (y + y),), "Return the squ
 rsqrt = define(
     reference.rsqrt, math.rsqrt, lambda g, y, x: (-0.5 * g * y * y * y,), "Return 1 / sqrt(x).", cost=8
 )
-cbrt = define(np.cbrt, math.cbrt, lambda g, y, x: (g / (3 * y * y),), "Return the cube root.", cost=50)
+cbrt = define(np.cbrt, math.cbrt, lambda g, y, x: (g / (3 * y * y),), "Return the cube root.", cost=24)
 
 round = define(
     np.rint, Vec.round, _flat, "Round to a whole number, ties to even.", name="round", record=_unless_whole
@@ -80,14 +80,14 @@ arcsin = define(
     math.arcsin,
     lambda g, y, x: (g * rsqrt((1 - x) * (1 + x)),),
     "Return the inverse sine.",
-    cost=35,
+    cost=20,
 )
 arccos = define(
     np.arccos,
     math.arccos,
     lambda g, y, x: (-g * rsqrt((1 - x) * (1 + x)),),
     "Return the inverse cosine.",
-    cost=35,
+    cost=20,
 )
 arctan = define(
     np.arctan, math.arctan, lambda g, y, x: (g / (1 + x * x),), "Return the inverse tangent.", cost=22

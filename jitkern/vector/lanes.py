@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 
@@ -99,6 +99,13 @@ def _as_indices(indices: Vec, itemsize: int, lanes: int) -> Vec:
     return indices.astype(INTEGER[itemsize])
 
 
+def _word_indices(indices: Vec) -> Vec:
+    """Return the indices of the two 4-byte words of each 8-byte lane."""
+    doubled = (indices << 1).bitcast("int32")
+    pairs = permute(doubled, [word & -2 for word in range(doubled.lanes)])
+    return pairs | indices.b.vector([0, 1] * indices.lanes, "int32")
+
+
 def permute(x: Vec, indices: Sequence[int] | Vec) -> Vec:
     """Return the vector whose lane i is `x[indices[i]]`. Run-time indices wrap."""
     if not isinstance(indices, Vec):
@@ -109,9 +116,7 @@ def permute(x: Vec, indices: Sequence[int] | Vec) -> Vec:
     if x.itemsize == 8:
         if b.avx512 and kind != "xmm":
             return x.at(b.emit("vpermpd", kind, order, x, memory=True))
-        doubled = (order << 1).bitcast("int32")
-        pairs = permute(doubled, [word & -2 for word in range(doubled.lanes)])
-        order = pairs | b.vector([0, 1] * x.lanes, "int32")
+        order = b.derived(order, ("word indices", x.lanes), partial(_word_indices, order))
     if kind == "xmm":
         return x.at(b.emit("vpermilps", kind, x, order, memory=True))
     return x.at(b.emit("vpermps", kind, order, x, memory=True))

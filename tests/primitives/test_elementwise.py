@@ -208,6 +208,22 @@ def test_integers_and_bools_give_what_numpy_gives(dtype):
     np.testing.assert_array_equal(jk.relu(x), np.where(x > 0, x, x.dtype.type(0)), strict=True)
 
 
+@pytest.mark.parametrize("dtype", ["int8", "int32", "int64"])
+def test_integer_division_is_generated_and_exact(native, rng, dtype):
+    bits = 8 * np.dtype(dtype).itemsize
+    drawn = np.frombuffer(rng.bytes(8 * bits), dtype) >> rng.integers(0, bits, 64).astype(dtype)
+    x, y = np.meshgrid(*[np.concatenate([extremes(dtype), drawn])] * 2)
+    for name in ("floor_divide", "remainder", "fmax"):
+        np.testing.assert_array_equal(run(getattr(jk, name), x, y), getattr(np, name)(x, y), strict=True)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_whole_roots_are_exact(native, dtype):
+    x = np.arange(-250, 250, dtype=dtype)
+    np.testing.assert_array_equal(jk.cbrt(x * x * x), x)
+    np.testing.assert_array_equal(jk.hypot(3 * x, 4 * x), abs(5 * x))
+
+
 @given(
     st.sampled_from(["add", "divide", "minimum", "equal"]),
     hnp.mutually_broadcastable_shapes(num_shapes=2, min_side=0),

@@ -4,6 +4,9 @@ They are within 4 ULP over the whole range (gelu and mish have bounds of their o
 as NumPy does, and compute each lane from that lane alone.
 """
 
+# Every import here is an export.
+# mypy: implicit-reexport
+# ruff: noqa: F401
 from jitkern.vector.math.activation import (
     elu,
     erf,
@@ -29,44 +32,3 @@ from jitkern.vector.math.exponential import (
 from jitkern.vector.math.logarithm import arccosh, arcsinh, arctanh, log, log1p, log2, log10, logaddexp
 from jitkern.vector.math.powers import cbrt, hypot, power, rsqrt
 from jitkern.vector.math.trigonometry import arccos, arcsin, arctan, arctan2, cos, sin, tan
-
-__all__ = [
-    "arccos",
-    "arccosh",
-    "arcsin",
-    "arcsinh",
-    "arctan",
-    "arctan2",
-    "arctanh",
-    "cbrt",
-    "cos",
-    "cosh",
-    "elu",
-    "erf",
-    "exp",
-    "exp2",
-    "exp_below_maximum",
-    "exp_nonpositive",
-    "expm1",
-    "floor_divide",
-    "gelu",
-    "gelu_tanh",
-    "hypot",
-    "log",
-    "log1p",
-    "log2",
-    "log10",
-    "log_sigmoid",
-    "logaddexp",
-    "mish",
-    "power",
-    "remainder",
-    "rsqrt",
-    "sigmoid",
-    "silu",
-    "sin",
-    "sinh",
-    "softplus",
-    "tan",
-    "tanh",
-]

@@ -21,7 +21,7 @@ def _sigmoid_fraction(x: Vec, precise: bool = False) -> tuple[Vec, Vec]:
     headroom = subnormal_headroom(x)
     power, r, series = split(x, headroom, precise)
     mirrored = [coefficient * (-1) ** i for i, coefficient in enumerate(series)]
-    return power, fma(r, polynomial(r, mirrored[1:], 2.0**headroom), power + 2.0**headroom)
+    return power, fma(r, polynomial(r, mirrored[1:], 2.0**headroom), power) + 2.0**headroom
 
 
 def sigmoid(x: Vec) -> Vec:

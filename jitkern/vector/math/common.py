@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from jitkern.vector import Vec, fma, fnma, lookup, raw_max, raw_min, where
+from jitkern.vector import Mask, Vec, fma, fnma, lookup, raw_max, raw_min, where
 
 LN2 = 0.6931471805599453
 LOG2_E = 1.4426950408889634
+Series = Mapping[str, Sequence[float]]  # coefficients by dtype
 Pieces = Mapping[tuple[str, int], tuple[float, Sequence[Sequence[float]]]]
 
 
@@ -43,11 +44,6 @@ def layout(x: Vec) -> Layout:
     return _LAYOUTS[x.dtype]
 
 
-def full(value: float, like: Vec) -> Vec:
-    """A constant with the dtype and lanes of `like`."""
-    return like.b.full(value, like.dtype, like.lanes)
-
-
 def bits_of(value: float, like: Vec) -> int:
     """The bit pattern of `value` in the dtype of `like`."""
     return int(np.array(value, like.dtype).view(f"i{like.itemsize}"))
@@ -60,12 +56,23 @@ def clamp(x: Vec, low: float, high: float) -> Vec:
 
 def with_sign_of(magnitude: Vec, x: Vec) -> Vec:
     """`magnitude`, negated where the sign bit of `x` is set."""
+    if x.b.avx512:  # the same in one instruction, whose immediate is the truth table
+        mnemonic = "vpternlog" + x.as_int().suffix
+        return x.b.raw(mnemonic, magnitude, x, x.coerce(-0.0), 0x78, like=magnitude, tied=True)
     return magnitude ^ (x & -0.0)
+
+
+def unless(unusual: Mask, quick: Vec, careful: Callable[[], Vec]) -> Vec:
+    """`quick`, except in the `unusual` lanes. `careful()` runs only if there are any."""
+    result = quick.b.var(quick)
+    with quick.b.if_(unusual.any(), rare=True):
+        result.set(where(unusual, careful(), result))
+    return result
 
 
 def power_of_two(biased_exponent: Vec) -> Vec:
     """The float whose exponent field is the low bits of `biased_exponent`, a sum with `Layout.rounder`."""
-    return (biased_exponent.as_int() << layout(biased_exponent).fraction_bits).as_float()
+    return biased_exponent << layout(biased_exponent).fraction_bits
 
 
 def polynomial(x: Vec, coefficients: Sequence[float], factor: float = 1.0) -> Vec:
@@ -74,7 +81,7 @@ def polynomial(x: Vec, coefficients: Sequence[float], factor: float = 1.0) -> Ve
     if len(coefficients) > 9:
         # Taking the terms in pairs costs one more product, and halves a chain that would stall the processor.
         square, odd_one_out = x * x, len(coefficients) % 2
-        total = full(coefficients[-1], x) if odd_one_out else fma(x, coefficients[-1], coefficients[-2])
+        total = x.coerce(coefficients[-1]) if odd_one_out else fma(x, coefficients[-1], coefficients[-2])
         for i in reversed(range(2, len(coefficients) - 2 + odd_one_out, 2)):
             total = fma(total, square, fma(x, coefficients[i + 1], coefficients[i]))
         return fma(fma(total, x, coefficients[1]), x, coefficients[0])
@@ -82,6 +89,11 @@ def polynomial(x: Vec, coefficients: Sequence[float], factor: float = 1.0) -> Ve
     for coefficient in reversed(coefficients[:-2]):
         total = fma(total, x, coefficient)
     return total
+
+
+def odd_polynomial(x: Vec, square: Vec, series: Series) -> Vec:
+    """x times a polynomial in its `square` that starts with 1. The large term is added last."""
+    return fma(x * square, polynomial(square, series[x.dtype][1:]), x)
 
 
 def piecewise(x: Vec, tables: Pieces) -> tuple[Vec, Vec]:

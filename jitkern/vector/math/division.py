@@ -1,8 +1,9 @@
-"""Floored division and its remainder, as Python and NumPy define them for floats."""
+"""Floored division and its remainder, as Python and NumPy define them."""
 
 from math import inf, nan
 
 from jitkern.vector import Mask, Vec, fnma, where
+from jitkern.vector.dtypes import FLOAT
 from jitkern.vector.math.common import layout, with_sign_of
 
 
@@ -25,14 +26,31 @@ def _truncated_remainder(x: Vec, y: Vec) -> tuple[Vec, Mask]:
     return truncated, (truncated != 0.0) & ((x ^ y).as_int() < 0)
 
 
+def _divide_integers(x: Vec, y: Vec) -> tuple[Vec, Vec]:
+    """The floored quotient and the remainder, both 0 where y is. Floats estimate it, and then its error."""
+    floats = FLOAT[x.itemsize]
+    inverse = 1.0 / y.astype(floats)
+    estimate = (x.astype(floats) * inverse).astype(x.dtype)
+    rest = x - estimate * y
+    correction = (rest.astype(floats) * inverse).round_to(x.dtype)
+    quotient, rest = estimate + correction, rest - correction * y
+    wraps, defined = (rest != 0) & ((rest ^ y) < 0), y != 0
+    quotient, rest = where(wraps, quotient - 1, quotient), where(wraps, rest + y, rest)
+    return where(defined, quotient, 0), where(defined, rest, 0)
+
+
 def remainder(x: Vec, y: Vec) -> Vec:
     """x % y, which has the sign of y."""
+    if not x.is_float:
+        return _divide_integers(x, y)[1]
     truncated, wraps = _truncated_remainder(x, y)
     return with_sign_of(abs(where(wraps, truncated + y, truncated)), y)
 
 
 def floor_divide(x: Vec, y: Vec) -> Vec:
     """x // y, consistent with `remainder`."""
+    if not x.is_float:
+        return _divide_integers(x, y)[0]
     truncated, wraps = _truncated_remainder(x, y)
     quotient = (x - truncated) / y
     quotient = where(wraps, quotient - 1.0, quotient)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from math import log2
+
 from jitkern.vector import Vec, fma, fms, fnma, lookup, raw_max, where
 from jitkern.vector.math import coefficients
 from jitkern.vector.math.common import (
@@ -15,8 +17,14 @@ from jitkern.vector.math.common import (
     with_sign_of,
 )
 
-# 2^(j / 16). AVX-512 reads this with one shuffle, which replaces two terms in float32 and five in float64.
-_SIXTEENTHS = [2 ** (j / 16) for j in range(16)]
+
+def steps_per_octave(x: Vec) -> int:
+    """How finely n is rounded. On AVX-512, one shuffle of two registers looks up the fraction of 2^n."""
+    return 2 * x.b.lanes(x.dtype) if x.b.avx512 else 1
+
+
+def _roots_of_two(steps: int) -> list[float]:
+    return [2 ** (j / steps) for j in range(steps)]
 
 
 def subnormal_headroom(x: Vec) -> int:
@@ -41,30 +49,28 @@ def _reduce(x: Vec, headroom: int = 0, steps: int = 1) -> tuple[Vec, Vec, Vec]:
     return n, fnma(n, form.ln2[1], fnma(n, form.ln2[0], x)), biased
 
 
-def exp_series(x: Vec, precise: bool = False) -> tuple[float, ...]:
-    """The coefficients of e^r for |r| <= ln 2 / 2; `precise` leaves room for further steps' errors."""
-    if precise and x.dtype == "float32":
+def _series(x: Vec, precise: bool = False) -> tuple[float, ...]:
+    """The coefficients of e^r, for n in `steps_per_octave`; if `precise`, more of them, for a whole n."""
+    if precise:
         return (1.0, *coefficients.EXPM1_OVER_X[x.dtype])
-    return coefficients.EXP[x.dtype]
+    return (coefficients.EXP if steps_per_octave(x) == 1 else coefficients.NARROW_EXP)[x.dtype]
 
 
-def split(x: Vec, headroom: int = 0, precise: bool = False) -> tuple[Vec, Vec, tuple[float, ...]]:
+def split(
+    x: Vec, headroom: int = 0, precise: bool = False, rough_r: bool = False
+) -> tuple[Vec, Vec, tuple[float, ...]]:
     """`(power, r, series)` with e^x 2^headroom = power e^r, which must be normal, and the series of e^r.
 
-    If `precise`, `power` is a power of two.
+    If `precise`, `power` is a power of two. With `rough_r`, r errs by less than a rounding of x would.
     """
-    if precise or x.dtype == "float32" or not x.b.avx512:
-        _, r, biased = _reduce(x, headroom)
-        return power_of_two(biased), r, exp_series(x, precise)
-    _, r, biased = _reduce(x, headroom, steps=16)
-    return _power_in_sixteenths(biased), r, coefficients.NARROW_EXP[x.dtype]
-
-
-def _power_in_sixteenths(biased: Vec) -> Vec:
-    """2^n. Shifted into place, `biased` is 2^floor(n) (1 + j / 16), whose fraction a table corrects."""
-    bits = biased.as_int()
-    corrections = [bits_of(root, biased) - bits_of(1 + j / 16, biased) for j, root in enumerate(_SIXTEENTHS)]
-    return ((bits << (layout(biased).fraction_bits - 4)) + lookup(corrections, bits, bits.dtype)).as_float()
+    steps = 1 if precise else steps_per_octave(x)
+    n, r, biased = _reduce(x, headroom, steps)
+    power = biased << (layout(x).fraction_bits - int(log2(steps)))
+    if steps > 1:  # That is 2^floor(n) (1 + j / steps), whose fraction a table corrects.
+        bits = biased.as_int()
+        corrections = [bits_of(t, x) - bits_of(1 + j / steps, x) for j, t in enumerate(_roots_of_two(steps))]
+        power = (power.as_int() + lookup(corrections, bits, bits.dtype)).as_float()
+    return power, fnma(n, LN2, x) if rough_r else r, _series(x, precise)
 
 
 def _clamp_to_exp_range(x: Vec) -> Vec:
@@ -72,39 +78,32 @@ def _clamp_to_exp_range(x: Vec) -> Vec:
     return clamp(x, -layout(x).underflow * LN2, (layout(x).bias + 3) * LN2)
 
 
-def steps_per_octave(x: Vec) -> int:
-    """How finely `combine` wants its n rounded."""
-    return len(_SIXTEENTHS) if x.b.avx512 else 1
-
-
 def combine(n: Vec, r: Vec, biased: Vec) -> Vec:
     """2^n e^r, where `biased` has n in its low bits, in `steps_per_octave`."""
-    if steps_per_octave(r) == 1:
-        return polynomial(r, exp_series(r)).scalef(n, moderate=True)
-    root = lookup(_SIXTEENTHS, biased.as_int(), r.dtype)
-    near_one = fma(root * r, polynomial(r, coefficients.NARROW_EXP[r.dtype][1:]), root)
-    return near_one.scalef(n)  # The AVX-512 instruction rounds n down.
+    steps = steps_per_octave(r)
+    if steps == 1:
+        return polynomial(r, _series(r)).scalef(n, moderate=True)
+    root = lookup(_roots_of_two(steps), biased.as_int(), r.dtype)
+    near_one = fma(root * r, polynomial(r, _series(r)[1:]), root)
+    # Far out of range, r is anything. A series of even degree stays positive, so once it is kept finite,
+    # n alone decides the result. The AVX-512 instruction takes any n, and rounds it down.
+    return near_one.min(4.0).scalef(n)
 
 
 def exp(x: Vec) -> Vec:
     """e^x."""
-    return combine(*_reduce(_clamp_to_exp_range(x), steps=steps_per_octave(x)))
+    return combine(*_reduce(x if x.b.avx512 else _clamp_to_exp_range(x), steps=steps_per_octave(x)))
 
 
-def exp_nonpositive(x: Vec, precise: bool = False) -> Vec:
-    """e^x for x <= 0, -inf and NaN, in fewer instructions than `exp`. It is exactly 1 at 0."""
-    power, r, series = split(raw_max(vanishing_point(x), x), subnormal_headroom(x), precise)
+def exp_nonpositive(x: Vec, precise: bool = False, rough_r: bool = False) -> Vec:
+    """e^x for x <= 0, -inf and NaN, with the options of `split`. It is exactly 1 at 0."""
+    power, r, series = split(raw_max(vanishing_point(x), x), subnormal_headroom(x), precise, rough_r)
     return polynomial(r, series, 2.0 ** -subnormal_headroom(x)) * power
 
 
 def exp_below_maximum(x: Vec) -> Vec:
     """`exp_nonpositive` of a difference, whose own rounding outweighs that of one word of ln 2."""
-    x, headroom, steps = raw_max(vanishing_point(x), x), subnormal_headroom(x), steps_per_octave(x)
-    n, _, biased = _reduce(x, headroom, steps)
-    r, scale = fnma(n, LN2, x), 2.0**-headroom
-    if steps == 1:
-        return polynomial(r, exp_series(x), scale) * power_of_two(biased)
-    return polynomial(r, coefficients.NARROW_EXP[x.dtype], scale) * _power_in_sixteenths(biased)
+    return exp_nonpositive(x, rough_r=True)
 
 
 def exp2(x: Vec) -> Vec:
@@ -126,23 +125,27 @@ def expm1(x: Vec) -> Vec:
 
 
 def tanh(x: Vec) -> Vec:
-    """The hyperbolic tangent, by the addition formula for x = n ln 2 / 2 + r."""
+    """The hyperbolic tangent of x = n ln 2 / 2 + r.
+
+    With s = r + r / tanh(r), the addition formula gives ((2^n - 1) s / 2 + r) / ((2^n + 1) s / 2 - r).
+    """
     form = layout(x)
     limit = (form.fraction_bits + 5) * LN2 / 2
     x = clamp(x, -limit, limit)
-    biased = fma(x, 2 * LOG2_E, form.rounder + form.bias)
+    rounder = form.rounder + form.bias - 1
+    biased = fma(x, 2 * LOG2_E, rounder)
     # One word of ln 2 is enough: the slope of tanh falls faster than n grows.
-    r = fnma(biased - (form.rounder + form.bias), LN2 / 2, x)
-    t = r * polynomial(r * r, coefficients.TANH_OVER_X[x.dtype])
-    power = power_of_two(biased)
-    plus, minus = 1.0 + power, 1.0 - power
-    return fms(plus, t, minus) / fnma(minus, t, plus)
+    r = fnma(biased - rounder, LN2 / 2, x)
+    square = r * r
+    s = fma(square, polynomial(square, coefficients.X_OVER_TANH[x.dtype][1:]), r) + 1.0
+    half_power = power_of_two(biased)
+    return fnma(0.5 - half_power, s, r) / fms(half_power + 0.5, s, r)  # This order keeps the sign of -0.
 
 
 def _half_exponentials(x: Vec) -> tuple[Vec, Vec]:
     """e^|x| / 2 and e^-|x| / 2."""
     n, r, _ = _reduce(_clamp_to_exp_range(abs(x)))
-    rising = polynomial(r, exp_series(x, precise=True), 0.5).scalef(n, moderate=True)
+    rising = polynomial(r, _series(x, precise=True), 0.5).scalef(n, moderate=True)
     return rising, 0.25 / rising
 
 

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from math import inf, nan, sqrt
+from math import inf, nan
 
 from jitkern.vector import Mask, Vec, fma, fms, fnma, where
 from jitkern.vector.math import coefficients
-from jitkern.vector.math.common import LN2, LOG2_E, bits_of, full, layout, polynomial, with_sign_of
+from jitkern.vector.math.common import LN2, LOG2_E, Series, bits_of, layout, polynomial, unless, with_sign_of
 from jitkern.vector.math.exponential import exp_nonpositive
 
-SQRT_HALF = sqrt(0.5)
+_LOWEST = 0.75  # m is from this to twice as much
 
 
 def is_unusual(x: Vec, margin: int = 1) -> Mask:
@@ -18,23 +18,26 @@ def is_unusual(x: Vec, margin: int = 1) -> Mask:
     return x.as_int() + edge < 2 * edge  # The sum wraps the top of the range below zero.
 
 
-def split_normal(x: Vec, lowest: float = SQRT_HALF) -> tuple[Vec, Vec]:
-    """`(e, m)` with x = 2^e m and m in [lowest, 2 lowest), for a positive normal `x`; else finite."""
+def _split_normal(x: Vec) -> tuple[Vec, Vec]:
+    """`split` for a positive normal `x`. For any other, the results are finite."""
     form = layout(x)
-    moved = x.as_int() + (bits_of(1.0, x) - bits_of(lowest, x))
+    moved = x.as_int() + (bits_of(1.0, x) - bits_of(_LOWEST, x))
     field = moved.shift_right_logical(form.fraction_bits) | bits_of(form.rounder, x)
     fraction = moved & ((1 << form.fraction_bits) - 1)
-    return field.as_float() - (form.rounder + form.bias), (fraction + bits_of(lowest, x)).as_float()
+    return field.as_float() - (form.rounder + form.bias), (fraction + bits_of(_LOWEST, x)).as_float()
 
 
-def split(x: Vec, lowest: float = SQRT_HALF) -> tuple[Vec, Vec]:
-    """`split_normal` for any `x`: where the logarithm is infinite or NaN, so is `e`."""
+def split(x: Vec) -> tuple[Vec, Vec]:
+    """`(e, m)` with x = 2^e m and m in [0.75, 1.5). Where the logarithm is infinite or NaN, so is `e`."""
     b = x.b
-    e, m = (b.var(part) for part in split_normal(x, lowest))
+    if b.avx512:
+        m = x.apply("vgetmant" + x.suffix, 0b1111)  # that interval, and NaN for a negative x
+        return x.exponent() - m.exponent(), m
+    e, m = (b.var(part) for part in _split_normal(x))
     unusual = is_unusual(x)
     with b.if_(unusual.any(), rare=True):
         shift = layout(x).fraction_bits
-        scaled_e, scaled_m = split_normal(x * 2.0**shift, lowest)
+        scaled_e, scaled_m = _split_normal(x * 2.0**shift)
         special = where(x == 0.0, -inf, where(x < 0.0, nan, x))
         e.set(where(unusual, where((x > 0.0) & (x < inf), scaled_e - shift, special), e))
         m.set(where(unusual, scaled_m, m))
@@ -61,7 +64,7 @@ def log10(x: Vec) -> Vec:
     return fma(e, head, fma(_log1p_near_zero(m - 1.0), 0.4342944819032518, e * 4.605038981195214e-06))
 
 
-def _log1p_near_zero(f: Vec, series: dict[str, tuple[float, ...]] = coefficients.ATANH_OVER_X) -> Vec:
+def _log1p_near_zero(f: Vec, series: Series = coefficients.ATANH_OVER_X) -> Vec:
     """log(1 + f) as f less a correction, so that the division's error hardly counts."""
     s = f / (f + 2.0)
     square = s * s
@@ -71,21 +74,17 @@ def _log1p_near_zero(f: Vec, series: dict[str, tuple[float, ...]] = coefficients
 
 def log1p(x: Vec) -> Vec:
     """log(1 + x)."""
-    b, form = x.b, layout(x)
+    form = layout(x)
     rounded = x + 1.0
-    # The exponent field of 2^-e, for the e that `split` would find.
+    # The scale is 2^-e, for the e that `split` would find.
     fraction = (1 << form.fraction_bits) - 1
-    field = (bits_of(1.0, x) + bits_of(SQRT_HALF, x) + fraction - rounded.as_int()) & ~fraction
-    scale = field.as_float()
-    minus_e = (field.shift_right_logical(form.fraction_bits) | bits_of(form.rounder, x)).as_float()
+    scale = (bits_of(1.0, x) + bits_of(_LOWEST, x) + fraction - rounded.as_int()).as_float() & ~fraction
+    minus_e = scale.shift_right_logical(form.fraction_bits) | form.rounder
     f = fms(x, scale, 1.0 - scale)  # This is m - 1, with the low bits of x that rounding 1 + x has lost.
     s = f / fma(f, 0.5, 1.0)  # Twice the usual s, which would drop the last bit of a subnormal.
     series = [c / 4**i for i, c in enumerate(coefficients.ATANH_OVER_X[x.dtype])]
-    result = b.var(fnma(minus_e - (form.rounder + form.bias), LN2, s * polynomial(s * s, series)))
-    unusual = is_unusual(rounded, margin=8)
-    with b.if_(unusual.any(), rare=True):
-        result.set(where(unusual, log(rounded), result))
-    return result
+    quick = fnma(minus_e - (form.rounder + form.bias), LN2, s * polynomial(s * s, series))
+    return unless(is_unusual(rounded, margin=8), quick, lambda: log(rounded))
 
 
 def log1p_exp_nonpositive(x: Vec) -> Vec:
@@ -102,7 +101,7 @@ def logaddexp(x: Vec, y: Vec) -> Vec:
 def _log1p_or_log_of_double(argument: Vec, x: Vec) -> Vec:
     """log1p(argument), which tends to log(2 x); that form serves where the argument would overflow."""
     huge = x > 2.0**32
-    return log1p(where(huge, x - 1.0, argument)) + where(huge, LN2, full(0.0, x))
+    return log1p(where(huge, x - 1.0, argument)) + where(huge, LN2, 0.0)
 
 
 def arcsinh(x: Vec) -> Vec:

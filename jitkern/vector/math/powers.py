@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from math import inf, nan
 
-from jitkern.vector import Vec, fma, fms, fnma, lookup, where
+from jitkern.vector import Mask, Vec, fma, fms, fnma, lookup, where
 from jitkern.vector.math import coefficients, exponential, logarithm
-from jitkern.vector.math.common import LOG2_E, full, layout, polynomial, with_sign_of
+from jitkern.vector.math.common import LOG2_E, layout, polynomial, unless, with_sign_of
 
 
 def _long_log(x: Vec) -> tuple[Vec, Vec, Vec]:
     """log(x) as a sum of three ever smaller floats, since `power` multiplies its error many times over."""
     form = layout(x)
-    e, m = logarithm.split(x, lowest=0.71875)
+    e, m = logarithm.split(x)
     # With c the nearest multiple of 1/8, log m = log c + 2 atanh(s), where s = (m - c) / (m + c).
     biased = m + form.rounder / 8
     c = biased - form.rounder / 8
@@ -52,40 +52,45 @@ def power(x: Vec, y: Vec) -> Vec:
 
 def _saturated_power(x: Vec, y: Vec) -> Vec:
     """x^y for x >= 0, where y log x is huge or NaN."""
-    limit = where((x > 1.0) ^ (y > 0.0), 0.0, full(inf, x))
+    limit = where((x > 1.0) ^ (y > 0.0), 0.0, inf)
     return where((x == 1.0) | (y == 0.0), 1.0, where(x.is_nan() | y.is_nan(), nan, limit))
 
 
 def rsqrt(x: Vec) -> Vec:
     """1 / sqrt(x): the processor's estimate y, times the series of (1 - e)^(-1/2) in e = 1 - x y^2."""
-    b = x.b
     y = x.rsqrt_estimate()
-    terms = (layout(x).fraction_bits - 1) // b.estimate_bits(x.dtype)
+    terms = (layout(x).fraction_bits - 1) // x.b.estimate_bits(x.dtype)
     if not terms:
         return y
     e = fnma(x * y, y, 1.0)
     series = (1 / 2, 3 / 8, 5 / 16)[:terms]
-    result = b.var(fma(y * e, polynomial(e, series) if terms > 1 else series[0], y))
-    unusual = logarithm.is_unusual(x)
-    with b.if_(unusual.any(), rare=True):
-        result.set(where(unusual, 1.0 / x.sqrt(), result))
-    return result
+    quick = fma(y * e, polynomial(e, series) if terms > 1 else series[0], y)
+    return unless(logarithm.is_unusual(x), quick, lambda: 1.0 / x.sqrt())
 
 
 def cbrt(x: Vec) -> Vec:
-    """The cube root: an estimate through the logarithm, and one step of Newton's method."""
-    a = abs(x)
-    root = exponential.exp2(logarithm.log2(a) * (1 / 3))
-    root = fma(a / (root * root) - root, 1 / 3, root)
-    return where((a > 0.0) & (a < inf), with_sign_of(root, x), x)
+    """The cube root of x = 2^(3 n + k) m: an estimate to half the digits, and one step of Newton's method."""
+    e = x.exponent()
+    n = (e * (1 / 3)).round()
+    up, down = 2 ** (1 / 3), 2 ** (-1 / 3)
+    for_k = polynomial(fnma(n, 3.0, e), [1.0, (up - down) / 2, (up + down) / 2 - 1])  # k is -1, 0 or 1
+    for_m = polynomial(x.mantissa() - 1.0, coefficients.ROUGH_CBRT_1P[x.dtype])
+    root = with_sign_of((for_k * for_m).scalef(n, moderate=True), x)
+    root = fma(x / (root * root) - root, 1 / 3, root)
+    return where(x + x == x, x, root)  # zeros and infinities
 
 
 def hypot(x: Vec, y: Vec) -> Vec:
-    """sqrt(x^2 + y^2), scaled so that the squares neither overflow nor underflow."""
-    x, y = abs(x), abs(y)
-    larger = x.max(y)
-    edge, shift = 2.0 ** (layout(x).bias // 3), 2.0 ** (layout(x).bias * 3 // 4)
-    scale = where(larger > edge, 1 / shift, where(larger < 1 / edge, shift, full(1.0, x)))
+    """sqrt(x^2 + y^2)."""
+    squares = fma(x, x, y * y)
+    unusual = logarithm.is_unusual(squares, margin=layout(x).fraction_bits + 2)
+    return unless(unusual, squares.sqrt(), lambda: _scaled_hypot(abs(x), abs(y), squares > 1.0))
+
+
+def _scaled_hypot(x: Vec, y: Vec, is_large: Mask) -> Vec:
+    """`hypot` of magnitudes whose squares would overflow or underflow."""
+    shift = 2.0 ** (layout(x).bias * 3 // 4)
+    scale = where(is_large, 1 / shift, shift)
     scaled_x, scaled_y = x * scale, y * scale
-    length = fma(scaled_x, scaled_x, scaled_y * scaled_y).sqrt() / scale
+    length = fma(scaled_x, scaled_x, scaled_y * scaled_y).sqrt() * where(is_large, shift, 1 / shift)
     return where((x == inf) | (y == inf), inf, length)

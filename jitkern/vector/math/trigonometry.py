@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from math import pi
 
-from jitkern.vector import Vec, fma, fms, fnma, lookup, where
+from jitkern.vector import Mask, Vec, fma, fms, fnma, lookup, where
 from jitkern.vector.math import coefficients
-from jitkern.vector.math.common import full, layout, polynomial, two_sum, with_sign_of
+from jitkern.vector.math.common import layout, odd_polynomial, two_sum, with_sign_of
 
 # Pi as a sum of three floats, and the largest argument for which those are enough.
 _PI_WORDS = {
@@ -39,7 +39,7 @@ def _reduce_huge(x: Vec, parts: int, phase: float) -> tuple[Vec, Vec]:
     skipped = ((x.exponent() - (width - 0.5)) * (1 / width)).floor().max(0.0)
     index = b.var((skipped + form.rounder).as_int())
     scaled = b.var(x.scalef(skipped * -width, moderate=True) * parts)
-    count, fraction, error = b.var(full(0.0, x)), b.var(full(phase, x)), b.var(full(0.0, x))
+    count, fraction, error = b.var(x.coerce(0.0)), b.var(x.coerce(phase)), b.var(x.coerce(0.0))
     with b.loop(5):
         scaled.set(scaled * 2.0**-width)
         digit = lookup(digits, index, x.dtype)
@@ -75,12 +75,11 @@ def _reduce(x: Vec, parts: int = 1, phase: float = 0.0) -> tuple[Vec, Vec]:
 
 def _parity(count: Vec) -> Vec:
     """The lowest bit of `count`, moved to the sign."""
-    return (count.as_int() << (8 * count.itemsize - 1)).as_float()
+    return count << (8 * count.itemsize - 1)
 
 
 def _sine(r: Vec) -> Vec:
-    square = r * r
-    return fma(r * square, polynomial(square, coefficients.SIN_OVER_X[r.dtype][1:]), r)
+    return odd_polynomial(r, r * r, coefficients.SIN_OVER_X)
 
 
 def sin(x: Vec) -> Vec:
@@ -98,39 +97,45 @@ def cos(x: Vec) -> Vec:
 def tan(x: Vec) -> Vec:
     """The tangent."""
     count, r = _reduce(abs(x), parts=2)
-    square = r * r
-    t = fma(r * square, polynomial(square, coefficients.TAN_OVER_X[x.dtype][1:]), r)
+    t = odd_polynomial(r, r * r, coefficients.TAN_OVER_X)
     return with_sign_of(where(_parity(count).as_int() < 0, -1.0 / t, t), x)
 
 
 def _first_quadrant_angle(rise: Vec, run: Vec) -> Vec:
     """arctan(rise / run) for sides that are not negative, not both zero and not both infinite."""
-    steep = rise > run
-    t = where(steep, run, rise) / where(steep, rise, run)
-    square = t * t
-    angle = fma(t * square, polynomial(square, coefficients.ATAN_OVER_X[t.dtype][1:]), t)
-    return where(steep, pi / 2 - angle, angle)
+    t = rise.min(run) / run.max(rise)  # In these orders, either NaN gets through.
+    angle = odd_polynomial(t, t * t, coefficients.ATAN_OVER_X)
+    return where(rise > run, pi / 2 - angle, angle)
 
 
 def arctan(x: Vec) -> Vec:
     """The inverse tangent."""
-    return with_sign_of(_first_quadrant_angle(abs(x), full(1.0, x)), x)
+    return with_sign_of(_first_quadrant_angle(abs(x), x.coerce(1.0)), x)
 
 
 def arctan2(y: Vec, x: Vec) -> Vec:
     """The angle of the point (x, y)."""
     rise, run = abs(y), abs(x)
-    diagonal = where(rise == 0.0, 0.0, full(pi / 4, x))
+    diagonal = where(rise == 0.0, 0.0, pi / 4)
     angle = where(rise == run, diagonal, _first_quadrant_angle(rise, run))
     return with_sign_of(where(x.as_int() < 0, pi - angle, angle), y)
 
 
+def _small_arcsin(x: Vec) -> tuple[Vec, Mask]:
+    """arcsin |x|, except in the returned lanes, where |x| is over 1/2: there, half of arccos |x|."""
+    a = abs(x)
+    steep, square = a > 0.5, fnma(a, 0.5, 0.5).min(x * x)
+    return odd_polynomial(where(steep, square.sqrt(), a), square, coefficients.ASIN_OVER_X), steep
+
+
 def arcsin(x: Vec) -> Vec:
     """The inverse sine."""
-    return with_sign_of(_first_quadrant_angle(abs(x), fnma(x, x, 1.0).sqrt()), x)
+    angle, steep = _small_arcsin(x)
+    return with_sign_of(where(steep, fnma(angle, 2.0, pi / 2), angle), x)
 
 
 def arccos(x: Vec) -> Vec:
     """The inverse cosine."""
-    angle = _first_quadrant_angle(fnma(x, x, 1.0).sqrt(), abs(x))
-    return where(x < 0.0, pi - angle, angle)
+    angle, steep = _small_arcsin(x)
+    signed = with_sign_of(angle, x)
+    return where(steep, fma(signed, 2.0, where(x < 0.0, pi, 0.0)), pi / 2 - signed)
