@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks import peers
-from benchmarks.case import Array, Call, Case, Data, Entry, Work
+from benchmarks.case import Array, Call, Case, Data, Draw, Entry, Work
 from benchmarks.peers.graphs import Graph, onnx
 
 DTYPES = ("float32",)
@@ -150,3 +150,8 @@ NAMED = [
     *(Case(minilm, tokens, weights=weights) for weights in ("", "bfloat16", "int8") for tokens in (16, 128)),
     Case(resnet18, 1),
 ]
+
+
+def draw(draw: Draw) -> Case:
+    """A text of any length, or a small batch of images."""
+    return Case(resnet18, draw.size(1, 4)) if draw.random() < 0.2 else Case(minilm, draw.size(3, 256))

@@ -25,11 +25,22 @@ def torch_operations(torch: Any) -> Any:
         y, h, c = torch.lstm(x, (state, state), weights, True, 1, 0.0, True, False, False)
         return y, h[0], c[0]
 
-    def embedding_bag(table: Any, indices: Any, mode: str) -> Any:
-        return functional.embedding_bag(indices, table, mode=mode)
+    def gru(x: Any, *weights: Any) -> Any:
+        state = x.new_zeros(1, x.shape[1], weights[1].shape[1])
+        y, h = torch.gru(x, state, weights, True, 1, 0.0, True, False, False)
+        return y, h[0]
 
-    layers = {"linear": functional.linear, "conv": functional.conv2d, "max_pool": functional.max_pool2d}
-    return SimpleNamespace(relu=torch.relu, lstm=lstm, embedding_bag=embedding_bag, **layers)
+    return SimpleNamespace(
+        **{name: getattr(functional, name) for name in ("relu", "gelu", "linear")},
+        lstm=lstm,
+        gru=gru,
+        conv=functional.conv2d,
+        max_pool=functional.max_pool2d,
+        attention=lambda *qkv, causal: functional.scaled_dot_product_attention(*qkv, is_causal=causal),
+        layer_norm=lambda x, weight: functional.layer_norm(x, weight.shape, weight),
+        batch_norm=lambda x, weight: functional.batch_norm(x, None, None, weight, training=True),
+        embedding_bag=lambda table, indices, mode: functional.embedding_bag(indices, table, mode=mode),
+    )
 
 
 def torch_step(loss_of: Callable[[Any], Any], optimizer: Any) -> Call:
@@ -53,7 +64,7 @@ def train(data: Data, model: Model, params: list[Array], x: Array, flops: float 
     labels = data.rng.integers(len(params[-1]), size=batch)
 
     def loss_of(params: Any, x: Any, targets: Any) -> Any:
-        return -(jk.log_softmax(model(jk, params, x)) * targets).sum() / batch
+        return -jk.log_softmax(model(jk, params, x))[np.arange(batch), targets].mean()
 
     def step(params: Any, moments: Any, x: Any, targets: Any, number: Any) -> Any:
         loss, gradients = jk.value_and_grad(loss_of)(params, x, targets)
@@ -63,12 +74,7 @@ def train(data: Data, model: Model, params: list[Array], x: Array, flops: float 
 
     def ours() -> Call:
         moments = [(data.zeros(*param.shape), data.zeros(*param.shape)) for param in params]
-        state = (
-            [data.copy(param) for param in params],
-            moments,
-            x,
-            np.eye(len(params[-1]), dtype=data.dtype)[labels],
-        )
+        state = [data.copy(param) for param in params], moments, x, labels
         compiled = jk.jit(step)
         return Call(compiled, *state, 1).giving(lambda _: compiled(*state, 2))
 
@@ -111,13 +117,55 @@ def cnn(data: Data, shape: Shape) -> Work:
     return train(data, model, params, data.normal(*shape))
 
 
-def lstm(data: Data, shape: Shape, hidden: int) -> Work:
-    """A classifier on an LSTM's last state."""
+def mobilenet(data: Data, shape: Shape, last: bool = False) -> Work:
+    """An inverted residual block, with batch statistics, and a classifier."""
+    channels, wide = shape[1], 4 * shape[1]
 
     def model(ops: Any, params: Any, x: Any) -> Any:
-        return ops.linear(ops.lstm(x, *params[:3])[1], *params[3:])
+        y = ops.relu(ops.batch_norm(ops.conv(x, params[0]), weight=params[1]))
+        y = ops.relu(ops.batch_norm(ops.conv(y, params[2], padding=1, groups=wide), weight=params[3]))
+        return ops.linear((ops.conv(y, params[4]) + x).mean((2, 3)), *params[5:])
 
-    cell = [data.weight(4 * hidden, shape[2]), data.weight(4 * hidden, hidden), data.zeros(4 * hidden)]
+    params = [data.weight(wide, channels, 1, 1), data.normal(wide), data.weight(wide, 1, 3, 3)]
+    params += [
+        data.normal(wide),
+        data.weight(channels, wide, 1, 1),
+        data.weight(10, channels),
+        data.zeros(10),
+    ]
+    return train(data, model, params, data.image(shape, last))
+
+
+def transformer(data: Data, shape: Shape, heads: int) -> Work:
+    """A causal block on (tokens, batch, width), and a classifier."""
+    tokens, batch, width = shape
+
+    def model(ops: Any, params: Any, x: Any) -> Any:
+        x = x.swapaxes(0, 1)
+        qkv = ops.linear(ops.layer_norm(x, params[0]), params[1]).reshape(batch, tokens, 3, heads, -1)
+        context = ops.attention(*(qkv[:, :, part].swapaxes(1, 2) for part in range(3)), causal=True)
+        x = x + ops.linear(context.swapaxes(1, 2).reshape(x.shape), params[2])
+        x = x + ops.linear(ops.gelu(ops.linear(ops.layer_norm(x, params[3]), params[4])), params[5])
+        return ops.linear(x.mean(1), *params[6:])
+
+    params = [
+        data.normal(width),
+        data.weight(3 * width, width),
+        data.weight(width, width),
+        data.normal(width),
+    ]
+    params += [data.weight(4 * width, width), data.weight(width, 4 * width), data.weight(10, width)]
+    return train(data, model, [*params, data.zeros(10)], data.normal(*shape))
+
+
+def recurrent(data: Data, kind: str, shape: Shape, hidden: int) -> Work:
+    """A classifier on the last state of an LSTM or a GRU."""
+
+    def model(ops: Any, params: Any, x: Any) -> Any:
+        return ops.linear(getattr(ops, kind)(x, *params[:-2])[1], *params[-2:])
+
+    gates, biases = (4 * hidden, 1) if kind == "lstm" else (3 * hidden, 2)
+    cell = [data.weight(gates, shape[2]), data.weight(gates, hidden), *data.zeros(biases, gates)]
     return train(data, model, [*cell, data.weight(10, hidden), data.zeros(10)], data.normal(*shape))
 
 
@@ -171,12 +219,21 @@ NAMED = [
     Case(mlp, 512, (1024, 1024, 1024, 10), label="large"),
     Case(cnn, (32, 1, 8, 8)),
     Case(cnn, (16, 3, 32, 32)),
-    Case(lstm, (20, 16, 32), 64),
+    Case(mobilenet, (8, 16, 28, 28)),
+    Case(transformer, (64, 8, 128), 4),
+    Case(recurrent, "lstm", (20, 16, 32), 64),
 ]
 
 
 def draw(draw: Draw) -> Case:
-    """A perceptron of any shape."""
-    return Case(
-        mlp, draw.size(4, 200), (draw.size(4, 500), draw.size(8, 300), draw.size(8, 300), draw.size(2, 20))
+    """Any of the models, in any shape."""
+    batch, steps, side, heads = draw.size(2, 32), draw.size(4, 100), draw.size(6, 40), draw.size(1, 6)
+    table, texts = (draw.size(100, 100_000), draw.size(4, 128)), (draw.size(4, 200), steps)
+    return draw.pick(
+        Case(mlp, draw.size(4, 200), (*(draw.size(8, 500) for _ in range(3)), draw.size(2, 20))),
+        Case(cnn, (batch, draw.size(1, 8), side, side)),
+        Case(mobilenet, (batch, draw.size(4, 32), side, side), last=draw.flag()),
+        Case(transformer, (steps, batch, heads * draw.pick(8, 16, 32, 48)), heads),
+        Case(recurrent, draw.pick("lstm", "gru"), (steps, batch, draw.size(4, 128)), draw.size(8, 200)),
+        Case(draw.pick(bag_of_words, sparse_bag_of_words), table, texts),
     )
