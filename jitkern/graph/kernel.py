@@ -19,7 +19,8 @@ from jitkern.graph.primitive import Primitive, Reference
 from jitkern.graph.tensor import Node, Tensor, current_graph
 from jitkern.runtime import entry, host
 from jitkern.runtime.cache import Code, CodeKey
-from jitkern.runtime.plan import Callback, Launch, leaf_steps
+from jitkern.runtime.callback import Callback
+from jitkern.runtime.plan import Launch, leaf_steps
 from jitkern.x86 import REFERENCE
 
 # How kernels read the parameters that are not single arrays or numbers.

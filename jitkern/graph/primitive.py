@@ -13,7 +13,8 @@ import numpy as np
 from jitkern.generators.formula import Formula
 from jitkern.graph.checks import dtype_argument, integer
 from jitkern.runtime import host
-from jitkern.runtime.plan import Callback, Plan
+from jitkern.runtime.callback import Callback
+from jitkern.runtime.plan import Plan
 from jitkern.runtime.sizes import Size
 from jitkern.runtime.views import Array, View, numpy_dtype
 from jitkern.x86 import REFERENCE, Isa
@@ -140,6 +141,7 @@ class Reference(Implementation[Primitive]):
         return "reference"
 
     def lower(self, plan: Plan) -> None:
+        hash(self.attrs)  # pins any run-time size among them, of which the reference sees today's value
         plan.steps.append(Callback(self.attrs.reference, self.inputs, self.outputs))
 
 

@@ -7,7 +7,8 @@ from typing import Any, ClassVar
 from jitkern.generators.jitcode import JitCode
 from jitkern.graph.primitive import Implementation, Primitive, implements
 from jitkern.reference import optimizers as reference
-from jitkern.runtime.plan import Callback, Plan
+from jitkern.runtime.callback import Callback
+from jitkern.runtime.plan import Plan
 from jitkern.runtime.views import Array
 from jitkern.vector import Builder, interleave, math, permute
 

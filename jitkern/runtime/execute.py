@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from jitkern.runtime import pool
-from jitkern.runtime.libc import ffi
-from jitkern.runtime.plan import Callback, Launch, Plan, Repeat, Step
+from jitkern.runtime.callback import Callback
+from jitkern.runtime.plan import Launch, Plan, Repeat, Step
 from jitkern.runtime.sizes import ARITHMETIC, Dim, Size, now
 from jitkern.runtime.views import Array, Buffer, View, address, aligned_bytes, numpy_dtype
 
@@ -37,28 +37,21 @@ class Execution:
                     self._counters[id(step.counter)] = index
                     self.run(step.steps)
             else:
-                self._call(step)
+                step.run(self._words(step))
 
     def _launch(self, step: Launch) -> None:
         work = self._value(step.work)
         if work <= 0:
             return
-        values = [self._address(x) if isinstance(x, View) else self._value(x) for x in step.arguments]
         scratch = (self._address(step.scratch), now(step.scratch.shape[1])) if step.scratch else (0, 0)
-        if pool.run(
-            step.code, values, work, self._value(step.threads), self._value(step.chunks), *scratch, step.cost
-        ):
+        split = work, self._value(step.threads), self._value(step.chunks)
+        if pool.run(step.code, self._words(step), *split, *scratch, step.cost):
             if step.on_error:
-                self._call(step.on_error)
+                step.on_error.run(self._words(step.on_error))
             raise ValueError(f"{step.code.key.name} refused its data")
 
-    def _call(self, step: Callback) -> None:
-        with np.errstate(all="ignore"):  # generated code is silent too
-            results = step.function(*(view and self._array(view) for view in step.inputs))
-            if step.outputs and results is not None:
-                results = results if isinstance(results, tuple) else (results,)
-                for view, result in zip(step.outputs, results, strict=True):
-                    np.copyto(self._array(view), result, casting="unsafe")
+    def _words(self, step: Launch | Callback) -> list[int]:
+        return [self._address(x) if isinstance(x, View) else self._value(x) for x in step.arguments]
 
     def _value(self, size: Dim) -> int:
         if not isinstance(size, Size) or not self._counters:
@@ -77,12 +70,3 @@ class Execution:
             else:
                 self._arrays[buffer] = self._arena[now(self._plan.arena_offsets[buffer]) :]
         return address(self._arrays[buffer]) + self._value(view.offset) * view.itemsize
-
-    def _array(self, view: View) -> Array:
-        shape = tuple(map(self._value, view.shape))
-        if 0 in shape:
-            return np.empty(shape, numpy_dtype(view.dtype))
-        view = view._replace(shape=shape, strides=tuple(map(self._value, view.strides)))
-        low, high = map(now, view.extent())
-        memory = ffi.buffer(ffi.cast("char *", self._address(view) + low), high - low)
-        return np.ndarray(shape, numpy_dtype(view.dtype), memory, -low, tuple(map(now, view.byte_strides)))

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
+from jitkern.runtime.callback import Callback
 from jitkern.runtime.code import Code
 from jitkern.runtime.sizes import Dim, Size, Sizes, larger, now, round_up, smaller
 from jitkern.runtime.views import ALIGNMENT, Array, Buffer, View, aligned_bytes
@@ -41,14 +42,6 @@ class Launch(NamedTuple):
     cost: int
     scratch: View | None  # one row for each thread
     on_error: Callback | None
-
-
-class Callback(NamedTuple):
-    """A Python function of arrays, whose results are stored in `outputs`."""
-
-    function: Callable[..., Any]
-    inputs: tuple[View | None, ...]
-    outputs: tuple[View, ...] = ()
 
 
 class Repeat(NamedTuple):
@@ -168,10 +161,9 @@ def leaf_steps(steps: Sequence[Step]) -> Iterator[Launch | Callback]:
 def buffers_of(step: Step) -> Iterator[Buffer]:
     """Yield every buffer that a step may touch."""
     for leaf in leaf_steps([step]):
-        if isinstance(leaf, Callback):
-            views: tuple[object, ...] = (*leaf.inputs, *leaf.outputs)
-        else:
-            views = (*leaf.arguments, leaf.scratch, *(leaf.on_error.inputs if leaf.on_error else ()))
+        views: list[object] = [*leaf.arguments]
+        if isinstance(leaf, Launch):
+            views += [leaf.scratch, *(leaf.on_error.inputs if leaf.on_error else ())]
         yield from (view.buffer for view in views if isinstance(view, View))
 
 

@@ -5,6 +5,7 @@ import sys
 import threading
 import weakref
 from collections import OrderedDict, namedtuple
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -121,6 +122,31 @@ def test_other_kinds_of_input_reach_the_stub_once_converted():
         with python_calls() as calls:
             np.testing.assert_equal(function(value), first)
         assert not calls
+
+
+def test_a_step_on_the_reference_leaves_the_rest_of_a_plan_on_the_stub():
+    @dataclass(frozen=True)
+    class Inverse(jk.Kind):
+        def example(self):
+            return (np.ones(3),)
+
+        def reference(self, x):
+            if not x.all():
+                raise ZeroDivisionError
+            return 1 / x
+
+    inverse = jk.kernel(Inverse())
+    function = jk.jit(lambda x: inverse(np.exp(x) - 1) * 2)
+    for size in (40_000, 50_000, 60_000, 41_000, 55_000):  # long enough to release the GIL
+        x = np.linspace(1, 2, size)
+        with python_calls() as calls:
+            np.testing.assert_allclose(function(x), 2 / np.expm1(x), rtol=1e-14)
+        assert size in (40_000, 50_000, 60_000) or not calls
+    before = sys.getrefcount(x)
+    x[-1] = 0
+    with python_calls() as calls, pytest.raises(ZeroDivisionError):
+        function(x)
+    assert not calls and sys.getrefcount(x) == before
 
 
 def test_a_plan_for_one_array_twice_is_not_used_for_two():

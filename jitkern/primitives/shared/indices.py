@@ -8,7 +8,8 @@ from jitkern.graph.primitive import Implementation, Primitive, implements
 from jitkern.graph.tensor import Tensor, number, record
 from jitkern.primitives.logic import bitwise_and
 from jitkern.reference import bags
-from jitkern.runtime.plan import Callback, Plan
+from jitkern.runtime.callback import Callback
+from jitkern.runtime.plan import Plan
 from jitkern.runtime.sizes import Dim, smaller
 from jitkern.runtime.views import INTEGERS, Array
 

@@ -10,8 +10,9 @@ import numpy as np
 
 from jitkern.runtime import cpython as py
 from jitkern.runtime import pool, workers
+from jitkern.runtime.callback import Callback
 from jitkern.runtime.patterns import ArrayOperand, Container, Fixed
-from jitkern.runtime.plan import Callback, Launch, Plan, Repeat, Step
+from jitkern.runtime.plan import Launch, Plan, Repeat, Step
 from jitkern.runtime.program.conditions import Conditions
 from jitkern.runtime.program.interface import Interface
 from jitkern.runtime.program.table import BeyondStub, Operand, address_of, constant
@@ -44,6 +45,7 @@ class Writer(Conditions):
         self._emit("commit")
         self._keep_nested_operands()
         self._allocate()
+        self._release_gil_if_long()
         self._run(self._plan.steps)
         self._return(arrange)
         words = array.array("q", self._words).tobytes()
@@ -86,6 +88,8 @@ class Writer(Conditions):
             self._addresses[view.buffer] = (slot, 0)
         if self._plan.arena_offsets:
             self._arena, _ = self._result_of("arena", self._size(self._plan.arena_bytes))
+
+    def _release_gil_if_long(self) -> None:
         least, most = bounds(self._plan.cost)
         if most > machine.RELEASE_GIL_FROM:
             if least <= machine.RELEASE_GIL_FROM:
@@ -95,14 +99,19 @@ class Writer(Conditions):
     def _run(self, steps: Sequence[Step]) -> None:
         for step in steps:
             if isinstance(step, Callback):
-                raise BeyondStub("a step runs on the reference")
-            if isinstance(step, Repeat):
+                values = self._values(step)
+                self._gather("call_python", values, self._keep(step.run_from_stub), len(values))
+                self._release_gil_if_long()
+            elif isinstance(step, Repeat):
                 self._repeat(step)
             else:
                 self._launch(step)
 
+    def _values(self, step: Launch | Callback) -> list[Operand]:
+        return [self._address(x) if isinstance(x, View) else self._size(x) for x in step.arguments]
+
     def _launch(self, step: Launch) -> None:
-        values = [self._address(x) if isinstance(x, View) else self._size(x) for x in step.arguments]
+        values = self._values(step)
         scratch = self._address(step.scratch) if step.scratch else constant(0)
         work, threads = self._size(step.work), self._size(step.threads)
         if threads == constant(1):

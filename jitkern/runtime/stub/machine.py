@@ -36,7 +36,7 @@ class Machine:
     def __init__(self) -> None:
         self.asm = Assembler(REFERENCE)
         self._differs, self._miss = Label(), Label()  # try the next program; go to Python
-        self._failed, self._no_memory = Label(), Label()
+        self._failed, self._raised = Label(), Label()  # a kernel refused its data; an exception is set
 
     def _next(self, words: int) -> None:
         self.asm.ADD(IP, 8 * words)

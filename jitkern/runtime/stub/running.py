@@ -95,7 +95,7 @@ class Running(Machine):
                 asm.MOV(register, word(rbp, GATHERED + 8 * position))
             asm.LEA(rcx, Mem(0, rbp, GATHERED + 32))
             self._new_array(data)
-            self._check_allocation()
+            self._check_result()
 
         self._gather()
         asm.MOV(rax, word(rbp, GATHERED))
@@ -110,7 +110,7 @@ class Running(Machine):
 
         asm.bind(large)
         asm.CALL(self._new_bytes)
-        self._check_allocation()
+        self._check_result()
         self._push_result()  # for now, so that it is freed if the next allocation fails
         self._aligned_data(r9, rax)
         new_array(data=True)
@@ -135,7 +135,7 @@ class Running(Machine):
         asm.bind(allocate)
         asm.MOV(rax, r12)
         asm.CALL(self._new_bytes)
-        self._check_allocation()
+        self._check_result()
         asm.bind(found)
         asm.MOV(word(rbp, ARENA), rax)
         self._aligned_data(rax, rax)
@@ -187,11 +187,38 @@ class Running(Machine):
         asm.bind(done)
         self._next(words)
 
+    def op_call_python(self) -> None:
+        """Gathered: a callback's arguments; then a function of their address and count, and that count."""
+        asm = self.asm
+        self._gather()
+        self._take_gil()
+        asm.MOV(rdi, self._at(2))
+        asm.LEA(rsi, Mem(0, asm.constant(b"nn\0")))  # the format of two sizes
+        asm.LEA(rdx, Mem(0, rbp, GATHERED))
+        asm.MOV(rcx, self._at(3))
+        self._call_variadic("PyObject_CallFunction")
+        self._check_result()
+        self._release(rax)
+        self._next(4)
+
+    def _take_gil(self) -> None:
+        asm, has_gil = self.asm, Label()
+        asm.MOV(rdi, word(rbp, THREAD_STATE))
+        asm.TEST(rdi, rdi)
+        asm.JZ(has_gil)
+        self._call("PyEval_RestoreThread")
+        asm.MOV(word(rbp, THREAD_STATE), 0)
+        asm.bind(has_gil)
+
+    def _call_variadic(self, function: str, instruction: str = "CALL") -> None:
+        self.asm.MOV(r11, address_of(function))
+        self.asm.XOR(eax, eax)  # no argument is a float
+        self.asm.emit(instruction, r11)
+
     def op_clean_up(self) -> None:
         """End the part that may run without the GIL."""
         self.asm.CALL(self._clean_up)
         self.asm.MOV(word(rbp, ARENA), 0)
-        self.asm.MOV(word(rbp, THREAD_STATE), 0)
         self._next(1)
 
     def op_pack(self) -> None:
@@ -199,7 +226,7 @@ class Running(Machine):
         asm, again, done = self.asm, Label(), Label()
         asm.MOV(rdi, RESULT_COUNT)
         self._call("PyTuple_New")
-        self._check_allocation()
+        self._check_result()
         asm.bind(again)
         asm.DEC(RESULT_COUNT)
         asm.JS(done)
@@ -217,9 +244,7 @@ class Running(Machine):
         asm.MOV(rdi, self._at(1))
         asm.MOV(rsi, word(rbp, RESULTS))
         asm.XOR(edx, edx)  # ends the arguments
-        asm.MOV(r11, address_of("PyObject_CallFunctionObjArgs"))
-        asm.XOR(eax, eax)  # of which none is a float
-        asm.CALL(r11)
+        self._call_variadic("PyObject_CallFunctionObjArgs")
         asm.MOV(rdi, word(rbp, RESULTS))
         asm.MOV(word(rbp, RESULTS), rax)
         self._call("Py_DecRef")
@@ -233,7 +258,7 @@ class Running(Machine):
         self.asm.RET()
 
     def _subroutines(self) -> None:
-        asm, huge, has_gil, drop, done = self.asm, Label(), Label(), Label(), Label()
+        asm, huge, drop, done = self.asm, Label(), Label(), Label()
         asm.bind(self._new_bytes)  # returns an array of rax bytes, and room to align them
         asm.ADD(rax, ALIGNMENT)
         asm.CMP(rax, blocks.SMALLEST)
@@ -251,17 +276,11 @@ class Running(Machine):
         asm.MOV(rdi, id(blocks.take))
         asm.LEA(rsi, Mem(0, asm.constant(b"n\0")))  # the format of one size
         asm.MOV(rdx, rax)
-        asm.MOV(r11, address_of("PyObject_CallFunction"))
-        asm.XOR(eax, eax)
-        asm.JMP(r11)
+        self._call_variadic("PyObject_CallFunction", "JMP")
 
         asm.bind(self._clean_up)  # takes the GIL back, and leaves the arena for the next call
         asm.PUSH(rax)
-        asm.MOV(rdi, word(rbp, THREAD_STATE))
-        asm.TEST(rdi, rdi)
-        asm.JZ(has_gil)
-        self._call("PyEval_RestoreThread")
-        asm.bind(has_gil)
+        self._take_gil()
         asm.MOV(rdi, word(rbp, ARENA))
         asm.TEST(rdi, rdi)
         asm.JZ(done)
@@ -321,6 +340,6 @@ class Running(Machine):
         self.asm.MOV(Mem(8, rbp, RESULTS, RESULT_COUNT, 8), rax)
         self.asm.INC(RESULT_COUNT)
 
-    def _check_allocation(self) -> None:
+    def _check_result(self) -> None:
         self.asm.TEST(rax, rax)
-        self.asm.JZ(self._no_memory)
+        self.asm.JZ(self._raised)

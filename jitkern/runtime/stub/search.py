@@ -98,7 +98,7 @@ class Stub(Comparing, Running):
     def _ways_out(self, on_miss: Callable[..., Any], on_failure: Callable[..., Any]) -> None:
         """Return to CPython, perhaps after handing the call to one of these functions."""
         asm, ask_python = self.asm, Label()
-        asm.bind(self._no_memory)
+        asm.bind(self._raised)
         self._discard_results()
         asm.ADD(rsp, FRAME_BYTES)
         asm.XOR(eax, eax)
