@@ -18,13 +18,16 @@ EXPRESSIONS = re.split(
     "a.min(0, keepdims=True); a - a.max(); a - a.sum(-1, keepdims=True); a - b.max(0); (a % 3) @ (b % 3).T; "
     "(a % 3).T @ (b % 3); np.maximum((a % 3) @ w, 0); w.T * 2; w + a; w[::-1]; np.concatenate([a, b]); "
     "np.concatenate([a, b, a], -1); np.stack([a, b]); np.pad(a, 1); a.astype('float64'); np.zeros_like(a); "
-    "np.take(a, [1, 0, 1], 0); a.argmax(-1).astype('float32')",
+    "np.take(a, [1, 0, 1], 0); a.argmax(-1).astype('float32'); a.diagonal(); np.rot90(a); np.squeeze(a); "
+    "np.moveaxis(a, 0, -1); np.pad(a, 2, 'wrap'); a[:, [1, -1]]; np.maximum.accumulate(a); "
+    "(a % 2).cumsum(-1); a[[0, 1], ..., [1, 0]]",
 )
 UPDATES = re.split(
     "; ",
     "a += b; a -= 1; a *= -1; a[...] = b; a[1:] = a[:-1]; a[::-1] += a; a[0] = b[-1]; a[a > 1] = 3; "
     "a += a.T; np.add(a, b, out=c); np.negative(a[::-1], out=a); a[..., :1] = b.sum(-1, keepdims=True); "
-    "a -= a.max(0); b[...] = (a % 3) @ w; a[...] = s",
+    "a -= a.max(0); b[...] = (a % 3) @ w; a[...] = s; a[[1, 0, 1]] = b[0]; a[:, [0, -1]] += 1; "
+    "np.add.at(a, [0, 0, 1], b[-1]); a[[0, 1]] = a[1:3]; a[a.argmax(0).max() % 2] = 1",
 )
 
 
