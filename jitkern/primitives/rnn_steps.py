@@ -18,7 +18,8 @@ from jitkern.primitives.products.narrow import LONGEST_QUANTIZED, PAIRS, QUADS
 from jitkern.primitives.products.panels import pack_panels
 from jitkern.reference.rnn import check_lengths
 from jitkern.runtime import host
-from jitkern.runtime.plan import WORK_PER_THREAD, Callback, Plan
+from jitkern.runtime.callback import Callback
+from jitkern.runtime.plan import WORK_PER_THREAD, Plan
 from jitkern.runtime.sizes import Dim, ceil_div, larger, now, round_up, smaller
 from jitkern.runtime.views import ITEMSIZES
 from jitkern.x86 import Isa
