@@ -27,8 +27,8 @@ def bags(
 
     If `padded`, a fifth of the indices are the padding row. A table that is `stored` narrow is a constant.
     """
-    offsets = np.arange(count + 1) * length if equal else data.offsets(count, length)
     ours = data.normal(*table_shape)
+    offsets = np.arange(count + 1) * length if equal else data.offsets(count, length)
     if stored:
         ours = jk.constant(ours, dtype=stored)
     table, indices = np.asarray(ours), data.rng.integers(table_shape[0], size=offsets[-1])

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from jitkern.generators.taps.bags import MODES, Bags, pool_bags
+from jitkern.generators.taps.columns import Flat
 from jitkern.generators.taps.moves import GatherRows
 from jitkern.generators.taps.table import Table
 from jitkern.graph.basic import computed_as, reduce
@@ -14,13 +15,12 @@ from jitkern.graph.checks import choice, has_ndim, has_shape, integer
 from jitkern.graph.constant import result_dtype, stored
 from jitkern.graph.function import public
 from jitkern.graph.primitive import Implementation, Primitive, implements
-from jitkern.graph.tensor import Node, Tensor, apply
+from jitkern.graph.tensor import Node, Tensor, apply, number
+from jitkern.primitives.bag_gradients import rows_gradient, table_gradient
 from jitkern.primitives.binary import maximum, where
 from jitkern.primitives.eltwise import sqrt
-from jitkern.primitives.embedding_grad import table_gradient
 from jitkern.primitives.logic import not_equal
-from jitkern.primitives.seq_pool import SeqPool, pooled_dtype
-from jitkern.primitives.seq_pool_grad import rows_gradient
+from jitkern.primitives.seq_pool import pooled_dtype
 from jitkern.primitives.shared.indices import check_indices, check_offsets
 from jitkern.reference import bags
 from jitkern.runtime import host
@@ -146,7 +146,8 @@ class EmbeddingBag(Primitive):
         else:
             kept = not_equal(flat, self.padding_idx).reshape((indices.size, 1))
             if mode in ("mean", "sqrt"):
-                counts = maximum(_count_kept(kept.astype(computed_as(pooled.dtype)), indices, offsets), 1)
+                ones = number(1).astype(computed_as(pooled.dtype)).broadcast_to((table.shape[0], 1))
+                counts = maximum(embedding_bag(ones, indices, offsets, padding_idx=self.padding_idx), 1)
                 grad, mode = grad / (counts if mode == "mean" else sqrt(counts)), "sum"
             rows = where(kept, rows, -np.inf if mode == "max" else 0)
             values = where(kept, rows_gradient(grad, rows, offsets, pooled, mode), 0)
@@ -166,13 +167,6 @@ class EmbeddingBag(Primitive):
         return table, np.arange(3), np.array([0, 1, 3])
 
 
-def _count_kept(kept: Tensor, indices: Tensor, offsets: Tensor | None) -> Tensor:
-    """Return the sum over each bag of a column of ones and zeros."""
-    if offsets is None:
-        return reduce("sum", kept.reshape((*(indices.shape[:-1] or (1,)), indices.shape[-1])), [1])
-    return apply(SeqPool(1, "sum", kept.dtype), [kept, offsets], (offsets.shape[0] - 1, 1), kept.dtype)
-
-
 @implements(Embedding)
 class GeneratedEmbedding(Implementation[Embedding]):
     """A row at a time."""
@@ -181,11 +175,11 @@ class GeneratedEmbedding(Implementation[Embedding]):
         (data, scales, indices), (y,) = self.inputs, self.outputs
         if data.dtype == y.dtype:
             data, y = (view._replace(dtype=_BITS[y.itemsize]) for view in (data, y))
-        table = Table(data, indices, scales)
-        if self.attrs.width:
-            is_long = self.attrs.width * data.itemsize > 2048  # the processor then foresees most of a row
-            code = GatherRows(replace(table.layout, bytes_ahead=0) if is_long else table.layout, y.dtype)
-            plan.launch(code, [*table.arguments, y], work=table.length, cost=2 * table.cost)
+        table = Table.of(data, indices, scales)
+        if table.width * data.itemsize > 2048:  # the processor foresees most of so long a row
+            table = replace(table, bytes_ahead=0)
+        if table.width:
+            GatherRows(table, Flat.of(y)).launch(plan, work=table.length, cost=2 * table.cost)
 
 
 @implements(EmbeddingBag)
@@ -199,5 +193,5 @@ class GeneratedEmbeddingBag(Implementation[EmbeddingBag]):
 
     def lower(self, plan: Plan) -> None:
         (data, scales, indices, offsets, weights), (y,), attrs = self.inputs, self.outputs, self.attrs
-        groups = Bags(offsets, length=indices.shape[-1])
-        pool_bags(plan, Table(data, indices, scales), groups, attrs.mode, y, weights, attrs.padding_idx)
+        groups = Bags.of(attrs.mode, indices.size, indices.shape[-1], offsets)
+        pool_bags(plan, Table.of(data, indices, scales), groups, y, weights, attrs.padding_idx)

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from jitkern.generators.taps.axes import Taps, row_tables, window_taps
+from jitkern.generators.taps.columns import Flat
 from jitkern.generators.taps.winners import RouteToWinners
 from jitkern.graph.basic import computed_as, float_dtype, reduce
 from jitkern.graph.checks import choice, flag
@@ -185,10 +186,9 @@ class GeneratedMaxPoolGradient(Implementation[MaxPoolGradient]):
         *lengths, length, channels = shape = tuple(map(int, planes.shape[1:]))
         forward, window = self.attrs.forward, self.attrs.forward.windows[-1]
         *outer, last = forward.taps(shape[:-1])
-        offsets, _ = row_tables(outer, lengths, [int(step) for step in planes.byte_strides[1:-2]])
-        (rows, row_taps), pixels = offsets.shape, len(last.first)
+        offsets, _ = row_tables(outer, lengths, [int(step) for step in planes.strides[1:-2]])
+        arrays = [Flat.of(view) for view in (x, y, grad, out, plan.table(offsets))]
+        geometry = product(shape), *offsets.shape, length, len(last.first), channels
         most_lanes = 8 if length + window.before <= 8 else 16
-        code = RouteToWinners(x.dtype, channels, window.size, window.stride, window.dilation, most_lanes)
-        geometry = [product(shape), rows, row_taps, plan.table(offsets), length, pixels, window.before]
-        cost = y.size * row_taps * window.size // 8
-        plan.launch(code, [x, y, out, grad, *geometry], work=planes.shape[0], cost=cost)
+        kernel = RouteToWinners(*arrays, *geometry, window.before, *window[:3], most_lanes)
+        kernel.launch(plan, work=planes.shape[0], cost=y.size * offsets.shape[1] * window.size // 8)

@@ -13,7 +13,7 @@ from jitkern.graph.checks import choice, has_ndim, integer
 from jitkern.graph.function import public
 from jitkern.graph.primitive import Implementation, Primitive, implements
 from jitkern.graph.tensor import Node, Tensor, apply
-from jitkern.primitives.seq_pool_grad import rows_gradient
+from jitkern.primitives.bag_gradients import rows_gradient
 from jitkern.primitives.shared.indices import check_offsets
 from jitkern.reference import bags
 from jitkern.runtime.plan import Plan
@@ -80,4 +80,5 @@ class GeneratedSeqPool(Implementation[SeqPool]):
 
     def lower(self, plan: Plan) -> None:
         (x, offsets), (y,) = self.inputs, self.outputs
-        pool_bags(plan, Table(x), Bags(offsets, length=x.shape[0]), self.attrs.mode, y)
+        rows = x.shape[0]
+        pool_bags(plan, Table.of(x), Bags.of(self.attrs.mode, rows, rows, offsets), y)

@@ -12,8 +12,8 @@ from jitkern.graph.arrays import as_array
 from jitkern.graph.basic import Map, cast, copy, full
 from jitkern.graph.function import public
 from jitkern.graph.tensor import Tensor, Viewed, active_graph, current_graph, number
+from jitkern.primitives.bag_gradients import AddRows
 from jitkern.primitives.concat import concat
-from jitkern.primitives.embedding_grad import AddRows
 from jitkern.runtime.views import FLOATS
 from jitkern.trace.backward import GRADIENT, STOP, VARIABLE, Backward, marked
 from jitkern.trace.jit import Jitted, Positions, positions

@@ -34,8 +34,8 @@ def test_every_width_stays_inside_its_array(native, rng, dtype):
     for width in (*range(1, 19), 31, 33, 50, 70, 400, 1000):
         mode = MODES[width % 4]
         x = rng.standard_normal((70, width)).astype(dtype) - 1
-        for at_end in (True, False):
-            y = run(jk.seq_pool, guarded(x, at_end), guarded(offsets, at_end), mode)
+        for rows, at_end in ((x, True), (x, False), (np.asfortranarray(x), True)):
+            y = run(jk.seq_pool, guarded(rows, at_end), guarded(offsets, at_end), mode)
             assert y.dtype == dtype
             assert_close(y, oracle(x, offsets, mode))
 

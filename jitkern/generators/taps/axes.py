@@ -8,7 +8,7 @@ import numpy as np
 from jitkern.runtime.sizes import ceil_div
 from jitkern.runtime.views import Array
 
-OUTSIDE = 1  # in place of the byte offset of a row that lies in the padding; real ones are even
+OUTSIDE = -(2**63)  # in place of the offset of a row that lies in the padding
 
 
 class Taps(NamedTuple):
@@ -52,7 +52,7 @@ def window_taps(count: int, length: int, size: int, stride: int, dilation: int, 
 
 
 def row_tables(
-    axes: Sequence[Taps], lengths: Sequence[int], byte_strides: Sequence[int]
+    axes: Sequence[Taps], lengths: Sequence[int], strides: Sequence[int]
 ) -> tuple[Array, Array | None]:
     """Merge the axes above a row. Return, for each output row, the offsets of its rows and their weights."""
 
@@ -62,7 +62,7 @@ def row_tables(
 
     per_tap = any(taps.weights is not None and taps.weights.shape[1] > 1 for taps in axes)
     offsets, inside, weights = np.zeros((1, 1), np.int64), np.ones((1, 1), bool), np.ones((1, 1))
-    for taps, length, stride in zip(axes, lengths, byte_strides, strict=True):
+    for taps, length, stride in zip(axes, lengths, strides, strict=True):
         positions, factors = taps.positions, taps.tap_weights
         offsets = outer(np.add, offsets, positions * stride)
         inside = outer(np.logical_and, inside, (positions >= 0) & (positions < length) & (factors != 0))
@@ -71,7 +71,7 @@ def row_tables(
     return np.where(inside, offsets, OUTSIDE), weights if weighted else None
 
 
-class ColumnTables(NamedTuple):
+class ColumnSteps(NamedTuple):
     """The steps that make a group of output rows from as many staged ones. Distances count elements."""
 
     gap: int  # before the first staged row; it and the space between rows stand for the padding
@@ -84,7 +84,7 @@ class ColumnTables(NamedTuple):
     weights: Array | None  # by step, tap and, where lanes hold outputs, lane
 
 
-def column_tables(taps: Taps, length: int, channels: int, lanes: int) -> ColumnTables:
+def column_steps(taps: Taps, length: int, channels: int, lanes: int) -> ColumnSteps:
     """Plan the last axis. Lanes hold whatever fills them best."""
     overhang = int(taps.first.max()) + (taps.size - 1) * taps.dilation + 1 - length
     gap = max(-int(taps.first.min()), overhang, 0) * channels
@@ -94,7 +94,7 @@ def column_tables(taps: Taps, length: int, channels: int, lanes: int) -> ColumnT
         pitch += -pitch % lanes
     gap += -gap % lanes
     if channels >= lanes:
-        return ColumnTables(gap, pitch, 1, "channels", channels, taps.first * channels, None, taps.weights)
+        return ColumnSteps(gap, pitch, 1, "channels", channels, taps.first * channels, None, taps.weights)
 
     row = (taps.first[:, None] * channels + np.arange(channels)).ravel()
     sources = (np.arange(group)[:, None] * pitch + row).ravel()
@@ -107,7 +107,7 @@ def column_tables(taps: Taps, length: int, channels: int, lanes: int) -> ColumnT
             break
     alike = taps.dilation == channels == 1 and (taps.weights is None or taps.weights.shape[1] == 1)
     if alike and taps.size / min(advance, len(sources)) > taps.size / lanes + 4:
-        return ColumnTables(gap, pitch, 1, "taps", 1, taps.first, None, taps.weights)
+        return ColumnSteps(gap, pitch, 1, "taps", 1, taps.first, None, taps.weights)
     in_order = np.array_equal(picks, elements - elements[:, :1])
     weights = None if taps.weights is None else taps.weights[elements % outputs // channels].swapaxes(1, 2)
-    return ColumnTables(gap, pitch, group, "outputs", advance, starts, None if in_order else picks, weights)
+    return ColumnSteps(gap, pitch, group, "outputs", advance, starts, None if in_order else picks, weights)

@@ -1,11 +1,14 @@
-"""Cuts a row of known width into tiles, each of which fits the vector registers."""
+"""Dense arrays as kernels see them, and the tiles and vectors into which a row of known width is cut."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
+from jitkern.generators.kernel import Part, Passed
 from jitkern.runtime.sizes import ceil_div, next_power_of_two
-from jitkern.runtime.views import ITEMSIZES
-from jitkern.vector import Builder, Int, Vec
+from jitkern.runtime.views import ITEMSIZES, View
+from jitkern.vector import Builder, Int, IntLike, Vec
+from jitkern.vector.dtypes import STORAGE
 
 
 class Piece(NamedTuple):
@@ -15,14 +18,49 @@ class Piece(NamedTuple):
     width: int
     lanes: int
 
-    def load(self, b: Builder, tile: Int, storage: str, dtype: str | None = None) -> Vec:
-        """Read the piece from the tile that starts at an address."""
-        address = tile + self.column * ITEMSIZES[storage]
-        return b.load(address, storage, dtype, lanes=self.lanes, count=self.width)
 
-    def store(self, tile: Int, x: Vec, storage: str) -> None:
-        """Write the piece to the tile that starts at an address."""
-        x.b.store(tile + self.column * ITEMSIZES[storage], x, storage, count=self.width)
+@dataclass(frozen=True)
+class Flat(Part):
+    """An array without gaps. Positions count its elements."""
+
+    address: Passed
+    dtype: str
+
+    @classmethod
+    def of(cls, view: View) -> "Flat":
+        """Describe a view."""
+        return cls(view, view.dtype)
+
+    @property
+    def register(self) -> str:
+        """The dtype in which vectors hold the elements."""
+        return STORAGE[self.dtype][1]
+
+    def at(self, position: IntLike) -> Int:
+        """Return the address of an element."""
+        address: Int = self.address + position * ITEMSIZES[self.dtype]
+        return address
+
+    def integer(self, position: Int) -> Int:
+        """Read one element."""
+        return position.b.load_int(self.at(position), self.dtype)
+
+    def load(self, tile: IntLike, piece: Piece) -> Vec:
+        """Read a piece of the tile that starts at a position."""
+        address = self.at(tile) + piece.column * ITEMSIZES[self.dtype]
+        return address.b.load(address, self.dtype, lanes=piece.lanes, count=piece.width)
+
+    def store(self, tile: IntLike, piece: Piece, x: Vec) -> None:
+        """Write a piece of the tile that starts at a position."""
+        x.b.store(self.at(tile) + piece.column * ITEMSIZES[self.dtype], x, self.dtype, count=piece.width)
+
+    def clear(self, start: Int, stop: Int) -> None:
+        """Zero the elements from `start` to `stop`."""
+        b, x = start.b, start.b.zeros(self.dtype)
+        with b.loop(start, stop - (x.lanes - 1), x.lanes) as position:
+            b.store(self.at(position), x)
+        with b.if_(position < stop):
+            b.store(self.at(position), x, count=stop - position)
 
 
 def pieces_of(width: int, lanes: int) -> list[Piece]:
@@ -47,8 +85,3 @@ def tiles(b: Builder, width: int, lanes: int, most: int) -> Iterator[tuple[Int |
         yield 0, pieces_of(span, lanes)
     if rest:
         yield whole * span, pieces_of(rest, lanes)
-
-
-def register_for(dtype: str) -> str:
-    """Return the dtype in which a float result is computed."""
-    return "float64" if dtype == "float64" else "float32"

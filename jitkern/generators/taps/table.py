@@ -1,68 +1,83 @@
 """Reading the rows of a table, in order or by index."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
-from jitkern.generators.taps.columns import Piece
-from jitkern.runtime.plan import Argument
+from jitkern.generators.kernel import Fixed, Part, Passed
+from jitkern.generators.taps.columns import Flat, Piece
 from jitkern.runtime.sizes import Dim, now
 from jitkern.runtime.views import CACHE_LINE, ITEMSIZES, View
-from jitkern.vector import Builder, Int, Vec
+from jitkern.vector import Int, IntLike, Vec
 
 MOST_ROWS_AHEAD = 96
-TABLE_ARGUMENTS = 7
 
 
 @dataclass(frozen=True)
-class TableLayout:
-    """What a kernel's code needs to know of its rows."""
+class Table(Part):
+    """A position counts the rows that are read, and an index those that are stored."""
 
+    data: Passed
+    height: Passed
+    row_step: Passed  # in bytes
+    column_step: Passed
+    length: Passed  # how many rows are read
     width: int
     dtype: str
-    spacing: str  # "dense"; "rows", at any distance; or "elements", at any distance in both directions
-    index_dtype: str | None
-    scaled: bool
+    reads: str  # what a vector can take at once: "dense" rows, part of a "row" or "column", or an "element"
     bytes_ahead: int  # how far prefetching runs before the reads
+    indices: Flat | None
+    scales: Flat | None  # a factor for each row
 
-
-class Table(NamedTuple):
-    """Rows as a plan sees them: all those of `data` in order, or those that `indices` picks."""
-
-    data: View
-    indices: View | None = None
-    scales: View | None = None  # a float32 factor for each row of `data`
-
-    @property
-    def length(self) -> Dim:
-        """How many rows are read."""
-        return self.data.shape[0] if self.indices is None else self.indices.size
-
-    @property
-    def layout(self) -> TableLayout:
-        """The part that shapes the code."""
-        data, width = self.data, int(self.data.shape[1])
-        adjacent = width == 1 or data.strides[1] == 1
-        spacing = "elements" if not adjacent else "dense" if data.strides[0] == width else "rows"
-        ahead = _bytes_ahead(data, self.indices is not None) if adjacent else 0
-        index_dtype = None if self.indices is None else self.indices.dtype
-        return TableLayout(width, data.dtype, spacing, index_dtype, self.scales is not None, ahead)
-
-    @property
-    def arguments(self) -> list[Argument]:
-        """The first arguments of a kernel that has a `TableReader`."""
-        return [
-            self.data,
-            self.data.shape[0],
-            *self.data.byte_strides,
-            self.indices,
-            self.length,
-            self.scales,
-        ]
+    @classmethod
+    def of(cls, data: View, indices: View | None = None, scales: View | None = None) -> "Table":
+        """Describe all the rows of `data` in order, or those that `indices` picks."""
+        height, width, (row_step, column_step) = data.shape[0], int(data.shape[1]), data.byte_strides
+        if width == 1 or data.strides[1] == 1:
+            is_dense, ahead = data.strides[0] == width, _bytes_ahead(data, indices is not None)
+            steps = Fixed(width * data.itemsize) if is_dense else row_step, Fixed(data.itemsize)
+            reads = "dense" if is_dense and not indices else "row"
+        elif not indices and data.strides[0] == 1:
+            reads, ahead, steps = "column", 0, (Fixed(data.itemsize), column_step)
+        else:
+            reads, ahead, steps = "element", 0, (row_step, column_step)
+        length, picks = (indices.size, Flat.of(indices)) if indices else (height, None)
+        factors = Flat.of(scales) if scales else None
+        return cls(data, height, *steps, length, width, data.dtype, reads, ahead, picks, factors)
 
     @property
     def cost(self) -> Dim:
         """The nanoseconds that reading takes."""
-        return self.length * (self.data.shape[1] * self.data.itemsize + 32) // 100
+        cost: Dim = self.length * (self.width * ITEMSIZES[self.dtype] + 32) // 100
+        return cost
+
+    def index(self, position: Int) -> Int:
+        """Return the index at a position. It is checked again, as another thread may have changed it."""
+        if not self.indices:
+            return position
+        index = self.indices.integer(position)
+        position.b.fail_if(index.not_below(self.height))
+        return index
+
+    def load(self, row: Int, piece: Piece, dtype: str, count: IntLike | None = None, fill: float = 0) -> Vec:
+        """Read a piece, or its first `count` elements, of the tile that starts at the address `row`."""
+        address, count = row + piece.column * self.column_step, piece.width if count is None else count
+        return row.b.load(address, self.dtype, dtype, lanes=piece.lanes, count=count, fill=fill)
+
+    def prefetch(self, position: Int, tile: Int, pieces: list[Piece]) -> None:
+        """Start fetching the same tile of a row that is read soon."""
+        if not self.bytes_ahead:
+            return
+        size = (pieces[-1].column + pieces[-1].width) * ITEMSIZES[self.dtype]
+        distance = max(self.bytes_ahead // min(size, self.width * ITEMSIZES[self.dtype]), 2)
+        if self.indices:
+            index = self.indices.integer((position + min(distance, MOST_ROWS_AHEAD)).min(self.length - 1))
+            offsets = [*range(0, size - 1, CACHE_LINE), size - 1]  # a row may start anywhere in a line
+        else:
+            index, offsets = position + distance, [*range(0, size, CACHE_LINE)]
+        row = tile + index * self.row_step
+        for offset in offsets:
+            tile.b.prefetch(row + offset)
+        if self.scales:
+            tile.b.prefetch(self.scales.at(index))
 
 
 def _bytes_ahead(data: View, indexed: bool) -> int:
@@ -72,61 +87,3 @@ def _bytes_ahead(data: View, indexed: bool) -> int:
     if indexed and size > 16 << 20 and row_bytes < 16 * CACHE_LINE:
         return 12288
     return 3072 if size > (64 << 10 if indexed and row_bytes >= 4 * CACHE_LINE else 1 << 20) else 0
-
-
-class TableReader:
-    """Emits the reads of a `Table`. A position counts the rows that are read, and an index those stored."""
-
-    def __init__(self, b: Builder, layout: TableLayout) -> None:
-        self.b, self.layout, self.itemsize = b, layout, ITEMSIZES[layout.dtype]
-        self.data, self.height, rows, columns, self.indices, self.length, self.scales = b.args(
-            TABLE_ARGUMENTS
-        )
-        self.row_step: Int | int = layout.width * self.itemsize if layout.spacing == "dense" else rows
-        self.column_step: Int | int = columns if layout.spacing == "elements" else self.itemsize
-        self.last = self.length - 1
-
-    def lanes(self, dtype: str) -> int:
-        """Return how many columns one load can fetch as `dtype`."""
-        return 1 if self.layout.spacing == "elements" else self.b.lanes(dtype)
-
-    def index(self, position: Int) -> Int:
-        """Return the index at a position. It is checked again, as another thread may have changed it."""
-        if self.layout.index_dtype is None:
-            return position
-        index = self._read_index(position)
-        self.b.fail_if(index.not_below(self.height))
-        return index
-
-    def load(self, row: Int, piece: Piece, dtype: str) -> Vec:
-        """Read a piece of the tile that starts at the address `row`."""
-        address = row + piece.column * self.column_step
-        return self.b.load(address, self.layout.dtype, dtype, lanes=piece.lanes, count=piece.width)
-
-    def scale(self, index: Int, dtype: str, lanes: int) -> Vec | None:
-        """Return a row's factor, if rows have one."""
-        if not self.layout.scaled:
-            return None
-        return self.b.broadcast(self.scales + index * 4, "float32", dtype, lanes=lanes)
-
-    def prefetch(self, position: Int, tile: Int, pieces: list[Piece]) -> None:
-        """Start fetching the same tile of a row that is read soon."""
-        if not self.layout.bytes_ahead:
-            return
-        size = (pieces[-1].column + pieces[-1].width) * self.itemsize
-        distance = max(self.layout.bytes_ahead // min(size, self.layout.width * self.itemsize), 2)
-        if self.layout.index_dtype is None:
-            index, offsets = position + distance, [*range(0, size, CACHE_LINE)]
-        else:
-            index = self._read_index((position + min(distance, MOST_ROWS_AHEAD)).min(self.last))
-            offsets = [*range(0, size - 1, CACHE_LINE), size - 1]  # a row may start anywhere in a line
-        row = tile + index * self.row_step
-        for offset in offsets:
-            self.b.prefetch(row + offset)
-        if self.layout.scaled:
-            self.b.prefetch(self.scales + index * 4)
-
-    def _read_index(self, position: Int) -> Int:
-        dtype = self.layout.index_dtype
-        assert dtype is not None
-        return self.b.load_int(self.indices + position * ITEMSIZES[dtype], dtype)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from jitkern.generators.taps.checks import IndicesInRange, OffsetsInOrder
+from jitkern.generators.taps.checks import InRange
 from jitkern.graph.checks import has_ndim
 from jitkern.graph.primitive import Implementation, Primitive, implements
 from jitkern.graph.tensor import Tensor, number, record
@@ -17,7 +17,7 @@ from jitkern.runtime.views import INTEGERS, Array
 def check_indices(name: str, indices: Tensor, limit: Dim) -> Tensor:
     """Return indices as dense int32 or int64. The call raises IndexError unless all are in [0, limit)."""
     indices = as_integers(name, indices).dense()
-    record(CheckIndices(name), [indices, length_tensor(limit)], [])
+    record(CheckIndices(name, are_offsets=False), [indices, length_tensor(limit)], [])
     return indices
 
 
@@ -27,7 +27,7 @@ def check_offsets(name: str, offsets: Tensor, total: Dim) -> Tensor:
     if offsets.shape[0] == 0:
         raise ValueError(f"{name} must have one entry more than there are sequences, not shape (0,)")
     offsets = as_integers(name, offsets).dense()
-    record(CheckOffsets(name), [offsets, length_tensor(total)], [])
+    record(CheckIndices(name, are_offsets=True), [offsets, length_tensor(total)], [])
     return offsets
 
 
@@ -48,42 +48,24 @@ def length_tensor(length: Dim) -> Tensor:
 
 @dataclass(frozen=True)
 class CheckIndices(Primitive):
-    """Raises IndexError for an index that is out of range."""
+    """Raises IndexError for an index past a length, or ValueError for offsets that do not cut it up."""
 
     name: str
+    are_offsets: bool
 
     def reference(self, *arrays: Array) -> None:
-        bags.check_indices(self.name, arrays[0], len(arrays[1]))
-
-
-@dataclass(frozen=True)
-class CheckOffsets(Primitive):
-    """Raises ValueError for offsets that do not cut a length into pieces."""
-
-    name: str
-
-    def reference(self, *arrays: Array) -> None:
-        bags.check_offsets(self.name, arrays[0], len(arrays[1]))
+        check = bags.check_offsets if self.are_offsets else bags.check_indices
+        check(self.name, arrays[0], len(arrays[1]))
 
 
 @implements(CheckIndices)
-class IndexCheck(Implementation[CheckIndices]):
-    """A vector of indices at a time. The reference then says what is wrong."""
+class GeneratedCheck(Implementation[CheckIndices]):
+    """A vector at a time. The reference then says what is wrong."""
 
     def lower(self, plan: Plan) -> None:
-        indices, bound = self.inputs
-        explain, limit = Callback(self.attrs.reference, self.inputs), bound.shape[0]
-        highest = smaller(limit, 2**31) - 1 if indices.dtype == "int32" else limit - 1
-        code, count = IndicesInRange(indices.dtype), indices.size
-        plan.launch(code, [indices, highest], work=count, cost=count // 32, on_error=explain)
-
-
-@implements(CheckOffsets)
-class OffsetCheck(Implementation[CheckOffsets]):
-    """A vector of offsets at a time. The reference then says what is wrong."""
-
-    def lower(self, plan: Plan) -> None:
-        offsets, bound = self.inputs
-        explain, count = Callback(self.attrs.reference, self.inputs), offsets.size
-        arguments = [offsets, count - 1, bound.shape[0]]
-        plan.launch(OffsetsInOrder(offsets.dtype), arguments, work=count, cost=count // 32, on_error=explain)
+        (integers, bound), are_offsets = self.inputs, self.attrs.are_offsets
+        count, highest = integers.size, bound.shape[0]
+        if not are_offsets:
+            highest = (smaller(highest, 2**31) if integers.dtype == "int32" else highest) - 1
+        code, explain = InRange(integers.dtype, are_offsets), Callback(self.attrs.reference, self.inputs)
+        plan.launch(code, [integers, count - 1, highest], work=count, cost=count // 32, on_error=explain)
