@@ -2,7 +2,9 @@ site_name: jitkern
 theme:
   name: material
   font: false
-  features: [content.code.copy, navigation.sections]
+  features: [content.code.copy, navigation.sections, toc.integrate]
+use_directory_urls: false  # so that the links work from disk
+extra_css: [wide.css]
 hooks: [docs/hooks.py]
 exclude_docs: |
   hooks.py
@@ -10,7 +12,7 @@ exclude_docs: |
 plugins:
   - search
   - mkdocs-jupyter: {execute: true, allow_errors: false, include: ["*.ipynb"], cache: false}
-markdown_extensions: [pymdownx.highlight, pymdownx.superfences, tables]
+markdown_extensions: [def_list, pymdownx.highlight, pymdownx.superfences, tables]
 nav:
   - index.md
   - install.md

@@ -6,16 +6,51 @@ from typing import Any
 
 import jitkern as jk
 
+# Each section starts at the module that exports this name.
+SECTIONS = {
+    "explain": "Kernels, the cache and settings",
+    "constant": "Weights",
+    "exp": "Element-wise functions",
+    "adam": "Optimizers",
+    "crf_decode": "CRF decoding",
+    "sum": "Reductions, softmax and normalization",
+    "matmul": "Matrix products",
+    "conv": "Convolution",
+    "attention": "Attention and recurrent layers",
+    "seq_pool": "Sequence pooling and embeddings",
+    "max_pool": "Pooling, resampling and LRN",
+    "reorder": "Data movement",
+    "jit": "Whole functions",
+}
+WITH_MEMBERS = ("Kernel", "JitCode", "Kind", "Constant")  # made by a function, or subclassed
+
+
+def parameters(function: Any) -> str:
+    """Return a signature without its annotations, which describe tensors, and without `self`."""
+    given = inspect.signature(function).parameters.values()
+    return str(inspect.Signature([x.replace(annotation=x.empty) for x in given if x.name != "self"]))
+
+
+def members(owner: type) -> Iterator[str]:
+    """Yield a list item for each documented method and property of a class."""
+    for name, member in vars(owner).items():
+        is_method = inspect.isfunction(member)
+        if not name.startswith("_") and (is_method or hasattr(member, "__get__")) and member.__doc__:
+            yield f"- `{name}{parameters(member) if is_method else ''}`: {member.__doc__.splitlines()[0]}"
+
 
 def entries() -> Iterator[str]:
-    """Yield a heading for each module, and under it each public name's signature and docstring."""
-    for module, names in jk._EXPORTS.items():
-        yield f"## {module.rpartition('.')[2].replace('_', ' ').capitalize()}"
-        for name in names.split():
+    """Yield the headings, and under them each public name's signature and docstring."""
+    for names in map(str.split, jk._EXPORTS.values()):
+        yield from (f"## {SECTIONS[name]}" for name in names if name in SECTIONS)
+        for name in names:
             value = getattr(jk, name)
-            parameters = inspect.signature(value).parameters.values()
-            signature = inspect.Signature([x.replace(annotation=x.empty) for x in parameters])
-            yield f"### `{name}`\n\n```py\njk.{name}{signature}\n```\n\n{inspect.getdoc(value)}"
+            call = "" if name in WITH_MEMBERS else parameters(value)
+            yield f"**`jk.{name}`**{call and f'`{call}`'}\n:   " + inspect.getdoc(value).replace(
+                "\n", "\n    "
+            )
+            if name in WITH_MEMBERS:
+                yield "\n".join(f"    {item}" for item in members(value))
 
 
 def on_page_markdown(markdown: str, page: Any, **_: Any) -> str:
