@@ -20,6 +20,7 @@ PACKAGE = Path(__file__).parent / "jitkern"
 BUNDLE = PACKAGE / "x86" / "_bundled"
 DEBIAN_CODE = "usr/lib/python3/dist-packages/peachpy"
 DEBIAN_LICENCE = "usr/share/doc/python3-peachpy/copyright"
+INSTRUCTION_MODULES = ("mmxsse", "mask", "fma", "avx", "generic")  # of two namesakes, the later is kept
 ADVICE = """jitkern bundles PeachPy 0.2, and found no copy: {cause}
 Do one of these, then install again:
   - on Debian or Ubuntu: sudo apt-get install python3-peachpy
@@ -29,18 +30,21 @@ Do one of these, then install again:
 
 def build_wheel(*args: Any, **kwargs: Any) -> str:
     bundle_peachpy()
+    split_instructions()
     precompile()
     return build_meta.build_wheel(*args, **kwargs)
 
 
 def build_editable(*args: Any, **kwargs: Any) -> str:
     bundle_peachpy()
+    split_instructions()
     precompile()
     return build_meta.build_editable(*args, **kwargs)
 
 
 def build_sdist(*args: Any, **kwargs: Any) -> str:
     bundle_peachpy()
+    split_instructions()
     return build_meta.build_sdist(*args, **kwargs)
 
 
@@ -100,8 +104,18 @@ def copy_into_bundle(code: Path, licence: Path) -> None:
         staged.rename(BUNDLE)
 
 
+def split_instructions() -> None:
+    """Give each instruction's class a file of its own, so that a process loads only those that it uses."""
+    folder = BUNDLE / "instructions"
+    folder.mkdir(exist_ok=True)
+    for module in INSTRUCTION_MODULES:
+        source = (BUNDLE / "peachpy" / "x86_64" / f"{module}.py").read_text()
+        for rest in source.split("\nclass ")[1:]:
+            (folder / f"{rest.partition('(')[0]}.py").write_text(f"class {rest}")
+
+
 def precompile() -> None:
-    """Compile to bytecode now: Python may be unable to save it later, and PeachPy takes a second."""
+    """Compile to bytecode now, since Python may be unable to save it later."""
     compileall.compile_dir(PACKAGE, quiet=2, rx=re.compile("_bundled"))
     # Not tied to file times, which a wheel does not keep. Some installers compile nothing themselves.
     compileall.compile_dir(BUNDLE, quiet=2, invalidation_mode=PycInvalidationMode.UNCHECKED_HASH)

@@ -29,6 +29,16 @@ def test_a_named_folder_is_bundled_with_its_licence_and_survives_a_bad_one(backe
     assert (backend.BUNDLE / "LICENSE").read_text() == "licence"
 
 
+def test_each_instruction_gets_a_file(backend):
+    folder = backend.BUNDLE / "peachpy/x86_64"
+    folder.mkdir(parents=True)
+    for module in backend.INSTRUCTION_MODULES:
+        (folder / f"{module}.py").write_text(f"import x\nclass A(I):\n    {module}\nclass B(I):\n    b\n")
+    backend.split_instructions()
+    files = {path.name: path.read_text() for path in (backend.BUNDLE / "instructions").iterdir()}
+    assert files == {"A.py": "class A(I):\n    generic", "B.py": "class B(I):\n    b\n"}
+
+
 def test_without_any_source_the_build_says_what_to_do(backend, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(SystemExit, match="(?s)no apt-get.*JITKERN_PEACHPY_DIR"):

@@ -23,24 +23,37 @@ def load(name: str) -> Any:
     return _modules.get(name) or _modules.setdefault(name, _execute(name))
 
 
+def load_instruction(name: str, helpers: dict[str, Any]) -> Any:
+    """Return the class of one instruction. It finds `helpers` in place of its module's imports."""
+    path = os.path.join(_folder(), "instructions", f"{name}.py")
+    if not (name.isalnum() and os.path.isfile(path)):
+        raise ValueError(f"unknown instruction {name!r}")
+    return getattr(_run(name, path, helpers), name)
+
+
 @cache
 def _folder() -> str:
     # Python started inside a checkout imports that, even where only the installed jitkern has the bundle.
     installed = [os.path.join(entry, "jitkern", "x86") for entry in sys.path]
     for package in (os.path.dirname(__file__), *installed):
-        if os.path.isdir(os.path.join(package, "_bundled", "peachpy")):
+        if os.path.isdir(os.path.join(package, "_bundled", "instructions")):
             return os.path.abspath(os.path.join(package, "_bundled"))
     raise ImportError("jitkern's copy of PeachPy is missing: run `pip install .`, whose build step adds it")
 
 
 def _execute(name: str) -> ModuleType:
-    module = ModuleType(name)
     path = os.path.join(_folder(), *name.split("."))
-    if os.path.isdir(path):
-        vars(module)["__getattr__"] = lambda child: load(f"{name}.{child}")
-    else:
-        vars(module)["__builtins__"] = {**vars(builtins), "__import__": _import}
-        SourceFileLoader(name, path + ".py").exec_module(module)
+    if not os.path.isdir(path):
+        return _run(name, path + ".py", {"__builtins__": {**vars(builtins), "__import__": _import}})
+    package = ModuleType(name)
+    vars(package)["__getattr__"] = lambda child: vars(package).setdefault(child, load(f"{name}.{child}"))
+    return package
+
+
+def _run(name: str, path: str, given: dict[str, Any]) -> ModuleType:
+    module = ModuleType(name)
+    vars(module).update(given, __name__=name)
+    SourceFileLoader(name, path).exec_module(module)
     return module
 
 

@@ -6,7 +6,6 @@ Here both are asked once.
 
 from collections.abc import Callable
 from functools import cache, lru_cache
-from types import ModuleType
 from typing import Any
 
 from jitkern.x86.bundle import load
@@ -69,10 +68,10 @@ def fields_of(operand: Operand, mask: int = 0, zero: bool = False) -> Any:
 _register_fields = cache(_RegisterFields)
 
 
-def use_fields(instructions: ModuleType) -> None:
-    """Make the encoding functions in one of our private PeachPy modules take fields."""
-    vars(instructions).update({name: _memoized(getattr(instructions, name)) for name in _HELPERS})
-    vars(instructions)["modrm_sib_disp"] = _modrm_sib_disp
+def helpers_for_fields() -> dict[str, Callable[..., Any]]:
+    """Return versions of the helpers of PeachPy's encoding functions that take fields."""
+    originals = vars(load("peachpy.x86_64.encoding")) | vars(load("peachpy.x86_64.operand"))
+    return {name: _memoized(originals[name]) for name in _HELPERS} | {"modrm_sib_disp": _modrm_sib_disp}
 
 
 @cache
@@ -90,7 +89,6 @@ def peachpy_address(base: Reg | Label | None, index: Reg | None, scale: int, dis
     return module.MemoryAddress(base and peachpy_register(base), *scaled_index, disp)
 
 
-@cache
 def _memoized(helper: Callable[..., Any]) -> Callable[..., Any]:
     @lru_cache(maxsize=1 << 14)
     def call(*args: Any, **keywords: Any) -> Any:

@@ -4,14 +4,12 @@ from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
 from typing import Any, TypeAlias
 
-from jitkern.x86.bundle import load
-from jitkern.x86.fields import peachpy_address, peachpy_register, use_fields
+from jitkern.x86.bundle import load, load_instruction
+from jitkern.x86.fields import helpers_for_fields, peachpy_address, peachpy_register
 from jitkern.x86.operands import Masked, Mem, Operand, Reg
 
 # Takes the operands' fields, and returns the instruction's bytes.
 Encoding: TypeAlias = Callable[[Sequence[Any]], bytearray]
-
-_INSTRUCTION_MODULES = ("generic", "avx", "fma", "mask", "mmxsse")
 
 
 def encodings(name: str, operands: Sequence[Operand]) -> tuple[list[Encoding], set[str]]:
@@ -60,18 +58,15 @@ def _translate(operand: Operand, mask: Any = None) -> Any:
 
 @cache
 def _instruction_class(name: str) -> Any:
-    for module_name in _INSTRUCTION_MODULES:
-        if found := getattr(_instruction_module(module_name), name, None):
-            return found
-    raise ValueError(f"unknown instruction {name!r}")
+    return load_instruction(name, _helpers())
 
 
 @cache
-def _instruction_module(name: str) -> Any:
-    """Load a module of instructions, and adjust the helpers that this private copy calls."""
-    module = load(f"peachpy.x86_64.{name}")
-    module.check_operand = lambda operand: operand  # it would copy every operand
-    module.is_label = lambda operand: False
-    module.format_operand_type = repr
-    use_fields(module)
-    return module
+def _helpers() -> dict[str, Any]:
+    """Return what PeachPy's instruction classes call, with quicker stand-ins for some."""
+    helpers = {"peachpy": load("peachpy")}
+    for module in ("util", "x86_64.instructions", "x86_64.operand"):
+        helpers |= vars(load(f"peachpy.{module}"))
+    helpers["check_operand"] = lambda operand: operand  # it would copy every operand
+    helpers |= {"is_label": lambda operand: False, "format_operand_type": repr}
+    return helpers | helpers_for_fields()
