@@ -2,21 +2,18 @@
 
 import os
 from argparse import Namespace
-from contextlib import suppress
-from typing import Any
 
 import numpy as np
 
-import jitkern as jk
 from benchmarks.case import Array, Call, Work
+from benchmarks.interfaces import through
 from benchmarks.peers import NotOfferedError
 from benchmarks.results import Result
 from benchmarks.timing import race
-from jitkern.graph.compile import trace
-from jitkern.primitives import activations, binary
 
 TOLERANCES = {"float32": 1e-4, "float64": 1e-9}
 DIGEST_POINTS = 61
+CLOSE = 1.15  # a race with a ratio nearer to 1 is run twice
 
 
 def digest(result: Array) -> Array:
@@ -30,44 +27,6 @@ def check(result: Array, expected: Array, tolerance: float) -> None:
     error = np.abs(result.reshape(expected.shape) - expected).max() / (np.abs(expected).max() or 1)
     if not error <= tolerance:
         raise ValueError(f"WRONG by {error:.1e}")
-
-
-def through(interface: str, call: Call) -> Call:
-    """Restate a call of a jitkern function for another of the library's interfaces."""
-    if interface == "function" or getattr(jk, call.function.__name__, None) is not call.function:
-        return call
-    if interface == "kernel":
-        return through_kernel(call)
-    arrays = {
-        key: value for key, value in call.kwargs.items() if isinstance(value, np.ndarray) and key != "out"
-    }
-    options = {key: value for key, value in call.kwargs.items() if key not in arrays and key != "out"}
-
-    function, count, names = call.function, len(call.args), tuple(arrays)  # jit refuses captured arrays
-
-    def traced(*args: Any) -> Any:
-        return function(*args[:count], **dict(zip(names, args[count:], strict=True)), **options)
-
-    return Call(jk.jit(traced), *call.args, *arrays.values()).giving(call.read)
-
-
-def through_kernel(call: Call) -> Call:
-    """Restate a call for the kernel object of its attributes, where the two take the same arguments."""
-    name, first = call.function.__name__, call.args[0]
-    for kind, functions in ((jk.Eltwise, activations.FUNCTIONS), (jk.Binary, binary.FUNCTIONS)):
-        if name in functions:
-            return Call(jk.kernel(kind(name, first.dtype)), *call.args, **call.kwargs).giving(call.read)
-    graph, _, _ = trace(call.function.trace, call.function.read(call.args, call.kwargs))
-    public = [node.primitive for node in graph.nodes if type(node.primitive).__name__ in jk.__all__]
-    # Cases give options by keyword. The kernel has those built in; arrays and numbers remain.
-    values = {
-        k: v for k, v in call.kwargs.items() if isinstance(v, np.ndarray | float) or k in ("step", "post")
-    }
-    with suppress(IndexError, TypeError):
-        restated = Call(jk.kernel(public[-1]), *call.args, **values).giving(call.read)
-        jk.explain(restated.function, *restated.args, **restated.kwargs)
-        return restated
-    return call
 
 
 def describe(error: Exception) -> str:
@@ -99,26 +58,34 @@ def prepare_peers(
     return calls, expected
 
 
-def contest(work: Work, result: Result, options: Namespace) -> None:
-    """Fill in a result. If it has a digest from a baseline already, only jitkern runs."""
+def contest(work: Work, result: Result, options: Namespace) -> bool:
+    """Fill in a result, unless the interface lacks the case. Given a baseline's digest, only jitkern runs."""
     tolerance = work.tolerance or TOLERANCES[result.dtype]
-    calls, expected = prepare_peers(work, result, [] if result.digest else options.peers, tolerance)
-    if expected is not None:
-        result.digest = digest(expected).tolist()
+    calls: list[tuple[str, Call]] = []
     try:
-        ours = through(options.interface, work.ours())
-        value = ours.result()
+        if (ours := through(options.interface, work.ours())) is None:
+            return False
+        calls, expected = prepare_peers(work, result, [] if result.digest else options.peers, tolerance)
         if expected is not None:
-            check(value, expected, tolerance)
+            result.digest = digest(expected).tolist()
+            check(ours.result(), expected, tolerance)
         elif result.digest:
-            check(digest(value), np.array(result.digest), tolerance)
+            check(digest(ours.result()), np.array(result.digest), tolerance)
         calls.append(("jitkern", ours))
     except Exception as error:
         result.problems["jitkern"] = describe(error)
 
+    time_all(calls, result, options)
+    if 1 / CLOSE < result.ratio < CLOSE:  # noise could decide who is ahead
+        time_all(calls, result, options)
+    return True
+
+
+def time_all(calls: list[tuple[str, Call]], result: Result, options: Namespace) -> None:
+    """Race the contestants, and keep the best time of each."""
     times = race([call for _, call in calls], options.budget / 1000, threaded=options.threads > 1)
     for (name, _), seconds in zip(calls, times, strict=True):
         if name == "jitkern":
-            result.ours = seconds
+            result.ours = min(seconds, result.ours or seconds)
         else:
             result.peers[name] = min(seconds, result.peers.get(name, seconds))

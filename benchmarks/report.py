@@ -1,6 +1,6 @@
 """Turn saved runs into the tables and the plot of docs/performance.md: `python -m benchmarks.report FILE...`.
 
-The first run is plotted and shown in detail, and each run gets a column of ratios.
+Each run gets a column of ratios, and the first is shown in detail. The plot and the losses cover them all.
 """
 
 import argparse
@@ -14,6 +14,7 @@ from benchmarks import limits, startup
 from benchmarks.results import Result, Run, duration, mean_ratio
 
 MARKER = "<!-- benchmarks.report writes everything below. -->"
+TIE = 0.9  # the clock's drift can explain a ratio from here to 1
 SHOWN = (  # the starts of the titles of the cases that are listed one by one
     "overhead/add 8 ",
     "seq_pool/ragged sum 256 20 ",
@@ -34,47 +35,53 @@ def table(rows: list[list[str]]) -> str:
 
 def label(run: Run) -> str:
     """What sets a run apart."""
-    threads, dtypes = run.settings["threads"], {result.dtype for result in run.results}
-    dtype = [*dtypes] if len(dtypes) == 1 else ["drawn shapes"]
-    return ", ".join([f"{threads} thread{'s' * (threads > 1)}", run.settings["target"], *dtype])
+    settings, dtypes = run.settings, {result.dtype for result in run.results}
+    words = ["drawn" if run.results[0].name.startswith("drawn") else "named"]
+    words += dtypes if len(dtypes) == 1 else []
+    words += [f"{settings['threads']} threads"] * (settings["threads"] > 1)
+    words += [settings[key] for key in ("isa", "interface") if settings[key] not in ("native", "function")]
+    return ", ".join(words)
 
 
 def family_table(runs: list[Run]) -> str:
     """The mean and the worst ratio of each family in each run."""
-    rows = [["Family", "On target", *map(label, runs)]]
+    rows = [["Family", *map(label, runs)]]
     groups = [run.compared() for run in runs]
     for group in groups:
         group["**all**"] = sorted(itertools.chain(*group.values()), key=lambda result: result.ratio)
-    for family, results in groups[0].items():
-        ratios = [
+    for family in groups[0]:
+        cells = [
             f"{mean_ratio(group[family]):.2f} ({group[family][0].ratio:.2f})" if family in group else ""
             for group in groups
         ]
-        rows.append([family, f"{sum(result.on_target for result in results)} of {len(results)}", *ratios])
+        rows.append([family, *cells])
+    everything = [group["**all**"] for group in groups]
+    rows.append(
+        ["on target", *(f"{sum(x.on_target for x in cases)} of {len(cases)}" for cases in everything)]
+    )
     return table(rows)
 
 
-def case_table(results: list[Result]) -> str:
+def case_table(cases: list[tuple[str, Result]]) -> str:
     """Each case beside its fastest peer."""
     rows = [["Case", "jitkern", "Fastest peer", "Ratio", "Share of limit"]]
-    for result in results:
+    for title, result in cases:
         peer = min(result.peers, key=result.peers.__getitem__)
         times = duration(result.ours or 0), f"{peer} {duration(result.peers[peer])}"
-        rows.append(
-            [result.title, *times, f"{result.ratio:.2f}", f"{result.share:.0%}" if result.share else ""]
-        )
+        rows.append([title, *times, f"{result.ratio:.2f}", f"{result.share:.0%}" if result.share else ""])
     return table(rows)
 
 
-def plot(run: Run, path: Path) -> None:
+def plot(runs: list[Run], path: Path) -> None:
     """A dot for each case, and a bar for each family's mean."""
-    families = sorted(run.compared().items(), key=lambda item: mean_ratio(item[1]))
+    pooled = Run({}, {}, [result for run in runs for result in run.results])
+    families = sorted(pooled.compared().items(), key=lambda item: mean_ratio(item[1]))
     figure, axes = plt.subplots(figsize=(8, 1.2 + 0.3 * len(families)), layout="constrained")
     jitter = np.random.default_rng(0)
     for height, (_, results) in enumerate(families):
         ratios = [result.ratio for result in results]
         colors = ["tab:red" if ratio < 1 else "tab:blue" for ratio in ratios]
-        axes.scatter(ratios, height + jitter.uniform(-0.2, 0.2, len(ratios)), s=14, c=colors, alpha=0.6, lw=0)
+        axes.scatter(ratios, height + jitter.uniform(-0.2, 0.2, len(ratios)), s=9, c=colors, alpha=0.5, lw=0)
         axes.vlines(mean_ratio(results), height - 0.35, height + 0.35, color="black")
     axes.axvline(1, color="gray", lw=1)
     axes.axvline(2, color="gray", lw=1, linestyle=":")
@@ -82,16 +89,16 @@ def plot(run: Run, path: Path) -> None:
     axes.xaxis.set_major_formatter("{x:g}x")
     axes.set_yticks(range(len(families)), [family for family, _ in families])
     axes.set_xlabel("Speed relative to the fastest peer (dot: one case; bar: geometric mean)")
-    axes.set_title(f"{run.settings['cpu']}, {label(run)}")
+    axes.set_title(f"{len(pooled.results)} cases on {runs[0].settings['cpu']}")
     figure.savefig(path, dpi=110)
 
 
 def sections(runs: list[Run], picture: str) -> list[str]:
     """The generated paragraphs."""
     first = runs[0]
-    losses = sorted(
-        (result for result in first.results if 0 < result.ratio < 1), key=lambda result: result.ratio
-    )
+    shown = [(result.title, result) for result in first.results if result.title.startswith(SHOWN)]
+    losses = [(f"{x.title} ({label(run)})", x) for run in runs for x in run.results if 0 < x.ratio < TIE]
+    losses.sort(key=lambda loss: loss[1].ratio)
     return [
         "## Results",
         f"{first.settings['cpu']}. {limits.describe(first.limits)}",
@@ -101,8 +108,8 @@ def sections(runs: list[Run], picture: str) -> list[str]:
         family_table(runs),
         *([startup.describe(first.startup)] if first.startup else []),
         f"## Some cases ({label(first)})",
-        case_table([result for result in first.results if result.title.startswith(SHOWN)]),
-        f"## Cases behind a peer ({label(first)})",
+        case_table(shown),
+        f"## Every case below a ratio of {TIE}",
         case_table(losses) if losses else "None.",
     ]
 
@@ -120,7 +127,7 @@ def main() -> None:
         )
     introduction = options.page.read_text().partition(MARKER)[0]
     picture = options.page.with_suffix(".png")
-    plot(runs[0], picture)
+    plot(runs, picture)
     options.page.write_text(introduction + "\n\n".join([MARKER, *sections(runs, picture.name)]) + "\n")
 
 

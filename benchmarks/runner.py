@@ -46,7 +46,7 @@ def settings_of(options: Namespace) -> dict[str, Any]:
     """What a saved run records about its command and machine."""
     cpu = Path("/proc/cpuinfo").read_text().partition("model name")[2].splitlines()[0].strip("\t: ")
     asked = {"command": shlex.join(sys.argv[1:]), "threads": options.threads, "isa": options.isa}
-    return asked | {"cpu": cpu, "target": host.isa().name}
+    return asked | {"interface": options.interface, "cpu": cpu, "target": host.isa().name}
 
 
 def load_baseline(options: Namespace) -> Run:
@@ -69,7 +69,8 @@ def measure_cases(chosen: list[tuple[Case, Result]], baseline: Run, run: Run, op
         if known := saved.get(result.title):
             result.peers, result.digest = known.peers, known.digest
         work = case.build(Data(result.name, result.dtype))
-        contest(work, result, options)
+        if not contest(work, result, options):
+            continue
         result.limit = limits.least_time(run.limits, work, result.dtype, options.threads)
         run.results.append(result)
         if not options.sort:

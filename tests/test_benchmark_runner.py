@@ -5,9 +5,11 @@ from argparse import Namespace
 import numpy as np
 import pytest
 
+import jitkern as jk
 from benchmarks import peers, runner
 from benchmarks.case import Call, Data, Work
 from benchmarks.contest import contest
+from benchmarks.interfaces import through
 from benchmarks.results import Result, Run
 
 OPTIONS = Namespace(
@@ -40,6 +42,20 @@ def test_a_wrong_result_is_not_timed(wrong, from_baseline):
 def test_a_baseline_spares_the_peers():
     result = run_case(np.sqrt, run_case(np.sqrt).digest)
     assert result.ours and not result.peers
+
+
+@pytest.mark.parametrize("interface", ["kernel", "jit"])
+def test_a_call_is_restated_for_another_interface(interface):
+    image = X.reshape(1, 10, 10, 10)
+    for call in (
+        Call(jk.max_pool, image, 2),
+        Call(jk.add, X, 1.0, out=X.copy()),
+        Call(jk.softmax, X, axis=0),
+    ):
+        restated = through(interface, call)
+        assert restated.function is not call.function
+        np.testing.assert_array_equal(restated.result(), call.result())
+    assert through(interface, Call(np.sqrt, X)) is None
 
 
 def test_data_repeats_and_is_off_the_cache_line():
