@@ -9,20 +9,9 @@ from __future__ import annotations
 
 from bisect import bisect_left
 
-from jitkern.vector.ir import (
-    GENERAL,
-    MASK,
-    VECTOR,
-    Address,
-    Form,
-    Instruction,
-    Operand,
-    Target,
-    View,
-    Virtual,
-)
+from jitkern.vector.ir import GENERAL, MASK, VECTOR, Address, Instruction, Operand, Target, View, Virtual
 from jitkern.vector.liveness import Loop, analyse
-from jitkern.vector.registers import Line, Registers, Snapshot
+from jitkern.vector.registers import REGISTERS, Line, Registers, Snapshot
 from jitkern.x86 import Label, Masked, Mem, Reg
 from jitkern.x86 import Operand as MachineOperand
 
@@ -52,14 +41,14 @@ class Allocator:
         for instruction in self.code:
             self.position = instruction.position
             form, target, loop = instruction.form, instruction.target, self.loops[self.position]
-            if form is Form.LOOP and loop is not None:
+            if form == "loop" and loop is not None:
                 for bank in (GENERAL, VECTOR, MASK):
                     self._enter_loop(loop, bank)
-            elif form is Form.END_LOOP:
+            elif form == "end loop":
                 self._release_dead(list(registers.places))
             elif target is None:
                 self._operation(instruction)
-            elif form is Form.LABEL:
+            elif form == "label":
                 self._label(target)
             else:
                 self._jump(instruction.mnemonic, target)
@@ -67,15 +56,17 @@ class Allocator:
     def _enter_loop(self, loop: Loop, bank: int) -> None:
         """Fill the registers that the loop's own values leave with the outside values it uses most."""
         registers, weights = self.registers, loop.weights
-        room = len(registers.orders[bank]) - loop.pressure(bank)
         wanted = [each for each in weights if each.bank == bank]
+        held = [each for each in registers.places if each.bank == bank]
+        if not wanted and not held:
+            return
+        room = len(registers.orders[bank]) - loop.pressure(bank)
         # A variable in memory costs a load and a store; a constant is a free memory operand.
         wanted.sort(
             key=lambda each: -weights[each] * (16 if each.mutable else 2 if each.origin is None else 1)
         )
         if len(wanted) > room:
             room -= 1  # for the operands that must pass through a register
-        held = [each for each in registers.places if each.bank == bank]
         idle = [each for each in held if each not in weights and each.origin is None]
         idle.sort(key=self._next_use)
         kept = (wanted + idle)[: max(room, 0)]
@@ -149,6 +140,9 @@ class Allocator:
             self.registers.assign(virtual, index)
         return index
 
+    def _register(self, view: View, locked: list[Virtual]) -> Reg:
+        return REGISTERS[view.kind][self._require(view.virtual, locked)]
+
     def _release_dead(self, virtuals: list[Virtual]) -> None:
         for virtual in virtuals:
             if virtual.end <= self.position:
@@ -156,16 +150,17 @@ class Allocator:
 
     def _operation(self, instruction: Instruction) -> None:
         registers, result, inputs = self.registers, instruction.result, instruction.inputs
-        if instruction.form is Form.DIVIDE:
+        if instruction.form == "divide":
             self._divide(instruction)
             return
-        mnemonic, sources = self._arrange(instruction)
-        tied = instruction.form in (Form.TIED, Form.FMA, Form.COPY)
-        operands = [
-            self._operand(instruction, sources[place], place == instruction.memory, inputs)
-            for place in range(tied, len(sources))
-        ]
-        mask = instruction.mask and Reg("k", self._require(instruction.mask.virtual, inputs))
+        mnemonic, sources = instruction.mnemonic, instruction.sources
+        if instruction.commutes:
+            mnemonic, sources = self._arrange(instruction)
+        tied = instruction.form in ("tied", "fma", "copy")
+        operands = []
+        for place in range(tied, len(sources)):
+            operands.append(self._operand(instruction, sources[place], place == instruction.memory))
+        mask = instruction.mask and self._register(instruction.mask, inputs)
         if result is not None:
             index = self._tie(result.virtual, sources[0], inputs) if tied else None
             self._release_dead(inputs)
@@ -174,7 +169,7 @@ class Allocator:
             if index is None:
                 index = self._take(result.virtual.bank, inputs)
             self._written(result.virtual, index)
-            operands.insert(0, Reg(result.kind, index))
+            operands.insert(0, REGISTERS[result.kind][index])
         else:
             self._release_dead(inputs)
         if mask is not None:
@@ -192,8 +187,7 @@ class Allocator:
     def _arrange(self, instruction: Instruction) -> tuple[str, list[Operand]]:
         """Order the sources so that the one overwritten is cheap to lose, and one in memory comes last."""
         mnemonic, sources, result = instruction.mnemonic, instruction.sources, instruction.result
-        if not instruction.commutes or result is None:
-            return mnemonic, sources
+        assert result is not None
         places = self.registers.places
 
         def absent(source: Operand) -> bool:
@@ -207,9 +201,9 @@ class Allocator:
             return 2 if absent(source) else 1 if source.virtual.end <= self.position else 3
 
         *rest, x, y = sources
-        if instruction.form is Form.TIED and not rest:
+        if instruction.form == "tied" and not rest:
             return mnemonic, [y, x] if cost_of_tying(y) < cost_of_tying(x) else sources
-        if instruction.form is Form.FMA:
+        if instruction.form == "fma":
             addend = rest[0]
             factor, other = (y, x) if cost_of_tying(y) < cost_of_tying(x) else (x, y)
             if cost_of_tying(factor) < cost_of_tying(addend):
@@ -219,21 +213,19 @@ class Allocator:
             mnemonic = mnemonic.format(231)
         return mnemonic, [*rest, y, x] if absent(x) and not absent(y) else sources
 
-    def _operand(
-        self, instruction: Instruction, source: Operand, may_be_memory: bool, inputs: list[Virtual]
-    ) -> MachineOperand:
+    def _operand(self, instruction: Instruction, source: Operand, may_be_memory: bool) -> MachineOperand:
+        inputs = instruction.inputs
         if isinstance(source, View):
             if may_be_memory and source.virtual not in self.registers.places:
                 memory = self.registers.in_memory(source, instruction.memory_size, instruction.element)
                 if memory is not None and inputs.count(source.virtual) == 1:
                     return memory
-            return Reg(source.kind, self._require(source.virtual, inputs))
+            return self._register(source, inputs)
         if isinstance(source, Address):
             size, base, disp, scaled, scale, broadcast = source
             if isinstance(base, View):
-                base = Reg("r64", self._require(base.virtual, inputs))
-            index = scaled and Reg(scaled.kind, self._require(scaled.virtual, inputs))
-            return Mem(size, base, disp, index, scale, broadcast)
+                base = self._register(base, inputs)
+            return Mem(size, base, disp, scaled and self._register(scaled, inputs), scale, broadcast)
         return source
 
     def _tie(self, result: Virtual, source: Operand, inputs: list[Virtual]) -> int:

@@ -20,7 +20,6 @@ from jitkern.vector.ir import (
     KIND_BYTES,
     STACK,
     Argument,
-    Form,
     Operand,
     Table,
     View,
@@ -104,7 +103,7 @@ class Builder(Control):
         name = register_name(dtype)
         lanes, size = self.lane_count(name, lanes), STORAGE[name][0]
         if not isinstance(value, Int):
-            return self._constant(encode(value, name) * max(lanes, 16 // size), name, lanes)
+            return self._constant(encode([value], name) * max(lanes, 16 // size), name, lanes)
         if name != INTEGER[size]:
             mnemonic = "vcvtsi2ss" if size == 4 else "vcvtsi2sd"
             first = self.emit(mnemonic, "xmm", self.zeros(name, 1), value)
@@ -130,8 +129,7 @@ class Builder(Control):
     def vector(self, values: Sequence[float], dtype: DType) -> Vec:
         """Return a constant with one of `values` in each lane."""
         name = register_name(dtype)
-        data = b"".join([encode(value, name) for value in values])
-        return self._constant(data, name, self.lane_count(name, len(values)))
+        return self._constant(encode(list(values), name), name, self.lane_count(name, len(values)))
 
     def iota(self, dtype: DType, lanes: int | None = None) -> Vec:
         """Return 0, 1, 2, ..."""
@@ -196,7 +194,7 @@ class Builder(Control):
         if like is None:
             self.effect(mnemonic, *operands)
             return None
-        return like.at(self.emit(mnemonic, like.view.kind, *operands, form=Form.TIED if tied else Form.PLAIN))
+        return like.at(self.emit(mnemonic, like.view.kind, *operands, form="tied" if tied else "plain"))
 
     def int(self, value: IntLike) -> Int:
         """Return an Int as it is, or the constant for a number."""

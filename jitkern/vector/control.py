@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, cast
 
-from jitkern.vector.ir import STACK, Address, Form, Instruction, Scope, Target
+from jitkern.vector.ir import STACK, Address, Instruction, Scope, Target, View
 from jitkern.vector.program import Program
 from jitkern.vector.scalar import Condition, Int, IntLike, Settled, known, select
 from jitkern.x86 import Isa
@@ -35,7 +35,7 @@ class Control(Program):
         return condition if isinstance(condition, Condition) else Settled(self._builder, bool(condition))
 
     def _bind(self, target: Target) -> None:
-        self.append(Instruction("", Form.LABEL, target=target))
+        self.append(Instruction("", "label", target=target))
 
     @contextmanager
     def _nested(self) -> Iterator[None]:
@@ -62,7 +62,7 @@ class Control(Program):
         if self.code[-1] is not self._end_of_if:
             raise ValueError("b.else_ must come straight after the body of a b.if_")
         done = Target()
-        self.code.insert(-1, Instruction("jmp", Form.JUMP, target=done))
+        self.code.insert(-1, Instruction("jmp", "jump", target=done))
         with self._nested():
             yield
         self._bind(done)
@@ -81,7 +81,7 @@ class Control(Program):
         self, enter: Callable[[], Condition | bool], again: Callable[[], Condition | bool]
     ) -> Iterator[None]:
         top, done = Target(), Target()
-        self.append(Instruction("", Form.LOOP))
+        self.append(Instruction("", "loop"))
         with self._nested():
             (~self.condition(enter())).jump(done)
         self._bind(top)
@@ -90,7 +90,7 @@ class Control(Program):
             yield
             self.condition(again()).jump(top)
         self._loops.pop()
-        self.append(Instruction("", Form.END_LOOP, target=top))
+        self.append(Instruction("", "end loop", target=top))
         self._bind(done)
 
     @contextmanager
@@ -168,7 +168,7 @@ class Control(Program):
         self.effect("vstmxcsr", _CALLERS_MXCSR)
         bits = select(self.condition(when), _FLUSH_RESULTS | (_FLUSH_INPUTS if inputs else 0), 0)
         mode = Int(self._builder, self.emit("mov", "r64", _CALLERS_MXCSR, writes="r32")) | bits
-        self.effect("mov", _FLUSHING_MXCSR, mode.view._replace(kind="r32"))
+        self.effect("mov", _FLUSHING_MXCSR, View(mode.view.virtual, "r32"))
         self.effect("vldmxcsr", _FLUSHING_MXCSR)
         self._flushing = self._sets_mxcsr = True
         yield

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from jitkern.vector.ir import Form
 from jitkern.vector.vec import Vec, fma
 
 
@@ -25,7 +24,7 @@ def dot_bfloat16(total: Vec, x: Vec, y: Vec) -> Vec:
     """
     _check(total, "float32", x, y)
     if total.b.isa.bf16:
-        return total.apply("vdpbf16ps", x, y, form=Form.TIED, commutes=True)
+        return total.apply("vdpbf16ps", x, y, form="tied", commutes=True)
     (x_even, x_odd), (y_even, y_odd) = _bfloat16_halves(x), _bfloat16_halves(y)
     return fma(x_even, y_even, fma(x_odd, y_odd, total))
 
@@ -48,7 +47,7 @@ def dot_bytes(total: Vec, unsigned: Vec, signed: Vec) -> Vec:
     """Add to each int32 lane the exact products of the four uint8 and four int8 numbers in that lane."""
     _check(total, "int32", unsigned, signed)
     if total.b.isa.vnni:
-        return total.apply("vpdpbusd", unsigned, signed, form=Form.TIED)
+        return total.apply("vpdpbusd", unsigned, signed, form="tied")
     for x, y in zip(_bytes_as_words(unsigned, False), _bytes_as_words(signed, True), strict=True):
         total = dot_words(total, x, y)
     return total

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import array
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -51,10 +52,10 @@ def register_name(dtype: DType) -> str:
     return name
 
 
-def encode(number: Any, dtype: str) -> bytes:
-    """Return the bytes of one lane. Integers wrap, so that bit patterns can be written unsigned."""
+def encode(numbers: Sequence[Any], dtype: str) -> bytes:
+    """Return the bytes of lanes. Integers wrap, so that bit patterns can be written unsigned."""
     size = STORAGE[dtype][0]
     if dtype == FLOAT[size]:
-        return array.array("f" if size == 4 else "d", [number]).tobytes()
-    whole = int(number) if isinstance(number, float) and number.is_integer() else operator.index(number)
-    return (whole % (1 << 8 * size)).to_bytes(size, "little")
+        return array.array("f" if size == 4 else "d", numbers).tobytes()
+    whole = [int(n) if isinstance(n, float) and n.is_integer() else operator.index(n) for n in numbers]
+    return array.array("I" if size == 4 else "Q", [n % (1 << 8 * size) for n in whole]).tobytes()

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from enum import Enum, auto
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from jitkern.x86 import Label, Reg
 
@@ -64,7 +63,8 @@ class Virtual:
     reads: list[int] = field(default_factory=list)
 
 
-class View(NamedTuple):
+@dataclass(slots=True)
+class View:
     """A virtual register as an operand of some width: all of it, or its low part."""
 
     virtual: Virtual
@@ -85,21 +85,21 @@ class Address(NamedTuple):
 Operand = View | Address | int
 
 
-class Form(Enum):
-    """How an instruction's result and sources map to its machine operands."""
-
-    PLAIN = auto()  # the result, then the sources
-    TIED = auto()  # the result overwrites the first source
-    COPY = auto()  # tied, and nothing more to do
-    FMA = auto()  # x * y + z, tied to whichever suits the allocator
-    LOAD = auto()  # plain, and may become a memory operand of its user
-    BROADCAST = auto()  # likewise, as an embedded broadcast
-    BLEND = auto()  # plain, and may become a write mask on the writer of its last source
-    DIVIDE = auto()  # the truncated quotient, through rax and rdx
-    LABEL = auto()
-    JUMP = auto()
-    LOOP = auto()
-    END_LOOP = auto()
+# How an instruction's result and sources map to its machine operands. (An Enum is slow to read.)
+Form = Literal[
+    "plain",  # the result, then the sources
+    "tied",  # the result overwrites the first source
+    "copy",  # tied, and nothing more to do
+    "fma",  # x * y + z, tied to whichever suits the allocator
+    "load",  # plain, and may become a memory operand of its user
+    "broadcast",  # likewise, as an embedded broadcast
+    "blend",  # plain, and may become a write mask on the writer of its last source
+    "divide",  # the truncated quotient, through rax and rdx
+    "label",
+    "jump",
+    "loop",
+    "end loop",
+]
 
 
 @dataclass(eq=False, slots=True)

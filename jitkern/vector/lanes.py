@@ -11,7 +11,7 @@ import numpy as np
 from jitkern.runtime.sizes import next_power_of_two
 from jitkern.vector.convert import upper_half
 from jitkern.vector.dtypes import INTEGER, STORAGE, DType, register_name
-from jitkern.vector.ir import KIND_BYTES, Form, View, vector_kind
+from jitkern.vector.ir import KIND_BYTES, View, vector_kind
 from jitkern.vector.vec import Vec, maximum, minimum, where
 
 Combine = Callable[[Vec, Vec], Vec]
@@ -66,7 +66,7 @@ def _shuffle_words(x: Vec, y: Vec, words: tuple[int, ...]) -> View:
     if b.avx512 and all(word % count == place for place, word in enumerate(words)):
         return b.emit("vblendmps", kind, x, y, mask=b.mask([word >= count for word in words], "int32").view)
     if b.avx512:
-        return b.emit("vpermt2ps", kind, x, b.vector(words, "int32"), y, form=Form.TIED, memory=True)
+        return b.emit("vpermt2ps", kind, x, b.vector(words, "int32"), y, form="tied", memory=True)
     from_x = _shuffle_words(x, x, tuple(word if word < count else place for place, word in enumerate(words)))
     from_y = _shuffle_words(
         y, y, tuple(place if word < count else word - count for place, word in enumerate(words))
@@ -77,19 +77,16 @@ def _shuffle_words(x: Vec, y: Vec, words: tuple[int, ...]) -> View:
 
 
 @lru_cache(maxsize=1024)
-def _as_words(indices: tuple[int, ...], itemsize: int, count: int) -> tuple[int, ...]:
-    """Restate lane indices as those of 4-byte words, in two registers of `count` words."""
-    lanes, width = len(indices), itemsize // 4
-    words = [
-        index // lanes * count + index % lanes * width + part for index in indices for part in range(width)
-    ]
-    return (*words, *range(len(words), count))
+def _as_words(indices: tuple[int, ...], lanes: int, limit: int, width: int, count: int) -> tuple[int, ...]:
+    """Restate indices of lanes of `width` 4-byte words as those of words, in two registers of `count`."""
+    if len(indices) != lanes or min(indices) < 0 or max(indices) >= limit:
+        raise ValueError(f"indices must be {lanes} numbers from 0 to {limit - 1}, not {list(indices)}")
+    starts = [index // lanes * count + index % lanes * width for index in map(int, indices)]
+    return (*(start + part for start in starts for part in range(width)), *range(lanes * width, count))
 
 
 def _permute_static(x: Vec, y: Vec, indices: Sequence[int], limit: int) -> Vec:
-    if len(indices) != x.lanes or min(indices) < 0 or max(indices) >= limit:
-        raise ValueError(f"indices must be {x.lanes} numbers from 0 to {limit - 1}, not {list(indices)}")
-    words = _as_words(tuple(map(int, indices)), x.itemsize, KIND_BYTES[x.view.kind] // 4)
+    words = _as_words(tuple(indices), x.lanes, limit, x.itemsize // 4, KIND_BYTES[x.view.kind] // 4)
     return x.at(_shuffle_words(x, y, words))
 
 
@@ -130,7 +127,7 @@ def permute2(x: Vec, y: Vec, indices: Sequence[int] | Vec) -> Vec:
     order = _as_indices(indices, x.itemsize, x.lanes)
     if x.b.avx512 and x.lanes * x.itemsize >= _BLOCK:
         mnemonic = "vpermi2ps" if x.itemsize == 4 else "vpermi2pd"
-        return x.at(x.b.emit(mnemonic, x.view.kind, order, x, y, form=Form.TIED, memory=True))
+        return x.at(x.b.emit(mnemonic, x.view.kind, order, x, y, form="tied", memory=True))
     return where(order & x.lanes == 0, permute(x, order), permute(y, order))
 
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from itertools import accumulate
 
-from jitkern.vector.ir import Form, Instruction, Virtual
+from jitkern.vector.ir import Instruction, Virtual
 
-_MARKERS = (Form.LABEL, Form.JUMP, Form.LOOP, Form.END_LOOP)
+_MARKERS = ("label", "jump", "loop", "end loop")
 _WRITE_NO_MEMORY = ("cmp", "test", "kortestw", "prefetcht0", "prefetcht1", "prefetcht2")
 _TRIPS = 8  # how often a loop is assumed to run
 
@@ -36,7 +36,7 @@ class Loop:
         for virtual in self.own:
             if virtual.bank == bank:
                 changes[virtual.start - self.start] += 1
-                changes[max(virtual.end, virtual.start + 1) - self.start] -= 1
+                changes[(virtual.end if virtual.end > virtual.start else virtual.start + 1) - self.start] -= 1
         return max(accumulate(changes))
 
 
@@ -51,13 +51,13 @@ def number(code: list[Instruction]) -> list[Loop | None]:
         if instruction.result is None:
             block += form in _MARKERS
             epoch += instruction.mnemonic not in _WRITE_NO_MEMORY
-            if form is Form.LOOP:
+            if form == "loop":
                 if loop is not None:
                     loop.innermost = False
                 loop = Loop(loop, position)
-            elif form is Form.LABEL and target is not None:
+            elif form == "label" and target is not None:
                 target.position = position
-            elif form is Form.END_LOOP and loop is not None and target is not None:
+            elif form == "end loop" and loop is not None and target is not None:
                 loop.end, target.aligned = position, loop.innermost
                 loop = loop.parent
         loops.append(loop)
@@ -76,7 +76,10 @@ def analyse(code: list[Instruction]) -> list[Loop | None]:
             made = instruction.result.virtual
             if made.start < 0:
                 made.start = position
-                _record_own(made, None if instruction.rare else loop)
+                owner = None if instruction.rare else loop
+                while owner is not None:
+                    owner.own.append(made)
+                    owner = owner.parent
             touched = [*touched, made]
         for virtual in touched:
             end, around, weight = position, loop, 1
@@ -87,9 +90,3 @@ def analyse(code: list[Instruction]) -> list[Loop | None]:
             if end > virtual.end:
                 virtual.end = end
     return loops
-
-
-def _record_own(virtual: Virtual, loop: Loop | None) -> None:
-    while loop is not None:
-        loop.own.append(virtual)
-        loop = loop.parent

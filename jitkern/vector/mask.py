@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from jitkern.vector.dtypes import INTEGER
-from jitkern.vector.ir import Form, View
+from jitkern.vector.ir import View
 from jitkern.vector.program import Value
 from jitkern.vector.scalar import Condition, Int, Test
 
@@ -77,8 +77,8 @@ class Mask(Value):
         suffix = "ps" if x.itemsize == 4 else "pd"
         if b.avx512:
             if _is_zero(y):
-                return x.apply("vmovu" + suffix, form=Form.BLEND, mask=mask.view, zero=True, memory=False)
-            return y.apply("vblendm" + suffix, x, form=Form.BLEND, mask=mask.view)
+                return x.apply("vmovu" + suffix, form="blend", mask=mask.view, zero=True, memory=False)
+            return y.apply("vblendm" + suffix, x, form="blend", mask=mask.view)
         if _is_zero(y):
             return x.apply("vandps", mask.view, commutes=True)
         if _is_zero(x):

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from jitkern.vector.convert import pack, unpack, upper_half
 from jitkern.vector.dtypes import INTEGER, STORAGE, DType, dtype_name, register_name, storage_name
-from jitkern.vector.ir import KIND_BYTES, Address, Form, View, vector_kind
+from jitkern.vector.ir import KIND_BYTES, Address, View, vector_kind
 from jitkern.vector.lanes import permute
 from jitkern.vector.mask import Mask
 from jitkern.vector.program import Value
@@ -40,7 +40,7 @@ def load_int(b: Builder, address: Int, storage: DType = "int64") -> Int:
     size, signed = _int_size(storage), dtype_name(storage)[0] == "i"
     source = memory(b, address, size)
     if size == 8:
-        return Int(b, b.emit("mov", "r64", source, form=Form.LOAD))
+        return Int(b, b.emit("mov", "r64", source, form="load"))
     if signed:
         return Int(b, b.emit("movsxd" if size == 4 else "movsx", "r64", source))
     return Int(b, b.emit("mov" if size == 4 else "movzx", "r64", source, writes="r32"))
@@ -118,7 +118,7 @@ def _read(b: Builder, address: Int, size: int, lanes: int, limit: int | Mask) ->
         total = size * limit
         if total in _PLAIN_MOVES:
             source = memory(b, address, total)
-            return b.emit(_PLAIN_MOVES[total], kind, source, form=Form.LOAD, writes=vector_kind(total))
+            return b.emit(_PLAIN_MOVES[total], kind, source, form="load", writes=vector_kind(total))
         if total == 0 or (size < 4 and not b.avx512):
             packed = zeros
             for offset, piece in _pieces(total):
@@ -210,7 +210,7 @@ def broadcast(
     if size > STORAGE[wanted][0]:  # convert first, since so many wide lanes may not fit
         return b.spread(load(b, address, stored, wanted, lanes=1), lanes)
     mnemonic = "vbroadcastss" if size == 4 else "vpbroadcast" + _LETTERS[size]
-    packed = b.emit(mnemonic, vector_kind(size * lanes), memory(b, address, size), form=Form.BROADCAST)
+    packed = b.emit(mnemonic, vector_kind(size * lanes), memory(b, address, size), form="broadcast")
     return unpack(b, packed, stored, lanes).astype(wanted)
 
 
@@ -278,9 +278,9 @@ def gather(
     # The instruction clears its mask, and its three vector registers must differ.
     spent, start = b.copy(chosen.view), b.copy(b.zeros(stored, lanes).view)
     if b.avx512:
-        view = b.emit("vgather" + suffix, start.kind, start, source, form=Form.TIED, mask=spent)
+        view = b.emit("vgather" + suffix, start.kind, start, source, form="tied", mask=spent)
     else:
-        view = b.emit("vgather" + suffix, start.kind, start, source, spent, form=Form.TIED)
+        view = b.emit("vgather" + suffix, start.kind, start, source, spent, form="tied")
     x = b.vec(view, stored, lanes).astype(wanted)
     return x if mask is None else where(mask, x, fill)
 

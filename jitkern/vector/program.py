@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
@@ -39,12 +38,12 @@ class Value:
             raise TypeError("only a variable made by b.var can be set")
         if not self.view.virtual.scope.open:
             raise ValueError(_OUT_OF_SCOPE)
-        self.b.append(Instruction("", Form.COPY, self.view, [self.coerce(value).view]))
+        self.b.append(Instruction("", "copy", self.view, [self.coerce(value).view]))
 
     def at(self: V, view: View) -> V:
         """Return a value of this type that lives in another register."""
-        twin = copy.copy(self)
-        twin.view = view
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), view=view)
         return twin
 
     def frozen(self) -> View:
@@ -59,7 +58,7 @@ class Program:
         self.isa = isa
         self.avx512 = isa.vector_bytes == 64
         self.outermost = self.scope = Scope()
-        self.entry = Instruction("", Form.COPY, followers=[])  # never live; its followers run first
+        self.entry = Instruction("", "copy", followers=[])  # never live; its followers run first
         self.code = [self.entry]
         self.rare = False
         self._fetched: dict[tuple[str, type, Origin], View] = {}
@@ -72,9 +71,10 @@ class Program:
     def fetched(self, kind: str, origin: Origin) -> View:
         """Return the register that stands for a constant or an argument."""
         key = (kind, type(origin), origin)
-        if key not in self._fetched:
-            self._fetched[key] = View(Virtual(kind, BANKS[kind], self.outermost, origin), kind)
-        return self._fetched[key]
+        view = self._fetched.get(key)
+        if view is None:
+            view = self._fetched[key] = View(Virtual(kind, BANKS[kind], self.outermost, origin), kind)
+        return view
 
     def append(self, instruction: Instruction) -> None:
         """Add an instruction, whose operands must all be in scope."""
@@ -92,7 +92,7 @@ class Program:
         mnemonic: str,
         kind: str,
         *sources: Value | Operand,
-        form: Form = Form.PLAIN,
+        form: Form = "plain",
         writes: str = "",
         memory: bool = False,
         **details: Any,
@@ -114,15 +114,17 @@ class Program:
     def effect(self, mnemonic: str, *sources: Value | Operand, **details: Any) -> None:
         """Add an instruction with no result, such as a store or a comparison. It is never removed."""
         operands = [source.view if isinstance(source, Value) else source for source in sources]
-        self.append(Instruction(mnemonic, Form.PLAIN, None, operands, **details))
+        self.append(Instruction(mnemonic, "plain", None, operands, **details))
 
     def copy(self, source: View) -> View:
         """Return a new register that holds the same as `source`."""
-        return self.emit("", source.kind, source, form=Form.COPY)
+        return self.emit("", source.kind, source, form="copy")
 
     def address_of(self, base: View | Reg, disp: int = 0, added: View | None = None) -> View:
         """Return a register that holds `base + disp + added`."""
-        return self.emit("lea", "r64", Address(0, base, disp, added))
+        result = self.new("r64")
+        self.append(Instruction("lea", "plain", result, [Address(0, base, disp, added)]))
+        return result
 
     def derived(self, source: Value | None, key: Hashable, make: Callable[[], T]) -> T:
         """Return `make()`, a function of `source` alone, computed once and as early as `source` is."""

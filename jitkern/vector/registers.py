@@ -9,6 +9,7 @@ from jitkern.x86 import Assembler, Isa, Mem, Operand, Reg
 
 Line = tuple[str, tuple[Operand, ...]]  # or ("bind", (label,)), or ("align", (bytes,))
 
+REGISTERS = {kind: [Reg(kind, index) for index in range(32)] for kind in KIND_BYTES}  # quicker than `Reg`
 # The caller's registers come last, so that a small kernel saves none.
 _GENERAL_ORDER = (0, 1, 2, 6, 8, 9, 10, 11, 3, 5, 12, 13, 14, 15)
 _MOVES = ("mov", "vmovaps", "kmovw")  # by bank
@@ -47,7 +48,8 @@ class Registers:
 
     def assign(self, virtual: Virtual, index: int) -> None:
         """Record that an empty register now holds a value, which leaves any other."""
-        self.release(virtual)
+        if virtual in self.places:
+            self.release(virtual)
         self.places[virtual], self.holders[virtual.bank][index] = index, virtual
         if virtual.bank == GENERAL:
             self.used_general.add(index)
@@ -109,7 +111,7 @@ class Registers:
 
     def _load(self, virtual: Virtual, index: int) -> Line:
         """Return a load that keeps the flags, since it may come between a comparison and its use."""
-        register, origin = Reg(virtual.kind, index), virtual.origin
+        register, origin = REGISTERS[virtual.kind][index], virtual.origin
         if isinstance(origin, int):
             return "mov", (Reg("r32", index) if 0 <= origin < 2**31 else register, origin)
         if isinstance(origin, Table):
@@ -133,8 +135,9 @@ class Registers:
 
     def restore(self, snapshot: Snapshot) -> None:
         """Take a label's state as the present one."""
+        for virtual, index in self.places.items():
+            self.holders[virtual.bank][index] = None
         self.places, self.dirty = dict(snapshot.places), set(snapshot.dirty)
-        self.holders = [dict.fromkeys(order) for order in self.orders]
         for virtual, index in self.places.items():
             self.holders[virtual.bank][index] = virtual
 

@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NoReturn, Union
 
-from jitkern.vector.ir import Form, Instruction, Operand, Target, View, fits_32_bits
+from jitkern.vector.ir import Instruction, Operand, Target, View, fits_32_bits
 from jitkern.vector.program import Value
 
 if TYPE_CHECKING:
@@ -51,7 +51,7 @@ class Int(Value):
         in_register = isinstance(source, View)
         commutes = in_register and mnemonic != "sub"
         result = self.b.emit(
-            mnemonic, "r64", self, source, form=Form.TIED, memory=in_register, commutes=commutes
+            mnemonic, "r64", self, source, form="tied", memory=in_register, commutes=commutes
         )
         return Int(self.b, result)
 
@@ -102,7 +102,7 @@ class Int(Value):
             return self.b.int(mine // number), self.b.int(mine % number)
         if (shift := _power_of_two(other)) is not None:
             return self >> shift, self & (2**shift - 1)
-        quotient = Int(self.b, self.b.emit("idiv", "r64", self, divisor, form=Form.DIVIDE))
+        quotient = Int(self.b, self.b.emit("idiv", "r64", self, divisor, form="divide"))
         rest = self - quotient * divisor
         # The processor truncates, where Python floors: -1 if they differ, else 0.
         positive = number is not None and number > 0
@@ -246,12 +246,12 @@ class Test(Condition):
     def jump(self, target: Target) -> None:
         """Go to `target` if the condition holds."""
         self._set_flags()
-        self.b.append(Instruction("j" + self.code, Form.JUMP, target=target))
+        self.b.append(Instruction("j" + self.code, "jump", target=target))
 
     def choose(self, if_true: Int, if_false: Int) -> Int:
         """Return one of two values, without a branch."""
         self._set_flags()
-        chosen = self.b.emit("cmov" + self.code, "r64", if_false, if_true, form=Form.TIED, memory=True)
+        chosen = self.b.emit("cmov" + self.code, "r64", if_false, if_true, form="tied", memory=True)
         return Int(self.b, chosen)
 
     def __invert__(self) -> Condition:
@@ -293,7 +293,7 @@ class Settled(Condition):
     def jump(self, target: Target) -> None:
         """Go to `target` if the condition holds."""
         if self.holds:
-            self.b.append(Instruction("jmp", Form.JUMP, target=target))
+            self.b.append(Instruction("jmp", "jump", target=target))
 
     def choose(self, if_true: Int, if_false: Int) -> Int:
         """Return one of two values."""

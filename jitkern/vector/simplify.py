@@ -6,8 +6,9 @@ from bisect import bisect_right
 from collections.abc import Iterator
 from operator import attrgetter
 
-from jitkern.vector.ir import KIND_BYTES, Address, Form, Instruction, Operand, View, Virtual, fits_32_bits
+from jitkern.vector.ir import KIND_BYTES, Address, Instruction, Operand, View, Virtual, fits_32_bits
 from jitkern.vector.liveness import Loop, number
+from jitkern.x86 import Reg
 
 _position = attrgetter("position")
 
@@ -20,10 +21,11 @@ def simplify(recorded: list[Instruction], embedded_broadcast: bool) -> list[Inst
         for place, source in enumerate(instruction.sources):
             if isinstance(source, Address):
                 instruction.sources[place] = _fold_address(source, instruction, loops[instruction.position])
-                instruction.find_inputs()
+                if instruction.sources[place] is not source:
+                    instruction.find_inputs()
     _mark_live(code)
     for instruction in code:
-        if instruction.live and instruction.form is Form.BLEND:
+        if instruction.live and instruction.form == "blend":
             _fuse_blend(instruction)
         if instruction.live and instruction.memory >= 0:
             _fold_load(instruction, embedded_broadcast)
@@ -57,41 +59,46 @@ def _unchanged(virtuals: list[Virtual], after: int, before: int) -> bool:
 
 def _fold_address(address: Address, user: Instruction, loop: Loop | None) -> Address:
     """Absorb the additions and small shifts that made an address's registers."""
-
-    def foldable(operand: object, mnemonic: str) -> Instruction | None:
-        writer = _writer(operand)
-        if writer is None or writer.mnemonic != mnemonic:
-            return None
-        horizon = user.position if loop is None else loop.extend(writer.position, user.position)
-        return writer if _unchanged(writer.inputs, writer.position, horizon) else None
-
     while True:
         size, base, disp, scaled, scale, broadcast = address
-        if scaled is not None and scale == 1 and isinstance(base, View) and foldable(base, "shl"):
-            base, scaled = (base, scaled) if foldable(scaled, "shl") else (scaled, base)
-        if (writer := foldable(base, "lea")) and isinstance(inner := writer.sources[0], Address):
+        of_base, of_scaled = _foldable(base, user, loop), scaled and _foldable(scaled, user, loop)
+        if of_base is None and of_scaled is None:
+            return address
+        if scaled and scale == 1 and isinstance(base, View) and _is_shift(of_base) > _is_shift(of_scaled):
+            base, of_base, scaled, of_scaled = scaled, of_scaled, base, of_base
+        if of_base and isinstance(inner := of_base.sources[0], Address):
             # A sum of two registers made outside this loop stays one register.
-            same_loop = loop is None or loop.start < writer.position
+            same_loop = loop is None or loop.start < of_base.position
             if inner.scaled is None:
                 base, disp = inner.base, disp + inner.disp
             elif scaled is None and same_loop:
                 base, disp, scaled, scale = inner.base, disp + inner.disp, inner.scaled, inner.scale
-        if (writer := foldable(scaled, "lea")) and isinstance(inner := writer.sources[0], Address):
-            if inner.scaled is None and isinstance(inner.base, View):
-                scaled, disp = inner.base, disp + inner.disp * scale
-        elif writer := foldable(scaled, "shl"):
-            shifted, count = writer.sources
-            if isinstance(shifted, View) and isinstance(count, int) and scale << count <= 8:
+        match of_scaled and of_scaled.sources:
+            case [Address(base=View() as start, disp=offset, scaled=None)]:
+                scaled, disp = start, disp + offset * scale
+            case [View() as shifted, int(count)] if scale << count <= 8:
                 scaled, scale = shifted, scale << count
-        folded = Address(size, base, disp, scaled, scale, broadcast)
-        if folded == address or not fits_32_bits(disp):
+        if (base is address.base and scaled is address.scaled) or not fits_32_bits(disp):
             return address
-        address = folded
+        address = Address(size, base, disp, scaled, scale, broadcast)
+
+
+def _foldable(operand: View | Reg, user: Instruction, loop: Loop | None) -> Instruction | None:
+    """Return the addition or shift that made a register, if its inputs are the same wherever `user` runs."""
+    writer = _writer(operand)
+    if writer is None or writer.mnemonic not in ("lea", "shl"):
+        return None
+    horizon = user.position if loop is None else loop.extend(writer.position, user.position)
+    return writer if _unchanged(writer.inputs, writer.position, horizon) else None
+
+
+def _is_shift(instruction: Instruction | None) -> bool:
+    return instruction is not None and instruction.mnemonic == "shl"
 
 
 def _mark_live(code: list[Instruction]) -> None:
     """Mark the instructions that an effect depends on, and list each register's users among them."""
-    pending = [each for each in code if each.result is None and each.form is not Form.COPY]
+    pending = [each for each in code if each.result is None and each.form != "copy"]
     while pending:
         instruction = pending.pop()
         instruction.live = True
@@ -121,31 +128,23 @@ def _absorb(writer: Instruction, user: Instruction) -> None:
 def _fold_load(user: Instruction, embedded_broadcast: bool) -> None:
     """Turn a load that is used once into its user's memory operand."""
     sources, last = user.sources, user.memory
-    if any(isinstance(source, Address) for source in sources):
+    if Address in map(type, sources):
         return
-    for place in (last, last - 1) if user.commutes else (last,):
+    places = (last, last - 1, 0) if user.form == "fma" else (last, last - 1) if user.commutes else (last,)
+    for place in places:
         source = sources[place]
-        load = _movable_writer(source, user) if isinstance(source, View) else None
-        if load is None or not isinstance(source, View) or load.form not in (Form.LOAD, Form.BROADCAST):
+        load = _movable_writer(source, user)
+        if load is None or load.form not in ("load", "broadcast"):
             continue
-        address = load.sources[0]
-        assert isinstance(address, Address)
-        spread = load.form is Form.BROADCAST
+        address, spread = load.sources[0], load.form == "broadcast"
+        assert isinstance(address, Address) and isinstance(source, View)
         wanted = user.element if spread else user.memory_size or KIND_BYTES[source.kind]
         if address.size == wanted and (embedded_broadcast or not spread):
-            sources[place] = sources[last]
-            sources[last] = address._replace(broadcast=KIND_BYTES[source.kind] // wanted if spread else 0)
+            sources[place] = address._replace(broadcast=KIND_BYTES[source.kind] // wanted if spread else 0)
+            if place == last - 1:  # An addend stays first: the allocator finds the form that takes it.
+                sources[place], sources[last] = sources[last], sources[place]
             _absorb(load, user)
             return
-    if user.form is Form.FMA and (load := _movable_writer(sources[0], user)) and load.form is Form.LOAD:
-        address, addend = load.sources[0], sources[0]
-        if (
-            isinstance(address, Address)
-            and isinstance(addend, View)
-            and address.size == KIND_BYTES[addend.kind]
-        ):
-            sources[0] = address
-            _absorb(load, user)
 
 
 def _fuse_blend(blend: Instruction) -> None:
@@ -156,12 +155,12 @@ def _fuse_blend(blend: Instruction) -> None:
         return
     if writer.result != chosen:  # only a low part is chosen
         return
-    if writer.form is Form.PLAIN:
-        blend.form, blend.mnemonic = Form.TIED if kept else Form.PLAIN, writer.mnemonic
+    if writer.form == "plain":
+        blend.form, blend.mnemonic = "tied" if kept else "plain", writer.mnemonic
         blend.sources = kept + writer.sources
         blend.memory = writer.memory + len(kept) if writer.memory >= 0 else -1
-    elif writer.form is Form.FMA and kept == writer.sources[:1]:
-        blend.form, blend.mnemonic = Form.TIED, writer.mnemonic.format(231)
+    elif writer.form == "fma" and kept == writer.sources[:1]:
+        blend.form, blend.mnemonic = "tied", writer.mnemonic.format(231)
         blend.sources, blend.memory = writer.sources, writer.memory
     else:
         return
@@ -174,7 +173,7 @@ def _coalesce(code: list[Instruction]) -> None:
     touched: dict[Virtual, int] = {}  # where each variable was last read or written
     for instruction in code:
         result = instruction.result
-        if instruction.form is Form.COPY and result is not None and result.virtual in touched:
+        if instruction.form == "copy" and result is not None and result.virtual in touched:
             _write_in_place(instruction, result.virtual, touched[result.virtual])
         for virtual in instruction.inputs:
             if virtual.mutable:
@@ -204,7 +203,7 @@ def _write_in_place(copy: Instruction, variable: Virtual, last_touched: int) -> 
                 user.mask = View(variable, "k")
             user.find_inputs()
         copy.live = False
-        if writer.form not in (Form.TIED, Form.FMA) or writer.mnemonic.startswith("vgather"):
+        if writer.form not in ("tied", "fma") or writer.mnemonic.startswith("vgather"):
             return
         source, consumer = writer.sources[0], writer
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, SupportsFloat, Union
 
 from jitkern.vector import convert, exponents
 from jitkern.vector.dtypes import FLOAT, INTEGER, STORAGE, DType, register_name
-from jitkern.vector.ir import Form, Operand, View, vector_kind
+from jitkern.vector.ir import Operand, View, vector_kind
 from jitkern.vector.mask import Mask
 from jitkern.vector.program import Value
 from jitkern.vector.scalar import Int
@@ -287,7 +287,7 @@ def _alike(*operands: VecLike) -> list[Vec]:
 
 def _fused(name: str, x: VecLike, y: VecLike, z: VecLike) -> Vec:
     addend, left, right = _alike(z, x, y)
-    return addend.apply(name + "{}" + addend.float_suffix(name), left, right, form=Form.FMA, commutes=True)
+    return addend.apply(name + "{}" + addend.float_suffix(name), left, right, form="fma", commutes=True)
 
 
 def fma(x: VecLike, y: VecLike, z: VecLike) -> Vec:
