@@ -169,10 +169,7 @@ def attention(d, name):
     k, v = (d.values((batch, heads, keys, width), scale=1.0) for width in (depth, d.pick(depth, 7)))
     mask = d.pick(d.integers((queries, keys), 3, "bool"), d.values((batch, 1, 1, keys)))
     d.afford(q.size * keys * 4)
-    options = d.some(mask=mask, causal=d.pick(True, "bottom_right"), scale=0.2)
-    if "causal" in options:  # the reference multiplies hidden values by zero, and the kernel skips most
-        v[~np.isfinite(v)] = 0
-    return [q, k, v], options
+    return [q, k, v], d.some(mask=mask, causal=d.pick(True, "bottom_right"), scale=0.2)
 
 
 @case("lstm gru rnn")

@@ -1,17 +1,12 @@
 """Scaled dot-product attention."""
 
-from functools import partial
-from operator import attrgetter
-
 import numpy as np
 
 import jitkern as jk
 from benchmarks import peers
 from benchmarks.case import Array, Call, Case, Data, Draw, Shape, Work
-from benchmarks.cases.recurrent import torch_gradient
+from benchmarks.gradients import with_gradient
 from benchmarks.peers.graphs import onnx
-
-IN_TORCH = "nn.functional.scaled_dot_product_attention"
 
 
 def make_mask(data: Data, kind: str, batch: int, queries: int, keys: int) -> Array | None:
@@ -40,7 +35,8 @@ def attend(
         for h, n in [(heads, tokens), *[(key_heads or heads, keys)] * 2]
     )
     given = make_mask(data, mask, batch, tokens, keys)
-    rivals = [peers.torch(IN_TORCH, q, k, v, given, is_causal=causal, enable_gqa=bool(key_heads))]
+    name = "nn.functional.scaled_dot_product_attention"
+    rivals = [peers.torch(name, q, k, v, given, is_causal=causal, enable_gqa=bool(key_heads))]
     if not key_heads:
         added = np.tri(tokens, keys, dtype=bool) if causal else given
         if added is not None and added.dtype == bool:
@@ -60,17 +56,6 @@ def attend(
     )
 
 
-def gradient(data: Data, shape: Shape, causal: bool = False) -> Work:
-    """The gradients of q, k and v, with the forward pass."""
-    *arrays, weights = (data.normal(*shape) for _ in range(4))
-    ours = jk.grad(lambda arrays, weights: (jk.attention(*arrays, causal=causal) * weights).sum())
-    rival = torch_gradient(
-        lambda torch: partial(attrgetter(IN_TORCH)(torch), is_causal=causal), arrays, weights
-    )
-    flops = (6 if causal else 12) * weights.size * shape[2]
-    return Work(lambda: Call(ours, arrays, weights), [rival], flops)
-
-
 NAMED = [
     *(Case(attend, (1, 12, tokens, 32), label="minilm") for tokens in (16, 128)),
     *(Case(attend, (1, 12, tokens, 64), label="bert") for tokens in (128, 512)),
@@ -87,14 +72,13 @@ def draw(draw: Draw) -> Case:
     batch, key_heads, group = draw.pick(1, 1, 3), draw.size(1, 8), draw.pick(1, 1, 1, 3, 4)
     tokens, depth = draw.size(4, 600), draw.pick(8, 16, 24, 64, 80, 128)
     kind, hiding = draw.pick("self", "self", "decode", "gradient"), draw.pick("", "", "causal", "mask")
-    if kind == "gradient":
-        return Case(gradient, (batch, key_heads, tokens, depth), causal=bool(hiding))
-    return Case(
+    case = Case(
         attend,
-        (batch, key_heads * group, tokens if kind == "self" else draw.pick(1, 1, draw.size(2, 12)), depth),
-        keys=0 if kind == "self" else 4 * tokens,
+        (batch, key_heads * group, draw.pick(1, 1, draw.size(2, 12)) if kind == "decode" else tokens, depth),
+        keys=4 * tokens if kind == "decode" else 0,
         key_heads=key_heads if group > 1 else 0,
-        causal=hiding == "causal" and kind == "self",
+        causal=hiding == "causal" and kind != "decode",
         mask=draw.pick("padding", "random", "bias") if hiding == "mask" else "",
         tokens_first=draw.flag(),
     )
+    return with_gradient(case) if kind == "gradient" else case

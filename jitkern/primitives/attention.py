@@ -6,19 +6,30 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from jitkern.graph.basic import computed_as, float_dtype, full, reduce
+from jitkern.generators.formula import Operation
+from jitkern.graph.basic import computed_as, copy, float_dtype, full, map_elements, reduce
 from jitkern.graph.checks import broadcasts_to, choice, flag, has_ndim, integer
 from jitkern.graph.function import public
 from jitkern.graph.primitive import Composition, Implementation, Primitive, implements
 from jitkern.graph.tensor import Node, Tensor, apply, broadcast_shapes, empty, record, runtime_number
-from jitkern.primitives.attention_launch import Heads, backward_parts, head_count, readable
+from jitkern.primitives.attention_launch import LONG, Heads, head_count
 from jitkern.primitives.products.narrow import PAIRS
 from jitkern.primitives.products.panels import pack_panels
 from jitkern.primitives.shared.training import keep_for_gradient
 from jitkern.reference import attention as reference
 from jitkern.runtime.plan import Plan
-from jitkern.runtime.sizes import Dim, Shape, product, round_up
+from jitkern.runtime.sizes import Dim, Shape, larger, product, round_up, smaller
 from jitkern.runtime.views import FLOATS, HALF_FLOATS, Array
+from jitkern.vector import Vec, where
+from jitkern.vector.math.common import clamp
+
+
+def _nan_to_num(x: Vec) -> Vec:
+    largest = float(np.finfo(x.dtype).max)
+    return where(x.is_nan(), 0.0, clamp(x, -largest, largest))
+
+
+_FINITE = Operation("nan_to_num", np.nan_to_num, _nan_to_num, cost=4)
 
 
 @dataclass(frozen=True)
@@ -36,29 +47,35 @@ class Attention(Primitive):
         object.__setattr__(self, "causal", _causal(self.causal))
 
     def reference(self, *arrays: Any) -> Any:
-        q, k, v, mask, scale = _widened(arrays, self.dtype)
-        result = reference.attention(q, k, v, mask, scale, self.causal)
-        return (result, 0, 0) if self.training else result
+        q, k, v, mask, scale = _widened(arrays[:5], self.dtype)
+        results = reference.attention(q, k, v, mask, scale, self.causal)
+        return results if self.training else results[0]
 
     def gradient(self, node: Node, grads: Sequence[Any], wanted: Sequence[bool]) -> Sequence[Any]:
         wide, out, (*_, mask, scale) = computed_as(self.dtype), node.outputs[0], node.inputs
         *batch, queries, _ = out.shape
-        kept = keep_for_gradient(node, replace(self, training=True), [((*batch, 1, queries), wide)] * 2)
-        q, k, v, grad = (readable(x.astype(wide)) for x in (*node.inputs[:3], grads[0]))
-        delta = reduce("sum", grad * out, [-1]).dense().reshape(kept[0].shape)
-        key_batch = [*batch[:-1], _key_heads(k.shape, v.shape)][: len(batch)]
-        results = [empty((*batch, queries, self.depth), wide)]
-        parts = backward_parts(product(key_batch), queries, k.shape[-2])
-        results += [full((parts, *key_batch, *x.shape[-2:]), 0, wide) for x in (k, v)]
-        if wanted[3]:
-            results.append(full((*batch, queries, k.shape[-2]), 0, wide))
-        inputs = [q, k, v, mask, scale, grad, delta, *kept, *results[1:]]
-        record(AttentionBackward(self.causal, wide), inputs, results)
-        d_q = results[0]
-        d_k, d_v = ((x if parts == 1 else reduce("sum", x, [0])).reshape(x.shape[1:]) for x in results[1:3])
-        d_mask = results[3] if wanted[3] else None
+        row = (*batch, 1, queries)
+        largest, reciprocal = keep_for_gradient(node, replace(self, training=True), [(row, wide)] * 2)
+        q, k, v, grad = (x.astype(wide) for x in (*node.inputs[:3], grads[0]))
+        delta = reduce("sum", grad * out, [-1]).dense().reshape(row)
+        if self.causal or mask is not None:
+            # Zero weights must not meet NaN. A query's statistics take it to just the keys that it sees.
+            reciprocal = (reciprocal + reduce("sum", grad - grad, [-1]).reshape(row)).dense()
+            q, k, grad = (map_elements(_FINITE, x) for x in (q, k, grad))
+        key_batch, keys = [*batch[:-1], _key_heads(k.shape, v.shape)][: len(batch)], k.shape[-2]
+        parts = _backward_parts(product(key_batch), queries, keys)
+        d_q = empty((*batch, queries, self.depth), wide)
+        sums = [full((*key_batch, parts * keys, x.shape[-1]), 0, wide) for x in (k, v)]
+        d_mask = [full((*batch, queries, keys), 0, wide)] if wanted[3] else []
+        inputs = [*map(_readable, (q, k, v)), mask, scale, _readable(grad), delta, largest, reciprocal]
+        record(AttentionBackward(self.causal, wide), [*inputs, *sums, *d_mask], [d_q, *sums, *d_mask])
+        d_k, d_v = (
+            x if parts == 1 else reduce("sum", x.reshape((*key_batch, parts, keys, x.shape[-1])), [-3])
+            for x in sums
+        )
+        d_k, d_v = (x.reshape((*key_batch, keys, x.shape[-1])) for x in (d_k * scale.astype(wide), d_v))
         d_scale = reduce("sum", d_q * q, range(d_q.ndim)).reshape(()) if wanted[4] else None
-        return d_q * scale.astype(wide), d_k * scale.astype(wide), d_v, d_mask, d_scale
+        return d_q * scale.astype(wide), d_k, d_v, d_mask[0] if d_mask else None, d_scale
 
     def call(self, *tensors: Any, **named: Any) -> Tensor:
         return attention(*tensors, **named, causal=self.causal)
@@ -67,16 +84,17 @@ class Attention(Primitive):
         return tuple(self.example_array(2, 32, self.depth) for _ in range(3))
 
 
-@dataclass(frozen=True)
-class PairedAttention(Attention):
-    """Attention on bfloat16 pairs, in which each row of v interleaves the values of two keys."""
+def _backward_parts(key_heads: Dim, queries: Dim, keys: Dim) -> Dim:
+    """Return how many parts of the queries sum their own gradients of k and v: for threads, or accuracy."""
+    for_threads = smaller(8 // larger(key_heads, 1), queries // 512)
+    return larger(larger(for_threads, smaller(4 * queries // LONG, 4 * queries // larger(keys, 1))), 1)
 
 
 @dataclass(frozen=True)
 class AttentionBackward(Primitive):
     """Gives the gradients of q and k without the scale, of v, and perhaps of the scores.
 
-    Those of k and v come in parts along a first axis, which add up to them.
+    Those of k and v come in parts, each with a row for every key, which add up to them.
     """
 
     propagation: ClassVar[str] = "backward_data"
@@ -84,14 +102,13 @@ class AttentionBackward(Primitive):
     dtype: str
 
     def reference(self, *arrays: Any) -> tuple[Array, ...]:
-        (q, k, v, mask, scale, grad), targets = _widened(arrays[:6], self.dtype), arrays[9:]
-        d_q, *others = reference.attention_backward(q, k, v, mask, scale, self.causal, grad)
-        for index, target in enumerate(targets[:2] if grad.ndim > 2 and grad.shape[-3] else ()):
-            groups = (*target.shape[1:-2], grad.shape[-3] // target.shape[-3], *target.shape[-2:])
-            others[index] = others[index].reshape(groups).sum(-3)
+        (q, k, v, mask, scale, grad, *rows), targets = _widened(arrays[:9], self.dtype), arrays[9:]
+        d_q, *others = reference.attention_backward(q, k, v, mask, scale, self.causal, grad, *rows)
         for index, target in enumerate(targets[:2]):
-            whole, others[index] = others[index], np.zeros_like(target)
-            others[index][0] = whole
+            group = head_count(grad.shape) // max(head_count(target.shape), 1)
+            heads = others[index].reshape((*target.shape[:-2], group, *others[index].shape[-2:]))
+            others[index] = np.zeros_like(target)
+            others[index][..., : k.shape[-2], :] = heads.sum(-3)
         return d_q, *others[: len(targets)]
 
 
@@ -113,22 +130,29 @@ def attention(
 
     Leading axes broadcast, and each key head may serve several adjacent query heads. `mask` broadcasts to
     (..., heads, queries, keys); it is added, or, if it is bool, True attends. With `causal`, query i sees the
-    keys up to i; with "bottom_right", the last query sees them all. A query that sees no key gives zeros.
-    `scale` is 1 / sqrt(d) by default. The result has the memory order of `q`.
+    keys up to i; with "bottom_right", the last query sees them all. A query that sees no key gives zeros,
+    and a hidden key has no effect, even if it is not finite. `scale` is 1 / sqrt(d) by default.
+    The result has the memory order of `q`.
     """
     batch = _check(q, k, v, mask)
     depth = int(q.shape[-1])
     scale = runtime_number(max(depth, 1) ** -0.5) if scale is None else scale
     has_ndim("scale", scale, 0)
     dtype = float_dtype(q, k, v, None if mask is None or mask.dtype == "bool" else mask)
-    q, k, v = (readable(x.astype(dtype)) for x in (q, k, v))
+    q, k, v = (_readable(x.astype(dtype)) for x in (q, k, v))
     if mask is not None:
-        mask = readable(mask if mask.dtype == "bool" else mask.astype(dtype), repeats=True)
+        mask = mask if mask.dtype == "bool" else mask.astype(dtype)
+        mask = mask if not mask.ndim or mask.shape[-1] == 1 or mask.view.strides[-1] in (0, 1) else copy(mask)
     shape = (*batch, q.shape[-2], v.shape[-1])
     last = q.ndim - 1  # the result's rows are dense, whatever the order of the other axes
     order = [*(axis for axis in q.view.order if axis != last), last] if q.ndim == len(shape) else None
     inputs = [q, k, v, mask, scale if scale.dtype in FLOATS else scale.astype("float64")]
     return apply(Attention(depth, dtype, causal), inputs, shape, dtype, order)
+
+
+def _readable(x: Tensor) -> Tensor:
+    """Return `x`, or a copy if the elements of its rows are apart."""
+    return x if int(x.shape[-1]) == 1 or x.view.strides[-1] == 1 else copy(x)
 
 
 def _causal(value: Any) -> bool | str:
@@ -166,27 +190,26 @@ def _check(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Shape:
 
 
 def _heads(task: Implementation[Attention]) -> Heads:
-    q, k, v, mask, scale = task.inputs
     views = dict(zip(("out", "largest", "reciprocal"), task.outputs, strict=False))
-    return Heads({**views, "q": q, "k": k, "v": v, "mask": mask}, scale, task.attrs.causal, task.isa)
+    views |= zip(("q", "k", "v", "mask", "scale", "pairs"), task.inputs, strict=False)
+    return Heads(views, task.attrs.causal, task.isa)
 
 
 @implements(Attention)
-class FewQueries(Implementation[Attention]):
-    """Decoding, where there are too few queries to fill the lanes."""
-
-    family = "jit:few"
+class Generated(Implementation[Attention]):
+    """Every block of queries reads all the keys and values, so narrow ones are paired or widened first."""
 
     def can_use(self) -> bool | str:
-        return (not self.attrs.training and _heads(self).are_few) or "it is for a few short queries"
+        is_ready = self.inputs[1].itemsize >= 4 or len(self.inputs) > 5
+        return is_ready or _heads(self).are_few or "the keys are narrow"
 
     def lower(self, plan: Plan) -> None:
-        _heads(self).launch_few(plan)
+        _heads(self).launch_forward(plan)
 
 
 @implements(Attention)
 class Narrow(Composition[Attention]):
-    """Every block of queries reads all the keys and values, so narrow ones are paired or widened first."""
+    """Adds an input whose rows interleave the bfloat16 values of two keys, or else widens k and v."""
 
     dtypes = HALF_FLOATS
 
@@ -196,36 +219,18 @@ class Narrow(Composition[Attention]):
         pairs_up = attrs.dtype == "bfloat16" and self.isa.bf16 and attrs.depth % 2 == 0
         if pairs_up and v.size and not attrs.training:
             pairs = pack_panels(v, PAIRS, round_up(int(v.shape[-1]), 16))
-            pairs = pairs.reshape((*v.shape[:-2], *pairs.shape[-2:]))
-            record(PairedAttention(attrs.depth, attrs.dtype, attrs.causal), [q, k, pairs, *rest], outputs)
+            record(attrs, [*tensors, pairs.reshape((*v.shape[:-2], *pairs.shape[-2:]))], outputs)
         else:
-            wide = [readable(x.astype("float32")) for x in (k, v)]
+            wide = [_readable(x.astype("float32")) for x in (k, v)]
             record(replace(attrs, dtype="float32"), [q, *wide, *rest], outputs)
 
 
-@implements(Attention, PairedAttention)
-class ManyQueries(Implementation[Attention]):
-    """Blocks of queries along the lanes."""
-
-    def can_use(self) -> bool | str:
-        return (
-            self.inputs[1].itemsize >= 4 or isinstance(self.attrs, PairedAttention) or "the keys are narrow"
-        )
-
-    def lower(self, plan: Plan) -> None:
-        _heads(self).launch_many(plan)
-
-
 @implements(AttentionBackward)
-class Backward(Implementation[AttentionBackward]):
+class GeneratedBackward(Implementation[AttentionBackward]):
     """Recomputes the weights a block at a time."""
 
     def lower(self, plan: Plan) -> None:
         names = ("q", "k", "v", "mask", "scale", "d_out", "delta", "largest", "reciprocal")
         views = dict(zip(names, self.inputs, strict=False))
-        views |= dict(zip(("d_q", "d_k", "d_v", "d_mask"), self.outputs, strict=False))
-        scale = views.pop("scale")
-        parts, strides = views["d_k"].shape[0], [views[name].byte_strides[0] for name in ("d_k", "d_v")]
-        for name in ("d_k", "d_v"):
-            views[name] = views[name]._replace(shape=views[name].shape[1:], strides=views[name].strides[1:])
-        Heads(views, scale, self.attrs.causal, self.isa).launch_backward(plan, parts, strides)
+        views |= zip(("d_q", "d_k", "d_v", "d_mask"), self.outputs, strict=False)
+        Heads(views, self.attrs.causal, self.isa).launch_backward(plan)

@@ -1,4 +1,4 @@
-"""Scaled dot-product attention in plain NumPy, and its gradient."""
+"""Scaled dot-product attention in plain NumPy, and its gradient. A hidden key takes no part in either."""
 
 from typing import Any
 
@@ -14,37 +14,56 @@ def _for_each_head(x: Array, q: Array) -> Array:
     return np.repeat(x, q.shape[-3] // x.shape[-3], axis=-3) if grouped else x
 
 
-def weights(q: Array, k: Array, mask: Array | None, scale: Any, causal: bool | str) -> Array:
-    """Return the share of each key in each query's result. A query that sees no key has zeros."""
+def _scores(q: Array, k: Array, mask: Array | None, scale: Any, causal: bool | str) -> tuple[Array, Array]:
+    """Return the scores, and which keys each query sees."""
     scores = (q * scale) @ _for_each_head(k, q).swapaxes(-1, -2)
-    if mask is not None:
-        scores = scores + (np.where(mask, 0, -np.inf).astype(q.dtype) if mask.dtype == bool else mask)
-    if causal:
-        queries, keys = scores.shape[-2:]
-        visible = np.tri(queries, keys, keys - queries if causal == "bottom_right" else 0, dtype=bool)
-        scores = np.where(visible, scores, -np.inf)
-    powers = np.exp(scores - scores.max(-1, keepdims=True, initial=np.finfo(scores.dtype).min))
-    total = powers.sum(-1, keepdims=True)
-    result: Array = powers / np.where(total == 0, 1, total)
-    return result
+    queries, keys = scores.shape[-2:]
+    seen = np.tri(queries, keys, {False: keys, True: 0, "bottom_right": keys - queries}[causal], dtype=bool)
+    if mask is not None and mask.dtype == bool:
+        seen = seen & mask
+    elif mask is not None:
+        seen, scores = seen & (mask != -np.inf), scores + mask
+    return np.where(seen, scores, -np.inf), seen
 
 
-def attention(q: Array, k: Array, v: Array, mask: Array | None, scale: Any, causal: bool | str) -> Array:
-    """Return softmax(scale q k' + mask) v."""
-    shares = weights(q, k, mask, scale, causal)
-    result: Array = np.where(shares.any(-1, keepdims=True), shares @ _for_each_head(v, q), 0)
-    return result
+def attention(
+    q: Array, k: Array, v: Array, mask: Array | None, scale: Any, causal: bool | str
+) -> tuple[Array, Array, Array]:
+    """Return softmax(scale q k' + mask) v, each query's largest score, and 1 / its sum of weights, or 0."""
+    (scores, seen), v = _scores(q, k, mask, scale, causal), _for_each_head(v, q)
+    largest = scores.max(-1, keepdims=True, initial=np.finfo(scores.dtype).min)
+    weights = np.exp(scores - largest)
+    total = weights.sum(-1, keepdims=True)
+    reciprocal = np.where(total == 0, 0, 1 / np.where(total == 0, 1, total))
+    shares, is_finite = weights * reciprocal, np.isfinite(v)
+    result = shares @ np.where(is_finite, v, 0)
+    for key in np.unique(np.nonzero(~is_finite)[-2]):
+        result += np.where(
+            seen[..., [key]] & ~is_finite[..., [key], :], shares[..., [key]] * v[..., [key], :], 0
+        )
+    return result, largest.swapaxes(-1, -2), reciprocal.swapaxes(-1, -2)
 
 
 def attention_backward(
-    q: Array, k: Array, v: Array, mask: Array | None, scale: Any, causal: bool | str, grad: Array
+    q: Array,
+    k: Array,
+    v: Array,
+    mask: Array | None,
+    scale: Any,
+    causal: bool | str,
+    grad: Array,
+    *rows: Array,
 ) -> tuple[Array, Array, Array, Array]:
     """Return the gradients of q and k, both without the factor `scale`, of v and of the scores.
 
-    Those of k and v have a head for each of q's.
+    Those of k and v have a head for each of q's. `rows` are each query's sum of grad * result, and the two
+    statistics that `attention` returns.
     """
-    shares = weights(q, k, mask, scale, causal)
-    d_shares = grad @ _for_each_head(v, q).swapaxes(-1, -2)
-    d_scores = shares * (d_shares - (shares * d_shares).sum(-1, keepdims=True))
+    (scores, _), (delta, largest, reciprocal) = (
+        _scores(q, k, mask, scale, causal),
+        (x.swapaxes(-1, -2) for x in rows),
+    )
+    shares = np.where(scores == -np.inf, 0, np.exp(scores - largest) * reciprocal)
+    d_scores = np.where(shares == 0, 0, shares * (grad @ _for_each_head(v, q).swapaxes(-1, -2) - delta))
     d_q, d_k = d_scores @ _for_each_head(k, q), d_scores.swapaxes(-1, -2) @ q
     return d_q, d_k, shares.swapaxes(-1, -2) @ grad, d_scores

@@ -13,7 +13,7 @@ from support import assert_gradient, guarded, run
 def oracle(q, k, v, mask=None, causal=False, scale=None):
     q, k, v = (np.asarray(x, np.float64) for x in (q, k, v))
     with np.errstate(all="ignore"):
-        return reference.attention(q, k, v, mask, q.shape[-1] ** -0.5 if scale is None else scale, causal)
+        return reference.attention(q, k, v, mask, q.shape[-1] ** -0.5 if scale is None else scale, causal)[0]
 
 
 def draw(rng, dtype, heads, key_heads, queries, keys, depth, value_depth):
@@ -80,6 +80,50 @@ def test_hidden_and_nan_rows(level, rng, queries):
     assert (result[..., 0, :] == 0).all() and np.isnan(result[..., 1, :]).all()
     np.testing.assert_allclose(result[..., 2, :], v.mean(-2), atol=1e-6)
     assert np.isfinite(result[..., 2:, :]).all()
+
+
+@pytest.mark.parametrize(
+    ("queries", "dtype"), [(1, "float32"), (3, "float64"), (35, "float32"), (20, "bfloat16")]
+)
+@pytest.mark.parametrize("kind", ["causal", "bool", "float"])
+def test_a_hidden_key_has_no_effect(level, rng, queries, dtype, kind):
+    pytest.importorskip("ml_dtypes")
+    q, k, v = draw(rng, dtype, 2, 1, queries, 210, 16, 16)
+    seen = np.tri(queries, 210, 210 - queries, bool)
+    options = {"causal": "bottom_right"}
+    if kind != "causal":
+        seen &= (rng.random(seen.shape) < 0.5) & (np.arange(210) % 192 > 70)
+        options = {"mask": seen if kind == "bool" else np.where(seen, 0, -np.inf).astype(dtype)}
+    expected, tolerance = oracle(q, k, v, seen), 1e-2 if dtype == "bfloat16" else 3e-6
+    k[..., ~seen.any(0), :], v[..., ~seen.any(0), :] = np.inf, np.nan
+    for key, feature, value in [(-1, 0, np.inf), (-2, 1, np.nan), (100, 2, -np.inf)]:
+        v[..., key, feature], expected[..., seen[:, key], feature] = value, value
+    np.testing.assert_allclose(run(jk.attention, q, k, v, **options).astype(float), expected, atol=tolerance)
+
+
+@pytest.mark.parametrize("spoiled", range(4))
+def test_gradients_pass_only_between_a_query_and_its_keys(level, rng, spoiled):
+    """Token 20 ends one of two packed causal sequences, and is hidden from the other."""
+    arrays = [rng.standard_normal((40, 8)) for _ in range(4)]
+    mask = np.equal.outer(*[np.arange(40) > 20] * 2)
+    gradient = jk.grad(lambda x, grad, mask: (jk.attention(*x, mask, causal=True) * grad).sum())
+    expected = gradient(arrays[:3], arrays[3], mask)
+    arrays[spoiled][20] = np.nan
+    d_q, d_k, d_v = found = gradient(arrays[:3], arrays[3], mask)
+    np.testing.assert_allclose(np.array(found)[:, 21:], np.array(expected)[:, 21:], atol=1e-13)
+    np.testing.assert_allclose(d_q[:20], expected[0][:20], atol=1e-13)
+    assert np.isnan(d_q[20]).all() and np.isnan(d_k[:21]).all() and np.isnan(d_v[:21]).all() == (spoiled != 2)
+
+
+def test_a_subnormal_query_meets_an_infinite_key(level, rng):
+    for queries in (1, 20):
+        q, k, v = draw(rng, "float32", 1, 1, queries, 5, 4, 4)
+        q[..., 0], k[..., 2, 0] = 1e-40, -np.inf
+        assert np.isfinite(check(q, k, v)).all()
+
+
+def test_deep_heads(native, rng):
+    check(*draw(rng, "float32", 3, 1, 1, 70, 577, 300))
 
 
 def test_large_scores_and_scale(level, rng):

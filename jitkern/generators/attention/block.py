@@ -5,53 +5,51 @@ across lanes, and the keys and values, whose elements the tiles broadcast, are r
 """
 
 from collections.abc import Callable, Iterator
-from itertools import chain
+from dataclasses import replace
 from typing import NamedTuple
 
-from jitkern.generators.attention.problem import Call, Matrix, Scratch, pieces
+from jitkern.generators.attention.problem import Head, Matrix, Problem, Scratch, pieces
 from jitkern.generators.brgemm import Format, Place, Tile, tile_shape
 from jitkern.runtime.sizes import round_up
-from jitkern.runtime.views import ITEMSIZES
-from jitkern.vector import Builder, Int, IntLike, Vec, transpose
+from jitkern.vector import Int, IntLike, Vec, transpose
 
 MOST_VECTORS = 2  # of queries in a block
 KEY_BLOCK = 192  # keys whose scores are kept at a time: a multiple of every tile's height and vector's length
 
 
-def scratch_bytes(*rows: int) -> int:
-    """Return enough scratch memory for a block's mask, and its arrays of these many rows."""
-    return sum(count + 16 for count in (*rows, KEY_BLOCK)) * MOST_VECTORS * 64
+def scratch_bytes(problem: Problem) -> int:
+    """Return enough scratch memory for any of the kernels."""
+    return (3 * problem.depth + 2 * problem.value_depth + 3 * KEY_BLOCK + 128) * MOST_VECTORS * 64
 
 
 class _Square(NamedTuple):
     """A vector of queries by a vector of columns."""
 
-    row: Callable[[int], Int]  # the address of a query's row in the matrix
+    query: Callable[[int], Int]  # the position of a lane's query
     column: Int
     width: Int | None  # the columns from here on, if the last vector may be a partial one
     corner: Int  # in the transposed array
 
 
-def query_blocks(call: Call, matrices: dict[str, Matrix], first: Int) -> Iterator["QueryBlock"]:
+def query_blocks(head: Head, first: Int, end: Int) -> Iterator["QueryBlock"]:
     """Generate the body once for a block of full width, and once for a last block of one vector."""
-    b, lanes = call.b, call.b.lanes(call.problem.dtype)
-    count = (call.queries - first).min(MOST_VECTORS * lanes)
-    for vectors in b.switch((count + (lanes - 1)) // lanes, range(MOST_VECTORS, 0, -1)):
-        yield QueryBlock(call, matrices, first, count, vectors)
+    count = (end - first).min(MOST_VECTORS * head.lanes)
+    for vectors in head.b.switch((count + (head.lanes - 1)) // head.lanes, range(MOST_VECTORS, 0, -1)):
+        yield QueryBlock(head, first, count, vectors)
 
 
 class QueryBlock:
-    """`count` queries from `first` on. Lanes past the last repeat it."""
+    """`count` queries from `first` on. Lanes past the last repeat it.
 
-    def __init__(self, call: Call, matrices: dict[str, Matrix], first: Int, count: Int, vectors: int) -> None:
-        self.call, self.matrices, self.first, self.count = call, matrices, first, count
-        self.b: Builder = call.b
-        self.problem, self.dtype = call.problem, call.problem.dtype
-        self.lanes, self.vectors = self.b.lanes(self.dtype), range(vectors)
-        self.row_bytes = vectors * self.b.isa.vector_bytes
-        self.format = (
-            Format("bfloat16", "bfloat16", 2) if self.problem.paired else Format(self.dtype, self.dtype)
-        )
+    With the matrix "pairs", whose rows interleave the values of two keys, it multiplies bfloat16 pairs.
+    """
+
+    def __init__(self, head: Head, first: Int, count: Int, vectors: int) -> None:
+        self.head, self.matrices, self.first, self.count = head, head.matrices, first, count
+        self.b, self.problem, self.dtype, self.lanes = head.b, head.problem, head.dtype, head.lanes
+        self.vectors, self.row_bytes = range(vectors), vectors * self.b.isa.vector_bytes
+        self.paired = "pairs" in self.matrices
+        self.format = Format("bfloat16", "bfloat16", 2) if self.paired else Format(self.dtype, self.dtype)
         self.height = tile_shape(self.b.isa, self.format, MOST_VECTORS * self.lanes).rows
         self._scratch = Scratch(self.b)
         self._mask = self.new_rows(KEY_BLOCK)
@@ -73,15 +71,15 @@ class QueryBlock:
                 self.b.store(self.at(corner, 0, index), self.b.zeros(self.dtype))
         return rows
 
-    def _squares(self, matrix: Matrix, rows: Int, columns: IntLike) -> Iterator[_Square]:
+    def _squares(self, rows: Int, columns: IntLike) -> Iterator[_Square]:
         b, whole = self.b, isinstance(columns, int) and columns % self.lanes == 0
         with b.loop(0, self.count, self.lanes) as start:
-            top = matrix.at(self.first + start)
-            last = self.count - start - 1
-            offset = start * self.problem.itemsize
+            top, last = self.first + start, self.first + self.count - 1
             with b.loop(0, columns, self.lanes) as column:
-                count, corner = None if whole else columns - column, self.at(rows + offset, column)
-                yield _Square(lambda row: top + last.min(row) * matrix.row_stride, column, count, corner)
+                corner = self.at(rows + start * self.head.itemsize, column)
+                yield _Square(
+                    lambda lane: last.min(top + lane), column, None if whole else columns - column, corner
+                )
 
     def _put(self, square: _Square, vectors: list[Vec]) -> None:
         for index, vector in enumerate(transpose(vectors)):
@@ -89,36 +87,31 @@ class QueryBlock:
 
     def read_queries(self) -> Int:
         """Return the transposed queries. Pairs are left unscaled, since that would round them again."""
-        if self.problem.paired:
-            return self._read(self.matrices["q"]._replace(storage="int32"), self.problem.depth // 2, "int32")
-        return self._read(self.matrices["q"], self.problem.depth, self.dtype, self.call.scale())
+        if self.paired:
+            return self.read(replace(self.matrices["q"], storage="int32"), self.problem.depth // 2, "int32")
+        return self.read(self.matrices["q"], self.problem.depth, self.dtype, self.head.scale())
 
-    def read_gradient(self) -> Int:
-        """Return the transposed gradient of the results."""
-        return self._read(self.matrices["d_out"], self.problem.value_depth, self.dtype)
-
-    def _read(self, matrix: Matrix, columns: int, dtype: str, scale: Vec | None = None) -> Int:
+    def read(self, matrix: Matrix, columns: int, dtype: str, scale: Vec | None = None) -> Int:
+        """Return the transpose of the queries' rows of a matrix."""
         rows = self.new_rows(columns)
-        for square in self._squares(matrix, rows, columns):
-            offset = square.column * ITEMSIZES[matrix.storage]
-            addresses = (square.row(row) + offset for row in range(self.lanes))
+        for square in self._squares(rows, columns):
+            addresses = (matrix.at(square.query(lane), square.column) for lane in range(self.lanes))
             vectors = [self.b.load(at, matrix.storage, dtype, count=square.width) for at in addresses]
             self._put(square, vectors if scale is None else [vector * scale for vector in vectors])
         return rows
 
-    def write(self, rows: Int, columns: IntLike, matrix: Matrix) -> None:
+    def write(self, rows: Int, columns: IntLike, matrix: Matrix, first_column: IntLike = 0) -> None:
         """Transpose back, into the queries' rows of a matrix."""
-        b = self.b
-        for square in self._squares(matrix, rows, columns):
-            vectors = transpose(
-                [b.load(self.at(square.corner, row), self.dtype) for row in range(self.lanes)]
-            )
-            for row in reversed(range(self.lanes)):  # so that the last query overwrites its repeats
-                address = square.row(row) + square.column * ITEMSIZES[matrix.storage]
-                b.store(address, vectors[row], matrix.storage, count=square.width)
+        b, lanes = self.b, range(self.lanes)
+        for square in self._squares(rows, columns):
+            vectors = transpose([b.load(self.at(square.corner, row), self.dtype) for row in lanes])
+            for lane in reversed(lanes):  # so that the last query overwrites its repeats
+                address = matrix.at(square.query(lane), square.column + first_column)
+                b.store(address, vectors[lane], matrix.storage, count=square.width)
 
-    def _new_tile(self, rows: int) -> Tile:
-        return Tile(self.b, self.format, rows, len(self.vectors) * self.lanes)
+    def key_blocks(self) -> Iterator[tuple[Int, Int]]:
+        """Loop over the blocks of keys that the queries see, as first and count."""
+        return self.head.key_blocks(self.first, self.first + self.count, KEY_BLOCK)
 
     def key_tiles(self, count: Int, height: int) -> Iterator[tuple[Int, int]]:
         """Loop over `count` keys, `height` at a time and then singly, as row and height."""
@@ -127,74 +120,87 @@ class QueryBlock:
         with self.b.loop(row, count) as single:
             yield single, 1
 
-    def key_products(self, name: str, first: Int, count: Int, features: Int) -> Iterator[tuple[Int, Tile]]:
-        """Loop over tiles of `count` rows of "k" or "v" times transposed features, as row and tile."""
-        depth, stride = self.problem.rows_of(name)
+    def key_products(
+        self, keys: Matrix, depth: int, first: Int, count: Int, features: Int
+    ) -> Iterator[tuple[Int, Tile]]:
+        """Loop over tiles of `count` rows of keys or values times transposed features, as row and tile."""
         for row, height in self.key_tiles(count, self.height):
-            tile = self._new_tile(height)
-            keys = Place(self.matrices[name].start + (first + row) * stride, stride)
+            tile = Tile(self.b, self.format, height, len(self.vectors) * self.lanes)
             ways = 4 if height == 1 else 1  # a lone key's few sums would wait on themselves
-            tile.accumulate(keys, features, depth, self.row_bytes, unroll=2, ways=ways)
+            rows = Place(keys.at(first + row), keys.row_stride)
+            tile.accumulate(rows, features, depth, self.row_bytes, unroll=2, ways=ways)
             yield row, tile
 
-    def feature_products(self, name: str, first: Int, count: Int, weights: Int) -> Iterator[tuple[Int, Tile]]:
-        """Loop over tiles of the weighted sum of `count` rows of "k" or "v", as feature and tile."""
-        depth, stride = self.problem.rows_of(name)
-        group, itemsize = self.format.group, self.problem.itemsize
-        start = self.matrices[name].start + first // group * stride
+    def add_weighted(
+        self,
+        sums: Int,
+        keys: Matrix,
+        depth: int,
+        first: Int,
+        count: Int,
+        weights: Int,
+        shrinks: list[Vec] | None = None,
+    ) -> None:
+        """Shrink transposed sums, and add the weighted sum of `count` rows of keys or values."""
+        group, itemsize = self.format.group, self.head.itemsize
+        start = keys.at(first // group)
         for feature, height in pieces(self.b, depth, self.height):
-            tile, columns = self._new_tile(height), Place(start + feature * itemsize, itemsize)
-            tile.accumulate(columns, weights, count + (group - 1), group * self.row_bytes, a_step=stride)
-            yield feature, tile
+            tile = Tile(self.b, self.format, height, len(self.vectors) * self.lanes)
+            columns = Place(start + feature * itemsize, itemsize)
+            tile.accumulate(
+                columns, weights, count + (group - 1), group * self.row_bytes, a_step=keys.row_stride
+            )
+            for vector, offset, total in self.each(feature, tile):
+                self.head.add_block(
+                    sums + offset, depth * self.row_bytes, total, shrinks[vector] if shrinks else None
+                )
 
-    def scores(self, queries: Int, first: Int, count: Int) -> Iterator[tuple[Int, list[list[Vec]]]]:
-        """Loop over tiles of a key block's masked scores, as row and vectors."""
-        b = self.b
-        if "mask" in self.matrices:
-            self._stage_mask(first, count)
-        scale = self.call.scale() if self.problem.paired else None
-        for row, tile in self.key_products("k", first, count, queries):
-            if scale is not None:
-                for total in chain(*tile.totals):
-                    total.set(total * scale)
-            if "mask" in self.matrices:
-                self._add_mask(row, tile)
-            if self.problem.causal:
-                seen = self.first + self.call.diagonal - first - row  # the last row that query 0 sees
-                with b.if_(seen < len(tile.totals) - 1):
-                    limit = b.full(seen, self.call.positions)
-                    for index, totals in enumerate(tile.totals):
-                        for vector, total in enumerate(totals):
-                            ahead = [index - vector * self.lanes - lane for lane in range(self.lanes)]
-                            total.set(self.call.hide(total, ahead, limit))
-            yield row, tile.totals
-
-    def _stage_mask(self, first: Int, count: Int) -> None:
-        b, mask, load = self.b, self.matrices["mask"], self.call.load_mask
-        if self.problem.mask_per_query:
-            for square in self._squares(mask, self._mask, count):
-                key = first + square.column
-                self._put(square, [load(square.row(row), key, square.width) for row in range(self.lanes)])
-            return
-        with b.loop(0, count, self.lanes) as key:
-            b.store(self._mask + key * self.problem.itemsize, load(mask.start, first + key, count - key))
-
-    def _add_mask(self, row: Int, tile: Tile) -> None:
-        b, itemsize, per_query = self.b, self.problem.itemsize, self.problem.mask_per_query
-        corner = self.at(self._mask, row) if per_query else self._mask + row * itemsize
+    def each(self, row: Int, tile: Tile) -> Iterator[tuple[int, Int, Vec]]:
+        """Yield a tile's vectors, each with its position in a row and its offset in a transposed array."""
+        corner = row * self.row_bytes
         for index, totals in enumerate(tile.totals):
             for vector, total in enumerate(totals):
-                if per_query:
-                    total.set(total + b.load(self.at(corner, index, vector), self.dtype))
-                else:
-                    total.set(total + b.broadcast(corner + index * itemsize, self.dtype))
-
-    def each(self, rows: Int, row: Int, vectors: list[list[Vec]]) -> Iterator[tuple[int, Int, Vec]]:
-        """Yield a tile's vectors, each with its position in a row and its address in a transposed array."""
-        corner = self.at(rows, row)
-        for index, totals in enumerate(vectors):
-            for vector, total in enumerate(totals):
                 yield vector, self.at(corner, index, vector), total
+
+    def scores(self, queries: Int, first: Int, count: Int) -> Iterator[tuple[int, Int, Vec]]:
+        """Loop over a key block's masked scores, as `each` yields them."""
+        head, problem = self.head, self.problem
+        if head.mask:
+            self._stage_mask(first, count)
+        scale = head.scale() if self.paired else None
+        for row, tile in self.key_products(self.matrices["k"], problem.depth, first, count, queries):
+            for index, totals in enumerate(tile.totals):
+                for vector, total in enumerate(totals):
+                    score = total if scale is None else total * scale
+                    total.set(
+                        head.masked(score, self._staged_mask(row + index, vector)) if head.mask else score
+                    )
+            if problem.causal:
+                self._hide_later_keys(tile, self.first + problem.diagonal - first - row)
+            yield from self.each(row, tile)
+
+    def _hide_later_keys(self, tile: Tile, seen: Int) -> None:
+        """`seen` is the last row of the tile that the first query sees."""
+        with self.b.if_(seen < len(tile.totals) - 1):
+            for index, totals in enumerate(tile.totals):
+                for vector, total in enumerate(totals):
+                    ahead = [index - vector * self.lanes - lane for lane in range(self.lanes)]
+                    total.set(self.head.hide(total, ahead, seen))
+
+    def _stage_mask(self, first: Int, count: Int) -> None:
+        b, load = self.b, self.head.load_mask
+        if self.problem.mask_per_query:
+            for square in self._squares(self._mask, count):
+                key = first + square.column
+                self._put(square, [load(square.query(lane), key, square.width) for lane in range(self.lanes)])
+            return
+        with b.loop(0, count, self.lanes) as key:
+            b.store(self._mask + key * self.head.itemsize, load(0, first + key, count - key))
+
+    def _staged_mask(self, key: Int, vector: int) -> Vec:
+        if self.problem.mask_per_query:
+            return self.b.load(self.at(self._mask, key, vector), self.dtype)
+        return self.b.broadcast(self._mask + key * self.head.itemsize, self.dtype)
 
     def statistic(self, name: str, vector: int) -> tuple[Int, Int]:
         """Return the address and count of a vector of an array that has one number for each query."""
