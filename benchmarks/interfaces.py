@@ -12,6 +12,8 @@ from jitkern.graph.compile import trace
 
 RUN_TIME_OPTIONS = ("step", "post", "zero_point", "p", "approximate")
 BY_NAME: dict[str, Callable[[Any, dict[str, Any]], Any]] = {
+    "softmax": lambda x, given: jk.Softmax(given["axis"], False, x.dtype),
+    "log_softmax": lambda x, given: jk.Softmax(given["axis"], True, x.dtype),
     "layer_norm": lambda x, _: jk.LayerNorm(x.shape[-1], False, x.dtype),
     "rms_norm": lambda x, _: jk.LayerNorm(x.shape[-1], True, x.dtype),
     "batch_norm": lambda x, _: jk.BatchNorm(x.shape[1], x.dtype),
@@ -69,14 +71,13 @@ def through_kernel(call: Call) -> Call | None:
 
 def attributes_of(call: Call) -> Any:
     """The attributes that stand for a call. Kinds that consist of maps and reductions record none."""
-    graph, _, _ = trace(call.function.trace, call.function.read(call.args, call.kwargs))
-    if recorded := [node.primitive for node in graph.nodes if type(node.primitive).__name__ in jk.__all__]:
-        return recorded[-1]
     bound = inspect.signature(call.function).bind(*call.args, **call.kwargs)
     bound.apply_defaults()
     name, x, given = call.function.__name__, call.args[0], bound.arguments
-    if name.endswith("softmax"):
-        return jk.Softmax(given["axis"], name == "log_softmax", x.dtype)
+    if name in BY_NAME:
+        return BY_NAME[name](x, given)
     if "keepdims" in given:
         return jk.Reduction(name, given["axis"], given["keepdims"], x.dtype)
-    return BY_NAME.get(name, lambda *_: (jk.Binary if "y" in given else jk.Eltwise)(name, x.dtype))(x, given)
+    graph, _, _ = trace(call.function.trace, call.function.read(call.args, call.kwargs))
+    recorded = [node.primitive for node in graph.nodes if type(node.primitive).__name__ in jk.__all__]
+    return recorded[-1] if recorded else (jk.Binary if "y" in given else jk.Eltwise)(name, x.dtype)
