@@ -8,29 +8,29 @@ from jitkern.graph.constant import stored
 from jitkern.graph.tensor import Graph, Node, Tensor, Viewed, empty, is_constant, number, record
 from jitkern.primitives.conv_layer import Layer
 from jitkern.primitives.shared.windows import image_order
-from jitkern.runtime.views import FLOATS, Buffer
+from jitkern.runtime.views import FLOATS
 
 
 def fold_scales(graph: Graph) -> None:
     """Fold constant scales and shifts of channels, such as a batch norm, into the convolution before."""
     nodes, graph.nodes = graph.nodes, []
-    readers: defaultdict[Buffer, list[Node]] = defaultdict(list)
-    for node in nodes:
-        for buffer in node.reads:
-            readers[buffer].append(node)
+    reads = Counter(buffer for node in nodes for buffer in node.reads)
     writes = Counter(buffer for node in nodes for buffer in node.writes)
-    chains = [_chain(node, readers, writes) for node in nodes if _has_plain_weights(node)]
-    ending_in = {id(chain[-1]): chain for chain in chains if len(chain) > 1}
-    absorbed = {id(node) for chain in ending_in.values() for node in chain}
+    layers: dict[Tensor, Node] = {}  # by their results, each of which only one node reads
     for node in nodes:
-        if id(node) in ending_in:
-            _record_folded(ending_in[id(node)])
-        elif id(node) not in absorbed:
-            graph.nodes.append(node)
+        # A folded layer runs in the place of the scale, so nothing that it reads may be updated.
+        is_movable = all(writes[buffer] <= (not buffer.is_argument) for buffer in node.reads)
+        y = next((x for x in node.inputs if x in layers), None)
+        if y is not None and is_movable and _scales_channels(node, y):
+            graph.nodes = [other for other in graph.nodes if other is not layers[y]]
+            node = _folded(layers[y], node)
+        graph.nodes.append(node)
+        if is_movable and _has_plain_weights(node) and reads[node.writes[0]] == 1:
+            layers[node.outputs[0]] = node
 
 
 def _kind(node: Node) -> str:
-    return type(node.primitive).__name__
+    return type(node.primitive).__name__  # importing the class would load its generators
 
 
 def _has_plain_weights(node: Node) -> bool:
@@ -40,22 +40,12 @@ def _has_plain_weights(node: Node) -> bool:
     return is_constant(weight) and stored(weight) is None and (bias is None or is_constant(bias))
 
 
-def _chain(layer: Node, readers: dict[Buffer, list[Node]], writes: Counter[Buffer]) -> list[Node]:
-    """Return a layer and the scales and shifts that follow it, while nothing else sees the values between."""
-    chain = [layer]
-    while len(users := readers[(y := chain[-1].outputs[0]).view.buffer]) == 1 and writes[y.view.buffer] == 1:
-        (node,) = users
-        name = node.primitive.operation.name if isinstance(node.primitive, Map) else None
-        others = [x for x in node.inputs if x is not y]
-        takes_y = node.inputs[0] is y or (name in ("add", "multiply") and len(others) == 1)
-        if name not in ("add", "subtract", "multiply", "divide", "multiply_add") or not takes_y:
-            break
-        if node.outputs[0].dtype != y.dtype or not all(_is_constant_per_channel(x, y) for x in others):
-            break
-        chain.append(node)
-    read = (buffer for node in chain for buffer in node.reads)
-    is_updated = any(writes[buffer] > (0 if buffer.is_argument else 1) for buffer in read)
-    return [layer] if is_updated else chain  # the folded layer runs where the chain ended
+def _scales_channels(node: Node, y: Tensor) -> bool:
+    name = str(node.primitive) if isinstance(node.primitive, Map) else None
+    is_linear = name in ("subtract", "divide", "multiply_add") and node.inputs[0] is y
+    if not (is_linear or name in ("add", "multiply")) or node.outputs[0].dtype != y.dtype:
+        return False
+    return all(_is_constant_per_channel(x, y) for x in node.inputs if x is not y)
 
 
 def _is_constant_per_channel(x: Tensor, image: Tensor) -> bool:
@@ -64,25 +54,17 @@ def _is_constant_per_channel(x: Tensor, image: Tensor) -> bool:
     return fits and is_constant(x)
 
 
-def _record_folded(chain: Sequence[Node]) -> None:
-    layer, *steps = chain
-    x, weight, bias = layer.inputs
-    y, channels = layer.outputs[0], weight.shape[:1]
-    scale, shift = None, number(0.0) if bias is None else bias.astype(y.dtype)
-    for step in steps:
-        name = str(step.primitive)
-        first, *rest = (
-            other.reshape((other.size,)).astype(y.dtype) for other in step.inputs if other is not y
-        )
-        if name in ("add", "subtract"):
-            shift = shift + first if name == "add" else shift - first
-        else:
-            factor = 1 / first if name == "divide" else first
-            scale, shift = factor if scale is None else scale * factor, sum(rest, shift * factor)
-        y = step.outputs[0]
-    if scale is not None:
+def _folded(layer: Node, step: Node) -> Node:
+    (x, weight, bias), (y,), name = layer.inputs, layer.outputs, str(step.primitive)
+    first, *rest = (other.reshape((other.size,)).astype(y.dtype) for other in step.inputs if other is not y)
+    bias = number(0.0) if bias is None else bias.astype(y.dtype)
+    if name in ("add", "subtract"):
+        bias = bias + first if name == "add" else bias - first
+    else:
+        scale = 1 / first if name == "divide" else first
         weight = weight.astype(y.dtype) * scale.reshape((scale.size, *[1] * (weight.ndim - 1)))
-    record(layer.primitive, [x, weight, shift.astype(y.dtype).broadcast_to(channels).dense()], [y])
+        bias = sum(rest, bias * scale)
+    return Node(layer.primitive, (x, weight, bias.broadcast_to(weight.shape[:1]).dense()), step.outputs)
 
 
 def keep_channels_last(graph: Graph, start: int = 0) -> None:

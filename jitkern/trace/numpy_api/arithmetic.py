@@ -87,9 +87,11 @@ def gradient(a: Tensor, spacing: Tensor = 1.0, *, axis: Any = None) -> Any:  # t
         raise unsupported("np.gradient with coordinates")
     a, results = a.astype(float_dtype(a)), []
     for each in range(a.ndim) if axis is None else views.integers("axis", axis):
-        first, last = (along(a, each, [i + 1]) - along(a, each, [i]) for i in (0, -2))
+        steps = diff(along(a, each, slice(2)), 1, each), diff(along(a, each, slice(-2, None)), 1, each)
+        if not steps[0].shape[each]:
+            raise ValueError(f"np.gradient needs two elements on axis {each}, not shape {a.shape}")
         inside = (along(a, each, slice(2, None)) - along(a, each, slice(-2))) / 2
-        results.append(jk.concat([(x / spacing).astype(a.dtype) for x in (first, inside, last)], each))
+        results.append(jk.concat([(x / spacing).astype(a.dtype) for x in (steps[0], inside, steps[1])], each))
     return results[0] if len(results) == 1 else tuple(results)
 
 

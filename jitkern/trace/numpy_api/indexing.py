@@ -23,7 +23,7 @@ class _Selection(NamedTuple):
     """What a key selects."""
 
     view: Tensor  # after the integers, slices and new axes
-    arrays: dict[int, Tensor]  # the checked index array for some axes of that view
+    arrays: dict[int, Tensor]  # the index array for some axes of that view
     position: int  # where the axes of the index arrays go in the result
 
 
@@ -98,7 +98,9 @@ def _gather(x: Tensor, arrays: dict[int, Tensor], position: int) -> Tensor:
     table_shape = product(x.shape[axis] for axis in arrays), product(x.shape[axis] for axis in rest)
     would_copy = x.view.transpose([*arrays, *rest]).reshape(table_shape) is None
     if would_copy and x.view.is_dense() and product(picked) < table_shape[0]:
-        arrays = _with_leading_axes(x, arrays, max(arrays) + 1)
+        arrays = _with_leading_axes(x, _checked(x, arrays), max(arrays) + 1)
+    elif len(arrays) > 1:  # `embedding` checks only the flat index
+        arrays = _checked(x, arrays)
     (_, flat), *others = arrays.items()
     for axis, indices in others:
         flat = flat * x.shape[axis] + indices
@@ -122,7 +124,7 @@ def _scatter(x: Tensor, arrays: dict[int, Tensor], position: int, value: Tensor,
         leading -= 1
     width = product(x.shape[leading:])
     rows = value.reshape((*shape[: len(picked) + leading - len(arrays)], width))
-    indices = list(_with_leading_axes(x, arrays, leading).values())
+    indices = list(_with_leading_axes(x, _checked(x, arrays), leading).values())
     lazy.load("jitkern.primitives.put").put(x.reshape((*x.shape[:leading], width)), indices, rows, adds)
 
 
@@ -142,15 +144,19 @@ def _result_axes(picked: int, others: int, position: int) -> list[int]:
     return [*rest[:position], *range(picked), *rest[position:]]
 
 
-def _from_front(indices: Tensor, length: Dim) -> Tensor:
-    """Return checked indices, with the negative ones counted from the end."""
+def _from_front(indices: Tensor, length: Dim) -> Any:
+    """Count negative indices from the end. Those out of range stay, for the error to name."""
     if indices.dtype == "bool":
         raise unsupported("selecting by a mask", "the result's shape would depend on the data; use np.where")
     if indices.dtype not in INTEGERS and indices.size:
         raise IndexError(f"an index array must hold integers, not {indices.dtype}")
     indices = indices.astype("int64")
     wraps = jk.logical_and(indices < 0, indices >= -length)
-    return check_indices("index", jk.where(wraps, indices + length, indices), length)
+    return jk.where(wraps, indices + length, indices)
+
+
+def _checked(x: Tensor, arrays: dict[int, Tensor]) -> dict[int, Tensor]:
+    return {axis: check_indices("index", indices, x.shape[axis]) for axis, indices in arrays.items()}
 
 
 def _items(key: Any) -> list[Any]:

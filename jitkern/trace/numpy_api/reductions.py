@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 from jitkern.graph.arguments import lift
-from jitkern.graph.basic import computed_as, float_dtype, full, summed_as
+from jitkern.graph.basic import assign, computed_as, float_dtype, full, summed_as
 from jitkern.graph.checks import has_ndim, integer
-from jitkern.graph.tensor import Tensor
+from jitkern.graph.tensor import Tensor, empty
 from jitkern.primitives import reduction
 from jitkern.primitives.shared.indices import check_indices
 from jitkern.runtime.views import FLOATS
@@ -109,13 +109,24 @@ def accumulate(name: str, a: Tensor, axis: int | None = None) -> Tensor:
     """Return the running totals of an associative ufunc."""
     a, axis = indexing.with_axis(a, axis)
     dtype = summed_as(a.dtype) if name in ("add", "multiply") else a.dtype
-    # The array meets itself shifted by 1, 2, 4... places, so the error is that of a pairwise sum.
-    total, shift = copies.astype(a, computed_as(dtype)), 1
-    while shift < a.shape[axis]:
-        done, rest = views.array_split(total, [shift], axis)
-        total = jk.concat([done, getattr(jk, name)(indexing.along(total, axis, slice(-shift)), rest)], axis)
-        shift *= 2
-    return total.astype(dtype)
+    return _scan(getattr(jk, name), copies.astype(a, computed_as(dtype)), axis).astype(dtype)
+
+
+def _scan(combine: Callable[..., Tensor], a: Tensor, axis: int) -> Tensor:
+    """Combine pairs, scan those, and fill in between. The error is that of a pairwise sum."""
+    if a.shape[axis] < 2:
+        return a
+
+    def part(x: Tensor, *bounds: int | None) -> Tensor:
+        return indexing.along(x, axis, slice(*bounds))
+
+    odd = _scan(combine, combine(part(a, 0, -1, 2), part(a, 1, None, 2)), axis)
+    later = part(a, 2, None, 2)
+    total = empty(a.shape, a.dtype, a.view.order)
+    assign(part(total, 1), part(a, 1))
+    assign(part(total, 1, None, 2), odd)
+    assign(part(total, 2, None, 2), combine(part(odd, int(later.shape[axis])), later))
+    return total
 
 
 def cumsum(a: Tensor, axis: int | None = None) -> Tensor:
