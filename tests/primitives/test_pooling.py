@@ -222,6 +222,13 @@ def test_long_windows_far_apart(native, size, stride):
     check(jk.avg_pool, x, size, stride=stride, padding=5, count_include_pad=False)
 
 
+def test_wide_pixels_and_long_signals_are_staged_one_by_one(native):
+    for x in (image((2, 150, 7, 9), last=True), image((1, 17, 4000), last=True)):
+        check(jk.max_pool, x, 2, stride=3, padding=1)
+        check(jk.resample, x, 2, "linear")
+        check(jk.resample, x, 3)
+
+
 @pytest.mark.parametrize("last", [False, True])
 def test_what_follows_runs_in_registers(native, last):
     x, block = (

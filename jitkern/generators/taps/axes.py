@@ -80,8 +80,10 @@ class ColumnSteps(NamedTuple):
     lanes_hold: str  # the "channels" of a pixel, the "taps" of one output, or neighbouring "outputs"
     advance: int  # the outputs that a step makes
     starts: Array  # where each step's first tap begins
-    picks: Array | None  # the element after that start for each lane, unless they follow one another
     weights: Array | None  # by step, tap and, where lanes hold outputs, lane
+    picks: Array | None = None  # the element after its step's start for each lane, unless they are in order
+    vectors: int = 1  # from which they pick
+    shares_loads: bool = False  # whether those vectors hold all the taps, and not only the first
 
 
 def column_steps(taps: Taps, length: int, channels: int, lanes: int) -> ColumnSteps:
@@ -94,20 +96,24 @@ def column_steps(taps: Taps, length: int, channels: int, lanes: int) -> ColumnSt
         pitch += -pitch % lanes
     gap += -gap % lanes
     if channels >= lanes:
-        return ColumnSteps(gap, pitch, 1, "channels", channels, taps.first * channels, None, taps.weights)
+        return ColumnSteps(gap, pitch, 1, "channels", channels, taps.first * channels, taps.weights)
 
     row = (taps.first[:, None] * channels + np.arange(channels)).ravel()
     sources = (np.arange(group)[:, None] * pitch + row).ravel()
+    reach = (taps.size - 1) * taps.dilation * channels
+    spare = reach if reach <= lanes // 4 else 0
     for advance in range(lanes, 0, -1):  # as many outputs as two vectors hold the sources of
         elements = np.arange(0, len(sources), advance)[:, None] + np.arange(lanes).clip(max=advance - 1)
         elements = elements.clip(max=len(sources) - 1)
         starts = sources[elements].min(axis=1)
         picks = sources[elements] - starts[:, None]
-        if picks.max() < 2 * lanes:
+        if picks.max() + spare < 2 * lanes:
             break
     alike = taps.dilation == channels == 1 and (taps.weights is None or taps.weights.shape[1] == 1)
     if alike and taps.size / min(advance, len(sources)) > taps.size / lanes + 4:
-        return ColumnSteps(gap, pitch, 1, "taps", 1, taps.first, None, taps.weights)
-    in_order = np.array_equal(picks, elements - elements[:, :1])
+        return ColumnSteps(gap, pitch, 1, "taps", 1, taps.first, taps.weights)
     weights = None if taps.weights is None else taps.weights[elements % outputs // channels].swapaxes(1, 2)
-    return ColumnSteps(gap, pitch, group, "outputs", advance, starts, None if in_order else picks, weights)
+    steps = ColumnSteps(gap, pitch, group, "outputs", advance, starts, weights)
+    if np.array_equal(picks, elements - elements[:, :1]):
+        return steps
+    return steps._replace(picks=picks, vectors=int(picks.max() + spare) // lanes + 1, shares_loads=spare > 0)

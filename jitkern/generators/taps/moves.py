@@ -24,7 +24,7 @@ class GatherRows(Kernel):
         with b.loop(b.begin, b.end) as position:
             index = table.index(position)
             scale = b.broadcast(scales.at(index), scales.dtype, register) if scales else None
-            for column, pieces in tiles(b, table.width, b.lanes(register) if table.reads == "row" else 1, 12):
+            for column, pieces in tiles(b, table.width, table.lanes(b.lanes(register)), 12):
                 tile = table.data + column * table.column_step
                 table.prefetch(position, tile, pieces)
                 row, first = tile + index * table.row_step, position * table.width + column

@@ -12,6 +12,7 @@ from functools import partial
 
 import numpy as np
 
+from jitkern.generators.blocks import STREAM_BYTES
 from jitkern.generators.brgemm import Output
 from jitkern.generators.formula import Formula
 from jitkern.generators.kernel import Fixed, Kernel, Part, Passed
@@ -29,7 +30,7 @@ UNROLLED = 9  # more taps than this are a loop
 CHAIN = 256  # more taps than this are summed in blocks
 STAGED_BYTES = 3072
 CACHED_BYTES = 1 << 20  # a larger image is prefetched
-BYTES_AHEAD = 8192
+READ_AHEAD, WRITE_AHEAD = 8192, 4096  # bytes
 
 
 def combine_taps(
@@ -83,10 +84,12 @@ def combine_taps(
         len(steps.starts),
         steps.advance,
         table(steps.starts, "int64"),
-        picks=None if steps.picks is None else table(steps.picks, INTEGER[size]),
-        picks_from_two=steps.picks is not None and bool(steps.picks.max() >= lanes),
+        None if steps.picks is None else table(steps.picks, INTEGER[size]),
+        steps.vectors,
+        steps.shares_loads,
         output=Output.of(out, epilogue),
         targets=(out, *(epilogue[1] if epilogue else ())),
+        prefetches=now(out.size) * out.itemsize >= STREAM_BYTES,
     )
     staging = block, steps.gap, steps.pitch, steps.group
     vectors = (row_taps + 1) * (width // lanes + 2) + (last.size + 2) * (out_width // lanes + 1)
@@ -185,7 +188,7 @@ class RowPass(Part):
                 source, factor = hoisted[index] if isinstance(index, int) else look_up(index)
                 x = b.load(source.at(column), self.dtype, lanes=lanes, mask=mask)
                 if self.prefetched > (len(hoisted) - 1 - index if hoisted else 0):
-                    b.prefetch(source.at(column) + BYTES_AHEAD)
+                    b.prefetch(source.at(column) + READ_AHEAD)
                 return [x * x if fold.operation == "squares" else x], factor
 
             (total,) = fold.run([lanes], tap)
@@ -209,9 +212,11 @@ class ColumnPass(Part):
     advance: Passed
     starts: Flat
     picks: Flat | None
-    picks_from_two: bool  # vectors, or else from one
+    vectors: int
+    shares_loads: bool
     output: Output
     targets: Passed  # the result, and the epilogue's operands
+    prefetches: bool  # the result, which is too large for the caches
 
     def finish(self, staged: Flat, first: Int, end: Int) -> None:
         """Emit the steps that make the outputs from element `first` on. None from `end` on is written."""
@@ -270,11 +275,18 @@ class ColumnPass(Part):
         b, lanes = step.b, step.b.lanes(source.dtype)
         picks = b.load(self.picks.at(step * lanes), self.picks.dtype) if self.picks else None
 
+        def load(distance: IntLike) -> list[Vec]:
+            return [b.load(source.at(distance + k * lanes), source.dtype) for k in range(self.vectors)]
+
+        shared = load(0)
+
         def picked(distance: IntLike) -> list[Vec]:
-            low, high = (b.load(source.at(distance + k), source.dtype) for k in (0, lanes))
             if picks is None:
-                return [low]
-            return [permute2(low, high, picks) if self.picks_from_two else permute(low, picks)]
+                return load(distance)
+            vectors, order = load(distance), picks
+            if self.shares_loads and isinstance(distance, int):
+                vectors, order = shared, picks + distance if distance else picks
+            return [permute2(vectors[0], vectors[1], order) if vectors[1:] else permute(vectors[0], order)]
 
         (total,) = self._along_row(step, [lanes], picked)
         # Lanes past the step's own are overwritten by the next, but another thread's rows must be left alone.
@@ -286,6 +298,8 @@ class ColumnPass(Part):
     def _store(self, position: Int, offset: int, total: Vec, count: IntLike | None) -> None:
         steps = zip(self.targets, self.output.column_bytes, strict=True)
         starts = [start + position * size + offset * size for start, size in steps]
+        if self.prefetches:
+            total.b.prefetch(starts[0] + WRITE_AHEAD)
         self.output.store(total.b, [total], starts, [count])
 
 

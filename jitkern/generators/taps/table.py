@@ -49,6 +49,12 @@ class Table(Part):
         cost: Dim = self.length * (self.width * ITEMSIZES[self.dtype] + 32) // 100
         return cost
 
+    def lanes(self, most: int) -> int:
+        """Return the columns for each load. Two halves beat a masked whole, which straddles two cache lines."""
+        if self.reads == "element":
+            return 1
+        return most // 2 if self.width < most and most * ITEMSIZES[self.dtype] == CACHE_LINE else most
+
     def index(self, position: Int) -> Int:
         """Return the index at a position. It is checked again, as another thread may have changed it."""
         if not self.indices:
@@ -84,6 +90,6 @@ def _bytes_ahead(data: View, indexed: bool) -> int:
     """Return enough to cover the latency of where a table probably lies: memory, or one of the caches."""
     row_bytes = now(data.shape[1]) * data.itemsize
     size = now(data.shape[0]) * row_bytes
-    if indexed and size > 16 << 20 and row_bytes < 16 * CACHE_LINE:
-        return 12288
+    if indexed and size > 1 << 20:
+        return 12288 if size > 16 << 20 else 6144
     return 3072 if size > (64 << 10 if indexed and row_bytes >= 4 * CACHE_LINE else 1 << 20) else 0

@@ -15,7 +15,7 @@ from jitkern.graph.tensor import Node, Tensor, apply
 from jitkern.primitives.shared.windows import image_order, is_channels_last
 from jitkern.reference import taps as reference
 from jitkern.runtime.plan import Plan
-from jitkern.runtime.sizes import Dim, product
+from jitkern.runtime.sizes import Dim
 from jitkern.runtime.views import FLOATS, Array, View
 
 LONGEST_ROW = 1 << 16  # elements
@@ -92,6 +92,14 @@ def as_planes(image: View, channels_last: bool) -> View | None:
     return planes
 
 
+def _pixels_as_rows(planes: View, taps: Taps) -> bool:
+    """Tell whether to stage single pixels, which costs as much as 64 more channels for each tap."""
+    *_, length, channels = planes.shape
+    is_long = planes.ndim == 3 and length * channels > LONGEST_ROW
+    is_cheaper = 2 * len(taps.first) * taps.size * (channels + 64) < 3 * length * channels
+    return channels >= 16 and (is_long or is_cheaper)
+
+
 class GeneratedSeparable(Implementation[Separable]):
     """Rows are combined and staged, and then columns."""
 
@@ -121,10 +129,9 @@ class GeneratedSeparable(Implementation[Separable]):
             axes = self.attrs.taps(tuple(map(int, x.shape[2:])))
             if planes.ndim > x.ndim:
                 axes.insert(0, Taps(np.arange(int(x.shape[1]))))
-            elif planes.ndim == 3 and planes.shape[2] >= 16 and product(planes.shape[1:]) > LONGEST_ROW:
-                planes = planes._replace(  # each pixel becomes a row, so that the signal is not staged whole
-                    shape=(*planes.shape[:2], 1, planes.shape[2]), strides=(*planes.strides[:2], 0, 1)
-                )
+            elif _pixels_as_rows(planes, axes[-1]):
+                *outer, channels = planes.shape
+                planes = planes._replace(shape=(*outer, 1, channels), strides=(*planes.strides[:-1], 0, 1))
                 axes.append(Taps(np.arange(1)))
             epilogue = (self.epilogue.formula, operands) if self.epilogue else None
             combine_taps(plan, self.attrs.operation, planes, axes, out, epilogue)
