@@ -5,12 +5,11 @@ from itertools import product
 from math import inf
 
 from jitkern.generators.attention.problem import Head, RunningSoftmax, Scratch, pieces, reciprocal
-from jitkern.generators.brgemm import Format, Place, Tile
-from jitkern.runtime.sizes import round_up
-from jitkern.runtime.views import ITEMSIZES
+from jitkern.generators.brgemm import Format, Place, Prefetch, Tile
+from jitkern.runtime.sizes import ceil_div, round_up
+from jitkern.runtime.views import CACHE_LINE, ITEMSIZES
 from jitkern.vector import Int, Vec, fma, interleave, permute, raw_max, reduce_each
 
-KEY_BLOCK = 64  # short, so that the prefetcher keeps following both the keys and the values
 UNROLLED = 8  # vectors of a row
 
 
@@ -26,10 +25,12 @@ class FewQueries:
         self.end = (first + rows).min(self.problem.queries)
         self.key_bytes = rows * head.itemsize  # of one key's scores, or of one feature
         self.sum_bytes = round_up(self.problem.value_depth, self.lanes) * self.key_bytes
+        # A block's values are prefetched while its keys are read, and the next keys while its values are.
+        self.key_block = 32 if ITEMSIZES[head.matrices["k"].storage] >= 4 else 64
         scratch = Scratch(self.b)
         self.queries = scratch.take(round_up(self.problem.depth, self.lanes) * self.key_bytes)
         self.sums = scratch.take(2 * self.sum_bytes)  # and their carries
-        self.weights, self.mask = (scratch.take(KEY_BLOCK * self.key_bytes) for _ in range(2))
+        self.weights, self.mask = (scratch.take(self.key_block * self.key_bytes) for _ in range(2))
 
     def _query(self, row: int) -> Int:
         """Return the position of a query. Rows past the last repeat it."""
@@ -49,7 +50,7 @@ class FewQueries:
         b, head = self.b, self.head
         self._start()
         softmax = RunningSoftmax(head)
-        for first, count in head.key_blocks(self.first, self.end, KEY_BLOCK):
+        for first, count in head.key_blocks(self.first, self.end, self.key_block):
             if head.mask:
                 self._stage_mask(first, count)
             largest = self._score(first, count, softmax.largest)
@@ -93,13 +94,18 @@ class FewQueries:
 
     def _score(self, first: Int, count: Int, largest_before: Vec) -> Vec:
         """Store a key block's scores, and return each lane's largest."""
-        b, head, keys, k = self.b, self.head, self.lanes // self.rows, self.head.matrices["k"]
+        b, head, keys = self.b, self.head, self.lanes // self.rows
+        k, v = head.matrices["k"], head.matrices["v"]
+        value_bytes = min(self.problem.value_depth, UNROLLED * self.lanes) * ITEMSIZES[v.storage]
+        value_lines = range(0, 0 if self.careful else value_bytes, CACHE_LINE)
         largest, lanes = b.var(largest_before), range(self.lanes)
         with b.loop(0, count, keys) as key:
             start, last, sums = k.at(first + key), count - key - 1, []
             for base in range(0, keys, self.rows):
                 some = range(base, min(base + self.rows, keys))
                 sums += self._dot([start + last.min(index) * k.row_stride for index in some])
+                for index, line in product(some, value_lines):
+                    b.prefetch(v.at(first + key) + v.row_stride * index + line)
             scores = reduce_each(sums, "sum")
             if head.mask:
                 scores = head.masked(scores, b.load(self._at(self.mask, 0, key), self.dtype))
@@ -125,17 +131,17 @@ class FewQueries:
         return sums
 
     def _add_values(self, first: Int, count: Int, shrink: Vec) -> None:
-        b, v = self.b, self.head.matrices["v"]
+        b, k, v = self.b, self.head.matrices["k"], self.head.matrices["v"]
         shrinks = [permute(shrink, [row] * self.lanes) for row in range(self.rows)]
         width = min(b.isa.registers // 2 // self.rows, UNROLLED) * self.lanes
         for column, columns in pieces(b, self.problem.value_depth, width):
             tile = Tile(b, Format(self.dtype, v.storage), self.rows, columns)
+            lines = ceil_div(columns * ITEMSIZES[k.storage], CACHE_LINE)
+            ahead = Prefetch(b.var(k.at(first + self.key_block, column)), k.row_stride, lines, level=1)
             for key, run in self._runs(count):
-                weights, panel = (
-                    Place(self._at(self.weights, 0, key), self.head.itemsize),
-                    v.at(first + key, column),
-                )
-                tile.accumulate(weights, panel, run, v.row_stride, a_step=self.key_bytes, padded=False)
+                weights = Place(self._at(self.weights, 0, key), self.head.itemsize)
+                operands = weights, v.at(first + key, column), run, v.row_stride
+                tile.accumulate(*operands, a_step=self.key_bytes, padded=False, prefetch=ahead)
             for row, totals in enumerate(tile.totals):
                 for vector, total in enumerate(totals):
                     address = self._at(self.sums, row, column + vector * self.lanes)
