@@ -159,8 +159,9 @@ def attention(
 
     Leading axes broadcast, and each key head may serve several adjacent query heads. `mask` broadcasts to
     (..., heads, queries, keys); it is added, or, if it is bool, True attends. With `causal`, query i sees the
-    keys up to i; with "bottom_right", the last query sees them all. A query that sees no key gives zeros.
-    `scale` is 1 / sqrt(d) by default. The result has the memory order of `q`.
+    keys up to i; with "bottom_right", the last query sees them all. A query that sees no key gives zeros,
+    and a hidden key has no effect, even if it is not finite. `scale` is 1 / sqrt(d) by default.
+    The result has the memory order of `q`.
     """
 
 def avg_pool(
@@ -342,10 +343,10 @@ def floor_divide(x: _Operand, y: _Operand, *, out: _Operand | None = None) -> _A
     """Return x // y."""
 
 def fmax(x: _Operand, y: _Operand, *, out: _Operand | None = None) -> _Array:
-    """Return the larger, ignoring a NaN."""
+    """Return the larger, ignoring NaN."""
 
 def fmin(x: _Operand, y: _Operand, *, out: _Operand | None = None) -> _Array:
-    """Return the smaller, ignoring a NaN."""
+    """Return the smaller, ignoring NaN."""
 
 def from_blocked(x: _Operand, channels: int, *, out: _Operand | None = None) -> _Array:
     """Return (N, blocks, *spatial, block) as (N, channels, *spatial), in C order."""
@@ -442,7 +443,7 @@ def invert(x: _Operand, *, out: _Operand | None = None) -> _Array:
     """Return ~x, for bools and integers."""
 
 def isfinite(x: _Operand, *, out: _Operand | None = None) -> _Array:
-    """Tell if x is neither NaN nor infinite."""
+    """Tell if x is finite."""
 
 def isinf(x: _Operand, *, out: _Operand | None = None) -> _Array:
     """Tell if x is infinite."""
@@ -657,7 +658,7 @@ def pad(x: _Operand, widths: Any, value: _Operand = 0, *, out: _Operand | None =
     """Surround `x` with `value`. `widths` is an integer, a (before, after) pair, or a pair per axis."""
 
 def power(x: _Operand, y: _Operand, *, out: _Operand | None = None) -> _Array:
-    """Return x^y. A number among 2, 3, 4, 0.5, -0.5 and -1 as `y` takes a shorter way."""
+    """Return x^y. A number among 2, 3, 4, 0.5, -0.5, -1 and -2 as `y` takes a shorter way."""
 
 def prelu(x: _Operand, weight: _Operand, *, out: _Operand | None = None) -> _Array:
     """Return `relu` with one slope, or with one for each channel, which is axis 1."""

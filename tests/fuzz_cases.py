@@ -13,26 +13,19 @@ def case(names):
     return lambda draw: CASES.update(dict.fromkeys(names.split(), draw)) or draw
 
 
-@case(
-    "abs arccos arccosh arcsin arcsinh arctan arctanh cbrt ceil copy cos cosh elu erf exp exp2 expm1 floor "
-    "gelu hardsigmoid hardswish isfinite isinf isnan log log10 log1p log2 log_sigmoid logical_not mish "
-    "negative reciprocal relu rint round rsqrt sigmoid sign signbit silu sin sinh softplus sqrt square "
-    "stop_gradient tan tanh trunc"
-)
+@case(" ".join(sorted({*jk.Eltwise.functions, "copy", "stop_gradient"} - {"clip", "invert"})))
 def unary(d, name):
     options = {"relu": {"slope": 0.1}, "elu": {"alpha": 0.5}, "gelu": {"approximate": "tanh"}}.get(name, {})
     return [d.values(d.shape(0, 4))], d.some(**options)
 
 
-@case(
-    "add arctan2 copysign divide equal floor_divide fmax fmin greater greater_equal hypot less less_equal "
-    "logaddexp logical_and logical_or logical_xor maximum minimum multiply not_equal power remainder subtract"
-)
+@case(" ".join(name for name in jk.Binary.functions if "bitwise" not in name))
 def binary(d, name):
     shape = d.shape(0, 4)
     x, y = d.values(d.broadcastable(shape)), d.values(d.broadcastable(shape))
     whole = d.integers(d.broadcastable(shape), 5, d.pick("int8", "uint8", "int16", "int64", "bool"))
-    return [x, d.pick(y, y, y, whole, 2, -0.5, np.float32(3))][:: d.pick(1, 1, -1)], {}
+    x = d.pick(x, x, x, x, d.integers(shape, 100, d.pick("int8", "int32", "int64")))
+    return [x, d.pick(y, y, y, whole, 2, 5, -0.5, np.float32(3))][:: d.pick(1, 1, -1)], {}
 
 
 @case("bitwise_and bitwise_or bitwise_xor invert where clip weighted_sum")

@@ -15,10 +15,9 @@ from jitkern.graph.checks import choice
 from jitkern.graph.function import public
 from jitkern.graph.primitive import Primitive
 from jitkern.graph.tensor import Tensor
-from jitkern.primitives import eltwise
 from jitkern.primitives.binary import clip, where
-from jitkern.primitives.eltwise import erf, exp, tanh
-from jitkern.primitives.shared.define import UNARY, define, like_numpy
+from jitkern.primitives.eltwise import erf, exp, expm1, tanh
+from jitkern.primitives.shared.define import UNARY, OneOf, define, like_numpy
 from jitkern.reference import eltwise as reference
 from jitkern.runtime.views import Array
 from jitkern.vector import Vec, math, raw_max, raw_min
@@ -27,14 +26,14 @@ from jitkern.vector import Vec, math, raw_max, raw_min
 _STRAIGHT = 1000.0
 
 
-def _silu_derivative(g: Tensor, y: Tensor, x: Tensor) -> tuple[Tensor]:
+def _silu_derivative(g: Tensor, y: Tensor, x: Tensor) -> Tensor:
     gate = sigmoid(x)
-    return (g * gate * (1 + clip(x, -_STRAIGHT, _STRAIGHT) * (1 - gate)),)
+    return g * gate * (1 + clip(x, -_STRAIGHT, _STRAIGHT) * (1 - gate))
 
 
-def _mish_derivative(g: Tensor, y: Tensor, x: Tensor) -> tuple[Tensor]:
+def _mish_derivative(g: Tensor, y: Tensor, x: Tensor) -> Tensor:
     gate = tanh(softplus(x))
-    return (g * (gate + clip(x, -_STRAIGHT, _STRAIGHT) * sigmoid(x) * (1 - gate * gate)),)
+    return g * (gate + clip(x, -_STRAIGHT, _STRAIGHT) * sigmoid(x) * (1 - gate * gate))
 
 
 def _hardsigmoid(x: Vec) -> Vec:
@@ -42,31 +41,31 @@ def _hardsigmoid(x: Vec) -> Vec:
 
 
 sigmoid = define(
-    reference.sigmoid, math.sigmoid, lambda g, y, x: (g * y * (1 - y),), "Return 1 / (1 + e^-x).", cost=16
+    reference.sigmoid, math.sigmoid, lambda g, y, x: g * y * (1 - y), "Return 1 / (1 + e^-x).", cost=16
 )
 silu = define(reference.silu, math.silu, _silu_derivative, "Return x * sigmoid(x).", cost=17)
 mish = define(reference.mish, math.mish, _mish_derivative, "Return x * tanh(softplus(x)).", cost=22)
 softplus = define(
-    reference.softplus, math.softplus, lambda g, y, x: (g * sigmoid(x),), "Return log(1 + e^x).", cost=30
+    reference.softplus, math.softplus, lambda g, y, x: g * sigmoid(x), "Return log(1 + e^x).", cost=30
 )
 log_sigmoid = define(
     reference.log_sigmoid,
     math.log_sigmoid,
-    lambda g, y, x: (g * sigmoid(-x),),
+    lambda g, y, x: g * sigmoid(-x),
     "Return log(sigmoid(x)).",
     cost=30,
 )
 hardsigmoid = define(
     reference.hardsigmoid,
     _hardsigmoid,
-    lambda g, y, x: (where(abs(x) < 3, g * (1 / 6), 0.0),),
+    lambda g, y, x: where(abs(x) < 3, g * (1 / 6), 0.0),
     "Return (x + 3) / 6, held between 0 and 1.",
     cost=4,
 )
 hardswish = define(
     reference.hardswish,
     lambda x: raw_max(-3.0, x) * _hardsigmoid(x),
-    lambda g, y, x: (where(x <= -3, 0.0, where(x < 3, g * (x * (1 / 3) + 0.5), g)),),
+    lambda g, y, x: where(x <= -3, 0.0, where(x < 3, g * (x * (1 / 3) + 0.5), g)),
     "Return x * hardsigmoid(x).",
     cost=6,
 )
@@ -111,7 +110,7 @@ _ELU = Operation(
     "elu",
     reference.elu,
     math.elu,
-    lambda g, y, x, alpha: (where(x > 0, g, g * alpha * exp(x)), where(x > 0, 0.0, g * eltwise.expm1(x))),
+    lambda g, y, x, alpha: (where(x > 0, g, g * alpha * exp(x)), where(x > 0, 0.0, g * expm1(x))),
     cost=18,
 )
 
@@ -146,22 +145,13 @@ def gelu(x: Tensor, approximate: str = "none") -> Tensor:
     return like_numpy(_GELUS[choice("approximate", approximate, list(_GELUS))], x)
 
 
-FUNCTIONS = UNARY | {"relu": relu, "elu": elu, "gelu": gelu, "clip": clip}
-
-
 @dataclass(frozen=True)
-class Eltwise(Primitive):
+class Eltwise(OneOf):
     """The attributes of a function of one array, such as "relu". Its kernel is called as that is."""
 
+    functions = UNARY | {"relu": relu, "elu": elu, "gelu": gelu, "clip": clip}
     function: str = "relu"
     dtype: str = "float32"
-
-    def __post_init__(self) -> None:
-        choice("function", self.function, list(FUNCTIONS))
-        super().__post_init__()
-
-    def call(self, *tensors: Any, **named: Any) -> Any:
-        return FUNCTIONS[self.function](*tensors, **named)
 
     def example(self) -> tuple[Array | float, ...]:
         return self.example_array(1000), *((0, 1) if self.function == "clip" else ())

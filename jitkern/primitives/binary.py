@@ -4,8 +4,9 @@ A derivative takes the gradient `g` of the result `z`, then the operands.
 """
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from math import inf
 from typing import Any
 
@@ -14,12 +15,12 @@ import numpy as np
 from jitkern import vector
 from jitkern.generators.formula import Operation
 from jitkern.graph.basic import computed_as, map_elements, promote
-from jitkern.graph.checks import choice, integer
+from jitkern.graph.checks import integer
 from jitkern.graph.function import public
 from jitkern.graph.primitive import Primitive
 from jitkern.graph.tensor import Tensor, number
 from jitkern.primitives import logic
-from jitkern.primitives.shared.define import BINARY, Elementwise, check_integers, define, fits, like_numpy
+from jitkern.primitives.shared.define import BINARY, OneOf, check_integers, define, fits, like_numpy
 from jitkern.runtime.views import FLOATS, Array
 from jitkern.vector import Mask, Vec, math
 
@@ -32,17 +33,10 @@ def _and_for_bools(operation: Operation, x: Tensor, y: Tensor) -> Tensor:
     return logic.logical_and(x, y) if promote(x, y) == "bool" else like_numpy(operation, x, y)
 
 
-add = define(
-    np.add, operator.add, lambda g, z, x, y: (g, g), "Return x + y.", integers=True, record=_or_for_bools
-)
-subtract = define(np.subtract, operator.sub, lambda g, z, x, y: (g, -g), "Return x - y.", integers=True)
+add = define(np.add, operator.add, lambda g, z, x, y: (g, g), "Return x + y.", record=_or_for_bools)
+subtract = define(np.subtract, operator.sub, lambda g, z, x, y: (g, -g), "Return x - y.")
 multiply = define(
-    np.multiply,
-    operator.mul,
-    lambda g, z, x, y: (g * y, g * x),
-    "Return x * y.",
-    integers=True,
-    record=_and_for_bools,
+    np.multiply, operator.mul, lambda g, z, x, y: (g * y, g * x), "Return x * y.", record=_and_for_bools
 )
 divide = define(
     np.divide, operator.truediv, lambda g, z, x, y: (g / y, -(g / y) * z), "Return x / y.", cost=6
@@ -74,42 +68,15 @@ def _extreme_derivative(g: Tensor, z: Tensor, x: Tensor, y: Tensor) -> tuple[Ten
     return where(logic.equal(x, z), share, 0.0), where(logic.equal(y, z), share, 0.0)
 
 
-maximum = define(
-    np.maximum,
-    vector.maximum,
-    _extreme_derivative,
-    "Return the larger, or NaN if either is.",
-    cost=2,
-    integers=True,
-    record=_or_for_bools,
-)
-minimum = define(
-    np.minimum,
-    vector.minimum,
-    _extreme_derivative,
-    "Return the smaller, or NaN if either is.",
-    cost=2,
-    integers=True,
-    record=_and_for_bools,
-)
-fmax = define(
-    np.fmax,
-    lambda x, y: vector.where(y.is_nan(), x, x.max(y)),
-    _extreme_derivative,
-    "Return the larger, ignoring a NaN.",
-    cost=2,
-    integers=True,
-    record=_or_for_bools,
-)
-fmin = define(
-    np.fmin,
-    lambda x, y: vector.where(y.is_nan(), x, x.min(y)),
-    _extreme_derivative,
-    "Return the smaller, ignoring a NaN.",
-    cost=2,
-    integers=True,
-    record=_and_for_bools,
-)
+def _extreme(ufunc: np.ufunc, on_vectors: Callable[[Vec, Vec], Vec], summary: str) -> Callable[..., Tensor]:
+    for_bools = _or_for_bools if ufunc in (np.maximum, np.fmax) else _and_for_bools
+    return define(ufunc, on_vectors, _extreme_derivative, summary, cost=2, record=for_bools)
+
+
+maximum = _extreme(np.maximum, vector.maximum, "Return the larger, or NaN if either is.")
+minimum = _extreme(np.minimum, vector.minimum, "Return the smaller, or NaN if either is.")
+fmax = _extreme(np.fmax, lambda x, y: vector.where(y == y, x.max(y), x), "Return the larger, ignoring NaN.")
+fmin = _extreme(np.fmin, lambda x, y: vector.where(y == y, x.min(y), x), "Return the smaller, ignoring NaN.")
 copysign = define(
     np.copysign,
     lambda x, y: abs(x) | (y & -0.0),
@@ -120,21 +87,15 @@ copysign = define(
 hypot = define(
     np.hypot, math.hypot, lambda g, z, x, y: (g * (x / z), g * (y / z)), "Return sqrt(x^2 + y^2).", cost=16
 )
+floor_divide = define(
+    np.floor_divide, math.floor_divide, lambda g, z, x, y: (None, None), "Return x // y.", cost=30
+)
 remainder = define(
     np.remainder,
     math.remainder,
     lambda g, z, x, y: (g, -g * floor_divide(x, y)),
     "Return x % y, with the sign of y.",
     cost=25,
-    integers=True,
-)
-floor_divide: Elementwise = define(
-    np.floor_divide,
-    math.floor_divide,
-    lambda g, z, x, y: (None, None),
-    "Return x // y.",
-    cost=30,
-    integers=True,
 )
 
 
@@ -171,37 +132,42 @@ def _power_derivative(g: Tensor, z: Tensor, x: Tensor, y: Tensor) -> tuple[Tenso
     return g * slope, where(is_flat, 0.0, g * z * like_numpy(_LOG, x.astype(z.dtype)))
 
 
-_POWER = Operation("power", np.power, math.power, _power_derivative, cost=70)
-_QUICK_POWERS = {
-    2: Operation("power 2", np.power, lambda x, _: x * x, _power_derivative, integers=True),
-    3: Operation("power 3", np.power, lambda x, _: x * x * x, _power_derivative, cost=2, integers=True),
-    4: Operation(
-        "power 4", np.power, lambda x, _: (x * x) * (x * x), _power_derivative, cost=3, integers=True
-    ),
-    1: Operation("power 1", np.power, lambda x, _: x, _power_derivative, integers=True),
-    0.5: Operation("power 0.5", lambda x, _: np.sqrt(x), lambda x, _: x.sqrt(), _power_derivative, cost=10),
-    -0.5: Operation(
-        "power -0.5",
-        np.power,
-        lambda x, _: vector.where(x == -inf, 0.0, math.rsqrt(x + 0.0)),
-        _power_derivative,
-        cost=10,
-    ),
-    -1: Operation("power -1", np.power, lambda x, _: 1.0 / x, _power_derivative, cost=6),
+_POWER = Operation("power", np.power, math.power, _power_derivative, cost=60)
+_INTEGER_POWER = Operation("integer power", np.power, math.integer_power, cost=20, integers=True)
+# exponent: the function of x, and its cost
+_SHORTCUTS: dict[float, tuple[Callable[[Vec], Vec], int]] = {
+    2: (lambda x: x * x, 1),
+    3: (lambda x: x * x * x, 2),
+    4: (lambda x: (x * x) * (x * x), 3),
+    1: (lambda x: x, 1),
+    0.5: (Vec.sqrt, 10),
+    -0.5: (lambda x: vector.where(x == -inf, 0.0, math.rsqrt(x + 0.0)), 10),
+    -1: (lambda x: 1.0 / x, 6),
+    -2: (lambda x: (1.0 / x) / x, 12),
 }
 
 
+@cache
+def _shortcut(exponent: float) -> Operation:
+    function, cost = _SHORTCUTS[exponent]
+    reference = (lambda x, _: np.sqrt(x)) if exponent == 0.5 else np.power  # as NumPy's ** treats -inf and -0
+    return Operation(f"power {exponent}", reference, lambda x, _: function(x), _power_derivative, cost, True)
+
+
 def _quick_exponent(y: Tensor) -> float | None:
-    return next((exponent for exponent in _QUICK_POWERS if y.within(exponent, exponent)), None)
+    return next((exponent for exponent in _SHORTCUTS if y.within(exponent, exponent)), None)
 
 
 @public()
 def power(x: Tensor, y: Tensor) -> Tensor:
-    """Return x^y. A number among 2, 3, 4, 0.5, -0.5 and -1 as `y` takes a shorter way."""
-    if promote(x, y) not in FLOATS and y.within(0, inf) is False:
-        raise ValueError("y is a negative integer, so x must be a float")
+    """Return x^y. A number among 2, 3, 4, 0.5, -0.5, -1 and -2 as `y` takes a shorter way."""
+    operation = _POWER  # For an array of integer exponents it runs the reference, which checks their signs.
+    if promote(x, y) not in FLOATS:
+        if y.within(0, inf) is False:
+            raise ValueError("y is a negative integer, so x must be a float")
+        operation = _INTEGER_POWER if y.within(0, inf) else _POWER
     known = _quick_exponent(y)
-    return like_numpy(_POWER if known is None else _QUICK_POWERS[known], x, y, ufunc=np.power)
+    return like_numpy(operation if known is None else _shortcut(known), x, y, ufunc=np.power)
 
 
 def _pass_ties(g: Tensor, z: Tensor, x: Tensor, bound: Tensor) -> tuple[Tensor, Tensor]:
@@ -264,22 +230,13 @@ def _items(name: str, sequence: Sequence[Tensor] | Tensor) -> Sequence[Tensor]:
     return [sequence.narrow(0, i, 1).reshape(sequence.shape[1:]) for i in range(sequence.shape[0])]
 
 
-FUNCTIONS = BINARY | {"power": power}
-
-
 @dataclass(frozen=True)
-class Binary(Primitive):
+class Binary(OneOf):
     """The attributes of a binary function, such as "add". Its kernel is called as `kernel(x, y)`."""
 
+    functions = BINARY | {"power": power}
     function: str = "add"
     dtype: str = "float32"
-
-    def __post_init__(self) -> None:
-        choice("function", self.function, list(FUNCTIONS))
-        super().__post_init__()
-
-    def call(self, *tensors: Any, **named: Any) -> Any:
-        return FUNCTIONS[self.function](*tensors, **named)
 
     def example(self) -> tuple[Array, ...]:
         return self.example_array(1000), self.example_array(1000)

@@ -9,31 +9,35 @@ import numpy as np
 from jitkern.generators.formula import Operation
 from jitkern.graph.basic import map_elements
 from jitkern.graph.tensor import Tensor
-from jitkern.primitives.shared.define import compare, define
+from jitkern.primitives.shared.define import compare, define, like_numpy
 
 
 def _on_bools(operation: Operation, *operands: Tensor) -> Tensor:
     return map_elements(operation, *operands, dtypes=["bool"] * len(operands))
 
 
-equal = define(np.equal, eq, None, "Return x == y.", integers=True, record=compare)
-not_equal = define(np.not_equal, ne, None, "Return x != y.", integers=True, record=compare)
-less = define(np.less, lt, None, "Return x < y.", integers=True, record=compare)
-less_equal = define(np.less_equal, le, None, "Return x <= y.", integers=True, record=compare)
-greater = define(np.greater, gt, None, "Return x > y.", integers=True, record=compare)
-greater_equal = define(np.greater_equal, ge, None, "Return x >= y.", integers=True, record=compare)
+def _on_floats(operation: Operation, x: Tensor) -> Tensor:
+    return like_numpy(operation, x, ufunc=np.signbit)
 
-logical_and = define(np.logical_and, and_, None, "Tell if both are true.", integers=True, record=_on_bools)
-logical_or = define(np.logical_or, or_, None, "Tell if either is true.", integers=True, record=_on_bools)
-logical_xor = define(np.logical_xor, xor, None, "Tell if just one is true.", integers=True, record=_on_bools)
-logical_not = define(np.logical_not, not_, None, "Tell if x is false.", integers=True, record=_on_bools)
 
-bitwise_and = define(np.bitwise_and, and_, None, "Return x & y, for bools and integers.", integers=True)
-bitwise_or = define(np.bitwise_or, or_, None, "Return x | y, for bools and integers.", integers=True)
-bitwise_xor = define(np.bitwise_xor, xor, None, "Return x ^ y, for bools and integers.", integers=True)
-invert = define(np.invert, not_, None, "Return ~x, for bools and integers.", integers=True)
+equal = define(np.equal, eq, None, "Return x == y.", record=compare)
+not_equal = define(np.not_equal, ne, None, "Return x != y.", record=compare)
+less = define(np.less, lt, None, "Return x < y.", record=compare)
+less_equal = define(np.less_equal, le, None, "Return x <= y.", record=compare)
+greater = define(np.greater, gt, None, "Return x > y.", record=compare)
+greater_equal = define(np.greater_equal, ge, None, "Return x >= y.", record=compare)
 
-isnan = define(np.isnan, lambda x: x.is_nan(), None, "Tell if x is NaN.")
-isinf = define(np.isinf, lambda x: abs(x) == inf, None, "Tell if x is infinite.")
-isfinite = define(np.isfinite, lambda x: abs(x) < inf, None, "Tell if x is neither NaN nor infinite.")
+logical_and = define(np.logical_and, and_, None, "Tell if both are true.", record=_on_bools)
+logical_or = define(np.logical_or, or_, None, "Tell if either is true.", record=_on_bools)
+logical_xor = define(np.logical_xor, xor, None, "Tell if just one is true.", record=_on_bools)
+logical_not = define(np.logical_not, not_, None, "Tell if x is false.", record=_on_bools)
+
+bitwise_and = define(np.bitwise_and, and_, None, "Return x & y, for bools and integers.")
+bitwise_or = define(np.bitwise_or, or_, None, "Return x | y, for bools and integers.")
+bitwise_xor = define(np.bitwise_xor, xor, None, "Return x ^ y, for bools and integers.")
+invert = define(np.invert, not_, None, "Return ~x, for bools and integers.")
+
+isnan = define(np.isnan, lambda x: x.is_nan(), None, "Tell if x is NaN.", record=_on_floats)
+isinf = define(np.isinf, lambda x: abs(x) == inf, None, "Tell if x is infinite.", record=_on_floats)
+isfinite = define(np.isfinite, lambda x: abs(x) < inf, None, "Tell if x is finite.", record=_on_floats)
 signbit = define(np.signbit, lambda x: x.as_int() < 0, None, "Tell if the sign bit is set, as it is in -0.")

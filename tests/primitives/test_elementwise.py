@@ -35,8 +35,7 @@ UNARY = [
     *rows("abs negative square reciprocal relu", 0.5),
     *rows("sign round rint floor ceil trunc", 0),
     *rows("isnan isinf isfinite signbit logical_not", 0, None),
-    *rows("exp exp2 expm1 sin cos arctan sinh cosh tanh arcsinh erf cbrt", 4),
-    *rows("sigmoid silu softplus log_sigmoid elu hardsigmoid hardswish", 4),
+    Row("elu", 4),
     *rows("log log2 log10 log1p rsqrt arccosh", 4, (1.1, 9)),
     *rows("tan arcsin arccos arctanh", 4, (-0.9, 0.9)),
     Row("sqrt", 0.5, (0.1, 9)),
@@ -46,9 +45,11 @@ UNARY = [
     Row("relu", 0.5, oracle=reference.leaky_relu, arguments=(0.375,)),
     Row("elu", 4, arguments=(1.75,)),
     Row("clip", 0, arguments=(-1.5, 2.0)),
-    *(Row("power", 4, (0.1, 3), arguments=(y,)) for y in (0, 1, 2, 3, 4, -1, -0.5, 2.5)),
+    *(Row("power", 4, (0.1, 3), arguments=(y,)) for y in (0, 1, 2, 3, 4, -1, -2, -0.5, 2.5)),
     Row("power", 0.5, (0.1, 3), oracle=lambda x, _: np.sqrt(x), arguments=(0.5,)),
 ]
+# Any other function gets the usual bound.
+UNARY += [Row(name, 4) for name in jk.Eltwise.functions if name not in ["invert", *(r.name for r in UNARY)]]
 BINARY = [
     *rows("add subtract multiply divide remainder", 0.5),
     *rows("maximum minimum fmax fmin copysign", 0),
@@ -197,11 +198,11 @@ def extremes(dtype):
 @pytest.mark.parametrize("dtype", INTEGERS)
 def test_integers_and_bools_give_what_numpy_gives(dtype):
     x = extremes(dtype)
-    for name in ("abs", "negative", "square", "sign", "sqrt", "invert", "logical_not"):
+    for name in ("abs", "negative", "square", "sign", "sqrt", "invert", "logical_not", "isinf", "isfinite"):
         assert_like_numpy(getattr(jk, name), getattr(np, name), x)
     for name in ("add", "subtract", "multiply", "divide", "maximum", "less", "bitwise_xor", "power"):
         assert_like_numpy(getattr(jk, name), getattr(np, name), x, x[::-1].copy())
-    for name, number in itertools.product(("add", "greater_equal", "power"), (3, -1, 300)):
+    for name, number in itertools.product(("add", "greater_equal", "power"), (0, 3, 7, -1, 300)):
         assert_like_numpy(getattr(jk, name), getattr(np, name), x, number)
     assert_like_numpy(jk.where, np.where, x, x, x[::-1].copy())
     assert_like_numpy(jk.clip, np.clip, x, 1, 100)
@@ -215,6 +216,7 @@ def test_integer_division_is_generated_and_exact(native, rng, dtype):
     x, y = np.meshgrid(*[np.concatenate([extremes(dtype), drawn])] * 2)
     for name in ("floor_divide", "remainder", "fmax"):
         np.testing.assert_array_equal(run(getattr(jk, name), x, y), getattr(np, name)(x, y), strict=True)
+    np.testing.assert_array_equal(run(jk.power, x, 13), x**13, strict=True)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])

@@ -3,14 +3,15 @@
 import sys
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from jitkern.generators.formula import Operation
 from jitkern.graph.basic import map_elements, promote
-from jitkern.graph.checks import in_range
+from jitkern.graph.checks import choice, in_range
 from jitkern.graph.function import public
+from jitkern.graph.primitive import Primitive
 from jitkern.graph.tensor import Tensor
 from jitkern.runtime.views import FLOATS, HALF_FLOATS
 
@@ -21,26 +22,44 @@ UNARY: dict[str, Elementwise] = {}
 BINARY: dict[str, Elementwise] = {}
 
 
+class OneOf(Primitive):
+    """The base of attributes whose field `function` names one of several `functions`."""
+
+    functions: ClassVar[dict[str, Elementwise]]
+    function: str
+
+    def __post_init__(self) -> None:
+        choice("function", self.function, list(self.functions))
+        super().__post_init__()
+
+    def call(self, *tensors: Any, **named: Any) -> Any:
+        return self.functions[self.function](*tensors, **named)
+
+
 class IntegerRangeError(OverflowError, ValueError):
     """A Python integer does not fit the dtype of the array beside it."""
 
 
 def define(
     reference: Callable[..., Any],
-    vector: Callable[..., Any] | None,
+    vector: Callable[..., Any],
     derivative: Callable[..., Any] | None,
     summary: str,
     *,
     name: str = "",
     cost: int = 1,
-    integers: bool = False,
+    integers: bool = True,
     record: Callable[..., Tensor] | None = None,
 ) -> Elementwise:
     """Return the public function of an operation, named after its `reference` by default.
 
-    It takes `x`, and also `y` if the reference is a ufunc of two. `record` chooses the dtypes.
+    It takes `x`, and also `y` if the reference is a ufunc of two. The derivative of a function of `x` alone
+    returns one gradient, not a tuple. `record` chooses the dtypes, which by default are NumPy's; where those
+    are integers, `vector` must take them too, or `integers` be False.
     """
-    operation = Operation(name or reference.__name__, reference, vector, derivative, cost, integers)
+    is_binary = getattr(reference, "nin", 1) == 2
+    gradients = derivative if is_binary or derivative is None else lambda *tensors: (derivative(*tensors),)
+    operation = Operation(name or reference.__name__, reference, vector, gradients, cost, integers)
     recorder = record or like_numpy
 
     def unary(x: Tensor) -> Tensor:
@@ -49,7 +68,7 @@ def define(
     def binary(x: Tensor, y: Tensor) -> Tensor:
         return recorder(operation, x, y)
 
-    body, table = (binary, BINARY) if getattr(reference, "nin", 1) == 2 else (unary, UNARY)
+    body, table = (binary, BINARY) if is_binary else (unary, UNARY)
     body.__name__ = body.__qualname__ = operation.name
     body.__doc__ = summary
     body.__module__ = sys._getframe(1).f_globals["__name__"]  # where pickle will look for the function
@@ -91,10 +110,9 @@ def check_integers(dtype: str, *operands: Tensor) -> None:
     """Refuse a Python integer that would wrap around in `dtype`."""
     for operand in operands:
         if not fits(operand, dtype):
+            limits = np.iinfo(dtype)
             try:
-                in_range(
-                    f"a Python integer beside {dtype}", operand, np.iinfo(dtype).min, np.iinfo(dtype).max
-                )
+                in_range(f"a Python integer beside {dtype}", operand, limits.min, limits.max)
             except ValueError as error:
                 raise IntegerRangeError(*error.args) from None
 

@@ -30,5 +30,5 @@ from jitkern.vector.math.exponential import (
     tanh,
 )
 from jitkern.vector.math.logarithm import arccosh, arcsinh, arctanh, log, log1p, log2, log10, logaddexp
-from jitkern.vector.math.powers import cbrt, hypot, power, rsqrt
+from jitkern.vector.math.powers import cbrt, hypot, integer_power, power, rsqrt
 from jitkern.vector.math.trigonometry import arccos, arcsin, arctan, arctan2, cos, sin, tan

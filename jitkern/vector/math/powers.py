@@ -56,6 +56,16 @@ def _saturated_power(x: Vec, y: Vec) -> Vec:
     return where((x == 1.0) | (y == 0.0), 1.0, where(x.is_nan() | y.is_nan(), nan, limit))
 
 
+def integer_power(x: Vec, y: Vec) -> Vec:
+    """x^y for integers with y >= 0, by repeated squaring. It wraps around."""
+    result, square, bits = (x.b.var(each) for each in (x.coerce(1), x, y))
+    with x.b.while_(lambda: (bits != 0).any()):
+        result.set(where(bits & 1 != 0, result * square, result))
+        square.set(square * square)
+        bits.set(bits.shift_right_logical(1))
+    return result
+
+
 def rsqrt(x: Vec) -> Vec:
     """1 / sqrt(x): the processor's estimate y, times the series of (1 - e)^(-1/2) in e = 1 - x y^2."""
     y = x.rsqrt_estimate()
