@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 import sys
-import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from typing import Any, NoReturn
+from weakref import WeakValueDictionary
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
@@ -70,13 +70,15 @@ class TracedArray(NDArrayOperatorsMixin):
         self._graph = current_graph()
         self._is_argument: bool = is_argument or (base is not None and base._is_argument)
         self._is_array: bool = base is not None and not base._is_scalar  # even if it has no axes
-        self._relatives: list[weakref.ref[TracedArray]] = [] if base is None else base._relatives
-        self._relatives.append(weakref.ref(self))  # the arrays on the same memory
         # NumPy may order a result in memory otherwise than we do. Its reshape may then be a view where ours
-        # is a copy, or the reverse. `_kin` adds to the relatives those that may share memory in this way.
+        # is a copy, or the reverse. So `_kin` has the arrays that may share memory with this one, and those
+        # that are sure to have the same `_memory`.
         self.has_numpys_order: bool = base is None or base.has_numpys_order
-        self._kin: list[weakref.ref[TracedArray]] = [] if base is None else base._kin
-        self._kin.append(weakref.ref(self))
+        self._memory: object = object() if base is None else base._memory
+        self._kin: WeakValueDictionary[int, TracedArray] = (
+            WeakValueDictionary() if base is None else base._kin
+        )
+        self._kin[id(self)] = self
 
     def tensor(self) -> Tensor:
         """Return the tensor behind it."""
@@ -187,9 +189,8 @@ class TracedArray(NDArrayOperatorsMixin):
             result.has_numpys_order = True
         is_in_doubt = name in ("reshape", "ravel") and not self.has_numpys_order
         if is_in_doubt and (name == "ravel" or _merges_axes(self._tensor.view, result._tensor.shape)):
-            self._relatives[:] = [other for other in self._relatives if other() is not result]
-            result._relatives, result._kin = [weakref.ref(result)], self._kin
-            self._kin.append(weakref.ref(result))
+            result._memory, result._kin = object(), self._kin
+            self._kin[id(result)] = result
         return _stored(result, out)
 
     def _apply(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -224,8 +225,7 @@ class TracedArray(NDArrayOperatorsMixin):
         return not self.ndim and (is_number or not (self._is_argument or self._is_array))
 
     def _check_update(self) -> None:
-        alive = (other for reference in self._kin if (other := reference()) is not None)
-        if any(other._relatives is not self._relatives for other in alive):
+        if any(other._memory is not self._memory for other in self._kin.values()):
             raise unsupported(
                 "updating an array whose reshape may be a view or a copy, depending on its memory order,",
                 "call .copy() before .reshape() for a view, or after it for a copy",
@@ -237,9 +237,8 @@ class TracedArray(NDArrayOperatorsMixin):
         new, old = result.tensor(), self.tensor()
         if new.shape != old.shape and new.ndim <= old.ndim:
             new = new.broadcast_to(old.shape)
-        is_alone = all(other() is None or other() is self for other in self._relatives)
-        is_fresh = not self._is_argument and old.view.buffer.data is None
-        if is_alone and is_fresh and new.view.same_layout(old.view) and new.dtype == old.dtype:
+        is_private = len(self._kin) == 1 and not self._is_argument and old.view.buffer.data is None
+        if is_private and new.view.same_layout(old.view) and new.dtype == old.dtype:
             self._tensor = new
         else:
             store(new, old)
@@ -261,11 +260,10 @@ class TracedArray(NDArrayOperatorsMixin):
     def __divmod__(self, other: Any) -> Any:
         return self // other, self % other
 
-    def __copy__(self) -> Any:
+    def __copy__(self, memo: object = None) -> Any:
         return self.copy("K")
 
-    def __deepcopy__(self, memo: object) -> Any:
-        return self.copy("K")
+    __deepcopy__ = __copy__
 
     def __len__(self) -> int:
         if not self.ndim:
