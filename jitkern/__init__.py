@@ -32,9 +32,9 @@ _EXPORTS = {
     "primitives.matmul": "MatMul gemm matmul quantized_matmul",
     "primitives.linear": "Linear linear",
     # Convolutions
-    "primitives.conv": "Conv conv",
-    "primitives.conv_quantized": "quantized_conv",
-    "primitives.conv_transpose": "ConvTranspose conv_transpose",
+    "primitives.conv.forward": "Conv conv",
+    "primitives.conv.quantized": "quantized_conv",
+    "primitives.conv.transposed": "ConvTranspose conv_transpose",
     # Sequences
     "primitives.attention": "Attention attention",
     "primitives.rnn": "Rnn gru lstm rnn",

@@ -30,8 +30,8 @@ from jitkern.primitives.binary import WeightedSum as WeightedSum
 from jitkern.primitives.blocked import FromBlocked as FromBlocked
 from jitkern.primitives.blocked import ToBlocked as ToBlocked
 from jitkern.primitives.concat import Concat as Concat
-from jitkern.primitives.conv import Conv as Conv
-from jitkern.primitives.conv_transpose import ConvTranspose as ConvTranspose
+from jitkern.primitives.conv.forward import Conv as Conv
+from jitkern.primitives.conv.transposed import ConvTranspose as ConvTranspose
 from jitkern.primitives.crf import CrfDecode as CrfDecode
 from jitkern.primitives.embedding import Embedding as Embedding
 from jitkern.primitives.embedding import EmbeddingBag as EmbeddingBag

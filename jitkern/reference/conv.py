@@ -21,22 +21,15 @@ def conv(x: Array, weight: Array, windows: Windows, groups: int, lengths: Sequen
 
 
 def conv_transpose(x: Array, weight: Array, windows: Windows, groups: int, lengths: Sequence[int]) -> Array:
-    """Return the sum of a window of (C, K / groups, *window) around each pixel, with these output lengths.
-
-    The image counts as surrounded by zeros, as that of a convolution does.
-    """
-    x, weight = _widened(x), _widened(weight)
-    y = np.zeros((len(x), groups, weight.shape[1], *lengths), np.result_type(x, weight))
-    for tap in np.ndindex(weight.shape[2:]):
-        targets: Any = (...,)
-        sources = []
-        for index, (_, stride, dilation, before, _), length in zip(tap, windows, lengths, strict=True):
-            first = (index * dilation - before) % stride
-            targets += (slice(first, None, stride),)
-            sources.append((np.arange(first, length, stride) + before - index * dilation) // stride)
-        inputs = _split(_take(x, sources), 1, groups)
-        y[targets] += np.einsum("ngc...,gck->ngk...", inputs, _split(weight[(..., *tap)], 0, groups))
-    return y.reshape(len(x), groups * weight.shape[1], *lengths)
+    """Return the sum of a window of (C, K / groups, *window) around each pixel, with these output lengths."""
+    x, weight = _split(_widened(x), 1, groups), _split(_widened(weight), 0, groups)
+    # What falls outside the result is added to a spare pixel past its end.
+    y = np.zeros((len(x), groups, weight.shape[2], *(n + 1 for n in lengths)), np.result_type(x, weight))
+    for tap in np.ndindex(weight.shape[3:]):
+        targets = np.ix_(*_positions(tap, windows, x.shape[3:], lengths))
+        y[(..., *targets)] += np.einsum("ngc...,gck->ngk...", x, weight[(..., *tap)])
+    y = y[(..., *map(slice, lengths))]
+    return y.reshape(len(x), groups * weight.shape[2], *lengths)
 
 
 def conv_backward_weights(x: Array, grad: Array, windows: Windows, groups: int) -> Array:
@@ -65,18 +58,20 @@ def _split(x: Array, axis: int, groups: int) -> Array:
     return x.reshape(*x.shape[:axis], groups, x.shape[axis] // groups, *x.shape[axis + 1 :])
 
 
+def _positions(
+    tap: Sequence[int], windows: Windows, counts: Sequence[int], ends: Sequence[int]
+) -> list[Array]:
+    """Return where one tap of so many windows falls along each axis, or `ends` where it falls outside."""
+    found = []
+    for index, (_, stride, dilation, before, _), count, end in zip(tap, windows, counts, ends, strict=True):
+        places = np.arange(count) * stride + index * dilation - before
+        found.append(np.where((places >= 0) & (places < end), places, end))
+    return found
+
+
 def _seen_by(tap: Sequence[int], x: Array, windows: Windows, lengths: Sequence[int]) -> Array:
-    """Return the pixel that one tap reads for each output."""
-    axes = zip(tap, windows, lengths, strict=True)
-    return _take(
-        x, [np.arange(n) * stride + i * dilation - before for i, (_, stride, dilation, before, _), n in axes]
-    )
-
-
-def _take(x: Array, positions: Sequence[Array]) -> Array:
-    """Return the pixels at these positions of each spatial axis, with zeros for those outside."""
-    padded = np.pad(x, [(0, 0), (0, 0), *[(0, 1)] * len(positions)])
-    inside = [np.where((p >= 0) & (p < n), p, n) for p, n in zip(positions, x.shape[2:], strict=True)]
-    for axis, chosen in enumerate(inside, 2):
-        padded = padded.take(chosen, axis)
-    return padded
+    """Return the pixel that one tap reads for each output, with zeros for those outside."""
+    seen = np.pad(x, [(0, 0), (0, 0), *[(0, 1)] * len(windows)])
+    for axis, places in enumerate(_positions(tap, windows, lengths, x.shape[2:]), 2):
+        seen = seen.take(places, axis)
+    return seen

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from jitkern.graph.basic import Map, Reduce, assign
 from jitkern.graph.constant import stored
 from jitkern.graph.tensor import Graph, Node, Tensor, Viewed, empty, is_constant, number, record
-from jitkern.primitives.conv_layer import Layer
+from jitkern.primitives.conv.layer import Layer
 from jitkern.primitives.shared.windows import image_order
 from jitkern.runtime.views import FLOATS
 

@@ -155,12 +155,41 @@ def test_winograd(native, rng, shape, size, order):
     assert "Winograd" in steps(jk.conv, x, weight, b, padding="same")[0]
     assert "Winograd" not in " ".join(steps(jk.conv, x, w, b, padding="same"))
     assert_close(run(jk.conv, x, weight, b, padding="same"), oracle(jk.conv, x, w, b, padding="same"), 1e-5)
-    for special in (np.inf, np.nan, 3e38):  # the last overflows only in a transform
-        x[0, 1, 5] = 0
+    for special in (np.inf, np.nan, 3e38, 1e20, -1e7):  # 3e38 overflows only in a transform
         x[(0, 1, *[5] * (x.ndim - 2))] = special
         small = jk.constant(w / 16)
-        expected = oracle(jk.conv, x, small, b, padding="same")
-        assert_close(jk.conv(x, small, b, padding="same"), expected, 1e-5)
+        result, expected = jk.conv(x, small, b, padding="same"), oracle(jk.conv, x, small, b, padding="same")
+        assert_close(result, expected, 1e-5)
+        untouched = oracle(jk.conv, x == x.dtype.type(special), w != 0, padding="same") == 0
+        if not np.isnan(special):
+            assert_close(result[untouched], expected[untouched], 1e-5)
+
+
+@pytest.mark.parametrize("special", [np.nan, np.inf])
+@pytest.mark.parametrize(
+    ("groups", "prepare"), [(1, np.asarray), (1, jk.constant), (4, np.asarray), (32, jk.constant)]
+)
+def test_a_transposed_weight_reaches_only_its_own_outputs(native, rng, groups, prepare, special):
+    x, w, b = operands(rng, jk.conv_transpose, (2, 32, 12, 13), 32, 4, groups)
+    x, w[9, 0, 0, 3] = channels_last(x), special
+    options = {"stride": 2, "padding": 1, "groups": groups}
+    result = run(jk.conv_transpose, guarded(x), prepare(w), b, **options, post=jk.negative)
+    assert_close(-result, oracle(jk.conv_transpose, x, w, b, **options), 1e-5)
+    assert np.count_nonzero(~np.isfinite(result)) == 2 * 11 * 12  # the first row and last column fall outside
+    (gradient,) = jk.vjp(lambda image: jk.conv(image, w, **options), result)[1](x)
+    assert (np.isfinite(gradient) == np.isfinite(result)).all()
+
+
+@pytest.mark.parametrize(("groups", "sides"), [(1, ()), (1, (6,)), (32, ())])
+def test_open_lengths_change_no_bit(native, rng, groups, sides):
+    w = rng.standard_normal((32, 32 // groups, *[3] * (1 + len(sides))), np.float32)
+    constant, layer = jk.constant(w), lambda x, w: jk.conv(x, w, padding=1, groups=groups)
+    both = lambda x, w: (layer(x, constant), *jk.vjp(layer, x, w)[1](x))  # noqa: E731
+    reused = jk.jit(both)
+    for batch in (5, 6, 7, 9):
+        x = channels_last(rng.standard_normal((batch, 32, 6 if sides else 60 * batch, *sides), np.float32))
+        results = reused(x, w)
+    assert [y.tobytes() for y in results] == [y.tobytes() for y in jk.jit(lambda *given: both(*given))(x, w)]
 
 
 @pytest.mark.parametrize("groups", [1, 32])

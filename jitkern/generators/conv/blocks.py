@@ -6,7 +6,6 @@ block at the edge has left are the first ones of a full block, and one table of 
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -14,22 +13,24 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jitkern.generators.conv.move import ALONG_CHANNELS, Move, spacing
-from jitkern.generators.conv.parts import Strided
-from jitkern.generators.conv.problem import Axis, Problem, is_open, typical
+from jitkern.generators.conv.move import ALONG_CHANNELS, Move, Strided, best_spacing
+from jitkern.generators.conv.problem import Problem, is_open, typical
 from jitkern.generators.kernel import Part, Passed
 from jitkern.runtime.sizes import Dim, ceil_div, product, round_up
-from jitkern.runtime.views import ALIGNMENT, Array, View
+from jitkern.runtime.views import CACHE_LINE, Array, View
 from jitkern.vector import Builder, Int, IntLike
 
 Shape = tuple[int, ...]
+Pieces = list[tuple[Shape, int]]  # the shapes that a block cuts the result into, and how many of each
+
+ENTRY = 8  # bytes in an entry of a table
 
 
-def block_shapes(axes: Sequence[Axis], most_pixels: int) -> Iterator[tuple[Shape, list[tuple[Shape, int]]]]:
-    """Yield likely blocks, each with the shapes that it cuts the result into, and their numbers."""
-    lengths = [typical(axis.outputs) for axis in axes]
-    for split in reversed(range(len(axes))):
-        length, inner, outer = lengths[split], lengths[split + 1 :], math.prod(lengths[:split])
+def block_shapes(lengths: Sequence[Dim], most_pixels: int) -> Iterator[tuple[Shape, Pieces]]:
+    """Yield likely blocks for a result of these lengths."""
+    planned = list(map(typical, lengths))
+    for split in reversed(range(len(lengths))):
+        length, inner, outer = planned[split], planned[split + 1 :], math.prod(planned[:split])
         most = min(length, most_pixels // math.prod(inner))
         even = {ceil_div(length, pieces) for pieces in (1, 2, 3, 4, 6, 8)}
         round_ = {factor << shift for factor in (1, 3) for shift in range(12)}
@@ -37,22 +38,23 @@ def block_shapes(axes: Sequence[Axis], most_pixels: int) -> Iterator[tuple[Shape
             block, rest = (*[1] * split, count, *inner), (*[1] * split, length % count, *inner)
             whole = (block, outer * (length // count))
             yield block, [whole, (rest, outer)] if length % count else [whole]
-        if is_open(axes[split].outputs):
+        if is_open(lengths[split]):
             return
 
 
-def offsets(shape: Sequence[int], steps: Sequence[Dim]) -> Array:
-    """Return the offset of every position of a box, in C order."""
-    axes = zip(shape, steps, strict=True)
-    return outer_sums([np.arange(count) * int(step) for count, step in axes if count != 1])
-
-
-def outer_sums(per_axis: Sequence[Sequence[int] | Array]) -> Array:
-    """Return every sum of one number from each axis, in C order."""
+def offsets(places: Sequence[Sequence[int]], steps: Sequence[Dim]) -> Array:
+    """Return the offset of every position of a box, in C order, given its places on each axis."""
     total = np.zeros(1, np.int64)
-    for values in per_axis:
-        total = np.add.outer(total, values).ravel()
+    for values, step in zip(places, steps, strict=True):
+        if any(values):  # otherwise the step may stay open
+            total = np.add.outer(total, np.array(values) * int(step)).ravel()
     return total
+
+
+def table_row(b: Builder, table: Int, index: Int, width: int) -> list[Int]:
+    """Load a row of a table that has `width` entries in each."""
+    start = table + index * (width * ENTRY)
+    return [b.load_int(start + column * ENTRY) for column in range(width)]
 
 
 def dense_steps(shape: Sequence[int], last: int) -> Shape:
@@ -62,7 +64,19 @@ def dense_steps(shape: Sequence[int], last: int) -> Shape:
 
 def odd_lines(size: int) -> int:
     """Round a stride up to an odd number of cache lines, so that rows spread over the cache's sets."""
-    return round_up(size, ALIGNMENT) | ALIGNMENT
+    return round_up(size, CACHE_LINE) | CACHE_LINE
+
+
+def flat_axes(views: Sequence[View], block: Shape, *others: Sequence[Dim]) -> int:
+    """Return how many of a block's last axes are one even run of pixels, in some views and by other steps."""
+    if block[-1] == 1:  # then the last axis does not say how an operand varies along the run
+        return 1
+    layouts, pixels = [*(view.strides[1:] for view in views), *others], 1
+    for count, axis in enumerate(reversed(range(len(block)))):
+        if block[axis] != 1 and any(steps[axis] != pixels * steps[-1] for steps in layouts):
+            return count
+        pixels *= block[axis]
+    return len(block)
 
 
 class Block(NamedTuple):
@@ -86,10 +100,9 @@ class Grid(Part):
     counts: Passed
 
     @classmethod
-    def of(cls, axes: Sequence[Axis], block: Shape) -> Grid:
+    def of(cls, lengths: Sequence[Dim], block: Shape) -> Grid:
         """Cut the result into blocks."""
-        lengths = tuple(axis.outputs for axis in axes)
-        return cls(lengths, block, tuple(map(ceil_div, lengths, block)))
+        return cls(tuple(lengths), block, tuple(map(ceil_div, lengths, block)))
 
     @property
     def size(self) -> Dim:
@@ -107,18 +120,6 @@ class Grid(Part):
         return Block(origin, [(length - start).min(size) for length, start, size in ends])
 
 
-def flat_axes(views: Sequence[View], block: Shape, *others: Sequence[Dim]) -> int:
-    """Return how many of a block's last axes are one even run of pixels, in some views and by other steps."""
-    if block[-1] == 1:  # then the last axis does not say how an operand varies along the run
-        return 1
-    layouts, pixels = [*(view.strides[1:] for view in views), *others], 1
-    for count, axis in enumerate(reversed(range(len(block)))):
-        if block[axis] != 1 and any(steps[axis] != pixels * steps[-1] for steps in layouts):
-            return count
-        pixels *= block[axis]
-    return len(block)
-
-
 @dataclass(frozen=True)
 class Drain(Part):
     """Takes sums from scratch memory through the epilogue to the result."""
@@ -126,25 +127,16 @@ class Drain(Part):
     sums: Strided  # at an offset into the scratch memory, with room to read a square of vectors past the end
     targets: tuple[Strided, ...]
     move: Move
-    flat: int  # the last axes that are one run of pixels in all of these
 
     @classmethod
     def of(cls, problem: Problem, block: Shape, sums: Strided, total: str, along_channels: bool) -> Drain:
         """Plan it for sums whose channels, or else whose pixels, are adjacent."""
-        writes = ALONG_CHANNELS if problem.lane_axis == 0 else spacing(int(problem.outputs[0].strides[-1]))
-        move = Move(
-            total, total, ALONG_CHANNELS if along_channels else 1, writes, problem.output, has_slack=True
-        )
-        return cls(
-            sums, tuple(map(Strided.of, problem.outputs)), move, flat_axes(problem.outputs, block, sums.steps)
-        )
+        spacings = ALONG_CHANNELS if along_channels else 1, best_spacing(problem.outputs[0])
+        flat = flat_axes(problem.outputs, block, sums.steps)
+        move = Move(total, total, *spacings, problem.output, flat, has_slack=True)
+        return cls(sums, tuple(map(Strided.of, problem.outputs)), move)
 
     def run(self, b: Builder, block: Block, first: IntLike, channels: IntLike) -> None:
         """Finish so many channels of a block, from channel `first` of the result."""
         images = [self.sums.within(b.scratch), *(image.at(first, block.origin) for image in self.targets)]
-        self.move.copy_block(b, images, channels, block.counts, self.flat)
-
-
-def combinations(choices: Sequence[Sequence[int]]) -> Array:
-    """Return one row for each way to take one number from each list, in C order."""
-    return np.array(list(itertools.product(*choices)), np.int64)
+        self.move.copy(b, images, channels, block.counts)

@@ -6,11 +6,10 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
-from itertools import product
+from itertools import chain, product
 
 from jitkern.generators.brgemm import Output
-from jitkern.generators.conv.move import Run, walk
-from jitkern.generators.conv.parts import Strided
+from jitkern.generators.conv.move import Run, Strided, walk
 from jitkern.generators.conv.problem import Problem
 from jitkern.generators.conv.strips import AHEAD, Band, Strip, Strips, four_steps
 from jitkern.generators.kernel import Kernel, Passed
@@ -18,9 +17,8 @@ from jitkern.runtime.plan import Plan
 from jitkern.runtime.views import ITEMSIZES, View
 from jitkern.vector import Builder, Int, Vec, fma, reduce, where
 
-Sums = dict[
-    tuple[int, int], Vec
-]  # by the steps since each was started, and its place among the strips abreast
+# By their age, which is the steps since each was started, and their side among the strips abreast.
+Sums = dict[tuple[int, int], Vec]
 
 
 @dataclass(frozen=True)
@@ -37,10 +35,11 @@ class Depthwise(Kernel):
     def add_to(cls, plan: Plan, problem: Problem, weights: View) -> None:
         """Add the kernel to a plan."""
         strips = Strips.of(plan, problem, weights.dtype, share=True)
-        targets = tuple(map(four_steps, problem.outputs))
+        targets = tuple(four_steps(problem, view) for view in problem.outputs)
         steps = targets[0].steps
-        ahead = steps[3] * AHEAD if strips.along_channels else steps[2] * strips.sizes[0]
-        cls(strips, problem.output, targets, weights, ahead).launch(plan, work=strips.work, cost=strips.cost)
+        ahead = steps[3] * AHEAD if strips.along_channels else steps[2] * strips.items.block[3]
+        kernel = cls(strips, problem.output, targets, weights, ahead)
+        kernel.launch(plan, work=strips.items.size, cost=strips.cost)
 
     def emit(self, b: Builder) -> None:
         with self.strips.bands(b) as band:
@@ -55,50 +54,47 @@ class Depthwise(Kernel):
         return [b.load(start + step * tap, dtype, count=band.lanes) for tap in range(taps)]
 
     def _slide(self, b: Builder, band: Band, weights: Sequence[Vec], strip: Strip) -> None:
-        strips, (offsets, stride) = self.strips, self.strips.down
+        strips, down, across = self.strips, self.strips.down, self.strips.across
         # A step reads `stride` rows, and its last completes an output. So the first step may have some spare.
-        spare = -(offsets[-1] + 1) % stride
-        row = b.var(band.top * stride - strips.before[1] - spare)
-        source = b.var(strips.source(band, strip, row))
-        oldest = (offsets[-1] + spare) // stride
+        spare = -down.span % down.stride
+        row, source = b.var(strip.top - spare), b.var(strip.source - strips.x.steps[2] * spare)
+        schedule = [divmod(at + spare, down.stride) for at in down.taps]  # each tap's step, and row in it
+        oldest = schedule[-1][0]
 
         def step(older: Sums, most_age: int) -> Sums:
             """Start a sum in each strip, and return them with the older ones."""
             sums = {(age + 1, side): total for (age, side), total in older.items()}
-            for place in range(stride):
-                ages = {
-                    tap: (at + spare) // stride
-                    for tap, at in enumerate(offsets)
-                    if (at + spare) % stride == place and (at + spare) // stride <= most_age
-                }
-                for plane in range(len(strips.deep.offsets)):
+            for place in range(down.stride):
+                taps = [
+                    (tap, age) for tap, (age, at) in enumerate(schedule) if at == place and age <= most_age
+                ]
+                for plane in range(strips.deep.size):
                     for at, x in strips.read(b, strip, plane, row + place, source):
-                        for (side, column), (tap, age) in product(strips.readers(at), ages.items()):
-                            weight = weights[
-                                (plane * len(offsets) + tap) * len(strips.across.offsets) + column
-                            ]
-                            total = sums.get((age, side))
-                            sums[age, side] = x * weight if total is None else fma(x, weight, total)
+                        for side, (tap, age) in product(range(strips.abreast), taps):
+                            if (own := at - side * across.stride) in across.taps:
+                                weight = weights[
+                                    (plane * down.size + tap) * across.size + across.taps.index(own)
+                                ]
+                                total = sums.get((age, side))
+                                sums[age, side] = x * weight if total is None else fma(x, weight, total)
                 source.set(source + strips.x.steps[2])
-            row.set(row + stride)
+            row.set(row + down.stride)
             return sums
 
         started: Sums = {}
         for age in range(oldest):
             started = step(started, age)
         carried = {key: b.var(total) for key, total in started.items()}
-        starts = [target.at(band.channel, band.corner(strip)).address for target in self.targets]
+        starts = [target.at(band.channel, [*band.origin, strip.column]).address for target in self.targets]
         with walk(b, [Run(band.rows, [target.steps[2] for target in self.targets])], starts) as pointers:
             sums = step(carried, oldest)
             self._store(b, band, strip, [sums[oldest, side] for side in range(strips.abreast)], pointers)
             for key in sorted(carried, reverse=True):
                 carried[key].set(sums[key])
 
-    def _store(
-        self, b: Builder, band: Band, strip: Strip, totals: list[Vec], pointers: Sequence[Int]
-    ) -> None:
+    def _store(self, b: Builder, band: Band, strip: Strip, sums: list[Vec], pointers: Sequence[Int]) -> None:
         """Finish one row of the strips that go abreast. At an edge, only the first is sure to exist."""
-        for side, total in enumerate(totals):
+        for side, total in enumerate(sums):
             places = [at + target.steps[3] * side for at, target in zip(pointers, self.targets, strict=True)]
             is_sure = side == 0 or strip.lanes is None
             with nullcontext() if is_sure else b.if_(strip.column + side < band.columns[1]):
@@ -119,7 +115,8 @@ class DepthwiseWeightGradient(Kernel):
     def add_to(cls, plan: Plan, problem: Problem, sums: View) -> None:
         """Add the kernel to a plan. The problem's one output is the gradient of the result."""
         strips, (grad,) = Strips.of(plan, problem, sums.dtype), problem.outputs
-        cls(strips, four_steps(grad), grad.dtype, sums).launch(plan, work=strips.work, cost=2 * strips.cost)
+        kernel = cls(strips, four_steps(problem, grad), grad.dtype, sums)
+        kernel.launch(plan, work=strips.items.size, cost=2 * strips.cost)
 
     def emit(self, b: Builder) -> None:
         strips, itemsize = self.strips, ITEMSIZES[self.strips.dtype]
@@ -133,20 +130,14 @@ class DepthwiseWeightGradient(Kernel):
                 b.store(start + step * tap, value, count=band.lanes)
 
     def _add(self, b: Builder, band: Band, totals: Sequence[Vec], strip: Strip) -> None:
-        strips, (offsets, stride), row_bytes = self.strips, self.strips.down, self.strips.x.steps[2]
-        top = band.top * stride - strips.before[1]
-        starts = [top, strips.source(band, strip, top)]
-        starts.append(self.grad.at(band.channel, band.corner(strip)).address)
+        strips, down, row_bytes = self.strips, self.strips.down, self.strips.x.steps[2]
+        starts = strip.top, strip.source, self.grad.at(band.channel, [*band.origin, strip.column]).address
         # Lanes past the last output may read real pixels, which must not count even if they are not finite.
         used = None if strip.lanes is None or strips.along_channels else b.first(strip.lanes, strips.dtype)
-        run = Run(band.rows, [stride, row_bytes * stride, self.grad.steps[2]])
+        run = Run(band.rows, [down.stride, row_bytes * down.stride, self.grad.steps[2]])
         with walk(b, [run], starts) as (row, source, address):
             grad = b.load(address, self.grad_dtype, strips.dtype, count=strip.lanes)
-            rows = ((plane, at) for plane in range(len(strips.deep.offsets)) for at in offsets)
-            inputs = (
-                x
-                for plane, at in rows
-                for _, x in strips.read(b, strip, plane, row + at, source + row_bytes * at)
-            )
-            for total, x in zip(totals, inputs, strict=True):
+            rows = product(range(strips.deep.size), down.taps)
+            reads = (strips.read(b, strip, plane, row + at, source + row_bytes * at) for plane, at in rows)
+            for total, (_, x) in zip(totals, chain.from_iterable(reads), strict=True):
                 total.set(fma(x if used is None else where(used, x, 0), grad, total))

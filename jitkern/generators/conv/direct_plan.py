@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -13,24 +12,24 @@ from jitkern.generators.brgemm import Format
 from jitkern.generators.brgemm.tile import MOST_ROWS
 from jitkern.generators.conv import blocks, estimates, stage
 from jitkern.generators.conv.blocks import Drain, Grid, Shape, dense_steps, flat_axes, odd_lines
-from jitkern.generators.conv.direct import AlongChannels, AlongPixels, Channels, Direct, Products
-from jitkern.generators.conv.estimates import Choice, move_cycles, tile_cycles
-from jitkern.generators.conv.parts import Strided
+from jitkern.generators.conv.direct import AlongChannels, AlongPixels, Direct, Products, Share, Unit
+from jitkern.generators.conv.estimates import Tiling, move_cycles, tile_cycles
+from jitkern.generators.conv.move import ALONG_CHANNELS, Strided, best_spacing
 from jitkern.generators.conv.problem import Problem, has_adjacent_channels
-from jitkern.generators.conv.stage import Reading, Segments
+from jitkern.generators.conv.stage import InPlace, Reading, Segments, Stage
 from jitkern.runtime import host
 from jitkern.runtime.plan import MAX_CHUNKS, Plan
 from jitkern.runtime.sizes import ceil_div, now, round_up
-from jitkern.runtime.views import ALIGNMENT, ITEMSIZES, View
+from jitkern.runtime.views import CACHE_LINE, ITEMSIZES, View
 from jitkern.x86 import Isa
 
 PASS_DEPTH = 648  # the most products that are added in one chain
 GAPLESS_DEPTH = 160  # with longer sums, a pass over the result to remove its gaps costs little
 MOST_PIXELS = 4096  # in a block
-PART_CHANNELS = 32  # output channels that are worth a work item
+SHARE_CHANNELS = 32  # output channels that are worth a work item
 
 
-class Planner:
+class DirectPlanner:
     """Plans one problem with vectors along the output channels, or else along the pixels."""
 
     def __init__(self, problem: Problem, isa: Isa, format: Format, along_channels: bool) -> None:
@@ -43,15 +42,25 @@ class Planner:
         self.inputs, self.outputs = problem.group_inputs, problem.group_outputs
         self.summed_inputs = range(0, 1 if self.by_lane else self.inputs, format.group)
         self.depth = problem.taps * len(self.summed_inputs)
+
         adjacent = has_adjacent_channels(problem.x)
         self.interleaved = along_channels and (adjacent or format.group > 1 or self.by_lane)
-        read_together = self.lanes if self.by_lane else format.group
-        whole_groups = self.inputs % read_together == 0 and self.interleaved == adjacent
-        self.in_place = along_channels and whole_groups and stage.can_stay(problem, format.a)
+        self.spare_inputs = -self.inputs % (self.lanes if self.by_lane else format.group)  # in the last load
+        is_readable = along_channels and self.interleaved == adjacent and not self.spare_inputs
+        self.in_place = is_readable and InPlace.suits(problem, format.a)
+
         self.tiles = self._tiles()
-        self.width = self.tiles[0][1 if along_channels else 0]
-        self.channels = self._share_channels()
-        self.block_items: int = self.channels.slabs * self.channels.parts
+        self.width = self.tiles[0][1 if along_channels else 0]  # the channels in a unit
+        # A share is several small groups, where that fills the vectors of a copy, or a part of a large one.
+        mixed = adjacent or problem.stores_channels
+        self.share_groups = min(
+            problem.groups, ceil_div(self.lanes, min(self.inputs, self.outputs)) if mixed else 1
+        )
+        whole = math.lcm(self.width, self.lanes if problem.stores_channels else 1)
+        self.part = (
+            self.outputs if self.share_groups > 1 else min(round_up(SHARE_CHANNELS, whole), self.outputs)
+        )
+        self.shares = ceil_div(problem.groups, self.share_groups) * ceil_div(self.outputs, self.part)
 
     def _tiles(self) -> list[tuple[int, int]]:
         """Return the rows and columns of the tiles to choose from. They have equally many channels."""
@@ -72,170 +81,155 @@ class Planner:
         most = widest(rows)
         return [(rows, vectors * self.lanes) for vectors in {most, max(most - 1, 1), ceil_div(most, 2)}]
 
-    def _share_channels(self) -> Channels:
-        """Stage small groups together where that fills vectors, and cut large ones into several items."""
-        problem, units = self.problem, ceil_div(self.outputs, self.width)
-        mixed = has_adjacent_channels(problem.x) or problem.lane_axis == 0
-        groups = min(problem.groups, ceil_div(self.lanes, min(self.inputs, self.outputs)) if mixed else 1)
-        part_units = groups * units
-        if groups == 1:
-            whole_vectors = self.lanes // math.gcd(self.width, self.lanes) if problem.lane_axis == 0 else 1
-            part_units = min(units, round_up(ceil_div(PART_CHANNELS, self.width), whole_vectors))
-        slabs, parts = ceil_div(problem.groups, groups), ceil_div(groups * units, part_units)
-        return Channels(
-            self.width, problem.groups, self.inputs, self.outputs, units, groups, slabs, parts, part_units
-        )
-
-    def choose(self, threads: int = 1) -> Choice:
+    def choose(self, threads: int = 1) -> Tiling:
         """Return the fastest block and tile."""
         problem, choices = self.problem, []
         # Each chunk of work that starts within a block stages that block again.
-        cuts = threads * MAX_CHUNKS if threads > 1 and self.channels.parts > 1 else 0
-        units = problem.groups * self.channels.group_units
+        cuts = threads * MAX_CHUNKS if threads > 1 and self.part < self.outputs else 0
+        units = problem.groups * ceil_div(self.outputs, self.width)
         keeps_gaps = self.along_channels or problem.taps == 1 or self.depth > GAPLESS_DEPTH
-        candidates = blocks.block_shapes(problem.axes, MOST_PIXELS)
-        for (block, shapes), gapless in itertools.product(
-            candidates, [False] if keeps_gaps else [False, True]
-        ):
+        candidates = blocks.block_shapes(problem.lengths, MOST_PIXELS)
+        for (block, pieces), gapless in itertools.product(candidates, {False, not keeps_gaps}):
             if block[0] > 1 and problem.pads_by_image:
                 continue
-            layout = stage.segments(problem.axes, block, not self.along_channels, gapless)
+            layout = stage.segments(problem, block, not self.along_channels, gapless)
             steps = dense_steps(block if self.along_channels else [axis.extent for axis in layout], 1)
-            lengths = [(_reach(shape, steps) + 1, number) for shape, number in shapes]
-            count = sum(number for _, number in shapes)
+            lengths = [(_reach(shape, steps) + 1, number) for shape, number in pieces]
+            count = sum(number for _, number in pieces)
             fixed = count * self._block_cycles(block, layout) + (count + cuts) * self._stage_cycles(layout)
-            slowdown = self._misses(block, layout) * estimates.imbalance(shapes, self.block_items, threads)
+            slowdown = self._misses(block, layout) * estimates.imbalance(pieces, self.shares, threads)
             for rows, columns in self.tiles:
-                tiles = sum(
-                    ceil_div(n, rows if self.along_channels else columns) * times for n, times in lengths
-                )
+                pixels = rows if self.along_channels else columns
+                tiles = units * sum(ceil_div(length, pixels) * number for length, number in lengths)
                 each = tile_cycles(rows, columns // self.lanes, self.depth, self.along_channels)
-                choices.append(
-                    Choice((fixed + tiles * units * each) * slowdown, block, rows, columns, gapless)
-                )
+                choices.append(Tiling((fixed + tiles * each) * slowdown, block, rows, columns, gapless))
         return min(choices)
 
     def _stage_cycles(self, layout: Sequence[Segments]) -> float:
         """Return the cycles to copy what a block reads."""
         if self.in_place:
             return 0
-        orders = stage.reads_channels(self.problem, layout, self.interleaved), self.interleaved
+        orders = (
+            stage.source_spacing(self.problem, layout, self.interleaved) == ALONG_CHANNELS,
+            self.interleaved,
+        )
         inputs = self.inputs * self.problem.groups
         return move_cycles(inputs, stage.copied_pixels(layout), layout[-1].extent, self.lanes, orders)
 
     def _block_cycles(self, block: Shape, layout: Sequence[Segments]) -> float:
         """Return the cycles of a block apart from its copy and its tiles."""
-        problem, lanes = self.problem, self.lanes
-        outputs = self.outputs * problem.groups
-        cycles = float(estimates.ITEM * self.block_items)
-        if not self._stores_directly(block, layout):
-            row = math.prod(block[-flat_axes(problem.outputs, block) :]) if self.along_channels else block[-1]
-            cycles += move_cycles(
-                outputs, math.prod(block), row, lanes, (self.along_channels, problem.lane_axis == 0)
-            )
+        problem, outputs = self.problem, self.outputs * self.problem.groups
         weights = outputs * self.depth * self.itemsize
-        return cycles + weights / (24 if weights > host.cache_sizes().l2 // 2 else 256)
+        cycles = estimates.ITEM * self.shares + weights / (
+            24 if weights > host.cache_sizes().l2 // 2 else 256
+        )
+        if self._stores_directly(block, layout):
+            return cycles
+        row = math.prod(block[-flat_axes(problem.outputs, block) :]) if self.along_channels else block[-1]
+        orders = self.along_channels, problem.stores_channels
+        return cycles + move_cycles(outputs, math.prod(block), row, self.lanes, orders)
 
     def _misses(self, block: Shape, layout: Sequence[Segments]) -> float:
         """Return the factor by which cache misses slow a block."""
-        caches, channels = host.cache_sizes(), self.channels
-        held = stage.copied_pixels(layout) * channels.slab_groups * self.inputs * ITEMSIZES[self.format.a]
-        held = int(held + math.prod(block) * channels.part_units * self.width * self.itemsize)
+        staged = stage.copied_pixels(layout) * self.inputs * ITEMSIZES[self.format.a]
+        sums = math.prod(block) * round_up(self.part, self.width) * self.itemsize
+        held, caches = self.share_groups * (staged + sums), host.cache_sizes()
         return 1 + 0.03 * (held > caches.l1 * 3 // 4) + max(held / caches.l2 - 0.4, 0.0)
 
     def _stores_directly(self, block: Shape, layout: Sequence[Segments]) -> bool:
         """Tell whether tiles can go from registers to the result."""
-        problem = self.problem
+        outputs = self.problem.outputs
         if self.along_channels:
-            return problem.lane_axis == 0 and flat_axes(problem.outputs, block) == len(block)
+            return self.problem.stores_channels and flat_axes(outputs, block) == len(block)
         staged = dense_steps([axis.extent for axis in layout], 1)
-        adjacent = problem.lane_axis == -1 and problem.outputs[0].strides[-1] == 1
-        return adjacent and flat_axes(problem.outputs, block, staged) == len(block)
+        return best_spacing(outputs[0]) == 1 and flat_axes(outputs, block, staged) == len(block)
 
-    def launch(self, plan: Plan, weights: View | None, taps_first: bool, gate: View | None = None) -> None:
-        """Add the kernel. Weights are (groups, panels, depth, width) if packed, or else (groups, out, depth).
+    def launch(self, plan: Plan, weights: View | None, taps_first: bool) -> None:
+        """Add the kernel. Without weights, the sums are 0.
 
-        The depth runs over channels and then taps, or the other way if `taps_first`. Without weights, the
-        sums are 0. With a `gate`, the kernel does nothing unless one of those flags is set.
+        They are (1, groups, panels, depth, width) if packed, or else (1, groups, outputs, depth). The depth
+        runs over channels and then taps, or the other way if `taps_first`.
         """
-        problem, format, choice = self.problem, self.format, self.choose(plan.threads)
-        layout = stage.segments(problem.axes, choice.block, not self.along_channels, choice.gapless)
-        if self.in_place:
-            staging, reading = stage.in_place(problem)
-        else:
-            channels = self.channels.slab_groups * self.inputs
-            spare = -self.inputs % (self.lanes if self.by_lane else format.group)  # to keep loads aligned
-            staging, reading = stage.staged(
-                plan, problem, layout, channels, format.a, self.interleaved, spare
-            )
-        table = np.add.outer(np.array(self.summed_inputs) * int(reading.channel), reading.taps)
-        offsets = plan.table((table.T if taps_first else table).ravel()[: None if weights else 0])
-        direct = self._stores_directly(choice.block, layout)
-        sums, scratch = self._sums(choice, reading, direct)
-        group_step, row_step = weights.byte_strides[:2] if weights else (0, 0)
-        grid = Grid.of(problem.axes, choice.block)
-        kernel = Direct(
-            grid,
-            self.channels,
-            staging,
-            self._products(plan, choice, reading, offsets, now(row_step), direct),
-            Drain.of(problem, choice.block, sums, format.total, self.along_channels),
-            weights,
-            weight_steps=(group_step, row_step * (1 if self.along_channels else self.width)),
-            input_steps=(reading.channel * self.inputs, *reading.steps),
-            gate=(gate, gate.size * gate.itemsize) if gate else (),
+        problem, tiling = self.problem, self.choose(plan.threads)
+        layout = stage.segments(problem, tiling.block, not self.along_channels, tiling.gapless)
+        channels = self.share_groups * self.inputs
+        pixel = channels + self.spare_inputs if self.interleaved else 0
+        staging, reading = (
+            InPlace.of(problem)
+            if self.in_place
+            else Stage.of(plan, problem, layout, channels, self.format.a, pixel)
         )
-        cost = 0 if gate else choice.nanoseconds(problem)  # a gate is nearly always shut
-        kernel.launch(plan, work=grid.size * self.block_items, cost=cost, scratch=scratch)
+        table = np.add.outer(blocks.offsets([self.summed_inputs], [reading.channel]), reading.taps)
+        offsets = plan.table((table.T if taps_first else table).ravel()[: None if weights else 0])
+        direct = self._stores_directly(tiling.block, layout)
+        sums, scratch = self._sums(tiling, reading, direct)
+        group_step, row_step = map(now, weights.byte_strides[1:3] if weights else (0, 0))
+        products = self._products(plan, tiling, reading, offsets, row_step, direct)
+        drain = Drain.of(problem, tiling.block, sums, self.format.total, self.along_channels)
+        grid, tables = Grid.of(problem.lengths, tiling.block), self._tables(plan, group_step, row_step)
+        kernel = Direct(grid, staging, products, drain, weights, reading.channel, self.shares, *tables)
+        kernel.launch(plan, work=grid.size * self.shares, cost=tiling.nanoseconds(problem), scratch=scratch)
 
-    def _sums(self, choice: Choice, reading: Reading, direct: bool) -> tuple[Strided, int]:
+    def _tables(self, plan: Plan, group_step: int, row_step: int) -> tuple[View, View]:
+        """Return the tables of shares and of units, given the strides of the weights."""
+        shares: list[Share] = []
+        units: list[Unit] = []
+        unit_step = row_step if self.along_channels else row_step * self.width
+        firsts = range(0, self.problem.groups, self.share_groups)
+        for first, start in itertools.product(firsts, range(0, self.outputs, self.part)):
+            groups, end = (
+                min(self.share_groups, self.problem.groups - first),
+                min(start + self.part, self.outputs),
+            )
+            known = len(units)
+            for group, at in itertools.product(range(groups), range(start, end, self.width)):
+                read = at if self.by_lane else group * self.inputs
+                weights = (first + group) * group_step + at // self.width * unit_step
+                units.append(Unit(read, group * self.outputs + at - start, self.outputs - at, weights))
+            inputs = first * self.inputs, groups * self.inputs
+            outputs = first * self.outputs + start, groups * (end - start)
+            shares.append(Share(*inputs, int(start > 0), *outputs, known, len(units)))
+        return plan.table(np.array(shares)), plan.table(np.array(units))
+
+    def _sums(self, tiling: Tiling, reading: Reading, direct: bool) -> tuple[Strided, int]:
         """Return where sums wait, after the staged block, and the bytes of scratch memory in all."""
-        channels = self.width * (1 if direct else self.channels.part_units)
+        channels = self.width if direct else self.share_groups * round_up(self.part, self.width)
         if self.along_channels:
             pitch = odd_lines(channels * self.itemsize)
-            sums = Strided(reading.scratch, self.itemsize, dense_steps(choice.block, pitch))
-            return sums, sums.address + pitch * (math.prod(choice.block) + choice.rows + self.lanes)
-        tile_bytes = choice.columns * self.itemsize
-        plane = odd_lines(
-            round_up(_reach(choice.block, list(map(now, reading.steps))) + self.itemsize, tile_bytes)
+            sums = Strided(reading.scratch, self.itemsize, dense_steps(tiling.block, pitch))
+            return sums, sums.address + pitch * (math.prod(tiling.block) + tiling.rows + self.lanes)
+        tile_bytes, reach = (
+            tiling.columns * self.itemsize,
+            _reach(tiling.block, list(map(now, reading.steps))),
         )
-        start = reading.scratch + round_up(tile_bytes, ALIGNMENT)  # the last tile reads past the staged block
+        plane = odd_lines(round_up(reach + self.itemsize, tile_bytes))
+        start = reading.scratch + round_up(
+            tile_bytes, CACHE_LINE
+        )  # the last tile reads past the staged block
         return Strided(start, plane, reading.steps), start + plane * (channels + self.lanes + 1)
 
     def _products(
-        self, plan: Plan, choice: Choice, reading: Reading, table: View, row_step: int, direct: bool
+        self, plan: Plan, tiling: Tiling, reading: Reading, table: View, row_step: int, direct: bool
     ) -> Products:
-        depth, small = now(table.size), choice.rows * choice.columns <= 16 * self.lanes
-        unroll = next(count for count in ((2, 3, 1) if small else (1,)) if depth % count == 0)
+        depth, (_, _, rows, columns, _) = now(table.size), tiling
+        unroll = next(n for n in ((2, 3, 1) if rows * columns <= 16 * self.lanes else (1,)) if depth % n == 0)
         passes = max(ceil_div(depth, PASS_DEPTH), 1)
-        single = self.along_channels and self.channels.group_units == 1 and direct
-        shared: dict[str, Any] = {
-            "format": self.format,
-            "rows": choice.rows,
-            "columns": self.outputs if single else choice.columns,
-            "unroll": unroll,
-            "many_passes": passes > 1,
-            "ragged": self.outputs % self.width != 0 and not single,
-            "output": self.problem.output if direct else None,
-            "table": table,
-            "depth": depth,
-            "pass_depth": round_up(ceil_div(depth, passes), unroll),
-        }
+        pass_depth = round_up(ceil_div(depth, passes), 6)  # the same for any tile, so that the sums are
+        ragged = self.outputs % self.width != 0
+        if self.along_channels and self.outputs <= self.width and direct:
+            columns, ragged = self.outputs, False
+        output = self.problem.output if direct else None
+        shared = self.format, rows, columns, unroll, passes > 1, ragged, output, table, depth, pass_depth
         if not self.along_channels:
-            return AlongPixels(**shared, row_step=row_step)
-        pixels = blocks.offsets(choice.block, reading.steps)
-        padded = plan.table(np.concatenate([pixels, np.zeros(choice.rows, np.int64)]))
+            return AlongPixels(*shared, row_step)
+        pixels = blocks.offsets(list(map(range, tiling.block)), reading.steps)
         # Between them, the tiles of one pass fetch the weights of the next, unless all stay in the cache.
-        ahead = ceil_div(unroll * self.width * self.format.column_bytes, ceil_div(len(pixels), choice.rows))
-        all_stay = row_step * self.channels.group_units <= host.cache_sizes().l1
-        lines = 0 if all_stay else min(ceil_div(ahead, ALIGNMENT), unroll)
+        ahead = ceil_div(unroll * self.width * self.format.column_bytes, ceil_div(len(pixels), tiling.rows))
+        all_stay = row_step * ceil_div(self.outputs, self.width) <= host.cache_sizes().l1
+        lines = 0 if all_stay else min(ceil_div(ahead, CACHE_LINE), unroll)
+        pixel_table = plan.table(np.append(pixels, [0] * tiling.rows))
         return AlongChannels(
-            **shared,
-            pixel_table=padded,
-            clamped=self.in_place,
-            by_lane=self.by_lane,
-            prefetched_lines=lines,
-            prefetch_step=min(ahead, lines * ALIGNMENT),
+            *shared, self.by_lane, self.in_place, lines, min(ahead, lines * CACHE_LINE), pixel_table
         )
 
 

@@ -1,11 +1,10 @@
 """Rough counts of cycles, by which the planners choose."""
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from jitkern.generators.brgemm import Format, TileShape, tile_shape
-from jitkern.generators.conv.blocks import Shape
+from jitkern.generators.conv.blocks import Pieces, Shape
 from jitkern.generators.conv.problem import Problem, typical
 from jitkern.runtime.sizes import Dim, ceil_div, product, round_up
 from jitkern.x86 import Isa
@@ -18,8 +17,8 @@ COPY = 1.5  # to copy a vector
 TRANSPOSE = 0.25  # to copy and transpose an element
 
 
-class Choice(NamedTuple):
-    """One way to run a problem, and its estimated cycles."""
+class Tiling(NamedTuple):
+    """The estimated cycles of a problem, with one block and one register tile."""
 
     cycles: float
     block: Shape
@@ -29,15 +28,14 @@ class Choice(NamedTuple):
 
     def nanoseconds(self, problem: Problem) -> Dim:
         """Scale the estimate, which was made for typical lengths, to those of the call."""
-        planned = math.prod(typical(axis.outputs) for axis in problem.axes)
-        each = math.ceil(self.cycles / planned)
-        return product(axis.outputs for axis in problem.axes) * each // CYCLES_PER_NANOSECOND
+        each = math.ceil(self.cycles / math.prod(map(typical, problem.lengths)))
+        return product(problem.lengths) * each // CYCLES_PER_NANOSECOND
 
 
-def imbalance(shapes: Sequence[tuple[Shape, int]], block_items: int, threads: int) -> float:
+def imbalance(pieces: Pieces, block_items: int, threads: int) -> float:
     """Return how much longer some blocks take because a thread has fewer items, or the one small block."""
-    items = sum(number for _, number in shapes) * block_items
-    (block, _), (last, repeats) = shapes[0], shapes[-1]
+    items = sum(number for _, number in pieces) * block_items
+    (block, _), (last, repeats) = pieces[0], pieces[-1]
     missing = block_items * (1 - math.prod(last) / math.prod(block)) if repeats < threads else 0
     return round_up(items, threads) / (items - missing)
 
@@ -64,9 +62,6 @@ def channel_tile(isa: Isa, format: Format, outputs: int, narrow: bool = False) -
 
     def cycles(tile: TileShape) -> float:
         each = tile_cycles(tile.rows, tile.width // format.lanes(isa), 256)
-        return ceil_div(outputs, tile.width) * each / tile.rows
+        return ceil_div(outputs, tile.width) * each / tile.rows * (1.04 if tile.rows < 6 else 1)
 
-    return min(
-        (tile_shape(isa, format, outputs, rows) for rows in heights),
-        key=lambda tile: cycles(tile) * (1.04 if tile.rows < 6 else 1),
-    )
+    return min((tile_shape(isa, format, outputs, rows) for rows in heights), key=cycles)

@@ -3,24 +3,55 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from jitkern.generators.brgemm import Output, Place
-from jitkern.generators.conv.parts import Strided
-from jitkern.runtime.views import ITEMSIZES
+from jitkern.generators.brgemm import Output
+from jitkern.generators.conv.problem import has_adjacent_channels
+from jitkern.generators.kernel import Part, Passed
+from jitkern.runtime.views import ITEMSIZES, View
 from jitkern.vector import Builder, Int, IntLike, Vec, deinterleave, permute, select, transpose
 
-MOST_SPACING = 8  # elements that lie further apart are moved one by one
-ALONG_CHANNELS = 0  # in place of a spacing: vectors lie along the channels
-FAR = -1  # in place of a spacing: only known at run time
+# The spacing of an image is the elements from one pixel of a row to the next, or else one of these.
+ALONG_CHANNELS = 0  # vectors lie along the channels
+FAR = -1  # elements are moved one by one
+MOST_SPACING = 8
 
 
-def spacing(elements: int) -> int:
-    """Return how to describe pixels that lie so many elements apart."""
-    return elements if 1 <= elements <= MOST_SPACING else FAR
+def spacing(view: View, step: int = 1) -> int:
+    """Return the spacing of every `step`-th pixel of a row."""
+    apart = int(view.strides[-1]) * step
+    return apart if 1 <= apart <= MOST_SPACING else FAR
+
+
+def best_spacing(view: View) -> int:
+    """Return the spacing with which to move an image that may be in either memory order."""
+    return ALONG_CHANNELS if has_adjacent_channels(view) else spacing(view)
+
+
+@dataclass(frozen=True)
+class Strided(Part):
+    """An image in memory: its address, and the bytes to the next channel and along each other axis."""
+
+    address: Passed
+    channel: Passed
+    steps: Passed
+
+    @classmethod
+    def of(cls, view: View) -> Strided:
+        """Describe a view whose first axis is the channels."""
+        return cls(view, view.byte_strides[0], view.byte_strides[1:])
+
+    def at(self, channel: IntLike, position: Sequence[IntLike] = ()) -> Strided:
+        """Return the image from a channel and position onwards."""
+        moves = (step * index for step, index in zip(self.steps, position, strict=False))
+        return Strided(sum(moves, self.address + self.channel * channel), self.channel, self.steps)
+
+    def within(self, memory: IntLike) -> Strided:
+        """Return an image whose address is an offset into some memory."""
+        return Strided(memory + self.address, self.channel, self.steps)
 
 
 class Run(NamedTuple):
@@ -30,164 +61,126 @@ class Run(NamedTuple):
     steps: Sequence[IntLike]
 
 
-@contextmanager
-def walk(b: Builder, runs: Sequence[Run], pointers: Sequence[Int]) -> Iterator[Sequence[Int]]:
-    """Loop over every position of some axes, the first one slowest."""
-    with ExitStack() as loops:
-        for run in runs:
-            pointers = loops.enter_context(_along(b, run, pointers))
-        yield pointers
+def runs_of(counts: Sequence[IntLike], *steps: Sequence[IntLike]) -> list[Run]:
+    """Return the axes of a box, given the steps of each pointer along them."""
+    return [Run(count, each) for count, *each in zip(counts, *steps, strict=True)]
 
 
 @contextmanager
-def _along(b: Builder, run: Run, starts: Sequence[Int]) -> Iterator[Sequence[Int]]:
+def walk(b: Builder, runs: Sequence[Run], starts: Sequence[Int]) -> Iterator[Sequence[Int]]:
+    """Loop over a box, the first axis slowest, with pointers that follow."""
+    if not runs:
+        yield starts
+        return
     pointers = [b.var(start) for start in starts]
-    with b.loop(run.length, 0, -1):
-        yield pointers
-        for pointer, step in zip(pointers, run.steps, strict=True):
+    with b.loop(runs[0].length, 0, -1):
+        with walk(b, runs[1:], pointers) as inner:
+            yield inner
+        for pointer, step in zip(pointers, runs[0].steps, strict=True):
             pointer.set(pointer + step)
 
 
-def for_vectors(
-    b: Builder, count: IntLike, lanes: int
-) -> Callable[[Callable[[Int, Int | None], None]], None]:
-    """Return a function that repeats `body(index, lanes in use or None)` over `count` elements."""
-    whole, rest = b.int(count) & -lanes, b.int(count) & (lanes - 1)
-
-    def repeat(body: Callable[[Int, Int | None], None]) -> None:
-        with b.loop(0, whole, lanes) as index:
-            body(index, None)
-        with b.if_(rest != 0):
-            body(whole, rest)
-
-    return repeat
-
-
-def load_spaced(b: Builder, address: Int, storage: str, dtype: str, apart: int, count: Int | None) -> Vec:
-    """Load elements that lie a small number of elements `apart`, and nothing past the last."""
-    lanes = b.lanes(dtype)
-    if apart == 1:
-        return b.load(address, storage, dtype, count=count)
-    reach = (lanes - 1) * apart + 1 if count is None else count * apart - (apart - 1)
-    starts = range(0, apart * lanes, lanes)
-    pieces = [b.load(address + at * ITEMSIZES[storage], storage, dtype, count=reach - at) for at in starts]
-    return deinterleave(*pieces)[0]
+@contextmanager
+def positions(b: Builder, counts: Sequence[IntLike]) -> Iterator[list[Int]]:
+    """Loop over a box, with the position on each axis."""
+    with ExitStack() as loops:
+        yield [loops.enter_context(b.loop(count)) for count in counts]
 
 
 @dataclass(frozen=True)
 class Move:
-    """Reads `storage` as `dtype`, and finishes it through `output`.
-
-    `reads` and `writes` are the spacing of the pixels on the last axis, or `ALONG_CHANNELS`.
-    """
+    """Reads `storage` as `dtype`, and finishes it through `output`. `reads` and `writes` are spacings."""
 
     storage: str
     dtype: str
     reads: int
     writes: int
     output: Output
+    flat: int = 1  # the last axes of a box that are one even run of pixels in every image
     has_slack: bool = False  # whether a whole square may be read at the edge of the source
 
-    def copy(
-        self, b: Builder, images: Sequence[Strided], channels: IntLike, counts: Sequence[IntLike]
-    ) -> None:
+    def copy(self, b: Builder, images: Sequence[Strided], channels: IntLike, counts: Sequence[Int]) -> None:
         """Copy a box that is not empty. `images` are the source, the target and the epilogue's operands."""
+        *rows, row = runs_of(counts, *(image.steps for image in images))
+        outer = len(counts) - self.flat
+        rows, row = rows[:outer], Run(math.prod(counts[outer:-1], start=counts[-1]), row.steps)
         across = Run(channels, [image.channel for image in images])
-        runs = [Run(count, [image.steps[axis] for image in images]) for axis, count in enumerate(counts)]
         starts = [image.address for image in images]
-        if self.reads == self.writes == ALONG_CHANNELS:
-            self._straight(b, runs, across, starts)
+        if FAR in (self.reads, self.writes):
+            with walk(b, [*rows, across, row], starts) as (source, *targets):
+                self.output.store(b, [b.load(source, self.storage, self.dtype, lanes=1)], targets, [None])
+        elif self.reads == self.writes == ALONG_CHANNELS:
+            self._straight(b, [*rows, row], channels, starts)
         elif ALONG_CHANNELS not in (self.reads, self.writes):
-            self._straight(b, [across, *runs[:-1]], runs[-1], starts)
+            self._straight(b, [across, *rows], row.length, starts)
         else:
-            read, written = (across, runs[-1]) if self.reads == ALONG_CHANNELS else (runs[-1], across)
-            with walk(b, runs[:-1], starts) as corners:
+            read, written = (across, row) if self.reads == ALONG_CHANNELS else (row, across)
+            with walk(b, rows, starts) as corners:
                 self._transposed(b, read, written, corners)
 
-    def copy_block(
-        self, b: Builder, images: Sequence[Strided], channels: IntLike, counts: Sequence[Int], flat: int
-    ) -> None:
-        """Copy a box whose last `flat` axes are one run of pixels in every image."""
-        images = [Strided(x.address, x.channel, (*x.steps[:-flat], x.steps[-1])) for x in images]
-        self.copy(b, images, channels, [*counts[:-flat], math.prod(counts[-flat:-1], start=counts[-1])])
-
-    def _straight(self, b: Builder, outer: Sequence[Run], inner: Run, starts: Sequence[Int]) -> None:
-        repeat, steps = for_vectors(b, inner.length, b.lanes(self.dtype)), self._steps(inner)
+    def _straight(self, b: Builder, outer: Sequence[Run], length: IntLike, starts: Sequence[Int]) -> None:
+        """Move lines of `length` elements, which are loaded and stored along the same axis."""
+        lanes, (target, *operands) = b.lanes(self.dtype), self.output.column_bytes
+        steps = max(self.reads, 1) * ITEMSIZES[self.storage], max(self.writes, 1) * target, *operands
+        whole, rest = b.int(length) & -lanes, b.int(length) & (lanes - 1)
         with walk(b, outer, starts) as pointers:
 
             def vector(index: Int, count: Int | None) -> None:
                 source, *targets = (p + index * step for p, step in zip(pointers, steps, strict=True))
-                self._store(b, self._load(b, source, inner, count), targets, inner, count)
+                self._store(b, self._load(b, source, count), targets, count)
 
-            repeat(vector)
-
-    def _steps(self, run: Run) -> list[IntLike]:
-        """Return the steps along vectors, as numbers where the code fixes them."""
-        target, *operands = self.output.column_bytes
-        return [
-            run.steps[0] if self.reads == FAR else max(self.reads, 1) * ITEMSIZES[self.storage],
-            run.steps[1] if self.writes == FAR else max(self.writes, 1) * target,
-            *operands,
-        ]
+            with b.loop(0, whole, lanes) as index:
+                vector(index, None)
+            with b.if_(rest != 0):
+                vector(whole, rest)
 
     def _transposed(self, b: Builder, read: Run, written: Run, corners: Sequence[Int]) -> None:
         """Move squares, whose rows are loaded along one axis and stored along the other."""
-        lanes = b.lanes(self.dtype)
+        lanes, down = b.lanes(self.dtype), written.steps[0]
         with b.loop(0, written.length, lanes) as row, b.loop(0, read.length, lanes) as column:
             rows, columns = (written.length - row).min(lanes), (read.length - column).min(lanes)
             moves = zip(corners, written.steps, read.steps, strict=True)
-            source, *targets = (corner + row * down + column * across for corner, down, across in moves)
-            vectors = transpose(self._load_square(b, Place(source, written.steps[0]), rows, read, columns))
-            if self.output.is_short and self.writes in (ALONG_CHANNELS, 1):
-                pointers = [b.var(target) for target in targets]
-                with b.forever():  # left after the last column
-                    for index, vector in enumerate(vectors, 1):
-                        self.output.store(b, [vector], pointers, [rows])
-                        b.break_if(index == lanes or columns == index)
-                        for pointer, step in zip(pointers, read.steps[1:], strict=True):
-                            pointer.set(pointer + step)
-            else:  # a loop, to keep the code small
-                square = _square(b, lanes)
-                for index, vector in enumerate(vectors):
-                    b.store(square.row(index), vector)
-                run = Run(columns, [square.stride, *read.steps[1:]])
-                with walk(b, [run], [square.address, *targets]) as (waiting, *others):
-                    self._store(b, b.load(waiting, self.dtype), others, written, rows)
+            source, *targets = (corner + row * one + column * other for corner, one, other in moves)
+            vectors = []
+            for index in range(1, lanes + 1):  # the last row makes up the rest of a square
+                vectors.append(self._load(b, source, None if self.has_slack else columns))
+                source = source + (down if self.has_slack else select(rows > index, down, 0))
+            self._store_square(b, transpose(vectors), targets, Run(columns, read.steps[1:]), rows)
 
-    def _load_square(self, b: Builder, source: Place, rows: Int, run: Run, columns: Int) -> list[Vec]:
-        """Load `rows` vectors, and make up the rest of a square with anything."""
-        lanes = b.lanes(self.dtype)
-        if self.reads not in (ALONG_CHANNELS, 1):
-            square = _square(b, lanes)
-            with walk(b, [Run(rows, [source.stride, square.stride])], [source.address, square.address]) as at:
-                b.store(at[1], self._load(b, at[0], run, columns))
-            return [b.load(square.row(index), self.dtype) for index in range(lanes)]
-        address, vectors = source.address, []
-        for index in range(1, lanes + 1):
-            vectors.append(self._load(b, address, run, None if self.has_slack else columns))
-            address = address + (source.stride if self.has_slack else select(rows > index, source.stride, 0))
-        return vectors
+    def _store_square(self, b: Builder, vectors: list[Vec], targets: list[Int], run: Run, count: Int) -> None:
+        """Store `count` lanes of the first vectors, along a run."""
+        if self.output.is_short and self.writes <= 1:
+            with b.forever():  # left after the last one
+                for index, vector in enumerate(vectors, 1):
+                    self._store(b, vector, targets, count)
+                    b.break_if(index == len(vectors) or run.length == index)
+                    targets = [target + step for target, step in zip(targets, run.steps, strict=True)]
+            return
+        size = b.isa.vector_bytes
+        square = b.buffer(len(vectors) * size)  # from there a loop stores them, to keep the code small
+        for index, vector in enumerate(vectors):
+            b.store(square + index * size, vector)
+        with walk(b, [Run(run.length, [size, *run.steps])], [square, *targets]) as (source, *places):
+            self._store(b, b.load(source, self.dtype), places, count)
 
-    def _load(self, b: Builder, address: Int, run: Run, count: Int | None) -> Vec:
-        if self.reads != FAR:
-            return load_spaced(b, address, self.storage, self.dtype, max(self.reads, 1), count)
-        gathered = _stack(b, "vector", b.isa.vector_bytes)
-        each = Run(b.lanes(self.dtype) if count is None else count, [run.steps[0], ITEMSIZES[self.dtype]])
-        with walk(b, [each], [address, gathered]) as (source, target):
-            b.store(target, b.load(source, self.storage, self.dtype, lanes=1))
-        return b.load(gathered, self.dtype)
+    def _load(self, b: Builder, address: Int, count: Int | None) -> Vec:
+        """Load `count` elements, or a whole vector, and touch nothing past the last."""
+        lanes, apart = b.lanes(self.dtype), self.reads
+        if apart <= 1:
+            return b.load(address, self.storage, self.dtype, count=count)
+        reach = (lanes if count is None else count) * apart - (apart - 1)
+        pieces = [
+            b.load(address + at * ITEMSIZES[self.storage], self.storage, self.dtype, count=reach - at)
+            for at in range(0, apart * lanes, lanes)
+        ]
+        return deinterleave(*pieces)[0]
 
-    def _store(self, b: Builder, x: Vec, targets: Sequence[Int], run: Run, count: Int | None) -> None:
-        if self.writes in (ALONG_CHANNELS, 1):
+    def _store(self, b: Builder, x: Vec, targets: Sequence[Int], count: Int | None) -> None:
+        if self.writes <= 1:
             self.output.store(b, [x], targets, [count])
             return
-        finished, storage = _stack(b, "vector", b.isa.vector_bytes), self.output.dtype
+        finished, storage = b.buffer(b.isa.vector_bytes), self.output.dtype
         self.output.store(b, [x], [finished, *targets[1:]], [None])
-        if self.writes == FAR:
-            each = Run(x.lanes if count is None else count, [ITEMSIZES[storage], run.steps[1]])
-            with walk(b, [each], [finished, targets[0]]) as (source, target):
-                b.store(target, b.load(source, storage, lanes=1), storage)
-            return
         x = b.load(finished, storage, lanes=x.lanes)
         for start in range(0, self.writes * x.lanes, x.lanes):
             places = range(start, start + x.lanes)
@@ -195,12 +188,3 @@ class Move:
             spread = permute(x, [place // self.writes for place in places])
             reach = None if count is None else count * self.writes - start
             b.store(targets[0] + start * ITEMSIZES[storage], spread, storage, count=reach, mask=mask)
-
-
-def _square(b: Builder, lanes: int) -> Place:
-    return Place(_stack(b, "square", lanes * b.isa.vector_bytes), b.isa.vector_bytes)
-
-
-def _stack(b: Builder, name: str, size: int) -> Int:
-    memory: Int = b.derived(None, name, lambda: b.buffer(size))
-    return memory

@@ -4,36 +4,26 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from jitkern.generators.brgemm import Output
 from jitkern.generators.formula import Formula
-from jitkern.runtime.sizes import Dim, Size, now
+from jitkern.generators.kernel import Part, Passed
+from jitkern.runtime.sizes import Dim, Size, larger, now
 from jitkern.runtime.views import View
 
 
-class Sliding(Protocol):
-    """How a window moves along one axis. A negative `before` skips the start of the image."""
+@dataclass(frozen=True)
+class Axis(Part):
+    """The lengths of the image and of the result along one axis, and the window."""
 
-    @property
-    def size(self) -> int: ...
-    @property
-    def stride(self) -> int: ...
-    @property
-    def dilation(self) -> int: ...
-    @property
-    def before(self) -> int: ...
-
-
-class Axis(NamedTuple):
-    """One axis: the lengths of the image and of the result, and the window."""
-
-    length: Dim
-    outputs: Dim
+    length: Passed
+    outputs: Passed
     size: int = 1
     stride: int = 1
     dilation: int = 1
-    before: int = 0
+    before: Passed = 0  # the padding; if negative, it skips the start of the image
 
     @property
     def span(self) -> int:
@@ -41,9 +31,16 @@ class Axis(NamedTuple):
         return (self.size - 1) * self.dilation + 1
 
     @property
+    def taps(self) -> range:
+        """The position of each tap, from the first."""
+        return range(0, self.span, self.dilation)
+
+    @property
     def is_padded(self) -> bool:
         """Whether some window reaches outside the image."""
-        return self.before > 0 or (self.outputs - 1) * self.stride + self.span - self.before > self.length
+        return bool(
+            self.before > 0 or (self.outputs - 1) * self.stride + self.span > self.before + self.length
+        )
 
     @property
     def is_pointwise(self) -> bool:
@@ -66,16 +63,16 @@ class Problem(NamedTuple):
         cls,
         x: View,
         outputs: Sequence[View],
-        windows: Sequence[Sliding],
+        windows: Sequence[Sequence[int]],
         groups: int,
         formula: Formula | None = None,
     ) -> Problem:
-        """Describe a convolution of images of shape (N, C, *spatial)."""
+        """Describe images of (N, C, *spatial). Windows start with the size, stride, dilation and padding."""
         axes = [Axis(x.shape[0], x.shape[0])]
-        for length, count, w in zip(x.shape[2:], outputs[0].shape[2:], windows, strict=True):
+        for length, count, window in zip(x.shape[2:], outputs[0].shape[2:], windows, strict=True):
             if len(windows) > 1:  # only a sequence's length may stay open
                 length, count = int(length), int(count)
-            axes.append(Axis(length, count, w.size, w.stride, w.dilation, w.before))
+            axes.append(Axis(length, count, *window[:4]))
         x, *views = (view.transpose((1, 0, *range(2, view.ndim))) for view in (x, *outputs))
         return cls(x, tuple(views), tuple(axes), groups, formula)
 
@@ -101,10 +98,31 @@ class Problem(NamedTuple):
         )
         return self._replace(x=x, outputs=tuple(outputs), axes=tuple(axes))
 
+    def rounded(self) -> Problem:
+        """Return a dense problem that stands for all whose batch and sequence length are about the same."""
+        axes = list(self.axes)
+        for index, axis in enumerate(axes if len(axes) == 2 else axes[:1]):
+            axes[index] = replace(
+                axis, length=rounded(axis.outputs) * axis.stride, outputs=rounded(axis.outputs)
+            )
+        shapes = (self.x, [axis.length for axis in axes]), (self.outputs[0], [axis.outputs for axis in axes])
+        x, y = (View.new((int(view.shape[0]), *shape), view.dtype, view.order) for view, shape in shapes)
+        return Problem(x, (y,), tuple(axes), self.groups, None)
+
+    @property
+    def lengths(self) -> tuple[Dim, ...]:
+        """The length of the result on each axis."""
+        return tuple(axis.outputs for axis in self.axes)
+
+    @property
+    def is_padded(self) -> bool:
+        """Whether some window reaches outside the image."""
+        return any(axis.is_padded for axis in self.axes)
+
     @property
     def pads_by_image(self) -> bool:
         """Whether images differ in their padding. The first axis then stays the batch."""
-        return self.zero is not None and self.zero.size != 1 and any(axis.is_padded for axis in self.axes)
+        return self.zero is not None and self.zero.size != 1 and self.is_padded
 
     @property
     def group_inputs(self) -> int:
@@ -127,24 +145,26 @@ class Problem(NamedTuple):
         return self.group_inputs * self.taps
 
     @property
-    def lane_axis(self) -> int:
-        """The axis of the result along which vectors are stored: 0 for the channels, or -1."""
-        return 0 if has_adjacent_channels(self.outputs[0]) else -1
+    def stores_channels(self) -> bool:
+        """Whether vectors of the result lie along its channels, and not along its last axis."""
+        return has_adjacent_channels(self.outputs[0])
 
     @property
     def output(self) -> Output:
         """The epilogue and the store."""
         y, *operands = self.outputs
-        return Output.of(y, (self.formula, operands) if self.formula else None, self.lane_axis)
+        return Output.of(
+            y, (self.formula, operands) if self.formula else None, 0 if self.stores_channels else -1
+        )
 
     def can_finish(self, total: str) -> bool:
         """Tell whether sums of dtype `total` can go through the epilogue to the result."""
-        y, *operands = self.outputs
-        if self.lane_axis == -1 and y.strides[-1] != 1:  # a vector is finished first, and then spread out
+        (y, *operands), axis = self.outputs, 0 if self.stores_channels else -1
+        if y.strides[axis] != 1:  # a vector is finished first, and then spread out
             if any(varies for _, varies in self.output.operands):
                 return False
             y = y._replace(strides=(*y.strides[:-1], 1))
-        return self.formula is None or Output.accepts(total, y, (self.formula, operands), self.lane_axis)
+        return self.formula is None or Output.accepts(total, y, (self.formula, operands), axis)
 
 
 def has_adjacent_channels(view: View) -> bool:
@@ -157,11 +177,14 @@ def is_open(length: Dim) -> bool:
     return isinstance(length, Size) and not length.pinned
 
 
-def typical(length: Dim) -> int:
-    """Return a length to plan for. For an open one, the plan then serves only lengths of its magnitude."""
-    if not is_open(length):
-        return now(length)
-    bound = 4
+def rounded(length: Dim) -> int:
+    """Return a length's magnitude, for choices that change a result's bits but leave the length open."""
+    bound = 1
     while length > bound and bound < 2**16:
         bound *= 4
     return bound
+
+
+def typical(length: Dim) -> int:
+    """Return a length to plan for, in choices of speed alone."""
+    return rounded(larger(length, 2)) if is_open(length) else now(length)

@@ -6,23 +6,23 @@ copy keeps only every `stride`-th pixel. Each tap is then a fixed offset from an
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
 from jitkern.generators.brgemm import Output
-from jitkern.generators.conv.blocks import Shape, combinations, dense_steps, odd_lines, outer_sums
-from jitkern.generators.conv.move import ALONG_CHANNELS, MOST_SPACING, Move, spacing
-from jitkern.generators.conv.parts import Strided
+from jitkern.generators.conv.blocks import Shape, dense_steps, odd_lines, offsets, table_row
+from jitkern.generators.conv.move import ALONG_CHANNELS, FAR, MOST_SPACING, Move, Strided, spacing
 from jitkern.generators.conv.problem import Axis, Problem, has_adjacent_channels, is_open
 from jitkern.generators.kernel import Part, Passed
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.sizes import Dim, round_up
-from jitkern.runtime.views import ALIGNMENT, ITEMSIZES, Array
+from jitkern.runtime.views import CACHE_LINE, ITEMSIZES, Array
 from jitkern.vector import Builder, Int, IntLike, select
 from jitkern.vector.dtypes import STORAGE
 
@@ -40,33 +40,31 @@ class Segments(NamedTuple):
 
 
 @lru_cache(maxsize=1024)
-def _segments(size: int, stride: int, dilation: int, outputs: int, adjacent: bool, gapless: bool) -> Segments:
-    step = stride if adjacent or stride > size or dilation % stride == 0 else 1
+def _segments(taps: range, stride: int, outputs: int, adjacent: bool, gapless: bool) -> Segments:
+    step = stride if adjacent or stride > len(taps) or all(tap % stride == 0 for tap in taps) else 1
     reach = (outputs - 1) * (stride // step) + 1
-    farthest = 0 if gapless else max(reach // 2 if adjacent else reach, size)
+    farthest = 0 if gapless else max(reach // 2 if adjacent else reach, len(taps))
     starts: list[int] = []
     latest: dict[int, int] = {}  # the last segment for each remainder of the step
-    taps = []
-    for offset in range(0, size * dilation, dilation):
-        if offset % step not in latest or (offset - starts[latest[offset % step]]) // step > farthest:
-            latest[offset % step] = len(starts)
-            starts.append(offset)
-        segment = latest[offset % step]
-        taps.append((segment, (offset - starts[segment]) // step))
-    return Segments(step, stride // step, reach + max(place for _, place in taps), tuple(starts), tuple(taps))
+    found = []
+    for tap in taps:
+        if tap % step not in latest or (tap - starts[latest[tap % step]]) // step > farthest:
+            latest[tap % step] = len(starts)
+            starts.append(tap)
+        segment = latest[tap % step]
+        found.append((segment, (tap - starts[segment]) // step))
+    return Segments(step, stride // step, reach + max(at for _, at in found), tuple(starts), tuple(found))
 
 
-def segments(axes: Sequence[Axis], block: Shape, adjacent: bool, gapless: bool = False) -> list[Segments]:
+def segments(problem: Problem, block: Shape, adjacent: bool = False, gapless: bool = False) -> list[Segments]:
     """Lay out the copy for a block.
 
     If `adjacent`, neighbouring outputs read neighbouring pixels of it. If also `gapless`, so do the last
     output of a row and the first of the next, for which each tap along a row needs its own segment.
     """
     return [
-        _segments(
-            axis.size, axis.stride, axis.dilation, count, adjacent, gapless and math.prod(block[:index]) > 1
-        )
-        for index, (axis, count) in enumerate(zip(axes, block, strict=True))
+        _segments(axis.taps, axis.stride, block[index], adjacent, gapless and math.prod(block[:index]) > 1)
+        for index, axis in enumerate(problem.axes)
     ]
 
 
@@ -75,13 +73,20 @@ def copied_pixels(layout: Sequence[Segments]) -> int:
     return math.prod(axis.extent * len(axis.starts) for axis in layout)
 
 
+def source_spacing(problem: Problem, layout: Sequence[Segments], interleaved: bool) -> int:
+    """Return the spacing with which a copy reads the image. For planes, a few channels are picked apart."""
+    x, apart = problem.x, spacing(problem.x, layout[-1].step)
+    picks_apart = not interleaved and x.shape[0] <= MOST_SPACING and apart != FAR
+    return ALONG_CHANNELS if has_adjacent_channels(x) and not picks_apart else apart
+
+
 class Reading(NamedTuple):
     """Where a kernel finds the inputs of a block, in bytes from their first."""
 
     channel: Dim
     steps: tuple[Dim, ...]  # from one output to the next
     taps: Array
-    scratch: int
+    scratch: int  # the bytes that the copy takes
 
 
 @dataclass(frozen=True)
@@ -96,6 +101,12 @@ class Clipping(Part):
     first: Passed  # the first and last positions that the block at the origin reads
     last: Passed
 
+    @classmethod
+    def of(cls, axis: Axis, layout: Segments) -> Clipping:
+        """Describe an axis."""
+        last = layout.starts[-1] + (layout.extent - 1) * layout.step - axis.before
+        return cls(layout.step, axis.is_padded, axis.stride, axis.length, layout.extent, -axis.before, last)
+
     def inside(self, start: Int) -> tuple[IntLike, Int]:
         """Return the first pixel of a segment that is in the image, and how many are."""
         end = ((self.length - start + (self.step - 1)) // self.step).min(self.extent)
@@ -105,47 +116,71 @@ class Clipping(Part):
 
 @dataclass(frozen=True)
 class Stage(Part):
-    """Makes the copies. Without a `move`, blocks are read where they are."""
+    """Makes the copies."""
 
     image: Strided
     axes: tuple[Clipping, ...]
-    copy: Strided | None = None
-    move: Move | None = None
-    whole_rows: bool = False  # whether a row's pixels and channels are one run, in the image and in the copy
-    table: Passed = 0  # for each segment: its offset in the copy, and its start on each axis
-    table_bytes: Passed = 0
-    size: Passed = 0
-    zero: Passed = ()  # nothing; or the address of `Problem.zero`, and the bytes to the next image's
+    copy: Strided
+    move: Move
+    whole_rows: bool  # whether a row's pixels and channels are one run, in the image and in the copy
+    table: Passed  # for each segment: its offset in the copy, and its start on each axis
+    segments: Passed
+    size: Passed
+    zero: Passed  # nothing; or the address of `Problem.zero`, and the bytes to the next image's
 
-    def start(self, b: Builder) -> Int:
-        """Return the variable in which `fill` notes where the copy holds zeros."""
-        return b.var(-1)
+    @classmethod
+    def of(
+        cls, plan: Plan, problem: Problem, layout: Sequence[Segments], channels: int, dtype: str, pixel: int
+    ) -> tuple[Stage, Reading]:
+        """Plan to copy `channels` as `dtype`: side by side in a `pixel` of so many, or in planes for 0."""
+        x, itemsize, interleaved = problem.x, ITEMSIZES[dtype], pixel > 0
+        pitch = max(pixel, 1) * itemsize
+        steps = dense_steps([axis.extent for axis in layout], odd_lines(pitch) if pitch % 512 == 0 else pitch)
+        counts = [len(axis.starts) for axis in layout]
+        segment_steps = dense_steps(counts, round_up(steps[0] * layout[0].extent, CACHE_LINE))
+        plane = segment_steps[0] * counts[0]
+        channel, size = (itemsize, plane) if interleaved else (odd_lines(plane), odd_lines(plane) * channels)
 
-    def corner(self, b: Builder, origin: Sequence[Int], channel: IntLike) -> Int:
-        """Return the first input of the block at `origin`, whose channels start at `channel`."""
-        if self.move:
-            return b.scratch
-        starts = [start * axis.stride + axis.first for start, axis in zip(origin, self.axes, strict=True)]
-        address: Int = self.image.at(channel, starts).address
-        return address
+        reads = source_spacing(problem, layout, interleaved)
+        move = Move(x.dtype, STORAGE[dtype][1], reads, ALONG_CHANNELS if interleaved else 1, Output(dtype))
+        is_packed = x.strides[-1] * layout[-1].step == x.shape[0] == channels == steps[-1] // itemsize
+        whole_rows = interleaved and reads == ALONG_CHANNELS and is_packed
+        starts = np.array(list(itertools.product(*(axis.starts for axis in layout))))
+        table = plan.table(np.column_stack([offsets(list(map(range, counts)), segment_steps), starts]))
+        axes = tuple(map(Clipping.of, problem.axes, layout))
+        zero = () if problem.zero is None else (problem.zero, 4 * problem.pads_by_image)
+        copy = Strided(0, channel, steps)
+        stage = cls(Strided.of(x), axes, copy, move, whole_rows, table, len(starts), size, zero)
 
-    def fill(self, b: Builder, origin: Sequence[Int], first: IntLike, channels: IntLike, zeros: Int) -> None:
-        """Copy so many channels, from channel `first`, for the block at `origin`."""
-        if self.move is None or self.copy is None:
-            return
+        taps = [
+            [segment * far + place * near for segment, place in axis.taps]
+            for axis, far, near in zip(layout, segment_steps, steps, strict=True)
+        ]
+        advances = tuple(step * axis.advance for step, axis in zip(steps, layout, strict=True))
+        return stage, Reading(channel, advances, offsets(taps, [1] * len(taps)), size)
+
+    def load(self, b: Builder, origin: Sequence[Int], first: IntLike, channels: IntLike, zeros: Int) -> Int:
+        """Return the first input of the block at `origin`, for so many channels from channel `first`.
+
+        `zeros` is a variable that starts at -1, in which it notes where the copy holds padding.
+        """
         corner = [start * axis.stride for start, axis in zip(origin, self.axes, strict=True)]
         self._clear(b, corner, zeros)
-        with b.loop(self.table, self.table + self.table_bytes, 8 * (len(corner) + 1)) as entry:
-            starts = [at + b.load_int(entry + 8 * (axis + 1)) for axis, at in enumerate(corner)]
+        with b.loop(self.segments) as segment:
+            place, *shifts = table_row(b, self.table, segment, len(corner) + 1)
+            starts = [
+                at + shift + axis.first for at, shift, axis in zip(corner, shifts, self.axes, strict=True)
+            ]
             skipped, counts = zip(*map(Clipping.inside, self.axes, starts), strict=True)
             steps = [step * axis.step for step, axis in zip(self.image.steps, self.axes, strict=True)]
             source = Strided(self.image.at(first, starts).address, self.image.channel, steps).at(0, skipped)
-            target = self.copy.within(b.scratch + b.load_int(entry)).at(0, skipped)
+            images = source, self.copy.within(b.scratch + place).at(0, skipped)
             with b.if_(counts[-1] > 0):
                 if self.whole_rows:
-                    self.move.copy(b, [source, target], counts[-1] * channels, counts[:-1])
+                    self.move.copy(b, images, counts[-1] * channels, [*counts[:-1], b.int(1)])
                 else:
-                    self.move.copy(b, [source, target], channels, counts)
+                    self.move.copy(b, images, channels, counts)
+        return b.scratch
 
     def _clear(self, b: Builder, corner: Sequence[Int], zeros: Int) -> None:
         """Fill the copy with zeros, unless the last block had its padding in the same places."""
@@ -159,86 +194,36 @@ class Stage(Part):
         with b.if_(pattern != zeros):
             zeros.set(pattern)
             filling = b.full(zero, "int32") * 0x01010101 if self.zero else b.zeros("int32")
-            with b.loop(b.scratch, b.scratch + self.size, ALIGNMENT) as line:
-                for offset in range(0, ALIGNMENT, b.isa.vector_bytes):
+            with b.loop(b.scratch, b.scratch + self.size, CACHE_LINE) as line:
+                for offset in range(0, CACHE_LINE, b.isa.vector_bytes):
                     b.store(line + offset, filling)
 
 
-def _clipping(axis: Axis, layout: Segments) -> Clipping:
-    last = layout.starts[-1] + (layout.extent - 1) * layout.step - axis.before
-    return Clipping(layout.step, axis.is_padded, axis.stride, axis.length, layout.extent, -axis.before, last)
+@dataclass(frozen=True)
+class InPlace(Part):
+    """Takes the place of a `Stage` for an image that is read where it is."""
 
+    corners: Strided  # the first input of each output
 
-def reads_channels(problem: Problem, layout: Sequence[Segments], interleaved: bool) -> bool:
-    """Tell whether a copy loads vectors along the channels. A few channels are rather picked apart."""
-    x = problem.x
-    few = x.shape[0] <= MOST_SPACING and 0 < x.strides[-1] * layout[-1].step <= MOST_SPACING
-    return has_adjacent_channels(x) and (interleaved or not few)
+    @staticmethod
+    def suits(problem: Problem, dtype: str) -> bool:
+        """Tell whether tiles can broadcast from the image, and about as fast as from a copy."""
+        x, plane = problem.x, problem.x.byte_strides[0]
+        if x.dtype != dtype or problem.is_padded or any(step < 0 for step in x.strides):
+            return False
+        return has_adjacent_channels(x) or (not is_open(plane) and plane < PAGE and plane % 256 != 0)
 
+    @classmethod
+    def of(cls, problem: Problem) -> tuple[InPlace, Reading]:
+        """Plan it."""
+        view = problem.x
+        for index, axis in enumerate(problem.axes, 1):
+            view = view.narrow(index, -axis.before, axis.outputs, axis.stride)
+        corners = Strided.of(view)
+        taps = offsets([axis.taps for axis in problem.axes], problem.x.byte_strides[1:])
+        return cls(corners), Reading(corners.channel, corners.steps, taps, 0)
 
-def can_stay(problem: Problem, dtype: str) -> bool:
-    """Tell whether tiles can broadcast from an image where it is, and about as fast as from a copy."""
-    x, plane = problem.x, problem.x.byte_strides[0]
-    is_padded = any(axis.is_padded for axis in problem.axes)
-    if x.dtype != dtype or is_padded or any(step < 0 for step in x.strides):
-        return False
-    return has_adjacent_channels(x) or (not is_open(plane) and plane < PAGE and plane % 256 != 0)
-
-
-def in_place(problem: Problem) -> tuple[Stage, Reading]:
-    """Plan to read an image that has no padding where it is."""
-    image = Strided.of(problem.x)
-    axes = tuple(Clipping(1, False, axis.stride, 0, 0, -axis.before, 0) for axis in problem.axes)
-    pairs = list(zip(problem.axes, image.steps, strict=True))
-    taps = [[tap and tap * axis.dilation * int(step) for tap in range(axis.size)] for axis, step in pairs]
-    steps = tuple(step * axis.stride for axis, step in pairs)
-    return Stage(image, axes), Reading(image.channel, steps, outer_sums(taps), 0)
-
-
-def staged(
-    plan: Plan,
-    problem: Problem,
-    layout: Sequence[Segments],
-    channels: int,
-    dtype: str,
-    interleaved: bool,
-    spare: int = 0,
-) -> tuple[Stage, Reading]:
-    """Plan to copy so many channels as `dtype`: side by side if `interleaved`, or else in planes.
-
-    Side by side, a pixel has room for `spare` more.
-    """
-    x, itemsize, extents = problem.x, ITEMSIZES[dtype], [axis.extent for axis in layout]
-    pixel = (channels + spare) * itemsize if interleaved else itemsize
-    pixel = odd_lines(pixel) if pixel % 512 == 0 else pixel
-    steps = dense_steps(extents, pixel)
-    segment_steps = dense_steps(
-        [len(axis.starts) for axis in layout], round_up(pixel * math.prod(extents), ALIGNMENT)
-    )
-    plane = segment_steps[0] * len(layout[0].starts)
-    channel, size = (itemsize, plane) if interleaved else (odd_lines(plane), odd_lines(plane) * channels)
-
-    apart = int(x.strides[-1]) * layout[-1].step
-    reads = ALONG_CHANNELS if reads_channels(problem, layout, interleaved) else spacing(apart)
-    computed = STORAGE[dtype][1]
-    move = Move(x.dtype, computed, reads, ALONG_CHANNELS if interleaved else 1, Output(dtype))
-    whole_rows = (
-        interleaved and reads == ALONG_CHANNELS and apart == x.shape[0] == channels == pixel // itemsize
-    )
-
-    starts = [
-        [start - axis.before for start in s.starts] for axis, s in zip(problem.axes, layout, strict=True)
-    ]
-    places = combinations([range(len(axis.starts)) for axis in layout]) @ segment_steps
-    table = np.column_stack([places, combinations(starts)])
-    axes = tuple(map(_clipping, problem.axes, layout))
-    copy = Strided(0, channel, steps)
-    stage = Stage(Strided.of(x), axes, copy, move, whole_rows, plan.table(table), table.nbytes, size)
-    if problem.zero is not None:
-        stage = replace(stage, zero=(problem.zero, 4 * problem.pads_by_image))
-    taps = [
-        [segment * far + place * near for segment, place in axis.taps]
-        for axis, far, near in zip(layout, segment_steps, steps, strict=True)
-    ]
-    advances = tuple(step * axis.advance for step, axis in zip(steps, layout, strict=True))
-    return stage, Reading(channel, advances, outer_sums(taps), size)
+    def load(self, b: Builder, origin: Sequence[Int], first: IntLike, channels: IntLike, zeros: Int) -> Int:
+        """Return the first input of the block at `origin`, in channel `first`."""
+        address: Int = self.corners.at(first, origin).address
+        return address

@@ -14,16 +14,15 @@ import numpy as np
 
 from jitkern.generators.brgemm import Format, Output, Place, Tile
 from jitkern.generators.conv import blocks, stage
-from jitkern.generators.conv.blocks import Grid, Shape, dense_steps, flat_axes
-from jitkern.generators.conv.direct import ENTRY
+from jitkern.generators.conv.blocks import ENTRY, Grid, Pieces, Shape, dense_steps, flat_axes
 from jitkern.generators.conv.estimates import CYCLES_PER_NANOSECOND, channel_tile
-from jitkern.generators.conv.move import ALONG_CHANNELS, Move, spacing
-from jitkern.generators.conv.parts import Strided
-from jitkern.generators.conv.problem import Problem, has_adjacent_channels
+from jitkern.generators.conv.move import ALONG_CHANNELS, Move, Strided, best_spacing
+from jitkern.generators.conv.problem import Problem, has_adjacent_channels, rounded
+from jitkern.generators.conv.stage import InPlace, Stage
 from jitkern.generators.kernel import Kernel, Passed
 from jitkern.runtime import host
 from jitkern.runtime.plan import Plan
-from jitkern.runtime.sizes import Dim, ceil_div, larger, now, product, smaller
+from jitkern.runtime.sizes import ceil_div, larger, now, smaller
 from jitkern.runtime.views import ITEMSIZES, View
 from jitkern.vector import Builder, Int
 from jitkern.x86 import Isa
@@ -41,47 +40,36 @@ class WeightGradient(Kernel):
     dtype: str
     rows: int
     width: int
-    grid: Grid
-    stage: stage.Stage
+    grid: Grid  # of pixels
+    items: Grid  # of runs, groups, and the input and output channels of a group
+    stage: Stage | InPlace
     grad: Strided
     panel: Strided  # a block of `grad` in the scratch memory
     move: Move
-    flat: int  # the last axes of `grad` that are one run of pixels
-    totals: Passed  # where an item's sums are in the scratch memory
     sums: Strided
-    counts: Passed  # of runs, groups, chunks of input channels and panels
-    blocks: Passed
-    group_inputs: Passed
-    group_outputs: Passed
-    chunk_inputs: Passed
+    totals: Passed  # where an item's sums are in the scratch memory
     taps: Passed
     row_table: Passed
     pixel_table: Passed
-
-    def emit(self, b: Builder) -> None:
-        zeros = self.stage.start(b)
-        with b.loop(b.begin, b.end) as item:
-            rest, panel = item.divmod(self.counts[3])
-            rest, chunk = rest.divmod(self.counts[2])
-            run, group = rest.divmod(self.counts[1])
-            first, column = chunk * self.chunk_inputs, panel * self.width
-            inputs = (self.group_inputs - first).min(self.chunk_inputs)
-            outputs = (self.group_outputs - column).min(self.width)
-            channel, output = group * self.group_inputs + first, group * self.group_outputs + column
-            start, end = (index * self.blocks // self.counts[0] for index in (run, run + 1))
-            with b.loop(start, end) as index:
-                block = self.grid.locate(index)
-                self.stage.fill(b, block.origin, channel, inputs, zeros)
-                images = [self.grad.at(output, block.origin), self.panel.within(b.scratch)]
-                self.move.copy_block(b, images, outputs, block.counts, self.flat)
-                corner = self.stage.corner(b, block.origin, channel)
-                self._add(b, corner, inputs * self.taps, block.pixels, index - start)
-            self._store(b, self.sums.at(output, [run, first * self.taps]), outputs, inputs * self.taps)
 
     @property
     def row_bytes(self) -> int:
         """The bytes in a row of the panel, or of the totals."""
         return self.width * ITEMSIZES[self.dtype]
+
+    def emit(self, b: Builder) -> None:
+        zeros, (runs, _, group_inputs, group_outputs) = b.var(-1), self.items.lengths
+        with b.loop(b.begin, b.end) as item:
+            (run, group, first, column), (_, _, inputs, outputs) = self.items.locate(item)
+            channel, output = group * group_inputs + first, group * group_outputs + column
+            start, end = (self.grid.size * index // runs for index in (run, run + 1))
+            with b.loop(start, end) as index:
+                block = self.grid.locate(index)
+                corner = self.stage.load(b, block.origin, channel, inputs, zeros)
+                images = [self.grad.at(output, block.origin), self.panel.within(b.scratch)]
+                self.move.copy(b, images, outputs, block.counts)
+                self._add(b, corner, inputs * self.taps, block.pixels, index - start)
+            self._store(b, self.sums.at(output, [run, first * self.taps]), outputs, inputs * self.taps)
 
     def _add(self, b: Builder, corner: Int, count: Int, pixels: Int, earlier: Int) -> None:
         """Add one block to `count` rows of totals, which hold so many `earlier` blocks."""
@@ -111,66 +99,57 @@ class WeightGradientPlanner:
 
     def __init__(self, problem: Problem, isa: Isa, dtype: str) -> None:
         self.problem, self.dtype, self.itemsize = problem, dtype, ITEMSIZES[dtype]
-        self.rows, self.width = channel_tile(isa, Format(dtype, dtype), problem.group_outputs)
+        inputs, outputs = problem.group_inputs, problem.group_outputs
+        self.rows, self.width = channel_tile(isa, Format(dtype, dtype), outputs)
         self.lanes, self.taps = isa.vector_bytes // self.itemsize, problem.taps
-        self.chunk_inputs = min(
-            problem.group_inputs, ceil_div(ITEM_ROWS, self.taps * self.lanes) * self.lanes
-        )
-        self.block = min(
-            blocks.block_shapes(problem.axes, BLOCK_PIXELS), key=lambda each: self._waste(*each)
-        )[0]
-        self.grid = Grid.of(problem.axes, self.block)
-        shares = (
-            problem.groups,
-            ceil_div(problem.group_inputs, self.chunk_inputs),
-            ceil_div(problem.group_outputs, self.width),
-        )
-        runs = larger(self.grid.size // ceil_div(RUN_PIXELS, math.prod(self.block)), 1)
-        self.counts: tuple[Dim, ...] = (smaller(runs, ceil_div(ITEMS, math.prod(shares))), *shares)
-        self.shape = (self.counts[0], problem.outputs[0].shape[0], problem.depth)
+        self.inputs = min(inputs, ceil_div(ITEM_ROWS, self.taps * self.lanes) * self.lanes)  # of an item
+        first, *others = problem.lengths  # only lengths that fit into a block several times need be known
+        lengths = rounded(first), *(int(n) if n <= BLOCK_PIXELS // 2 else rounded(n) for n in others)
+        self.block, _ = min(blocks.block_shapes(lengths, BLOCK_PIXELS), key=self._waste)
+        self.grid = Grid.of(problem.lengths, self.block)
+        shares = problem.groups * ceil_div(inputs, self.inputs) * ceil_div(outputs, self.width)
+        most_runs = larger(self.grid.size // ceil_div(RUN_PIXELS, math.prod(self.block)), 1)
+        self.runs = smaller(most_runs, ceil_div(ITEMS, shares))
+        self.items = Grid.of((self.runs, problem.groups, inputs, outputs), (1, 1, self.inputs, self.width))
 
-    def _waste(self, block: Shape, pieces: list[tuple[Shape, int]]) -> float:
+    def _waste(self, candidate: tuple[Shape, Pieces]) -> float:
         """Return the overhead of a block, in steps of a tile."""
-        copied = stage.copied_pixels(stage.segments(self.problem.axes, block, adjacent=False))
-        held = copied * self.chunk_inputs * self.itemsize / host.cache_sizes().l2
+        block, pieces = candidate
+        copied = stage.copied_pixels(stage.segments(self.problem, block))
+        held = copied * self.inputs * self.itemsize / host.cache_sizes().l2
         return sum(number for _, number in pieces) * (4 + copied / self.taps / 8) * max(1, 4 * held) ** 2
 
     def launch(self, plan: Plan, sums: View) -> None:
         """Add the kernel."""
-        problem, block, (grad,) = self.problem, self.block, self.problem.outputs
-        interleaved = has_adjacent_channels(problem.x)
+        problem, block, dtype, (grad,) = self.problem, self.block, self.dtype, self.problem.outputs
         crowded = now(problem.x.byte_strides[-1]) % 512 == 0  # a sum's pixels would share a few cache sets
-        if stage.can_stay(problem, self.dtype) and not crowded:
-            staging, reading = stage.in_place(problem)
-        else:
-            layout = stage.segments(problem.axes, block, adjacent=False)
-            staging, reading = stage.staged(plan, problem, layout, self.chunk_inputs, self.dtype, interleaved)
-        reads = ALONG_CHANNELS if has_adjacent_channels(grad) else spacing(int(grad.strides[-1]))
+        pixel = self.inputs if has_adjacent_channels(problem.x) else 0
+        staging, reading = (
+            InPlace.of(problem)
+            if InPlace.suits(problem, dtype) and not crowded
+            else Stage.of(plan, problem, stage.segments(problem, block), self.inputs, dtype, pixel)
+        )
         row_bytes = self.width * self.itemsize
         totals = reading.scratch + row_bytes * math.prod(block)
+        rows = np.add.outer(blocks.offsets([range(self.inputs)], [reading.channel]), reading.taps)
         kernel = WeightGradient(
-            self.dtype,
+            dtype,
             self.rows,
             self.width,
             self.grid,
+            self.items,
             staging,
             grad=Strided.of(grad),
             panel=Strided(reading.scratch, self.itemsize, dense_steps(block, row_bytes)),
-            move=Move(grad.dtype, self.dtype, reads, ALONG_CHANNELS, Output(self.dtype)),
-            flat=flat_axes([grad], block),
-            totals=totals,
-            sums=Strided.of(sums.transpose((1, 0, 2))),
-            counts=self.counts,
-            blocks=self.grid.size,
-            group_inputs=problem.group_inputs,
-            group_outputs=problem.group_outputs,
-            chunk_inputs=self.chunk_inputs,
-            taps=self.taps,
-            row_table=plan.table(
-                np.add.outer(blocks.offsets([self.chunk_inputs], [reading.channel]), reading.taps)
+            move=Move(
+                grad.dtype, dtype, best_spacing(grad), ALONG_CHANNELS, Output(dtype), flat_axes([grad], block)
             ),
-            pixel_table=plan.table(blocks.offsets(block, reading.steps)),
+            sums=Strided.of(sums.transpose((1, 0, 2))),
+            totals=totals,
+            taps=self.taps,
+            row_table=plan.table(rows),
+            pixel_table=plan.table(blocks.offsets(list(map(range, block)), reading.steps)),
         )
         cost = grad.size * problem.depth // (self.lanes * 2 * CYCLES_PER_NANOSECOND)
-        scratch = totals + row_bytes * (self.chunk_inputs * self.taps + self.rows + self.lanes)
-        kernel.launch(plan, work=product(self.counts), cost=cost, scratch=scratch)
+        scratch = totals + row_bytes * (rows.size + self.rows + self.lanes)
+        kernel.launch(plan, work=self.items.size, cost=cost, scratch=scratch)

@@ -2,8 +2,9 @@
 
 A work item transforms the staged inputs of a block of patches, unless the item before did. For one panel of
 output channels it then takes a matrix product for each transformed position, and transforms the sums back.
-Transforms spread an infinity or a NaN over a whole patch, so an item that meets one sets its flag, and the
-direct kernel then does the layer again.
+
+Transforms spread a NaN, an infinity or the rounding error of a huge value over a whole patch. So a patch
+that holds one is summed again, directly.
 """
 
 from __future__ import annotations
@@ -14,34 +15,31 @@ from dataclasses import dataclass
 
 from jitkern.generators.brgemm import Format, Output, Place, Prefetch, Tile
 from jitkern.generators.conv.blocks import Block, Drain, Grid, dense_steps
-from jitkern.generators.conv.direct import ENTRY
 from jitkern.generators.conv.filtering import Matrix
-from jitkern.generators.conv.move import Run, walk
+from jitkern.generators.conv.move import Run, Strided, positions, runs_of, walk
 from jitkern.generators.conv.stage import Stage
 from jitkern.generators.kernel import Kernel, Part, Passed
 from jitkern.runtime.views import ITEMSIZES
-from jitkern.vector import Builder, Int, IntLike, Vec, fma, select
+from jitkern.vector import Builder, Condition, Int, IntLike, Vec, fma, fms, reduce
 
 Box = tuple[Int, Sequence[IntLike]]  # an address, and the bytes along each axis
 
+MOST_CONTRAST = 2.0**14  # of the sizes of a patch's outputs: their sum over the least
 
-def transform(
-    b: Builder, matrices: Sequence[Matrix], dtype: str, source: Box, target: Box, check: Vec | None = None
-) -> None:
-    """Multiply a box of vectors by a matrix along each axis. `check` turns NaN if a result is not finite."""
+
+def transform(b: Builder, matrices: Sequence[Matrix], dtype: str, source: Box, target: Box) -> None:
+    """Multiply a box of vectors by a matrix along each axis."""
     shape = [len(matrix[0]) for matrix in matrices]
     for axis, matrix in enumerate(matrices):
-        shape[axis], last = len(matrix), axis == len(matrices) - 1
+        shape[axis] = len(matrix)
         steps = dense_steps(shape, b.isa.vector_bytes)
-        result = target if last else (b.buffer(steps[0] * shape[0]), steps)
-        runs = [Run(count, [source[1][i], result[1][i]]) for i, count in enumerate(shape) if i != axis]
+        result = target if axis == len(matrices) - 1 else (b.buffer(steps[0] * shape[0]), steps)
+        runs = runs_of(shape, source[1], result[1])
+        read_step, write_step = runs.pop(axis).steps
         with walk(b, runs, [source[0], result[0]]) as (read, written):
-            vectors = [b.load(address, dtype) for address in _line(read, source[1][axis], len(matrix[0]))]
-            values = [_combination(row, vectors) for row in matrix]
-            for address, value in zip(_line(written, result[1][axis], len(matrix)), values, strict=True):
-                b.store(address, value)
-            if last and check is not None:
-                check.set(fma(sum(values[1:], values[0]), 0, check))
+            vectors = [b.load(address, dtype) for address in _line(read, read_step, len(matrix[0]))]
+            for address, row in zip(_line(written, write_step, len(matrix)), matrix, strict=True):
+                b.store(address, _combination(row, vectors))
         source = result
 
 
@@ -57,104 +55,126 @@ def _combination(factors: Sequence[float], vectors: Sequence[Vec]) -> Vec:
     (factor, total), *rest = sorted(terms, key=lambda term: term[0] != 1)  # starting with a 1 saves a product
     total = total if factor == 1 else total * factor
     for factor, x in rest:
-        if factor == 1:
-            total = total + x
-        elif factor == -1:
-            total = total - x
-        else:
-            total = fma(x, factor, total)
+        total = total + x if factor == 1 else total - x if factor == -1 else fma(x, factor, total)
     return total
 
 
 @dataclass(frozen=True)
 class Patches(Part):
-    """Transformed values in scratch memory, and the pixels that they come from or go to."""
+    """The pixels of a block's patches, and their transformed values, at offsets into the scratch memory."""
 
     matrices: tuple[Matrix, ...]
-    start: Passed
-    patch_bytes: Passed
-    position_steps: Passed  # along each transformed axis
-    pixel_table: Passed  # where each patch's pixels start in the scratch memory
-    pixel_steps: Passed
+    pixels: Strided  # whose steps go from patch to patch
+    values: Strided
+    pixel_steps: Passed  # within a patch, along each transformed axis
+    value_steps: Passed
 
-    def boxes(self, b: Builder, patch: Int) -> tuple[Int, Int]:
-        """Return the address of a patch's pixels, and of its transformed values."""
-        pixels = b.scratch + b.load_int(self.pixel_table + patch * ENTRY)
-        return pixels, b.scratch + self.start + patch * self.patch_bytes
+    def boxes(self, b: Builder, position: Sequence[Int]) -> tuple[Box, Box]:
+        """Return the pixels and the values of one patch."""
+        pixels, values = (x.within(b.scratch).at(0, position).address for x in (self.pixels, self.values))
+        return (pixels, self.pixel_steps), (values, self.value_steps)
 
 
 @dataclass(frozen=True)
 class Winograd(Kernel):
-    """The whole kernel. Weights are (panels, positions, input channels, width)."""
+    """The whole kernel."""
 
     dtype: str
     rows: int
     width: int
     prefetched_lines: int
     patch: tuple[int, ...]
+    transformed: tuple[int, ...]  # the axes that have several taps
     grid: Grid  # of patches
     stage: Stage
     inputs: Patches
     sums: Patches
     drain: Drain
     lengths: Passed  # of the result
+    window: Passed  # the taps along each transformed axis
+    strides: Passed
     input_channels: Passed
     output_channels: Passed
     panels: Passed
-    weights: Passed
     prefetch_step: Passed
-    flags: Passed
+    weights: Passed  # (panels, positions, input channels, width)
+    plain_weights: Passed  # (panels, taps, input channels, width)
+
+    @property
+    def row_bytes(self) -> int:
+        """The bytes in a row of a panel."""
+        return self.width * ITEMSIZES[self.dtype]
 
     def emit(self, b: Builder) -> None:
-        zeros = self.stage.start(b)
+        zeros = b.var(-1)
         with b.loop(b.begin, b.end) as item:
             index, panel = item.divmod(self.panels)
-            block, first = self.grid.locate(index), panel * self.width
+            patches, first = self.grid.locate(index), panel * self.width
             with b.if_((panel == 0) | (item == b.begin)):
-                self.stage.fill(b, block.origin, 0, self.input_channels, zeros)
-                self._transform_inputs(b, block.pixels)
-            self._multiply(b, block.pixels, panel)
-            check = self._transform_sums(b, block.pixels)
-            b.store_int(self.flags + item * 8, select(check.is_nan().any(), 1, 0))
-            origin = [start * size for start, size in zip(block.origin, self.patch, strict=True)]
-            axes = zip(block.counts, self.patch, self.lengths, origin, strict=True)
-            counts = [(count * size).min(length - start) for count, size, length, start in axes]
-            self.drain.run(b, Block(origin, counts), first, (self.output_channels - first).min(self.width))
+                self.stage.load(b, patches.origin, 0, self.input_channels, zeros)
+                with positions(b, patches.counts) as position:
+                    size = self.input_channels * ITEMSIZES[self.dtype]
+                    self._transform(b, self.inputs.matrices, *self.inputs.boxes(b, position), size)
+            self._multiply(b, patches.pixels, panel)
+            origin = [start * size for start, size in zip(patches.origin, self.patch, strict=True)]
+            axes = zip(patches.counts, self.patch, self.lengths, origin, strict=True)
+            block = Block(origin, [(count * size).min(length - start) for count, size, length, start in axes])
+            with positions(b, patches.counts) as position:
+                pixels, values = self.sums.boxes(b, position)
+                self._transform(b, self.sums.matrices, values, pixels, self.row_bytes)
+                counts = [
+                    (block.counts[i] - position[i] * self.patch[i]).min(self.patch[i])
+                    for i in self.transformed
+                ]
+                with b.if_(~self._is_even(b, pixels, counts), rare=True):
+                    self._sum_directly(b, self.inputs.boxes(b, position)[0], pixels, panel)
+            self.drain.run(b, block, first, (self.output_channels - first).min(self.width))
 
-    def _transform_inputs(self, b: Builder, count: Int) -> None:
-        inputs, size = self.inputs, self.input_channels * ITEMSIZES[self.dtype]
-        with b.loop(count) as patch:
-            pixels, values = inputs.boxes(b, patch)
-            with b.loop(0, size, b.isa.vector_bytes) as at:
-                source, target = (pixels + at, inputs.pixel_steps), (values + at, inputs.position_steps)
-                transform(b, inputs.matrices, self.dtype, source, target)
+    def _transform(
+        self, b: Builder, matrices: Sequence[Matrix], source: Box, target: Box, size: IntLike
+    ) -> None:
+        """Transform `size` bytes of channels."""
+        with b.loop(0, size, b.isa.vector_bytes) as at:
+            transform(b, matrices, self.dtype, (source[0] + at, source[1]), (target[0] + at, target[1]))
 
     def _multiply(self, b: Builder, count: Int, panel: Int) -> None:
-        positions = math.prod(map(len, self.inputs.matrices))
-        row_bytes, last = self.width * ITEMSIZES[self.dtype], count - 1
-        matrix_bytes = self.input_channels * row_bytes
-        starts = [
-            self.weights + panel * positions * matrix_bytes,
-            b.scratch + self.inputs.start,
-            b.scratch + self.sums.start,
-        ]
-        run = Run(positions, [matrix_bytes, self.inputs.position_steps[-1], self.sums.position_steps[-1]])
+        total, last = math.prod(map(len, self.inputs.matrices)), count - 1
+        matrix_bytes, left, right = self.input_channels * self.row_bytes, self.inputs.values, self.sums.values
+        starts = (
+            self.weights + panel * total * matrix_bytes,
+            b.scratch + left.address,
+            b.scratch + right.address,
+        )
+        run = Run(total, [matrix_bytes, self.inputs.value_steps[-1], self.sums.value_steps[-1]])
         with walk(b, [run], starts) as (weights, inputs, sums):
             ahead = Prefetch(b.var(weights + matrix_bytes), self.prefetch_step, self.prefetched_lines)
             with b.loop(0, count, self.rows) as patch:
-                rows = [
-                    inputs + (patch + row).min(last) * self.inputs.patch_bytes for row in range(self.rows)
-                ]
+                rows = [inputs + (patch + row).min(last) * left.steps[-1] for row in range(self.rows)]
                 tile = Tile(b, Format(self.dtype, self.dtype), self.rows, self.width)
-                tile.accumulate(rows, weights, self.input_channels, row_bytes, prefetch=ahead)
-                step = self.sums.patch_bytes
-                tile.store(Output(self.dtype), [Place(sums + patch * step, step)])
+                tile.accumulate(rows, weights, self.input_channels, self.row_bytes, prefetch=ahead)
+                tile.store(Output(self.dtype), [Place(sums + patch * right.steps[-1], right.steps[-1])])
 
-    def _transform_sums(self, b: Builder, count: Int) -> Vec:
-        sums, check = self.sums, b.var(b.zeros(self.dtype))
-        with b.loop(count) as patch:
-            pixels, values = sums.boxes(b, patch)
-            with b.loop(0, self.width * ITEMSIZES[self.dtype], b.isa.vector_bytes) as at:
-                source, target = (values + at, sums.position_steps), (pixels + at, sums.pixel_steps)
-                transform(b, sums.matrices, self.dtype, source, target, check)
-        return check
+    def _is_even(self, b: Builder, pixels: Box, counts: Sequence[Int]) -> Condition:
+        """Tell whether so many outputs of a patch are finite, and no pixel is far smaller than the rest."""
+        total, least = b.var(b.zeros(self.dtype)), b.var(b.full(math.inf, self.dtype))
+        with walk(b, runs_of(counts, pixels[1]), [pixels[0]]) as (pixel,):
+            first, *rest = (
+                abs(b.load(pixel + at, self.dtype)) for at in range(0, self.row_bytes, b.isa.vector_bytes)
+            )
+            size = sum(rest, first)
+            total.set(total + size)
+            least.set(least.min(size))
+        return (reduce(fms(least, MOST_CONTRAST, total), "sum") >= 0).all()
+
+    def _sum_directly(self, b: Builder, inputs: Box, outputs: Box, panel: Int) -> None:
+        """Compute a patch as the direct kernel would, with a tile for each of its rows."""
+        matrix_bytes = self.input_channels * self.row_bytes
+        steps = [step * stride for step, stride in zip(inputs[1], self.strides, strict=True)]
+        *rows, row = runs_of([self.patch[axis] for axis in self.transformed], steps, outputs[1])
+        with walk(b, rows, [inputs[0], outputs[0]]) as (corner, target):
+            tile = Tile(b, Format(self.dtype, self.dtype), self.patch[self.transformed[-1]], self.width)
+            weights = b.var(self.plain_weights + panel * math.prod(self.window, start=matrix_bytes))
+            with walk(b, runs_of(self.window, inputs[1]), [corner]) as (tap,):
+                tile.accumulate(Place(tap, row.steps[0]), weights, self.input_channels, self.row_bytes)
+                weights.set(weights + matrix_bytes)
+            tile.store(Output(self.dtype), [Place(target, row.steps[1])])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from functools import reduce
 
 import numpy as np
@@ -11,15 +12,15 @@ import numpy as np
 from jitkern.generators.brgemm import Format
 from jitkern.generators.conv import blocks, estimates, stage
 from jitkern.generators.conv.blocks import Drain, Grid, Shape, dense_steps, odd_lines
-from jitkern.generators.conv.estimates import Choice, channel_tile, move_cycles, tile_cycles
+from jitkern.generators.conv.estimates import Tiling, channel_tile, move_cycles, tile_cycles
 from jitkern.generators.conv.filtering import POINTS, filtering, products
-from jitkern.generators.conv.parts import Strided
+from jitkern.generators.conv.move import Strided
 from jitkern.generators.conv.problem import Axis, Problem, has_adjacent_channels, typical
 from jitkern.generators.conv.winograd import Patches, Winograd
 from jitkern.runtime import host
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.sizes import ceil_div, round_up
-from jitkern.runtime.views import ALIGNMENT, ITEMSIZES, Array, View
+from jitkern.runtime.views import CACHE_LINE, ITEMSIZES, Array, View
 from jitkern.x86 import Isa
 
 # Rounding errors grow with the patch, and with the square root of the input channels. This bound on the
@@ -28,6 +29,7 @@ MOST_GROWTH = 135
 MOST_POSITIONS = 256  # a patch is transformed on the stack
 MOST_PATCHES = 256  # in a block
 MEMORY_BYTES_PER_CYCLE = 11
+PREPARING = 0.2  # cycles to make a byte of transformed weights
 TRANSFORM = 1.7  # cycles for one vector along one axis
 
 
@@ -52,13 +54,13 @@ class WinogradPlanner:
 
     def __init__(self, problem: Problem, isa: Isa, dtype: str, patch: Shape) -> None:
         self.problem, self.isa, self.dtype = problem, isa, dtype
-        self.transformed = [index for index, axis in enumerate(problem.axes) if axis.size > 1]
+        self.transformed = tuple(index for index, axis in enumerate(problem.axes) if axis.size > 1)
         sizes = dict(zip(self.transformed, patch, strict=True))
         self.patch = tuple(sizes.get(index, 1) for index in range(len(problem.axes)))
         self.filterings = [
             filtering(count, problem.axes[i].size, problem.axes[i].stride) for i, count in sizes.items()
         ]
-        self.axes = tuple(map(_of_patches, problem.axes, self.patch))
+        self.of_patches = problem._replace(axes=tuple(map(_of_patches, problem.axes, self.patch)))
         self.positions = math.prod(len(each.inputs) for each in self.filterings)
         self.inputs, self.outputs = problem.group_inputs, problem.group_outputs
         self.itemsize, self.lanes = ITEMSIZES[dtype], isa.vector_bytes // ITEMSIZES[dtype]
@@ -73,7 +75,7 @@ class WinogradPlanner:
 
     def least_cycles(self) -> float:
         """Return a bound on `choose().cycles` that is quick to find."""
-        patches = math.prod(typical(axis.outputs) for axis in self.axes)
+        patches = math.prod(map(typical, self.of_patches.lengths))
         multiplying = self.weight_bytes / self.isa.vector_bytes / 2
         return self._with_memory(patches * (self._patch_cycles() + multiplying))
 
@@ -89,92 +91,97 @@ class WinogradPlanner:
 
     def _block_cycles(self, block: Shape) -> float:
         """Return the cycles to stage a block, and to take its sums to the result."""
-        problem, layout = self.problem, stage.segments(self.axes, block, adjacent=False)
+        problem, layout = self.problem, stage.segments(self.of_patches, block)
         orders = has_adjacent_channels(problem.x), True
         cycles = move_cycles(self.inputs, stage.copied_pixels(layout), layout[-1].extent, self.lanes, orders)
         pixels, row = math.prod((*block, *self.patch)), block[-1] * self.patch[-1]
-        cycles += move_cycles(self.outputs, pixels, row, self.lanes, (True, problem.lane_axis == 0))
+        cycles += move_cycles(self.outputs, pixels, row, self.lanes, (True, problem.stores_channels))
         return cycles + estimates.ITEM * self.panels
 
-    def choose(self, threads: int = 1) -> Choice:
+    def choose(self, threads: int = 1) -> Tiling:
         """Return the fastest block and tile."""
         cache, choices = host.cache_sizes().l2, []
-        for block, shapes in blocks.block_shapes(self.axes, MOST_PATCHES):
-            sizes = [(math.prod(shape), number) for shape, number in shapes]
+        for block, pieces in blocks.block_shapes(self.of_patches.lengths, MOST_PATCHES):
+            sizes = [(math.prod(shape), number) for shape, number in pieces]
             count, patches = sum(n for _, n in sizes), sum(size * n for size, n in sizes)
             held = math.prod(block) * self.positions * (self.inputs + self.width) * self.itemsize * 1.5
             refetch = self.weight_bytes / (64 if self.weight_bytes + held > cache * 0.8 else 256)
             fixed = count * (refetch + self._block_cycles(block)) + patches * self._patch_cycles()
-            slowdown = estimates.imbalance(shapes, self.panels, threads) * (1 + 0.08 * held / cache)
+            slowdown = estimates.imbalance(pieces, self.panels, threads) * (1 + 0.08 * held / cache)
             for rows in range(self.rows, max(self.rows - 3, 2), -1):
                 tiles = sum(n * ceil_div(size, rows) for size, n in sizes) * self.positions * self.panels
                 cycles = fixed + tiles * tile_cycles(rows, self.width // self.lanes, self.inputs)
-                choices.append(Choice(self._with_memory(cycles * slowdown), block, rows, self.width))
+                choices.append(Tiling(self._with_memory(cycles * slowdown), block, rows, self.width))
         return min(choices)
 
     def _patches(
-        self, plan: Plan, block: Shape, start: int, channels: int, pixels: Strided, back: bool
+        self, block: Shape, pixels: Strided, advances: Shape, start: int, channels: int, back: bool
     ) -> Patches:
         """Lay out the transformed values of a block at `start`, given its pixels in the scratch memory."""
         shape = [len(each.inputs) for each in self.filterings]
         steps = dense_steps(shape, odd_lines(channels * self.itemsize))
-        matrices = tuple(each.outputs if back else each.inputs for each in self.filterings)
-        advances = self.patch if back else [axis.advance for axis in stage.segments(self.axes, block, False)]
-        offsets = blocks.offsets(
-            block, [step * count for step, count in zip(pixels.steps, advances, strict=True)]
+        return Patches(
+            tuple(each.outputs if back else each.inputs for each in self.filterings),
+            Strided(pixels.address, 0, tuple(map(operator.mul, pixels.steps, advances))),
+            Strided(start, 0, dense_steps(block, odd_lines(steps[0] * shape[0]))),
+            tuple(pixels.steps[axis] for axis in self.transformed),
+            steps,
         )
-        pixel_steps = tuple(pixels.steps[axis] for axis in self.transformed)
-        table = plan.table(pixels.address + offsets)
-        return Patches(matrices, start, odd_lines(steps[0] * shape[0]), steps, table, pixel_steps)
 
-    def launch(self, plan: Plan, weights: View) -> View:
-        """Add the kernel, and return the flags that say whether it met a value that is not finite."""
-        problem, choice = self.problem, self.choose(plan.threads)
-        block, count = choice.block, round_up(math.prod(choice.block), choice.rows)
-        layout = stage.segments(self.axes, block, adjacent=False)
-        of_patches = problem._replace(axes=self.axes)
-        staging, reading = stage.staged(plan, of_patches, layout, self.inputs, self.dtype, interleaved=True)
-        assert staging.copy is not None
-        box = tuple(number * size for number, size in zip(block, self.patch, strict=True))
-        pitch = odd_lines(self.width * self.itemsize)
+    def launch(self, plan: Plan, weights: View, plain_weights: View) -> None:
+        """Add the kernel."""
+        problem, tiling = self.problem, self.choose(plan.threads)
+        block, count = tiling.block, round_up(math.prod(tiling.block), tiling.rows)
+        layout = stage.segments(self.of_patches, block)
+        staging, reading = stage.Stage.of(plan, self.of_patches, layout, self.inputs, self.dtype, self.inputs)
+        box, pitch = tuple(map(operator.mul, block, self.patch)), odd_lines(self.width * self.itemsize)
         results = Strided(reading.scratch, self.itemsize, dense_steps(box, pitch))
         end = results.address + pitch * (math.prod(box) + self.lanes)
-        inputs = self._patches(plan, block, end, self.inputs, staging.copy, back=False)
-        sums = self._patches(plan, block, end + inputs.patch_bytes * count, self.width, results, back=True)
-        grid, ahead = Grid.of(self.axes, block), ceil_div(self.width * self.itemsize, count // choice.rows)
-        flags = plan.temporary((grid.size * self.panels,), "int64")
+        advances = tuple(axis.advance for axis in layout)
+        inputs = self._patches(block, staging.copy, advances, end, self.inputs, back=False)
+        end += inputs.values.steps[-1] * count
+        sums = self._patches(block, results, self.patch, end, self.width, back=True)
+        grid = Grid.of(self.of_patches.lengths, block)
+        ahead = ceil_div(self.width * self.itemsize, count // tiling.rows)
         kernel = Winograd(
             self.dtype,
-            choice.rows,
+            tiling.rows,
             self.width,
-            prefetched_lines=ceil_div(ahead, ALIGNMENT),
-            patch=self.patch,
-            grid=grid,
-            stage=staging,
-            inputs=inputs,
-            sums=sums,
-            drain=Drain.of(problem, box, results, self.dtype, along_channels=True),
-            lengths=tuple(axis.outputs for axis in problem.axes),
-            input_channels=self.inputs,
-            output_channels=self.outputs,
-            panels=self.panels,
-            weights=weights,
-            prefetch_step=ahead,
-            flags=flags,
+            ceil_div(ahead, CACHE_LINE),
+            self.patch,
+            self.transformed,
+            grid,
+            staging,
+            inputs,
+            sums,
+            Drain.of(problem, box, results, self.dtype, along_channels=True),
+            problem.lengths,
+            tuple(problem.axes[axis].size for axis in self.transformed),
+            tuple(problem.axes[axis].stride for axis in self.transformed),
+            self.inputs,
+            self.outputs,
+            self.panels,
+            ahead,
+            weights,
+            plain_weights,
         )
-        scratch = sums.start + sums.patch_bytes * count
-        kernel.launch(plan, work=flags.size, cost=choice.nanoseconds(problem), scratch=scratch)
-        return flags
+        scratch = end + sums.values.steps[-1] * count
+        kernel.launch(plan, work=grid.size * self.panels, cost=tiling.nanoseconds(problem), scratch=scratch)
 
 
 def _of_patches(axis: Axis, count: int) -> Axis:
     """Return an axis whose outputs are patches of so many pixels."""
     size = products(count, axis.size, axis.stride)
-    return axis._replace(outputs=ceil_div(axis.outputs, count), size=size, stride=axis.stride * count)
+    return Axis(axis.length, ceil_div(axis.outputs, count), size, axis.stride * count, 1, axis.before)
 
 
-def best_patch(problem: Problem, isa: Isa, dtype: str) -> tuple[float, Shape]:
+def best_patch(problem: Problem, isa: Isa, dtype: str, is_constant: bool) -> tuple[float, Shape]:
     """Return the estimated cycles of the fastest patch, and that patch. Infinity means that none serves."""
     planners = {patch: WinogradPlanner(problem, isa, dtype, patch) for patch in patch_choices(problem)}
-    likely = sorted(planners, key=lambda patch: planners[patch].least_cycles())[:3]
-    return min(((planners[patch].choose().cycles, patch) for patch in likely), default=(math.inf, ()))
+    preparing = {
+        patch: 0 if is_constant else PREPARING * each.weight_bytes for patch, each in planners.items()
+    }
+    likely = sorted(planners, key=lambda patch: planners[patch].least_cycles() + preparing[patch])[:3]
+    return min(
+        ((planners[each].choose().cycles + preparing[each], each) for each in likely), default=(math.inf, ())
+    )

@@ -9,15 +9,15 @@ from jitkern import lazy
 from jitkern.generators.brgemm import Format
 from jitkern.generators.brgemm.narrow import ZERO_POINT
 from jitkern.generators.conv import strips
-from jitkern.generators.conv.direct_plan import Planner
-from jitkern.generators.conv.problem import Problem, typical
+from jitkern.generators.conv.direct_plan import DirectPlanner
+from jitkern.generators.conv.problem import Problem
 from jitkern.generators.conv.winograd_plan import WinogradPlanner, best_patch
 from jitkern.graph.basic import full, reduce
 from jitkern.graph.constant import Stored, stored
-from jitkern.graph.primitive import Composition
+from jitkern.graph.primitive import Composition, implements
 from jitkern.graph.tensor import Tensor, apply, current_graph, is_constant
-from jitkern.primitives.conv_layer import Layer, Phase, per_channel
-from jitkern.primitives.conv_steps import DepthwiseSums, DirectSums, Sums, WinogradSums
+from jitkern.primitives.conv.layer import Layer, Phase, as_image, per_channel
+from jitkern.primitives.conv.sums import DepthwiseSums, DirectSums, Sums, WinogradSums
 from jitkern.primitives.matmul import matmul
 from jitkern.primitives.pad import pad
 from jitkern.primitives.products.narrow import (
@@ -64,15 +64,14 @@ class Choice(Composition[Layer]):
         return bool(self.outputs[0].size == 0 or self.inputs[0].size == 0)
 
     @property
-    def has_plain_phases(self) -> bool:
-        """Whether each phase is one convolution, with some taps."""
-        return all(phase.repeats == 1 and not phase.is_empty for phase in self.phases)
+    def has_empty_sums(self) -> bool:
+        """Whether some outputs have nothing to multiply."""
+        return self.is_empty or any(phase.is_empty for phase in self.phases)
 
-    def planner(self, format: Format, along_channels: bool) -> Planner:
+    def planner(self, format: Format, along_channels: bool) -> DirectPlanner:
         """Plan the direct kernel for the phase with the most taps."""
-        return Planner(
-            max(self.problems, key=lambda each: each.depth).merged(), self.isa, format, along_channels
-        )
+        longest = max(self.problems, key=lambda each: each.depth)
+        return DirectPlanner(longest.merged(), self.isa, format, along_channels)
 
     def expand(self, *tensors: Any) -> Tensor:
         (x, weight, bias), (y,), dtype = tensors, self.outputs, self.attrs.dtype
@@ -83,36 +82,51 @@ class Choice(Composition[Layer]):
         """Return the result without its bias."""
         raise NotImplementedError
 
-    def record(self, step: Sums, inputs: Sequence[Tensor | None]) -> Tensor:
+    def record(
+        self,
+        step: Sums,
+        x: Tensor,
+        weight: Tensor,
+        prepared: Sequence[Tensor | None],
+        zero: Tensor | None = None,
+    ) -> Tensor:
         """Record the step that sums."""
-        return apply(step, inputs, self.outputs[0].shape, step.format.total, self.outputs[0].order)
+        (y,), total = self.outputs, step.format.total
+        repair: Sequence[Tensor | None] = None, None
+        if (
+            self.attrs.is_transposed
+            and weight.dtype in FLOATS
+            and any(each.is_padded for each in self.problems)
+        ):
+            repair = weight, reduce("sum", weight, range(weight.ndim), total)
+        return apply(step, [x, zero, *repair, *prepared], y.shape, total, y.order)
 
     def matrices(self, weight: Tensor, phase: Phase, taps_first: bool, multiple: int = 1) -> Tensor:
-        """Return a phase's weights as (groups, outputs, depth), with the inputs padded to a multiple."""
+        """Return a phase's weights as (repeats, groups, outputs, depth), with inputs padded to a multiple."""
         w = self.attrs.phase_weight(weight, phase)
-        if extra := -w.shape[2] % multiple:
-            w = pad(w, tuple((0, extra if axis == 2 else 0) for axis in range(w.ndim)))
-        w = w.move_axis(2, -1) if taps_first else w
-        if w.view.order[-1] == 1:  # if it is copied, keep the outputs adjacent
-            return w.move_axis(1, -1).reshape((w.shape[0], -1, w.shape[1])).move_axis(1, 2)
-        return w.reshape((*w.shape[:2], -1))
+        if extra := -w.shape[3] % multiple:
+            w = pad(w, tuple((0, extra if axis == 3 else 0) for axis in range(w.ndim)))
+        w = w.move_axis(3, -1) if taps_first else w
+        if w.view.order[-1] == 2:  # if it is copied, keep the outputs adjacent
+            return w.move_axis(2, -1).reshape((*w.shape[:2], -1, w.shape[2])).move_axis(2, 3)
+        return w.reshape((*w.shape[:3], -1))
 
-    def direct(self, x: Tensor, weight: Tensor, planner: Planner, zero: Tensor | None = None) -> Tensor:
+    def direct(self, x: Tensor, weight: Tensor, planner: DirectPlanner, zero: Tensor | None = None) -> Tensor:
         """Record the direct kernel. `zero` is the byte that pads an image of bytes, if it is not 0."""
         format = planner.format
         taps_first = format.group > 1 or weight.view.order[-1] <= 1
 
         def prepared(phase: Phase) -> Tensor:
             w = self.matrices(weight, phase, taps_first, format.group)
-            if planner.by_lane:
-                w = w.reshape((-1, self.attrs.groups, w.shape[2]))
-            if planner.along_channels:
-                return pack_panels(w.move_axis(1, 2), format, planner.width)
-            return w.astype(format.a).dense()
+            if not planner.along_channels:
+                return w.astype(format.a).dense()
+            return pack_panels(
+                (w.move_axis(1, 2) if planner.by_lane else w).move_axis(2, 3), format, planner.width
+            )
 
-        step = DirectSums(self.phases, self.attrs.groups, format, planner.along_channels, taps_first)
+        step = DirectSums(self.attrs, self.phases, format, planner.along_channels, taps_first)
         return self.record(
-            step, [x, zero, *(None if phase.is_empty else prepared(phase) for phase in self.phases)]
+            step, x, weight, [None if each.is_empty else prepared(each) for each in self.phases], zero
         )
 
     def centred_bytes(
@@ -139,83 +153,84 @@ class Depthwise(Choice):
     family = "depthwise"
 
     def can_use(self) -> bool | str:
-        if self.is_empty or not self.has_plain_phases:
-            return "some outputs have nothing to sum, or the stride is too large"
+        if self.has_empty_sums:
+            return "some outputs have nothing to sum"
         return next(filter(None, map(strips.reason_to_decline, self.problems)), True)
 
     def sums(self, x: Tensor, weight: Tensor) -> Tensor:
-        groups, order = self.attrs.groups, (1, 0) if self.problems[0].lane_axis == 0 else (0, 1)
-        weights = [self.attrs.phase_weight(weight, phase).reshape((groups, -1)) for phase in self.phases]
-        filters = [w.astype(self.attrs.dtype).dense(order) for w in weights]
-        return self.record(DepthwiseSums(self.phases, groups, self.format), [x, *filters])
+        order = (0, 2, 3, 1) if self.problems[0].stores_channels else None
+        weight = weight.astype(self.attrs.dtype)
+        filters = [self.matrices(weight, phase, taps_first=False).dense(order) for phase in self.phases]
+        return self.record(DepthwiseSums(self.attrs, self.phases, self.format), x, weight, filters)
 
 
 class Winograd(Choice):
-    """Fewer products than the direct form, from weights that are transformed once."""
+    """Fewer products than the direct form, from transformed weights."""
 
     family = "winograd"
 
     @lazy.cached_property
+    def model(self) -> Problem:
+        """The problem to choose by, so that a length that is left open changes no bit."""
+        return self.problems[0].rounded().merged()
+
+    @lazy.cached_property
     def best(self) -> tuple[float, tuple[int, ...]]:
-        """The estimated cycles of the first phase, and the patch for all."""
-        return best_patch(self.problems[0].merged(), self.isa, self.attrs.dtype)
+        """The estimated cycles of one phase, and the patch for all."""
+        return best_patch(self.model, self.isa, self.attrs.dtype, is_constant(Tensor(self.inputs[1])))
 
     def beats(self, format: Format) -> bool:
         """Tell whether it applies, and is faster than the direct kernel with this format."""
         attrs, sizes = self.attrs, {tuple(w.size for w in phase.windows) for phase in self.phases}
-        if (
-            attrs.groups > 1
-            or min(attrs.inputs, attrs.outputs) < 8
-            or len(sizes) > 1
-            or not self.has_plain_phases
-        ):
+        if attrs.groups > 1 or min(attrs.inputs, attrs.outputs) < 8 or len(sizes) > 1 or self.has_empty_sums:
             return False
-        return self.best[0] < 0.97 * self.planner(format, True).choose().cycles
+        return self.best[0] < 0.97 * DirectPlanner(self.model, self.isa, format, True).choose().cycles
 
     def can_use(self) -> bool | str:
-        if not is_constant(Tensor(self.inputs[1])):
+        if self.attrs.propagation == "forward" and not is_constant(Tensor(self.inputs[1])):
             return "the weight is not a constant"
-        return (not self.is_empty and self.beats(self.format)) or "the direct form is faster"
+        return self.beats(self.format) or "the direct form is faster"
 
     def sums(self, x: Tensor, weight: Tensor) -> Tensor:
         dtype, inputs, (_, patch) = self.attrs.dtype, self.attrs.inputs, self.best
-        taps_first = weight.view.order[-1] <= 1
-        transformed, plain = [], []
-        planner = WinogradPlanner(self.problems[0].merged(), self.isa, dtype, patch)
+        planner = WinogradPlanner(self.model, self.isa, dtype, patch)
+        weight, prepared = weight.astype(dtype), []
         for phase in self.phases:
-            w = self.matrices(weight.astype(dtype), phase, taps_first)
-            panels = pack_panels(w.move_axis(1, 2), self.format, planner.width)
-            if not taps_first:
-                panels = panels.reshape((planner.panels, inputs, -1, planner.width)).move_axis(1, 2)
-            by_tap = panels.reshape((planner.panels, -1, inputs * planner.width))
-            transformed.append(matmul(Tensor(View.of(planner.weight_matrix())), by_tap).dense())
-            plain.append(w.dense())
-        step = WinogradSums(self.phases, 1, self.format, patch, taps_first)
-        return self.record(step, [as_image(x, dtype), *transformed, *plain])
+            panels = pack_panels(
+                self.matrices(weight, phase, True).move_axis(2, 3), self.format, planner.width
+            )
+            by_tap = panels.reshape((phase.repeats, planner.panels, -1, inputs * planner.width))
+            prepared += [matmul(Tensor(View.of(planner.weight_matrix())), by_tap).dense(), by_tap]
+        step = WinogradSums(self.attrs, self.phases, self.format, patch)
+        return self.record(step, as_image(x, dtype), weight, prepared)
 
 
 class Pointwise(Choice):
-    """A dense 1x1 layer with few output channels. The matrix product has kernels for such thin shapes."""
+    """A thin 1x1 layer, for which the matrix product has kernels of its own."""
 
     family = "pointwise"
 
     def can_use(self) -> bool | str:
-        attrs, x = self.attrs, self.inputs[0]
-        if self.is_empty or attrs.groups > 1 or attrs.outputs >= MANY_OUTPUTS or x.dtype != attrs.dtype:
-            return "it needs one group, few output channels and an image that is not narrow"
+        attrs, (x, weight, _) = self.attrs, self.inputs
+        if self.is_empty or attrs.groups > 1 or x.dtype != attrs.dtype:
+            return "it needs one group and an image that is not narrow"
         if set(attrs.size + attrs.stride) != {1} or not all(a.is_pointwise for a in self.problems[0].axes):
             return "each output pixel must read its own input pixel alone"
+        if product(x.shape[2:]) == 1 and not is_constant(Tensor(weight)):  # no packing would pay
+            return True
+        if attrs.outputs >= MANY_OUTPUTS:
+            return "there are many output channels"
         problem = self.problems[0].merged()
         if is_channels_last(x):
             return (len(problem.axes) == 1 and x.strides[1] == 1) or "the pixels are not evenly spaced"
         is_flat = problem.x.strides[-1] == 1 and problem.axes[-1].length == product(x.shape[2:])
-        return (is_flat and typical(problem.axes[-1].length) >= MANY_PIXELS) or "the planes are small or cut"
+        return (is_flat and problem.axes[-1].length >= MANY_PIXELS) or "the planes are small or cut"
 
     def sums(self, x: Tensor, weight: Tensor) -> Tensor:
         attrs, batch, lengths = self.attrs, x.shape[0], x.shape[2:]
         matrix = self.matrices(weight.astype(attrs.dtype), self.phases[0], taps_first=False)
         matrix = matrix.reshape((attrs.outputs, attrs.inputs))
-        if not is_channels_last(x.view):
+        if not is_channels_last(x.view) and product(lengths) != 1:
             planes = x.reshape((batch, attrs.inputs, product(lengths)))
             return matmul(matrix, planes).reshape(self.outputs[0].shape)
         pixels = x.move_axis(1, -1).reshape((batch * product(lengths), attrs.inputs))
@@ -226,10 +241,6 @@ class Direct(Choice):
     """Any layer of floats. Vectors lie along the output channels or the pixels, whichever wastes less."""
 
     def sums(self, x: Tensor, weight: Tensor) -> Tensor:
-        if self._is_product(weight):
-            rows, matrix = x.reshape(x.shape[:2]), weight.reshape(weight.shape[:2]).transpose()
-            sums = matmul(rows.astype(self.attrs.dtype), matrix.astype(self.attrs.dtype))
-            return sums.reshape(self.outputs[0].shape)
         channels, pixels = self.planner(self.format, True), self.planner(self.format, False)
         as_it_is = not is_constant(weight) and not self.attrs.is_transposed  # along the pixels
         packing = PACKING_CYCLES * channels.depth * self.attrs.outputs if as_it_is else 0
@@ -239,11 +250,6 @@ class Direct(Choice):
             # One transpose, and not one for each phase.
             weight = weight.dense((*range(2, x.ndim), 0, 1))
         return self.direct(as_image(x, self.attrs.dtype), weight, planner)
-
-    def _is_product(self, weight: Tensor) -> bool:
-        """Tell whether it is a plain matrix times images of one pixel, which no packing would pay for."""
-        lone = all(axis.is_pointwise and axis.length == 1 for axis in self.problems[0].axes[1:])
-        return lone and self.attrs.groups == 1 and not self.attrs.is_transposed and not is_constant(weight)
 
 
 class Narrow(Choice):
@@ -301,11 +307,7 @@ class Bytes(Choice):
         return self.centred_bytes(x, weight)[0]
 
 
-def as_image(x: Tensor, dtype: str) -> Tensor:
-    """Return an image as floats whose channels or pixels are adjacent. Only rare ones are copied."""
-    x = x if x.dtype in FLOATS else x.astype(dtype)
-    adjacent = x.view.strides[1] == 1 or x.view.strides[-1] == 1
-    return x if adjacent else x.dense(image_order(x.ndim, is_channels_last(x.view)))
-
-
-ENTRIES = (Depthwise, Narrow, Winograd, Pointwise, Direct, Bytes)
+def implement(*kinds: type[Layer]) -> None:
+    """Give some kinds of layer this list."""
+    for entry in (Depthwise, Narrow, Winograd, Pointwise, Direct, Bytes):
+        implements(*kinds)(entry)

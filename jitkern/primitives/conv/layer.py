@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from jitkern import lazy
 from jitkern.graph.basic import are_bytes, computed_as
-from jitkern.graph.checks import integer
+from jitkern.graph.checks import has_shape, integer
 from jitkern.graph.constant import result_dtype
 from jitkern.graph.primitive import Primitive
 from jitkern.graph.tensor import Node, Tensor, apply
@@ -20,7 +20,7 @@ from jitkern.primitives.shared.windows import (
     windows_of,
 )
 from jitkern.runtime.sizes import Dim, Shape
-from jitkern.runtime.views import Array, View
+from jitkern.runtime.views import FLOATS, Array, View
 
 
 class Phase(NamedTuple):
@@ -35,21 +35,22 @@ class Phase(NamedTuple):
     counts: tuple[int, ...]
     is_empty: bool = False  # whether its sums have no terms
 
+    @classmethod
+    def whole(cls, windows: tuple[Window, ...], is_empty: bool = False) -> "Phase":
+        """Return a convolution that gives every pixel."""
+        ones = (1,) * len(windows)
+        return cls(windows, (0,) * len(windows), ones, ones, is_empty)
+
     @property
     def repeats(self) -> int:
         """The number of convolutions."""
         return math.prod(self.counts)
 
-    def shift(self, repeat: Dim, strides: Shape) -> Dim:
-        """Return the elements from the pixels of the first convolution to those of another."""
-        total: Dim = 0
-        for count, stride in zip(self.counts[::-1], strides[::-1], strict=False):
-            total, repeat = total + (repeat % count * stride if count > 1 else 0), repeat // count
-        return total
-
     def of(self, image: View, repeat: Dim = 0) -> View:
-        """Return its pixels of the result, or of an image of that shape."""
-        image = image._replace(offset=image.offset + self.shift(repeat, image.strides))
+        """Return one convolution's pixels of the result, or of an image of that shape."""
+        for count, stride in zip(self.counts[::-1], image.strides[::-1], strict=False):
+            if count > 1:
+                image, repeat = image._replace(offset=image.offset + repeat % count * stride), repeat // count
         for axis, (start, step) in enumerate(zip(self.starts, self.steps, strict=True), 2):
             image = image.narrow(axis, start, (image.shape[axis] - start + step - 1) // step, step)
         return image
@@ -100,12 +101,17 @@ class Layer(Primitive):
         raise NotImplementedError
 
     def phase_weight(self, weight: Tensor, phase: Phase) -> Tensor:
-        """Return a phase's weights as (repeats x groups, outputs, inputs, *taps)."""
+        """Return a phase's weights as (repeats, groups, outputs, inputs, *taps)."""
         raise NotImplementedError
+
+    def record(self, x: Tensor, weight: Tensor, bias: Tensor | None, lengths: Sequence[Dim]) -> Tensor:
+        """Record the layer's node, with its result in the memory order of the image."""
+        order = image_order(x.ndim, is_channels_last(x.view))
+        return apply(self, [x, weight, bias], (x.shape[0], self.outputs, *lengths), self.dtype, order)
 
     def gradient(self, node: Node, grads: Sequence[Tensor | None], wanted: Sequence[bool]) -> Sequence[Any]:
         assert grads[0] is not None
-        backward = lazy.load("jitkern.primitives.conv_gradient")  # which imports both kinds of layer
+        backward = lazy.load("jitkern.primitives.conv.gradient")  # which imports both kinds of layer
         gradients: Sequence[Any] = backward.gradients(self, node, grads[0], wanted)
         return gradients
 
@@ -121,40 +127,35 @@ class Layer(Primitive):
         return f"{type(self).__name__} {window} from {self.inputs} to {self.outputs} channels"
 
 
-def check_weight(x: Tensor, weight: Tensor, groups: Any, layout: str) -> int:
-    """Check the axes of an image and of its weight, and return `groups`."""
+def checked_attributes(
+    kind: type[Layer], x: Tensor, weight: Tensor, bias: Tensor | None, groups: Any
+) -> dict[str, Any]:
+    """Check that the arguments of a layer suit each other, and return the attributes that they imply."""
     spatial_axes("x", x)
-    groups = integer("groups", groups, 1)
-    if weight.ndim != x.ndim or any(size == 0 for size in weight.shape[2:]):
-        raise mismatch(x, weight, groups, layout)
-    if weight.shape[0] % groups != 0:
+    groups = int(integer("groups", groups, 1))
+    whole, part = map(int, (*weight.shape, 0, 0)[:2])
+    inputs, outputs = (whole, part * groups) if kind.is_transposed else (part * groups, whole)
+    if weight.ndim != x.ndim or 0 in weight.shape[2:] or x.shape[1] != inputs:
+        layout = "(in, out / groups, *window)" if kind.is_transposed else "(out, in / groups, *window)"
+        raise ValueError(
+            f"x of shape {x.shape} does not match weight of shape {weight.shape}, "
+            f"which is {layout} with groups={groups}"
+        )
+    if whole % groups != 0:
         raise ValueError(
             f"groups of {groups} does not divide the first axis of weight of shape {weight.shape}"
         )
-    return int(groups)
+    has_shape("bias", bias, (outputs,))
+    is_exact = are_bytes(x, weight) and (bias is None or bias.dtype == "int32")  # as in `matmul`
+    dtype = "int32" if is_exact else computed_as(result_dtype(x, weight, bias))
+    return {"inputs": inputs, "outputs": outputs, "groups": groups, "dtype": dtype}
 
 
-def mismatch(x: Tensor, weight: Tensor, groups: int, layout: str) -> ValueError:
-    """Return the error for a weight that does not suit an image."""
-    return ValueError(
-        f"x of shape {x.shape} does not match weight of shape {weight.shape}, "
-        f"which is {layout} with groups={groups}"
-    )
-
-
-def sum_dtype(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> str:
-    """Return the dtype of a layer's sums. As in `matmul`, bytes by int8 give int32."""
-    if are_bytes(x, weight) and (bias is None or bias.dtype == "int32"):
-        return "int32"
-    return computed_as(result_dtype(x, weight, bias))
-
-
-def record_layer(
-    layer: Layer, x: Tensor, weight: Tensor, bias: Tensor | None, lengths: Sequence[Dim]
-) -> Tensor:
-    """Record a layer's node, with its result in the memory order of the image."""
-    order = image_order(x.ndim, is_channels_last(x.view))
-    return apply(layer, [x, weight, bias], (x.shape[0], layer.outputs, *lengths), layer.dtype, order)
+def as_image(x: Tensor, dtype: str) -> Tensor:
+    """Return an image as floats whose channels or pixels are adjacent. Only rare ones are copied."""
+    x = x if x.dtype in FLOATS else x.astype(dtype)
+    adjacent = x.view.strides[1] == 1 or x.view.strides[-1] == 1
+    return x if adjacent else x.dense(image_order(x.ndim, is_channels_last(x.view)))
 
 
 def per_channel(values: Tensor, ndim: int) -> Tensor:

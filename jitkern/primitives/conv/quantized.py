@@ -11,11 +11,11 @@ from jitkern.graph.checks import has_ndim, has_shape, in_range
 from jitkern.graph.function import public
 from jitkern.graph.primitive import implements
 from jitkern.graph.tensor import Tensor
-from jitkern.primitives.conv import Conv, checked_layer
-from jitkern.primitives.conv_choices import Bytes
-from jitkern.primitives.conv_layer import per_channel, record_layer
+from jitkern.primitives.conv.choices import Bytes
+from jitkern.primitives.conv.forward import Conv
+from jitkern.primitives.conv.layer import checked_attributes, per_channel
 from jitkern.primitives.shared.post import finish
-from jitkern.primitives.shared.windows import output_lengths
+from jitkern.primitives.shared.windows import output_lengths, parse_windows, window_attributes
 from jitkern.runtime.views import FLOATS, Array
 
 
@@ -63,17 +63,16 @@ def quantized_conv(
     """
     if not are_bytes(x, weight):
         raise TypeError(f"x must be uint8 or int8 and weight int8, not {x.dtype} and {weight.dtype}")
-    layer = checked_layer(
-        CentredConv, x, weight, None, groups, stride=stride, padding=padding, dilation=dilation
-    )
+    attributes = checked_attributes(Conv, x, weight, None, groups)
+    windows = parse_windows(x, weight.shape[2:], stride, padding, dilation)
+    layer, lengths = CentredConv(**attributes, **window_attributes(windows)), output_lengths(x, windows)
     has_shape("bias", bias, (layer.outputs,))
     zero_point = None if x_zero_point is None else _zero_point(x_zero_point, x.dtype)
-    lengths = output_lengths(x, layer.windows)
-    total = record_layer(layer, x, weight, zero_point, lengths)
+    total = layer.record(x, weight, zero_point, lengths)
     if weight_zero_point is not None:
         if weight_zero_point.dtype in FLOATS:
             raise TypeError(f"weight_zero_point must be an integer, not {weight_zero_point.dtype}")
-        window_sums = record_layer(layer, x, full(weight.shape, 1, "int8"), zero_point, lengths)
+        window_sums = layer.record(x, full(weight.shape, 1, "int8"), zero_point, lengths)
         total = (
             total - _by_output("weight_zero_point", weight_zero_point, weight).astype("int32") * window_sums
         )

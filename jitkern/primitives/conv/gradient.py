@@ -11,10 +11,10 @@ from jitkern.generators.conv.weight_gradient import WeightGradientPlanner
 from jitkern.graph.basic import full, reduce
 from jitkern.graph.primitive import Composition, Implementation, Primitive, implements
 from jitkern.graph.tensor import Node, Tensor, apply
-from jitkern.primitives.conv import Conv
-from jitkern.primitives.conv_choices import ENTRIES, as_image
-from jitkern.primitives.conv_layer import Layer
-from jitkern.primitives.conv_transpose import ConvTranspose
+from jitkern.primitives.conv.choices import implement
+from jitkern.primitives.conv.forward import Conv
+from jitkern.primitives.conv.layer import Layer, as_image
+from jitkern.primitives.conv.transposed import ConvTranspose
 from jitkern.primitives.shared.windows import Window, image_order, is_channels_last, window_attributes
 from jitkern.reference import conv as reference
 from jitkern.runtime.plan import Plan
@@ -36,8 +36,7 @@ class ConvTransposeBackwardData(Conv):
     propagation: ClassVar[str] = "backward_data"
 
 
-for entry in ENTRIES:
-    implements(ConvBackwardData, ConvTransposeBackwardData)(entry)
+implement(ConvBackwardData, ConvTransposeBackwardData)
 
 
 @dataclass(frozen=True)
@@ -58,34 +57,28 @@ class ConvBackwardWeights(Primitive):
 
 def gradients(layer: Layer, node: Node, grad: Tensor, wanted: Sequence[bool]) -> list[Tensor | None]:
     """Return the gradients of a layer's image, weight and bias."""
-    x, weight, _ = node.inputs
-    windows = layer.windows
-    common: dict[str, Any] = {"groups": layer.groups, "dtype": layer.dtype}
-    backward: Layer
+    (x, weight, _), windows = node.inputs, layer.windows
+    kind: type[Layer]
+    attributes: dict[str, Any] = {"groups": layer.groups, "dtype": layer.dtype}
     if isinstance(layer, ConvTranspose):
-        extras = zip(windows, layer.output_padding, strict=True)
+        kind, images, extras = (
+            ConvTransposeBackwardData,
+            [grad, x],
+            zip(windows, layer.output_padding, strict=True),
+        )
         windows = tuple(window._replace(after=window.after - extra) for window, extra in extras)
-        backward = ConvTransposeBackwardData(
-            layer.outputs, layer.inputs, **window_attributes(windows), **common
-        )
     else:
-        axes = zip(x.shape[2:], windows, strict=True)
-        unread = [
-            int((length + w.before + w.after - w.span) % w.stride) if w.stride > 1 else 0
-            for length, w in axes
-        ]
-        backward = ConvBackwardData(
-            layer.outputs, layer.inputs, **window_attributes(windows), **common, output_padding=unread
-        )
+        kind, images, axes = ConvBackwardData, [x, grad], zip(x.shape[2:], windows, strict=True)
+        unread = [int((n + w.before + w.after - w.span) % w.stride) if w.stride > 1 else 0 for n, w in axes]
+        attributes["output_padding"] = unread
     results: list[Tensor | None] = [None, None, None]
     if wanted[0]:
+        backward = kind(layer.outputs, layer.inputs, **window_attributes(windows), **attributes)
         order = image_order(x.ndim, is_channels_last(x.view))
         results[0] = apply(backward, [grad, weight, None], x.shape, layer.dtype, order)
     if wanted[1]:
-        images = [grad, x] if isinstance(layer, ConvTranspose) else [x, grad]
-        results[1] = apply(
-            ConvBackwardWeights(windows, **common), images, weight.shape, layer.dtype, weight.view.order
-        )
+        step = ConvBackwardWeights(windows, layer.groups, layer.dtype)
+        results[1] = apply(step, images, weight.shape, layer.dtype, weight.view.order)
     if wanted[2]:
         results[2] = reduce("sum", grad, [0, *range(2, grad.ndim)]).reshape((layer.outputs,))
     return results
@@ -105,23 +98,20 @@ class Generated(Composition[ConvBackwardWeights]):
         problem = Problem.of(x.view, [grad.view], attrs.windows, attrs.groups)
         step = WeightSums(attrs.windows, attrs.groups, attrs.dtype, strips.reason_to_decline(problem) is None)
         if step.is_depthwise:
-            _, counts = strips.cut(problem, self.isa.vector_bytes // ITEMSIZES[attrs.dtype])
-            bands = product(counts if problem.lane_axis == 0 else counts[:2])
+            items = strips.work_items(problem, self.isa.vector_bytes // ITEMSIZES[attrs.dtype])
+            bands = product((*items.counts[:2], *items.counts[3:]))
             runs = apply(step, [x, grad], (bands, problem.depth, attrs.groups), attrs.dtype).move_axis(1, 2)
         else:
-            planned = WeightGradientPlanner(problem.merged(), self.isa, attrs.dtype).shape
-            runs = apply(step, [x, grad], planned, attrs.dtype)
+            count = WeightGradientPlanner(problem.merged(), self.isa, attrs.dtype).runs
+            runs = apply(step, [x, grad], (count, shape[0], problem.depth), attrs.dtype)
         sums = runs if runs.shape[0] == 1 else reduce("sum", runs, [0])
         return sums.reshape(shape)
 
 
 @dataclass(frozen=True)
-class WeightSums(Primitive):
+class WeightSums(ConvBackwardWeights):
     """The sums of runs of pixels, as a kernel lays them out."""
 
-    windows: tuple[Window, ...]
-    groups: int
-    dtype: str
     is_depthwise: bool
 
     def __str__(self) -> str:

@@ -6,18 +6,14 @@ from typing import Any
 
 from jitkern.graph.checks import has_shape
 from jitkern.graph.function import public
-from jitkern.graph.primitive import implements
 from jitkern.graph.tensor import Tensor
-from jitkern.primitives import conv_layer
-from jitkern.primitives.conv_choices import ENTRIES
-from jitkern.primitives.conv_layer import Layer, Phase
+from jitkern.primitives.conv.choices import implement
+from jitkern.primitives.conv.layer import Layer, Phase, checked_attributes
 from jitkern.primitives.shared.post import finish
 from jitkern.primitives.shared.windows import output_lengths, parse_windows, window_attributes
 from jitkern.reference import conv as reference
 from jitkern.runtime.sizes import Shape
 from jitkern.runtime.views import Array
-
-LAYOUT = "(out, in / groups, *window)"
 
 
 @dataclass(frozen=True)
@@ -34,11 +30,10 @@ class Conv(Layer):
         return reference.with_bias(reference.conv(x, weight, self.windows, self.groups, lengths), bias)
 
     def phases(self, lengths: Shape) -> list[Phase]:
-        ones = (1,) * len(lengths)
-        return [Phase(self.windows, (0,) * len(lengths), ones, ones)]
+        return [Phase.whole(self.windows)]
 
     def phase_weight(self, weight: Tensor, phase: Phase) -> Tensor:
-        return weight.reshape((self.groups, self.outputs // self.groups, *self.weight_shape[1:]))
+        return weight.reshape((1, self.groups, self.outputs // self.groups, *self.weight_shape[1:]))
 
     def call(self, x: Tensor, weight: Tensor, bias: Tensor | None = None, **named: Any) -> Any:
         has_shape("weight", weight, self.weight_shape)
@@ -64,24 +59,12 @@ def conv(
     integer, "same", "valid", or an integer or a (before, after) pair for each axis. `post` is any
     element-wise function of one value. The result has the memory order of `x`.
     """
-    layer = checked_layer(Conv, x, weight, bias, groups, stride=stride, padding=padding, dilation=dilation)
-    has_shape("bias", bias, (layer.outputs,))
-    sums = conv_layer.record_layer(layer, x, weight, bias, output_lengths(x, layer.windows))
+    attributes = checked_attributes(Conv, x, weight, bias, groups)
+    windows = parse_windows(x, weight.shape[2:], stride, padding, dilation)
+    sums = Conv(**attributes, **window_attributes(windows)).record(
+        x, weight, bias, output_lengths(x, windows)
+    )
     return finish(sums, (x, weight, bias), residual, post)
 
 
-def checked_layer(
-    kind: type[Conv], x: Tensor, weight: Tensor, bias: Tensor | None, groups: Any, **options: Any
-) -> Conv:
-    """Return the attributes of the convolution that these arguments ask for."""
-    groups = conv_layer.check_weight(x, weight, groups, LAYOUT)
-    if x.shape[1] != weight.shape[1] * groups:
-        raise conv_layer.mismatch(x, weight, groups, LAYOUT)
-    windows = parse_windows(x, weight.shape[2:], **options)
-    dtype = conv_layer.sum_dtype(x, weight, bias)
-    channels = int(x.shape[1]), int(weight.shape[0])
-    return kind(*channels, **window_attributes(windows), groups=groups, dtype=dtype)
-
-
-for entry in ENTRIES:
-    implements(Conv)(entry)
+implement(Conv)

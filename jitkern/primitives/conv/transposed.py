@@ -12,18 +12,15 @@ from typing import Any, ClassVar
 
 from jitkern.graph.checks import has_shape
 from jitkern.graph.function import public
-from jitkern.graph.primitive import implements
 from jitkern.graph.tensor import Tensor
-from jitkern.primitives import conv_layer
-from jitkern.primitives.conv_choices import ENTRIES
-from jitkern.primitives.conv_layer import Layer, Phase
+from jitkern.primitives.conv.choices import implement
+from jitkern.primitives.conv.layer import Layer, Phase, checked_attributes
 from jitkern.primitives.shared.post import finish
 from jitkern.primitives.shared.windows import Window, parse_windows, per_axis, window_attributes
 from jitkern.reference import conv as reference
 from jitkern.runtime.sizes import Dim, Shape
 from jitkern.runtime.views import Array
 
-LAYOUT = "(in, out / groups, *window)"
 MOST_PHASES = 8  # that are planned one by one; more are merged into loops
 
 
@@ -36,9 +33,8 @@ class ConvTranspose(Layer):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        object.__setattr__(
-            self, "output_padding", per_axis("output_padding", self.output_padding, len(self.size), 0)
-        )
+        extra = per_axis("output_padding", self.output_padding, len(self.size), 0)
+        object.__setattr__(self, "output_padding", extra)
 
     @property
     def weight_shape(self) -> tuple[int, ...]:
@@ -52,19 +48,15 @@ class ConvTranspose(Layer):
     def reference(self, *arrays: Any) -> Array:
         x, weight, bias = arrays
         lengths = [int(length) for length in self.lengths(x.shape[2:])]
-        return reference.with_bias(
-            reference.conv_transpose(x, weight, self.windows, self.groups, lengths), bias
-        )
+        sums = reference.conv_transpose(x, weight, self.windows, self.groups, lengths)
+        return reference.with_bias(sums, bias)
 
     def phases(self, lengths: Shape) -> list[Phase]:
-        windows, ones, merge = self.windows, (1,) * len(lengths), math.prod(self.stride) > MOST_PHASES
+        windows, merge, phases = self.windows, math.prod(self.stride) > MOST_PHASES, []
         runs = [_runs(window, length, merge) for window, length in zip(windows, lengths, strict=True)]
-        phases = []
-        if any(
-            sum(count for _, count in each) < stride for each, stride in zip(runs, self.stride, strict=True)
-        ):
+        if tuple(sum(count for _, count in each) for each in runs) != self.stride:
             # Some pixels get no tap. So all first get a sum of nothing, which the other phases then replace.
-            phases.append(Phase((Window(1),) * len(ones), (0,) * len(ones), ones, ones, is_empty=True))
+            phases.append(Phase.whole((Window(1),) * len(windows), is_empty=True))
         for combination in itertools.product(*runs):
             starts, counts = zip(*combination, strict=True)
             phases.append(Phase(tuple(map(_phase_window, windows, starts)), starts, self.stride, counts))
@@ -77,7 +69,7 @@ class ConvTranspose(Layer):
         for axis, taps in enumerate(map(_taps, self.windows, phase.starts), 3):
             view = view.narrow(axis, taps.start, len(taps), taps.step)
         stacked = view._replace(shape=(*phase.counts, *view.shape), strides=(*next_start, *view.strides))
-        return Tensor(stacked).reshape((phase.repeats * self.groups, *view.shape[1:]))
+        return Tensor(stacked).reshape((phase.repeats, *view.shape))
 
     def call(self, x: Tensor, weight: Tensor, bias: Tensor | None = None, **named: Any) -> Any:
         has_shape("weight", weight, self.weight_shape)
@@ -102,12 +94,12 @@ def _runs(window: Window, length: Dim, merge: bool) -> list[tuple[int, int]]:
 def _taps(window: Window, start: int) -> range:
     """Return the taps that reach the outputs `start`, `start + stride` and so on, the last tap first."""
     step = window.stride // math.gcd(window.stride, window.dilation)
-    reach = (
+    reaches = (
         tap
         for tap in reversed(range(window.size))
-        if (start + window.before - tap * window.dilation) % window.stride == 0
+        if (tap * window.dilation - window.before) % window.stride == start
     )
-    return range(next(reach), -1, -step)
+    return range(next(reaches), -1, -step)
 
 
 def _phase_window(window: Window, start: int) -> Window:
@@ -135,9 +127,7 @@ def conv_transpose(
     `padding` is cut from the ends of the result, and `output_padding` is added to its far end. With "same",
     each length is multiplied by the stride. Otherwise as `conv`.
     """
-    groups = conv_layer.check_weight(x, weight, groups, LAYOUT)
-    if x.shape[1] != weight.shape[0]:
-        raise conv_layer.mismatch(x, weight, groups, LAYOUT)
+    attributes = checked_attributes(ConvTranspose, x, weight, bias, groups)
     same = isinstance(padding, str) and padding == "same"
     windows = parse_windows(x, weight.shape[2:], stride, 0 if same else padding, dilation)
     extra = per_axis("output_padding", output_padding, len(windows), 0)
@@ -146,23 +136,13 @@ def conv_transpose(
     if same:
         extra = tuple(count + max(w.stride - w.span, 0) for count, w in zip(extra, windows, strict=True))
         windows = tuple(window.padded(max(window.span - window.stride, 0)) for window in windows)
-    layer = ConvTranspose(
-        int(x.shape[1]),
-        int(weight.shape[1]) * groups,
-        **window_attributes(windows),
-        groups=groups,
-        dtype=conv_layer.sum_dtype(x, weight, bias),
-        output_padding=extra,
-    )
+    layer = ConvTranspose(**attributes, **window_attributes(windows), output_padding=extra)
     lengths = layer.lengths(x.shape[2:])
     if any(length < 1 for length in lengths):
         raise ValueError(
             f"padding {padding} leaves nothing of x of shape {x.shape} and weight of shape {weight.shape}"
         )
-    has_shape("bias", bias, (layer.outputs,))
-    sums = conv_layer.record_layer(layer, x, weight, bias, lengths)
-    return finish(sums, (x, weight, bias), residual, post)
+    return finish(layer.record(x, weight, bias, lengths), (x, weight, bias), residual, post)
 
 
-for entry in ENTRIES:
-    implements(ConvTranspose)(entry)
+implement(ConvTranspose)

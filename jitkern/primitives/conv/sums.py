@@ -1,0 +1,101 @@
+"""The step of a convolution that sums: a kernel for each phase, with the maps that follow as its epilogue."""
+
+from contextlib import nullcontext
+from dataclasses import dataclass
+
+from jitkern.generators.brgemm import Format
+from jitkern.generators.conv.depthwise import Depthwise
+from jitkern.generators.conv.direct_plan import DirectPlanner
+from jitkern.generators.conv.problem import Problem
+from jitkern.generators.conv.repair import Repair
+from jitkern.generators.conv.winograd_plan import WinogradPlanner
+from jitkern.graph.primitive import Epilogue, Implementation, Primitive, implements
+from jitkern.primitives.conv.layer import Layer, Phase
+from jitkern.runtime.plan import Plan
+from jitkern.runtime.sizes import Dim
+from jitkern.runtime.views import View
+
+
+@dataclass(frozen=True)
+class Sums(Primitive):
+    """The sums of a layer, without its bias.
+
+    It takes the image; `Problem.zero`; the weight and its sum, if it may need a `Repair`; and then equally
+    many prepared weights for each phase, whose first axis counts its repeats.
+    """
+
+    layer: Layer
+    phases: tuple[Phase, ...]
+    format: Format
+
+    def launch(self, plan: Plan, problem: Problem, *weights: View) -> None:
+        """Add the kernel for one convolution."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class DirectSums(Sums):
+    """Register tiles over staged blocks."""
+
+    along_channels: bool
+    taps_first: bool
+
+    def launch(self, plan: Plan, problem: Problem, *weights: View) -> None:
+        planner = DirectPlanner(problem.merged(), plan.isa, self.format, self.along_channels)
+        planner.launch(plan, weights[0], self.taps_first)
+
+    def __str__(self) -> str:
+        axis = "channels" if self.along_channels else "pixels"
+        return f"direct convolution of {self.format.a}, with vectors along the {axis}"
+
+
+@dataclass(frozen=True)
+class WinogradSums(Sums):
+    """A phase has transformed weights, and plain ones."""
+
+    patch: tuple[int, ...]
+
+    def launch(self, plan: Plan, problem: Problem, *weights: View) -> None:
+        WinogradPlanner(problem.merged(), plan.isa, self.format.total, self.patch).launch(plan, *weights)
+
+    def __str__(self) -> str:
+        return f"Winograd convolution in patches of {'x'.join(map(str, self.patch))}"
+
+
+@dataclass(frozen=True)
+class DepthwiseSums(Sums):
+    """Slides down strips of the image."""
+
+    def launch(self, plan: Plan, problem: Problem, *weights: View) -> None:
+        Depthwise.add_to(plan, problem, *weights)
+
+    def __str__(self) -> str:
+        return "depthwise convolution"
+
+
+@implements(DirectSums, WinogradSums, DepthwiseSums)
+class Generated(Implementation[Sums]):
+    """Launches the kernels."""
+
+    def _problem(self, phase: Phase, output: View, epilogue: Epilogue | None, repeat: Dim = 0) -> Problem:
+        formula, operands = epilogue or (None, ())
+        outputs = [phase.of(view, repeat) for view in (output, *operands)]
+        return Problem.of(self.inputs[0], outputs, phase.windows, self.attrs.layer.groups, formula)
+
+    def accepts(self, epilogue: Epilogue, output: View) -> bool:
+        problems = (self._problem(phase, output, epilogue) for phase in self.attrs.phases)
+        forms = (form for problem in problems for form in (problem, problem.merged()))
+        total = self.attrs.format.total
+        return output.same_layout(self.outputs[0]) and all(form.can_finish(total) for form in forms)
+
+    def lower(self, plan: Plan) -> None:
+        (_, zero, weight, weight_sum, *prepared), (y,), phases = self.inputs, self.outputs, self.attrs.phases
+        each = len(prepared) // len(phases)
+        for index, phase in enumerate(phases):
+            with plan.repeat(phase.repeats) if phase.repeats > 1 else nullcontext(0) as repeat:
+                problem = self._problem(phase, y, self.epilogue, repeat)._replace(zero=zero)
+                weights = [w and w.narrow(0, repeat, 1) for w in prepared[index * each : (index + 1) * each]]
+                self.attrs.launch(plan, problem, *weights)
+        if weight:
+            whole = self._problem(Phase.whole(self.attrs.layer.windows), y, self.epilogue)
+            Repair.add_to(plan, whole, weight, weight_sum)
