@@ -1,13 +1,13 @@
 """The best tag path of each sequence: a forward pass with tags across the lanes, then backtracking."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from math import inf
 
 from jitkern.generators.jitcode import JitCode
+from jitkern.generators.pieces import pieces, vectors
 from jitkern.runtime.sizes import next_power_of_two, round_up
 from jitkern.runtime.views import ITEMSIZES
-from jitkern.vector import Builder, Int, Mask, Vec, fma, permute, where
+from jitkern.vector import Builder, Int, IntLike, Mask, Vec, fma, permute, where
 from jitkern.vector.dtypes import INTEGER
 from jitkern.x86 import Isa
 
@@ -97,14 +97,14 @@ class _Decoder:
             return sequence * self.length
         return self.b.load_int(self.offsets + sequence * ITEMSIZES[self.code.offsets], self.code.offsets)
 
-    def _load(self, address: Int, count: Int | int | None, storage: str = "") -> Vec:
+    def _load(self, address: Int, count: IntLike, storage: str = "") -> Vec:
         dtype = self.code.dtype
         return self.b.load(address, storage or dtype, dtype, lanes=self.lanes, count=count)
 
-    def _emission(self, row: Int, tag: Int | int, count: int | None) -> Vec:
+    def _emission(self, row: Int, tag: IntLike, count: int) -> Vec:
         return self._load(row + tag * ITEMSIZES[self.code.emissions], count, self.code.emissions)
 
-    def _first_scores(self, row: Int, tag: Int | int, count: int | None) -> Vec:
+    def _first_scores(self, row: Int, tag: IntLike, count: int) -> Vec:
         scores = self._emission(row, tag, count)
         return scores + self._load(self.start + tag * self.size, count) if self.code.has_start else scores
 
@@ -129,52 +129,37 @@ class _Decoder:
             b.store(trail, previous, self.code.tag_storage)
         b.store(self.scores, scores)
 
-    def _each_group(self, vectors: int, emit: Callable[[list[tuple[Int | int, int | None]]], None]) -> None:
-        """Cover the tags with groups of vectors. `emit` takes each vector's first tag and partial count."""
-        tags, span = self.code.tags, vectors * self.lanes
-        whole = tags // span * span
-        if whole:
-            with self.b.loop(0, whole, span) as tag:
-                emit([(tag + i, None) for i in range(0, span, self.lanes)])
-        if whole < tags:
-            emit([(tag, min(tags - tag, self.lanes)) for tag in range(whole, tags, self.lanes)])
-
     def _forward(self, rows: Int, steps: Int, careful: bool) -> None:
-        b = self.b
+        b, tags = self.b, self.code.tags
         row, trail = b.var(rows), b.var(self.trail)
-
-        def keep(address: Int, scores: Vec) -> None:
-            self._watch(scores)
-            b.store(address, scores)
-
-        def begin(group: list[tuple[Int | int, int | None]]) -> None:
-            for tag, count in group:
-                keep(self.scores + tag * self.size, self._first_scores(row, tag, count))
-
-        def advance(group: list[tuple[Int | int, int | None]]) -> None:
-            for (tag, count), (best, previous) in zip(group, self._best_moves(group, careful), strict=True):
-                keep(self.next_scores + tag * self.size, best + self._emission(row, tag, count))
-                b.store(trail + tag * self.tag_size, previous, self.code.tag_storage)
-
-        self._each_group(1, begin)
+        for tag, count in vectors(b, tags, self.lanes):
+            self._keep(self.scores, tag, self._first_scores(row, tag, count))
         with b.loop(1, steps):
             row.set(row + self.stride)
             trail.set(trail + self.trail_bytes)
-            self._each_group(1 if careful else (b.isa.registers - 6) // 2, advance)
+            for first, size in pieces(b, tags, self.lanes * (1 if careful else (b.isa.registers - 6) // 2)):
+                for index, (best, previous) in enumerate(self._best_moves(first, size, careful)):
+                    tag, count = first + index * self.lanes, size - index * self.lanes
+                    self._keep(self.next_scores, tag, best + self._emission(row, tag, count))
+                    b.store(trail + tag * self.tag_size, previous, self.code.tag_storage)
             swapped = b.var(self.scores)
             self.scores.set(self.next_scores)
             self.next_scores.set(swapped)
 
-    def _best_moves(self, group: list[tuple[Int | int, int | None]], careful: bool) -> list[tuple[Vec, Vec]]:
-        """For each vector of tags, the best score of a move into it, and the tag that the move is from."""
-        b, dtype = self.b, self.code.dtype
-        found = [(b.var(b.full(-inf, dtype, self.lanes)), b.var(self._tag(0))) for _ in group]
-        source, moves = b.var(self._tag(0)), b.var(self.transitions + group[0][0] * self.size)
+    def _keep(self, row: Int, tag: Int, scores: Vec) -> None:
+        self._watch(scores)
+        self.b.store(row + tag * self.size, scores)
+
+    def _best_moves(self, first: Int, count: int, careful: bool) -> list[tuple[Vec, Vec]]:
+        """For each vector of some tags, the best score of a move into it, and the tag that it is from."""
+        b, dtype, starts = self.b, self.code.dtype, range(0, count, self.lanes)
+        found = [(b.var(b.full(-inf, dtype, self.lanes)), b.var(self._tag(0))) for _ in starts]
+        source, moves = b.var(self._tag(0)), b.var(self.transitions + first * self.size)
         with b.loop(self.code.tags) as i:
             score = b.broadcast(self.scores + i * self.size, dtype, lanes=self.lanes)
-            for position, ((_, count), (best, previous)) in enumerate(zip(group, found, strict=True)):
+            for start, (best, previous) in zip(starts, found, strict=True):
                 # A product with 1 moves the sum off the pipes that the comparison and maximum need.
-                candidate = fma(self._load(moves + position * self.lanes * self.size, count), 1.0, score)
+                candidate = fma(self._load(moves + start * self.size, count - start), 1.0, score)
                 wins = _beats(candidate, best) if careful else candidate > best
                 previous.set(where(wins, source, previous))
                 best.set(where(wins, candidate, best) if careful else candidate.max(best))

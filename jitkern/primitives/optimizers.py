@@ -6,58 +6,35 @@ from typing import Any
 
 import numpy as np
 
-from jitkern.generators.formula import Operation
-from jitkern.generators.sparse_update import MAX_POSITIONS, LinkRepeats, UpdateRows
-from jitkern.graph.basic import assign, computed_as, copy, map_elements, promote
+from jitkern import vector
+from jitkern.generators.sparse_update import MAX_POSITIONS, LinkRepeats, Positions, Table, UpdateRows
+from jitkern.graph.basic import assign, computed_as, copy, promote
 from jitkern.graph.checks import flag, has_shape, in_range
 from jitkern.graph.function import public
 from jitkern.graph.primitive import Implementation, Primitive, implements
 from jitkern.graph.tensor import Tensor, apply, record
+from jitkern.primitives.binary import maximum
+from jitkern.primitives.eltwise import sqrt
 from jitkern.primitives.optimizers_factors import BOUNDS, AdamFactors
 from jitkern.primitives.shared.indices import check_indices
 from jitkern.reference import optimizers as reference
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.sizes import product
-from jitkern.runtime.views import FLOATS, ITEMSIZES, Array
-from jitkern.vector import Vec, fma, fnma, maximum
-
-_DESCEND = Operation(
-    "descend",
-    lambda param, rate, step: param - rate * step,
-    lambda param, rate, step: fnma(rate, step, param),
-)
-_SCALE = Operation("scale", np.multiply, lambda x, y: x * y)
-_AVERAGE = Operation(
-    "moving average",
-    lambda old, beta, new, rest: beta * old + rest * new,
-    lambda old, beta, new, rest: fma(rest, new, beta * old),
-    cost=2,
-)
-_LARGEST = Operation("running maximum", np.maximum, maximum, cost=2)
-_NORMALIZE = Operation(
-    "normalize", lambda m, v, eps: m / (np.sqrt(v) + eps), lambda m, v, eps: m / (v.sqrt() + eps), cost=18
-)
-
-
-def _compute(operation: Operation, *operands: Any) -> Any:
-    """Apply an operation to vectors or to tensors, so that one rule serves sparse and dense updates."""
-    if isinstance(operands[0], Vec):
-        assert operation.vector is not None
-        return operation.vector(*operands)
-    return map_elements(operation, *operands, dtypes=[operands[0].dtype] * len(operands))
+from jitkern.runtime.views import FLOATS, Array
+from jitkern.vector import Vec
 
 
 def _sgd_rule(factors: Sequence[Any], grad: Any, param: Any) -> tuple[Any, ...]:
-    return (_compute(_DESCEND, param, factors[0], grad),)
+    return (param - factors[0] * grad,)
 
 
 def _adam_rule(factors: Sequence[Any], grad: Any, param: Any, m: Any, v: Any, *v_max: Any) -> tuple[Any, ...]:
+    """A rule takes vectors for a sparse update, and tensors for a dense one."""
+    root, larger = (Vec.sqrt, vector.maximum) if isinstance(grad, Vec) else (sqrt, maximum)
     beta1, rest1, beta2, rest2, rate, eps, kept = factors
-    m = _compute(_AVERAGE, m, beta1, grad, rest1)
-    v = _compute(_AVERAGE, v, beta2, _compute(_SCALE, grad, rest2), grad)
-    v_max = tuple(_compute(_LARGEST, old, v) for old in v_max)
-    direction = _compute(_NORMALIZE, m, v_max[0] if v_max else v, eps)
-    return _compute(_DESCEND, _compute(_SCALE, param, kept), rate, direction), m, v, *v_max
+    m, v = beta1 * m + rest1 * grad, beta2 * v + rest2 * grad * grad
+    v_max = tuple(larger(old, v) for old in v_max)
+    return kept * param - rate * (m / (root(v_max[0] if v_max else v) + eps)), m, v, *v_max
 
 
 _RULES: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
@@ -141,7 +118,8 @@ def _update(
         _update_rows(rule, factors, grad.astype(dtype), tables, rows)
         return
     has_shape("grad", grad, shape)
-    results = _RULES[rule][0](factors, *(x.astype(dtype) for x in (grad, *tables)))
+    numbers = [Tensor(x.view, weak=True, base=x.owner) for x in factors]  # so that `dtype` prevails
+    results = _RULES[rule][0](numbers, *(x.astype(dtype) for x in (grad, *tables)))
     for table, result in zip(tables, results, strict=True):
         assign(table, result)
 
@@ -182,33 +160,19 @@ class _GeneratedSparseUpdate(Implementation[SparseUpdate]):
 
     def lower(self, plan: Plan) -> None:
         rows, grad, *rest = self.inputs
-        factors, tables = rest[: self.attrs.factors], self.outputs
         count, width = grad.shape[0], int(grad.shape[1])
-        links = plan.temporary((count,), "int32")
-        plan.launch(
-            LinkRepeats(rows.dtype),
-            [rows, count, links],
-            cost=count * 2,
-            scratch=LinkRepeats.scratch_bytes(count),
+        links = LinkRepeats(Positions(rows.dtype, rows, plan.temporary((count,), "int32"), count))
+        links.launch(plan, work=1, cost=count * 2, scratch=links.scratch_bytes)
+        factors = tuple(Table(x.dtype, x) for x in rest[: self.attrs.factors])
+        gradients, *tables = (
+            Table(x.dtype, x, x.byte_strides[0], int(x.byte_strides[1]) if width > 1 else x.itemsize)
+            for x in (grad, *self.outputs)
         )
         code = UpdateRows(
-            _RULES[self.attrs.rule][0],
-            width,
-            grad.dtype,
-            rows.dtype,
-            tuple(view.dtype for view in factors),
-            tuple(view.dtype for view in tables),
-            tuple(int(view.strides[1]) if width > 1 else 1 for view in tables),
+            _RULES[self.attrs.rule][0], width, links.positions, factors, gradients, tuple(tables)
         )
-        arguments = [
-            rows,
-            links,
-            grad,
-            *factors,
-            *(x for view in tables for x in (view, view.byte_strides[0])),
-        ]
         cost = count * len(tables) * (width // 16 + 2)
-        plan.launch(code, arguments, work=count, cost=cost, scratch=2 * width * ITEMSIZES[grad.dtype])
+        code.launch(plan, work=count, cost=cost, scratch=2 * width * grad.itemsize)
 
 
 @dataclass(frozen=True)

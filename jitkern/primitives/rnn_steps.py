@@ -109,11 +109,15 @@ def _pack(product: Product, weights: Tensor, dtype: str, isa: Isa) -> tuple[Prod
 class Generated(Implementation[Steps]):
     """Each thread takes some sequences through all the steps, or some panels of each product."""
 
+    steps: Dim
+    batch: Dim
+
     def lower(self, plan: Plan) -> None:
         code = self.attrs.code
         arrays = [*self.inputs[: len(code.layouts) - len(self.outputs)], *self.outputs]
         self.views = {layout.name: view for layout, view in zip(code.layouts, arrays, strict=True)}
-        self.steps, self.batch, _ = self.views["y" if "y" in self.views else "d_gates"].shape
+        self.gates = self.views["gates" if "gates" in self.views else "d_gates"]
+        self.steps, self.batch, _ = self.gates.shape
         threads = larger(smaller(ceil_div(self.batch, 2), plan.threads), 1)
         parts = round_up(ceil_div(self.batch, _LARGEST_PART), threads)
         if not self._splits_products(plan.threads):
@@ -142,8 +146,8 @@ class Generated(Implementation[Steps]):
     def _launch(self, plan: Plan, code: RecurrentCode, done: Dim, count: Dim, work: Dim) -> None:
         first, direction = (self.steps - 1 - done, -1) if self.attrs.descending else (done, 1)
         arguments = [self.steps, self.batch, first, count, direction, work, *self.views.values()]
-        lengths, per_step = self.views.get("lengths"), self.views["y" if "y" in self.views else "d_gates"]
-        explain = lengths and Callback(lambda x, y: check_lengths(x[:, 0], len(y)), (lengths, per_step))
+        lengths = self.views.get("lengths")
+        explain = lengths and Callback(lambda x, y: check_lengths(x[:, 0], len(y)), (lengths, self.gates))
         # By panels, the threads are already awake, and keep their own weights in their caches.
         cost = count * self._step_cost(code) * (2 if code.by_panels else 1)
         scratch = self.batch * max(

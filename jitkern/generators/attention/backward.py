@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from math import inf
 
 from jitkern.generators.attention.block import KEY_BLOCK, MOST_VECTORS, QueryBlock, query_blocks
-from jitkern.generators.attention.problem import Head, Matrix, Problem, pieces
+from jitkern.generators.attention.problem import Head, Matrix, Problem
 from jitkern.generators.brgemm import Output, Place, Tile, tile_shape
 from jitkern.generators.kernel import Kernel, Passed
+from jitkern.generators.pieces import pieces
 from jitkern.vector import Builder, Int, Vec, where
 
 

@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from jitkern.generators.attention.problem import Head, Matrix, Problem, Scratch, pieces
+from jitkern.generators.attention.problem import Head, Matrix, Problem, Scratch
 from jitkern.generators.brgemm import Format, Place, Tile, tile_shape
+from jitkern.generators.pieces import pieces
 from jitkern.runtime.sizes import round_up
 from jitkern.vector import Int, IntLike, Vec, transpose
 

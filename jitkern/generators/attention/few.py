@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from itertools import product
 from math import inf
 
-from jitkern.generators.attention.problem import Head, RunningSoftmax, Scratch, pieces, reciprocal
+from jitkern.generators.attention.problem import Head, RunningSoftmax, Scratch, reciprocal
 from jitkern.generators.brgemm import Format, Place, Prefetch, Tile
+from jitkern.generators.pieces import pieces, vectors
 from jitkern.runtime.sizes import ceil_div, round_up
 from jitkern.runtime.views import CACHE_LINE, ITEMSIZES
 from jitkern.vector import Int, Vec, fma, interleave, permute, raw_max, reduce_each
@@ -39,12 +40,6 @@ class FewQueries:
     def _at(self, start: Int, row: int, column: Int) -> Int:
         return start + column * self.key_bytes + row * self.b.isa.vector_bytes
 
-    def _columns(self, depth: int) -> Iterator[tuple[Int, int]]:
-        """Loop over the vectors of a row, as first column and count."""
-        for first, count in pieces(self.b, depth, UNROLLED * self.lanes):
-            for column in range(0, count, self.lanes):
-                yield first + column, min(count - column, self.lanes)
-
     def attend(self) -> Vec:
         """Write the queries' results, and return a vector that has a NaN if they have."""
         b, head = self.b, self.head
@@ -70,7 +65,7 @@ class FewQueries:
         b, scale, q = self.b, self.head.scale(), self.head.matrices["q"]
         for row in range(self.rows):
             query = self._query(row)
-            for column, count in self._columns(self.problem.depth):
+            for column, count in vectors(b, self.problem.depth, self.lanes, UNROLLED):
                 features = b.load(q.at(query, column), q.storage, self.dtype, count=count)
                 b.store(self._at(self.queries, row, column), features * scale)
         with b.loop(0, self.sum_bytes * (1 + self.problem.is_long), b.isa.vector_bytes) as offset:
@@ -88,8 +83,8 @@ class FewQueries:
     def _stage_mask(self, first: Int, count: Int) -> None:
         queries = [self._query(row) for row in range(self.rows)]
         with self.b.loop(0, count, self.lanes) as key:
-            vectors = [self.head.load_mask(query, first + key, count - key) for query in queries]
-            for index, vector in enumerate(interleave(*vectors) if self.rows > 1 else vectors):
+            masks = [self.head.load_mask(query, first + key, count - key) for query in queries]
+            for index, vector in enumerate(interleave(*masks) if self.rows > 1 else masks):
                 self.b.store(self._at(self.mask, index, key), vector)
 
     def _score(self, first: Int, count: Int, largest_before: Vec) -> Vec:
@@ -121,7 +116,7 @@ class FewQueries:
         """Return, for each key and then each query, a vector whose lanes add up to their product."""
         b, storage = self.b, self.head.matrices["k"].storage
         sums = [b.var(b.zeros(self.dtype)) for _ in range(len(keys) * self.rows)]
-        for column, count in self._columns(self.problem.depth):
+        for column, count in vectors(b, self.problem.depth, self.lanes, UNROLLED):
             queries = [b.load(self._at(self.queries, row, column), self.dtype) for row in range(self.rows)]
             parts = [
                 b.load(key + column * ITEMSIZES[storage], storage, self.dtype, count=count) for key in keys
@@ -164,7 +159,7 @@ class FewQueries:
         watched = b.var(b.zeros(self.dtype))
         for row in reversed(range(self.rows)):  # so that the last query overwrites its repeats
             query, factor = self._query(row), permute(factors, [row] * self.lanes)
-            for column, count in self._columns(self.problem.value_depth):
+            for column, count in vectors(b, self.problem.value_depth, self.lanes, UNROLLED):
                 result = b.load(self._at(self.sums, row, column), self.dtype) * factor
                 b.store(out.at(query, column), result, out.storage, count=count)
                 watched.set(watched + result)

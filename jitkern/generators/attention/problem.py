@@ -138,8 +138,10 @@ class Head:
         if not self.problem.is_long:
             b.store(address, old + part if shrink is None else fma(old, shrink, part))
             return
-        terms = (x if shrink is None else x * shrink for x in (old, b.load(address + carries, self.dtype)))
-        for offset, x in zip((0, carries), add_carrying(*terms, part), strict=True):
+        total, carry = (
+            x if shrink is None else x * shrink for x in (old, b.load(address + carries, old.dtype))
+        )
+        for offset, x in zip((0, carries), add_carrying(total, carry, part), strict=True):
             b.store(address + offset, x)
 
 
@@ -176,18 +178,6 @@ class RunningSoftmax:
 def reciprocal(total: Vec) -> Vec:
     """Return 1 / total, or 0 for a query that saw no key."""
     return where(total == 0.0, 0.0, 1.0 / total)
-
-
-def pieces(b: Builder, count: int, size: int) -> Iterator[tuple[Int, int]]:
-    """Loop over `count` things, `size` at a time and then the rest, as first and count."""
-    whole = count - count % size
-    if whole == size:
-        yield b.int(0), size
-    elif whole:
-        with b.loop(0, whole, size) as first:
-            yield first, size
-    if count % size:
-        yield b.int(whole), count % size
 
 
 class Scratch:
