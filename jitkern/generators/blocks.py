@@ -1,10 +1,12 @@
-"""Strided loop nests whose work items are blocks: a range of positions on every axis."""
+"""Strided copies whose work items are blocks: a range of positions on every axis."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import NamedTuple
 
+from jitkern.generators.kernel import Kernel, Passed
+from jitkern.runtime.plan import Plan
 from jitkern.runtime.sizes import Dim, ceil_div, product
 from jitkern.runtime.views import View
 from jitkern.vector import Builder, Int
@@ -27,7 +29,7 @@ class Span(NamedTuple):
     start: Int
     stop: Int
     extent: Int
-    strides: list[Int]
+    strides: Sequence[Int]
 
 
 def merged_axes(views: Sequence[View], order: Sequence[int]) -> list[Axis]:
@@ -41,45 +43,59 @@ def merged_axes(views: Sequence[View], order: Sequence[int]) -> list[Axis]:
     return merged
 
 
-def block_arguments(axes: Sequence[Axis], lengths: Sequence[int]) -> tuple[list[Dim], Dim]:
-    """Return the arguments that `spans` reads, and the number of work items.
-
-    `lengths` are the block's on the last axes. On the others it has one position.
-    """
-    arguments: list[Dim] = []
-    counts = []
-    for axis, length in zip(axes, [*[1] * len(axes), *lengths][-len(axes) :], strict=True):
-        counts.append(ceil_div(axis.extent, length))
-        arguments += [axis.extent, length, counts[-1], *axis.strides]
-    return arguments, product(counts)
+def blocked(axes: Sequence[Axis], *lengths: int) -> Passed:
+    """Return each axis with the length and the number of its blocks. `lengths` are for the last axes."""
+    padded = [*[1] * len(axes), *lengths][-len(axes) :]
+    return tuple((axis, n, ceil_div(axis.extent, n)) for axis, n in zip(axes, padded, strict=True))
 
 
-def spans(b: Builder, item: Int, first_argument: int, axes: int, arrays: int) -> list[Span]:
-    """Return what a work item covers of each axis."""
-    found = []
-    for axis in reversed(range(axes)):
-        first = first_argument + axis * (3 + arrays)
-        extent, length, count, *strides = (b.arg(first + field) for field in range(3 + arrays))
-        item, index = item.divmod(count) if axis else (item, item)
-        start = index * length
-        found.append(Span(start, (start + length).min(extent), extent, strides))
-    return found[::-1]
+@dataclass(frozen=True)
+class BlockCopy(Kernel):
+    """A copy that is ready to join a plan. The target is the first of the arrays."""
+
+    arrays: Passed
+    blocks: Passed  # from `blocked`
+    stream: bool  # whether whole cache lines of the target bypass the cache
+
+    def copy_block(self, b: Builder, block: list[Span]) -> None:
+        """Emit the work of one item."""
+        raise NotImplementedError
+
+    def written_bytes(self) -> Dim:
+        """Return the size of a plain copy that would take as long."""
+        target: View = self.arrays[0]
+        return target.size * target.itemsize
+
+    def lower(self, plan: Plan) -> None:
+        """Add the copy to a plan."""
+        items = product(count for *_, count in self.blocks)
+        self.launch(plan, work=items, cost=self.written_bytes() // BYTES_PER_NANOSECOND)
+
+    def emit(self, b: Builder) -> None:
+        with b.loop(b.begin, b.end) as item:
+            block: list[Span] = []
+            for place, (axis, length, count) in reversed(list(enumerate(self.blocks))):
+                item, index = item.divmod(count) if place else (item, item)
+                start = index * length
+                block.insert(0, Span(start, (start + length).min(axis.extent), *axis))
+            self.copy_block(b, block)
+        if self.stream:
+            b.fence()
+
+    def corner(self, block: Sequence[Span]) -> list[Int]:
+        """Return each array's address at the start of these spans."""
+        return [sum((x.start * x.strides[i] for x in block), base) for i, base in enumerate(self.arrays)]
 
 
-def corner(pointers: Sequence[Int], block: Sequence[Span]) -> list[Int]:
-    """Return the pointers, moved to the start of these spans."""
-    return [sum((span.start * span.strides[i] for span in block), base) for i, base in enumerate(pointers)]
-
-
-def walk(
-    b: Builder, pointers: Sequence[Int], block: Sequence[Span], body: Callable[[Sequence[Int]], None]
-) -> None:
-    """Emit `body(pointers)` for every position of these spans, given the pointers at their start."""
+@contextmanager
+def walk(b: Builder, pointers: Sequence[Int], block: Sequence[Span]) -> Iterator[Sequence[Int]]:
+    """Loop over every position of these spans, given the pointers at their start."""
     if not block:
-        body(pointers)
+        yield pointers
         return
     span, moving = block[0], [b.var(pointer) for pointer in pointers]
     with b.loop(span.stop - span.start, 0, -1):
-        walk(b, moving, block[1:], body)
+        with walk(b, moving, block[1:]) as inner:
+            yield inner
         for pointer, stride in zip(moving, span.strides, strict=True):
             pointer.set(pointer + stride)

@@ -4,69 +4,73 @@ Writing a row in one go passes over the target once. A run ends with a move that
 before it, so no dtype or length needs a mask.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
-from jitkern.generators.blocks import (
-    BLOCK_BYTES,
-    BYTES_PER_NANOSECOND,
-    STREAM_BYTES,
-    Axis,
-    block_arguments,
-    corner,
-    spans,
-    walk,
-)
-from jitkern.generators.jitcode import JitCode
-from jitkern.runtime.plan import Plan
-from jitkern.runtime.sizes import Dim, now, product, smaller
+from jitkern.generators.blocks import BLOCK_BYTES, STREAM_BYTES, Axis, BlockCopy, Span, blocked, walk
+from jitkern.generators.kernel import Fixed, Passed
+from jitkern.runtime.sizes import Dim, now, product
 from jitkern.runtime.views import View
 from jitkern.vector import Builder, Int, Vec
+from jitkern.vector.scalar import known
+from jitkern.x86 import Isa
 
-_UNROLLED_VECTORS = 4  # a longer run is a loop
+_UNROLLED_VECTORS = 4  # a longer run is a loop, whose size is read at run time
 _SHORTEST_STREAM = 4096  # bytes; the two ends of a streamed run still go through the cache, slowly
+_PREFETCH_AHEAD = 1024  # bytes
 
 
-class Run(NamedTuple):
-    """How one source fills its part of a row."""
+def repeats(source: View) -> bool:
+    """Tell whether a source is one element, broadcast."""
+    return all(stride == 0 for stride in source.strides)
 
-    size: int  # in bytes; 0 for a long run, whose size is read at run time
-    repeats: bool  # whether it is one element, the same in every row
+
+def splicing(
+    target: View,
+    runs: Sequence[tuple[View, Dim]],
+    axes: Sequence[Axis],
+    isa: Isa,
+    most_rows: int = BLOCK_BYTES,
+) -> "Splice":
+    """Return the copy that takes so many bytes of each source for a row.
+
+    `axes` number the rows, with strides for the target and each source that does not repeat. After
+    `most_rows` along the last, the one outside it takes a step.
+    """
+    longest, (sources, sizes) = _UNROLLED_VECTORS * isa.vector_bytes, zip(*runs, strict=True)
+    rows = max(1, BLOCK_BYTES // now(sum(sizes)))
+    inner = min(rows, most_rows)
+    is_large = target.size * target.itemsize >= STREAM_BYTES
+    return Splice(
+        (target, *(source for source in sources if not repeats(source))),
+        blocked(axes, max(1, rows // min(inner, now(axes[-1].extent))), inner),
+        stream=is_large and not any(longest < size < _SHORTEST_STREAM for size in sizes),
+        sizes=tuple(Fixed(int(size)) if size <= longest else size for size in sizes),
+        fills=tuple((source,) if repeats(source) else () for source in sources),
+        itemsize=target.itemsize,
+    )
 
 
 @dataclass(frozen=True)
-class Splice(JitCode):
-    """The arguments are the target, the sources, the size of each run, and the blocks of rows."""
+class Splice(BlockCopy):
+    """A work item is a block of rows."""
 
-    runs: tuple[Run, ...]
+    sizes: Passed  # of each run, in bytes
+    fills: (
+        Passed  # for each run, the element that it repeats; or nothing, if it copies the next of the arrays
+    )
     itemsize: int
-    axes: int
-    stream: bool  # whether long runs bypass the cache
 
-    def gen_code(self, b: Builder) -> None:
-        """Emit the loops over work items and their rows."""
-        count = len(self.runs)
-        target, *sources = b.args(1 + count)
-        patterns = [
-            self._pattern(b, source) for source, run in zip(sources, self.runs, strict=True) if run.repeats
-        ]
-        copied = [source for source, run in zip(sources, self.runs, strict=True) if not run.repeats]
+    def written_bytes(self) -> Dim:
+        runs = product(axis.extent for axis, *_ in self.blocks) * len(self.sizes)
+        return super().written_bytes() + 16 * runs
 
-        def row(pointers: Sequence[Int]) -> None:
-            position, readers, fills = pointers[0], iter(pointers[1:]), iter(patterns)
-            for index, run in enumerate(self.runs):
-                size = run.size or b.arg(1 + count + index)
-                _write_run(b, position, next(fills) if run.repeats else next(readers), size, self.stream)
+    def copy_block(self, b: Builder, block: list[Span]) -> None:
+        patterns = [self._pattern(b, *fill) if fill else None for fill in self.fills]
+        with walk(b, self.corner(block), block[-2:]) as (position, *sources):
+            for pattern, size in zip(patterns, self.sizes, strict=True):
+                self._write_run(b, position, sources.pop(0) if pattern is None else pattern, size)
                 position = position + size
-
-        with b.loop(b.begin, b.end) as item:
-            block = spans(b, item, 1 + 2 * count, self.axes, 1 + len(copied))
-            walk(b, corner([target, *copied], block), block[-2:], row)
-        if self.stream:
-            b.fence()
 
     def _pattern(self, b: Builder, element: Int) -> Vec:
         """Return a vector whose bytes are those of one element, over and over."""
@@ -75,77 +79,27 @@ class Splice(JitCode):
         repeating = 0x01010101 if self.itemsize == 1 else 0x00010001
         return b.broadcast(element, f"uint{8 * self.itemsize}") * repeating
 
+    def _write_run(self, b: Builder, target: Int, source: Int | Vec, size: Int) -> None:
+        """Write `size` bytes from an address or a pattern."""
+        widest, short = b.isa.vector_bytes, known(size)
+        piece = min(widest, 1 << short.bit_length() - 1) if short else widest
 
-def _write_run(b: Builder, target: Int, source: Int | Vec, size: Int | int, stream: bool) -> None:
-    """Write `size` bytes from an address or a pattern."""
-    widest = b.isa.vector_bytes
-    piece = widest if isinstance(size, Int) else min(widest, 1 << size.bit_length() - 1)
+        def move(offset: Int | int, stream: bool = False) -> None:
+            if piece >= 4:
+                x = source if isinstance(source, Vec) else b.load(source + offset, "int32", lanes=piece // 4)
+                b.store(target + offset, x.low(piece // 4), stream=stream)
+            else:
+                storage = f"int{8 * piece}"
+                number = source.to_int() if isinstance(source, Vec) else b.load_int(source + offset, storage)
+                b.store_int(target + offset, number, storage)
 
-    def move(offset: Int | int, stream: bool = False) -> None:
-        if piece >= 4:
-            lanes = piece // 4
-            x = (
-                source.low(lanes)
-                if isinstance(source, Vec)
-                else b.load(source + offset, "int32", lanes=lanes)
-            )
-            b.store(target + offset, x, stream=stream)
-        else:
-            storage = f"int{8 * piece}"
-            number = source.to_int() if isinstance(source, Vec) else b.load_int(source + offset, storage)
-            b.store_int(target + offset, number, storage)
-
-    if isinstance(size, Int):  # all stores but the first and the last are aligned
-        move(0)
-        with b.loop(widest - (target & widest - 1), size - widest, widest) as offset:
-            move(offset, stream)
-    else:
-        for start in range(0, size - piece, piece):
-            move(start)
-    move(size - piece)
-
-
-class Source(NamedTuple):
-    """An array, and the bytes that it gives to each row."""
-
-    view: View
-    size: Dim
-
-    @property
-    def repeats(self) -> bool:
-        """Whether it is one element, broadcast."""
-        return all(stride == 0 for stride in self.view.strides)
-
-
-class Splicing(NamedTuple):
-    """A use of `Splice`. `axes` number the rows, with strides for the target and each copied source."""
-
-    target: View
-    sources: Sequence[Source]
-    axes: Sequence[Axis]
-    most_rows: int = BLOCK_BYTES  # along the last axis before the one outside it takes a step
-
-    def lower(self, plan: Plan) -> None:
-        """Add the copy to a plan."""
-        longest = _UNROLLED_VECTORS * plan.isa.vector_bytes
-        runs = [Run(_size_in_code(source.size, longest), source.repeats) for source in self.sources]
-        sizes = [source.size for source in self.sources]
-        rows = max(1, BLOCK_BYTES // now(sum(sizes)))
-        inner = min(rows, self.most_rows)
-        blocks, items = block_arguments(
-            self.axes, [max(1, rows // min(inner, now(self.axes[-1].extent))), inner]
-        )
-        all_rows = product(axis.extent for axis in self.axes)
-        cost = all_rows * (sum(sizes) + 16 * len(sizes)) // BYTES_PER_NANOSECOND
-        arguments = [self.target, *(source.view for source in self.sources), *sizes, *blocks]
-        stream = self.target.size * self.target.itemsize >= STREAM_BYTES and all(
-            run.size or size >= _SHORTEST_STREAM for run, size in zip(runs, sizes, strict=True)
-        )
-        kernel = Splice(tuple(runs), self.target.itemsize, len(self.axes), stream)
-        plan.launch(kernel, arguments, work=items, cost=cost)
-
-
-def _size_in_code(size: Dim, longest: int) -> int:
-    """Return a run's size, or 0 if it is past `longest`: all such sizes share a plan."""
-    capped = int(smaller(size, longest + 1))
-    return capped if capped <= longest else 0
+        if short:
+            for start in range(0, short - piece, piece):
+                move(start)
+        else:  # all stores but the first and the last are aligned
+            move(0)
+            with b.loop(widest - (target & widest - 1), size - widest, widest) as offset:
+                if self.stream and isinstance(source, Int):
+                    b.prefetch(source + offset + _PREFETCH_AHEAD)
+                move(offset, self.stream)
+        move(size - piece)

@@ -5,30 +5,25 @@ contiguous in the target. It is moved in tiles that are transposed in registers.
 back to overlap its neighbour, so only a matrix smaller than one tile needs masks.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, replace
-from typing import NamedTuple, TypeAlias
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TypeAlias
 
 from jitkern.generators.blocks import (
     BLOCK_BYTES,
-    BYTES_PER_NANOSECOND,
     STREAM_BYTES,
     Axis,
+    BlockCopy,
     Span,
-    block_arguments,
-    corner,
+    blocked,
     merged_axes,
-    spans,
     walk,
 )
-from jitkern.generators.jitcode import JitCode
-from jitkern.generators.splice import Source, Splicing
-from jitkern.runtime.plan import Plan
+from jitkern.generators.kernel import Passed
+from jitkern.generators.splice import splicing
 from jitkern.runtime.sizes import Dim, next_power_of_two, now, smaller
-from jitkern.runtime.views import CACHE_LINE, View
+from jitkern.runtime.views import CACHE_LINE, ITEMSIZES, View
 from jitkern.vector import Builder, Condition, Int, Vec, deinterleave, interleave, select, transpose
 from jitkern.vector.dtypes import STORAGE
 from jitkern.x86 import Isa
@@ -38,41 +33,36 @@ Steps: TypeAlias = tuple[Int, Int]  # a stride, and three times that
 _TARGET, _SOURCE = range(2)  # the order of pointers and strides
 _LARGE_BYTES = 1 << 19  # a smaller copy ignores its strides, so that one plan serves every length
 _ALIGN_FROM = 256  # elements in a line
-_LONGEST_RUN, _RUNS_AT_ONCE = 512, 64  # for matrices whose elements are runs of bytes
+_LONGEST_RUN, _RUNS_AT_ONCE = (
+    128,
+    16,
+)  # for matrices whose elements are runs of bytes; more open lines would clash
 _PREFETCH_AHEAD = 4 * CACHE_LINE
 _CONFLICTING_STRIDE = 2048  # lines at multiples of this fall in one or two sets of the first cache
 
 
 @dataclass(frozen=True)
-class Transpose(JitCode):
-    """Transposes a batch of matrices, converting as a store does.
+class Transpose(BlockCopy):
+    """Transposes a batch of matrices, converting as a store does. The last axes are the rows and columns."""
 
-    The arguments are the target, the source, the columns in a strip, and the blocks of the batch axes,
-    the rows and the columns.
-    """
-
+    strip: Passed  # columns
     source: str
     target: str
-    batch_axes: int
     lanes: int
     height: int  # of a tile; any other than `lanes` is the whole matrix's
     width: int
-    packed: str = ""  # "source" or "target": on that side, a tile's short lines lie end to end
-    aligns: tuple[bool, bool] = (False, False)  # whether tiles shift to align their stores; their loads
-    stream: bool = False  # whether whole lines of the target bypass the cache
+    packed: str  # "source" or "target" if, on that side, a tile's short lines lie end to end
+    aligns: tuple[bool, bool]  # whether tiles shift to align their stores; their loads
 
-    def gen_code(self, b: Builder) -> None:
-        """Emit the loops over work items, matrices, strips and tiles."""
-        with b.loop(b.begin, b.end) as item:
-            *batch, rows, columns = spans(b, item, 3, self.batch_axes + 2, 2)
-            walk(b, corner(b.args(2), batch), batch[-1:], lambda at: self._matrix(b, at, rows, columns))
-        if self.stream:
-            b.fence()
+    def copy_block(self, b: Builder, block: list[Span]) -> None:
+        *batch, rows, columns = block
+        with walk(b, self.corner(batch), batch[-1:]) as pointers:
+            self._matrix(b, pointers, rows, columns)
 
     def _matrix(self, b: Builder, pointers: Sequence[Int], rows: Span, columns: Span) -> None:
         """Go down one narrow strip of columns after another, so that few target lines are open at once."""
         steps = [(step, step * 3) for step in (columns.strides[_TARGET], rows.strides[_SOURCE])]
-        source_size, target_size = STORAGE[self.source][0], STORAGE[self.target][0]
+        source_size, target_size = ITEMSIZES[self.source], ITEMSIZES[self.target]
         if self.aligns[_TARGET]:
             rows = self._shifted(rows, pointers[_TARGET] // target_size)
         if self.aligns[_SOURCE]:
@@ -98,17 +88,27 @@ class Transpose(JitCode):
 
     def _move_tile(self, b: Builder, target: Int, source: Int, steps: Sequence[Steps]) -> None:
         lines = self._read(b, source, steps[_SOURCE])
-        may_stream = self.stream and self.aligns[_TARGET]
-        if may_stream:  # the first and last tiles may be off a line
-            with b.if_(target % CACHE_LINE == 0):
-                self._write(b, target, steps[_TARGET], lines, stream=True)
-        with b.else_() if may_stream else nullcontext():
-            self._write(b, target, steps[_TARGET], lines, stream=False)
+
+        def write(stream: bool) -> None:
+            if self.packed == "target":
+                pieces = self._packed_pieces(target, self.target, self.height)
+            else:
+                pieces = ((at, self.height) for at in _line_starts(target, steps[_TARGET], self.width))
+            for (at, count), line in zip(pieces, lines, strict=True):
+                b.store(at, line, self.target, count=count, stream=stream)
+
+        if not (self.stream and self.aligns[_TARGET]):
+            write(stream=False)
+            return
+        with b.if_(target % CACHE_LINE == 0):  # the first and last tiles may be off a line
+            write(stream=True)
+        with b.else_():
+            write(stream=False)
 
     def _stream_lines(self, b: Builder, target: Int, source: Int, steps: Sequence[Steps]) -> None:
         """Transpose two cache lines' worth of each column, and write the one whole line that lies in them."""
         staged = b.buffer(self.lanes * 2 * CACHE_LINE)
-        for offset in range(0, 2 * CACHE_LINE, self.lanes * STORAGE[self.target][0]):
+        for offset in range(0, 2 * CACHE_LINE, self.lanes * ITEMSIZES[self.target]):
             for column, line in enumerate(self._read(b, source, steps[_SOURCE])):
                 b.store(staged + offset + column * 2 * CACHE_LINE, line, self.target)
             if offset >= CACHE_LINE:  # the rows before were read for the line above
@@ -118,11 +118,8 @@ class Transpose(JitCode):
         for column, start in enumerate(_line_starts(target, steps[_TARGET], self.lanes)):
             gap = -start % CACHE_LINE
             for part in range(0, CACHE_LINE, b.isa.vector_bytes):
-                b.store(
-                    start + gap + part,
-                    b.load(staged + gap + column * 2 * CACHE_LINE + part, "int32"),
-                    stream=True,
-                )
+                line = b.load(staged + gap + column * 2 * CACHE_LINE + part, "int32")
+                b.store(start + gap + part, line, stream=True)
 
     def _shifted(self, axis: Span, elements_from_zero: Int) -> Span:
         """Move the borders between blocks back to where a vector starts in memory."""
@@ -136,8 +133,8 @@ class Transpose(JitCode):
         if self.height != self.lanes or self.width != self.lanes:
             yield columns
             return
-        with b.loop(columns.start, columns.stop, b.arg(2)) as start:
-            yield columns._replace(start=start, stop=(start + b.arg(2)).min(columns.stop))
+        with b.loop(columns.start, columns.stop, self.strip) as start:
+            yield columns._replace(start=start, stop=(start + self.strip).min(columns.stop))
 
     @contextmanager
     def _tiles(self, b: Builder, axis: Span, side: int) -> Iterator[Int]:
@@ -159,16 +156,10 @@ class Transpose(JitCode):
             return interleave(*rows)
         return transpose(rows + rows[:1] * (self.lanes - self.height))[: self.width]
 
-    def _write(self, b: Builder, tile: Int, steps: Steps, lines: list[Vec], stream: bool) -> None:
-        pieces = ((at, self.height) for at in _line_starts(tile, steps, self.width))
-        written = self._packed_pieces(tile, self.target, self.height) if self.packed == "target" else pieces
-        for (at, count), line in zip(written, lines, strict=True):
-            b.store(at, line, self.target, count=count, stream=stream)
-
     def _packed_pieces(self, tile: Int, storage: str, vectors: int) -> Iterator[tuple[Int, int]]:
         """Yield the address of each vector of a tile that lies in one piece, and the elements left there."""
         for start in range(0, vectors * self.lanes, self.lanes):
-            yield tile + start * STORAGE[storage][0], self.height * self.width - start
+            yield tile + start * ITEMSIZES[storage], self.height * self.width - start
 
 
 def _line_starts(start: Int, steps: Steps, count: int) -> Iterator[Int]:
@@ -188,97 +179,72 @@ def _worth_packing(short: int, long: int, lanes: int) -> bool:
     return short < lanes and short <= long and shuffles <= lanes * lanes.bit_length()
 
 
-class Tiling(NamedTuple):
-    """A use of `Transpose`. The last two of `axes` are the matrix's rows and columns."""
-
-    source: View
-    target: View
-    axes: Sequence[Axis]
-    isa: Isa
-
-    def kernel(self) -> Transpose:
-        """Return the generator with the best tile for this matrix."""
-        source, target, (*batch, rows, columns) = self.source, self.target, self.axes
-        dtypes = source.dtype, target.dtype
-        if source.dtype == target.dtype:  # move the bits, so that every NaN keeps its payload
-            dtypes = (f"int{8 * source.itemsize}",) * 2
-        most = self.isa.vector_bytes // max(source.itemsize, target.itemsize, 4)
-        height, width = (int(smaller(axis.extent, most)) for axis in (rows, columns))
-        down, across = (max(4, next_power_of_two(side)) for side in (height, width))
-        if _worth_packing(width, height, down) and rows.strides[_SOURCE] == width * source.itemsize:
-            return Transpose(*dtypes, len(batch), down, height, width, "source")
-        if _worth_packing(height, width, across) and columns.strides[_TARGET] == height * target.itemsize:
-            return Transpose(*dtypes, len(batch), across, height, width, "target")
-        lanes = min(down, across)
-        square = Transpose(*dtypes, len(batch), lanes, min(height, lanes), min(width, lanes))
-        if min(height, width) < most or not self._writes(_LARGE_BYTES):
-            return square
-        # Aligning costs a tile in each line of tiles, and needs all lines to start alike.
-        stores, loads = (
-            along.extent >= _ALIGN_FROM and step % CACHE_LINE == 0
-            for along, step in ((rows, columns.strides[_TARGET]), (columns, rows.strides[_SOURCE]))
-        )
-        stream = rows.extent >= _ALIGN_FROM and target.itemsize >= 4 and self._writes(STREAM_BYTES)
-        stores &= (
-            not stream or lanes * target.itemsize == CACHE_LINE
-        )  # a streamed line must be written at once
-        if stream and not stores and lanes > 8:  # shorter bursts of stores overlap better with the loads
-            square = replace(square, lanes=8, height=8, width=8)
-        return replace(square, aligns=(stores, loads), stream=stream)
-
-    def _writes(self, least: int) -> bool:
-        return self.target.size * self.target.itemsize >= least
-
-    def lower(self, plan: Plan) -> None:
-        """Add the copy to a plan."""
-        kernel, (rows, columns) = self.kernel(), self.axes[-2:]
-        # The cache lines of a source row in one strip, and the rows in one work item.
-        if self._writes(_LARGE_BYTES) and columns.strides[_TARGET] % _CONFLICTING_STRIDE == 0:
-            lines, most_rows = 2 if kernel.stream else 1, 1024
-        else:  # streaming leaves no target line open, so the source can be read along its rows
-            lines, most_rows = (128, 64) if kernel.stream else (2, 1024)
-        strip = max(kernel.lanes, lines * CACHE_LINE // self.source.itemsize)
-        elements = BLOCK_BYTES // self.target.itemsize
-        row_block = max(most_rows, elements // now(columns.extent) // CACHE_LINE * CACHE_LINE)
-        height = min(row_block, now(rows.extent))
-        column_block = strip * max(1, elements // (height * strip))
-        matrices = max(1, elements // (height * min(column_block, now(columns.extent))))
-        blocks, items = block_arguments(self.axes, [matrices, row_block, column_block])
-        cost = self.target.size * self.target.itemsize // BYTES_PER_NANOSECOND
-        plan.launch(kernel, [self.target, self.source, strip, *blocks], work=items, cost=cost)
+def _tile(rows: Axis, columns: Axis, source: View, target: View, most: int) -> tuple[int, int, int, str]:
+    """Return the best tile for vectors of at `most` so many lanes: its lanes, height, width and packing."""
+    height, width = (int(smaller(axis.extent, most)) for axis in (rows, columns))
+    down, across = (max(4, next_power_of_two(side)) for side in (height, width))
+    if _worth_packing(width, height, down) and rows.strides[_SOURCE] == width * source.itemsize:
+        return down, height, width, "source"
+    if _worth_packing(height, width, across) and columns.strides[_TARGET] == height * target.itemsize:
+        return across, height, width, "target"
+    lanes = min(down, across)
+    return lanes, min(height, lanes), min(width, lanes), ""
 
 
-TransposingCopy: TypeAlias = Tiling | Splicing
+def _transposing(source: View, target: View, axes: Sequence[Axis], isa: Isa) -> Transpose:
+    """Return the copy of the matrices whose rows and columns are the last two of `axes`."""
+    (rows, columns), size = axes[-2:], target.size * target.itemsize
+    dtypes = source.dtype, target.dtype
+    if source.dtype == target.dtype:  # move the bits, so that every NaN keeps its payload
+        dtypes = (f"int{8 * source.itemsize}",) * 2
+    most = isa.vector_bytes // max(source.itemsize, target.itemsize, 4)
+    tile, is_large = _tile(rows, columns, source, target, most), size >= _LARGE_BYTES
+    is_tuned = is_large and tile == (most, most, most, "")
+    stream = is_tuned and rows.extent >= _ALIGN_FROM and target.itemsize >= 4 and size >= STREAM_BYTES
+    # Aligning costs a tile in each line of tiles, and needs all lines to start alike.
+    stores, loads = (
+        is_tuned and along.extent >= _ALIGN_FROM and step % CACHE_LINE == 0
+        for along, step in ((rows, columns.strides[_TARGET]), (columns, rows.strides[_SOURCE]))
+    )
+    stores &= not stream or most * target.itemsize == CACHE_LINE  # a streamed line must be written at once
+    if stream and not stores and most > 8:  # shorter bursts of stores overlap better with the loads
+        tile = 8, 8, 8, ""
+    # The cache lines of a source row in one strip, and the rows in one work item.
+    if is_large and columns.strides[_TARGET] % _CONFLICTING_STRIDE == 0:
+        lines, most_rows = 2 if stream else 1, 1024
+    else:  # streaming leaves no target line open, so the source can be read along its rows
+        lines, most_rows = (128, 64) if stream else (2, 1024)
+    strip, elements = max(tile[0], lines * CACHE_LINE // source.itemsize), BLOCK_BYTES // target.itemsize
+    row_block = max(most_rows, elements // now(columns.extent) // CACHE_LINE * CACHE_LINE)
+    height = min(row_block, now(rows.extent))
+    column_block = strip * max(1, elements // (height * strip))
+    matrices = max(1, elements // (height * min(column_block, now(columns.extent))))
+    blocks = blocked(axes, matrices, row_block, column_block)
+    return Transpose((target, source), blocks, stream, strip, *dtypes, *tile, (stores, loads))
 
 
-def _as_matrices(
-    axes: list[Axis], target_step: Dim, source_step: Dim
-) -> tuple[list[Axis], Axis, Axis] | None:
+def _as_matrices(axes: list[Axis], target_step: Dim, source_step: Dim) -> list[Axis] | None:
     """Return the batch axes, the rows and the columns, if elements of these sizes are transposed."""
-    if (
-        axes
-        and axes[-1].strides[_TARGET] == target_step
-        and axes[-1].strides[_SOURCE] not in (0, source_step)
-    ):
-        for index, columns in enumerate(axes[:-1]):
-            if columns.strides[_SOURCE] == source_step:
-                return axes[:index] + axes[index + 1 : -1], axes[-1], columns
+    if not axes or axes[-1].strides[_TARGET] != target_step or axes[-1].strides[_SOURCE] in (0, source_step):
+        return None
+    for index, columns in enumerate(axes[:-1]):
+        if columns.strides[_SOURCE] == source_step:
+            return [*axes[:index], *axes[index + 1 :], columns]
     return None
 
 
-def transposing_copy(source: View, target: View, isa: Isa) -> TransposingCopy | None:
+def transposing_copy(source: View, target: View, isa: Isa) -> BlockCopy | None:
     """Return the copy between two views of one shape that do not overlap, if it transposes anything."""
     converts = source.dtype != target.dtype
     if target.size == 0 or (converts and not {source.dtype, target.dtype} <= STORAGE.keys()):
         return None
     axes = merged_axes([target, source], target.order)
     if found := _as_matrices(axes, target.itemsize, source.itemsize):
-        batch, rows, columns = found
-        return Tiling(source, target, [*batch, rows, columns], isa)
+        return _transposing(source, target, found, isa)
     if converts or not axes or axes[-1].strides != (target.itemsize, source.itemsize):
         return None
     run = axes[-1].extent * target.itemsize  # the last axis stays last, as in swapping an image's x and y
     if run <= _LONGEST_RUN and (found := _as_matrices(axes[:-1], run, run)):
-        batch, rows, columns = found
-        return Splicing(target, [Source(source, run)], [*batch, columns, rows], _RUNS_AT_ONCE)
+        *batch, rows, columns = found
+        return splicing(target, [(source, run)], [*batch, columns, rows], isa, _RUNS_AT_ONCE)
     return None

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from jitkern.generators.blocks import merged_axes
-from jitkern.generators.splice import Source, Splicing
+from jitkern.generators.splice import repeats, splicing
 from jitkern.graph.basic import assign, promote
 from jitkern.graph.checks import axis_index
 from jitkern.graph.function import public
@@ -15,7 +15,7 @@ from jitkern.graph.primitive import Composition, Implementation, Primitive, impl
 from jitkern.graph.tensor import Node, Tensor, apply
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.sizes import Dim, product
-from jitkern.runtime.views import Array, numpy_dtype
+from jitkern.runtime.views import Array, View, numpy_dtype
 
 _MOST_SOURCES = 12
 _LONGEST_ROW = 1 << 18  # bytes; threads share whole rows
@@ -55,27 +55,26 @@ def _parts(whole: Tensor, arrays: Sequence[Tensor], axis: int) -> Iterator[tuple
 class Spliced(Implementation[Concat]):
     """One pass over the result, for arrays that each give a short run to every one of its rows."""
 
-    def _split(self) -> tuple[list[Source], Sequence[int], Sequence[int]]:
-        """Return the sources that are not empty, the axes that number the rows, and those within a row."""
+    def _split(self) -> tuple[list[tuple[View, Dim]], Sequence[int], Sequence[int]]:
+        """Return each source with the bytes of its run, the axes that number the rows, and those within."""
         order = self.outputs[0].order
         place = order.index(self.attrs.axis % len(order))
-        sizes = (product(x.shape[axis] for axis in order[place:]) * x.itemsize for x in self.inputs)
-        sources = [Source(x, size) for x, size in zip(self.inputs, sizes, strict=True) if size != 0]
-        return sources, order[:place], order[place:]
+        runs = [(x, product(x.shape[axis] for axis in order[place:]) * x.itemsize) for x in self.inputs]
+        return [(x, size) for x, size in runs if size != 0], order[:place], order[place:]
 
     def can_use(self) -> bool | str:
-        (target,), (sources, outer, inner) = self.outputs, self._split()
-        if not 1 < len(sources) <= _MOST_SOURCES or any(x.dtype != target.dtype for x in self.inputs):
+        (target,), (runs, outer, inner) = self.outputs, self._split()
+        if not 1 < len(runs) <= _MOST_SOURCES or any(x.dtype != target.dtype for x in self.inputs):
             return f"it takes 2 to {_MOST_SOURCES} arrays of one dtype"
-        if product(target.shape[axis] for axis in outer) < 2 or sum(x.size for x in sources) > _LONGEST_ROW:
+        if product(target.shape[axis] for axis in outer) < 2 or sum(size for _, size in runs) > _LONGEST_ROW:
             return "the runs are long enough to be copied one by one"
-        views = [target, *(source.view for source in sources if not source.repeats)]
+        views = [target, *(x for x, _ in runs if not repeats(x))]
         return all(view.is_dense(inner) for view in views) or "the runs are not contiguous"
 
     def lower(self, plan: Plan) -> None:
-        (target,), (sources, outer, _) = self.outputs, self._split()
-        axes = merged_axes([target, *(source.view for source in sources if not source.repeats)], outer)
-        Splicing(target, sources, axes).lower(plan)
+        (target,), (runs, outer, _) = self.outputs, self._split()
+        axes = merged_axes([target, *(x for x, _ in runs if not repeats(x))], outer)
+        splicing(target, runs, axes, plan.isa).lower(plan)
 
 
 @implements(Concat)

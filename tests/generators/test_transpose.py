@@ -18,7 +18,7 @@ def copy_into(target, source):
     found = transposing_copy(*views, host.isa())
     found.lower(plan)
     Execution(plan, {views[0].buffer: source, views[1].buffer: target}).run()
-    return found.kernel()
+    return found
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64", "uint8", "float16"])
@@ -58,6 +58,14 @@ def test_a_large_transpose_streams_only_whole_lines(native, rows, dtype):
     assert copy_into(frame[:, 3:], source).stream
     assert (frame[:, 3:] == source).all()
     assert not frame[:, :3].any()
+
+
+@pytest.mark.parametrize("channels", [3, 4, 37])
+def test_short_runs_are_moved_whole(native, rng, channels):
+    source = guarded(rng.integers(256, size=(2, 35, 50, channels), dtype=np.uint8)).swapaxes(1, 2)
+    target = guarded(np.zeros(source.shape, np.uint8))
+    copy_into(target, source)
+    assert (target == source).all()
 
 
 def test_other_copies_are_declined(native):

@@ -50,7 +50,7 @@ class Table(Part):
         return cost
 
     def lanes(self, most: int) -> int:
-        """Return the columns for each load. Two halves beat a masked whole, which straddles two cache lines."""
+        """Return the columns of a load. Two halves beat a masked whole, which straddles cache lines."""
         if self.reads == "element":
             return 1
         return most // 2 if self.width < most and most * ITEMSIZES[self.dtype] == CACHE_LINE else most
