@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from jitkern.graph.basic import computed_as, copy, full, map_elements
+from jitkern.graph.basic import computed_as, full, map_elements
 from jitkern.graph.checks import flag, has_channels, has_shape, in_range, integer
 from jitkern.graph.constant import result_dtype
 from jitkern.graph.function import public
 from jitkern.graph.primitive import Composition, Primitive, implements
-from jitkern.graph.tensor import Node, Tensor, broadcast_shapes, empty, number, record, runtime_number
+from jitkern.graph.tensor import Node, Tensor, empty, number, record, runtime_number
 from jitkern.primitives import binary, eltwise
-from jitkern.primitives.reduction import FINITE_SHIFT, average, count_of, short_fast_axes
+from jitkern.primitives.reduction import FINITE_SHIFT, average, count_of
 from jitkern.reference import normalization as reference
 from jitkern.runtime.sizes import Dim, ceil_div
 from jitkern.runtime.views import FLOATS, Array
@@ -37,19 +37,13 @@ class Normalize(Primitive):
         dtype, axes = mean.dtype, self.axes
         grad = full(x.shape, 0, dtype, x.view.order) if grads[0] is None else grads[0].astype(dtype)
 
-        def spread(statistic: Tensor) -> Tensor:
-            return _spread(statistic, x, axes)
-
         def standardized() -> tuple[Tensor, Tensor]:
-            scale = spread(_inverse_deviation(variance, eps))
-            return (x.astype(dtype) - spread(mean) if self.centered else x.astype(dtype)) * scale, scale
+            scale = _inverse_deviation(variance, eps)
+            return (x.astype(dtype) - mean if self.centered else x.astype(dtype)) * scale, scale
 
-        weighted = _scaled(grad, weight, None)
-        level, along = _averages(weighted, weighted * standardized()[0], axes)
-        # Computed again, so that neither is stored where the averages take loops of their own.
         weighted, (unit, scale) = _scaled(grad, weight, None), standardized()
-        direct = weighted - spread(level) if self.centered else weighted
-        x_grad = (direct - unit * spread(along)) * scale
+        along = average(weighted * unit, axes)
+        x_grad = ((weighted - average(weighted, axes) if self.centered else weighted) - unit * along) * scale
         count = runtime_number(count_of(x, axes))
         if grads[1] is not None and self.centered:
             x_grad = x_grad + grads[1] / count
@@ -61,37 +55,12 @@ class Normalize(Primitive):
         return [x_grad, weight_grad, grad if wanted[2] else None, eps_grad]
 
 
-def _spread(statistic: Tensor, x: Tensor, axes: Sequence[int]) -> Tensor:
-    """Repeat a statistic in memory along short, fast axes, such as a group's channels when those are last."""
-    fast = short_fast_axes(x, axes)
-    shape = [x.shape[axis] if axis in fast else size for axis, size in enumerate(statistic.shape)]
-    return copy(statistic.broadcast_to(shape), None, x.view.order) if fast else statistic
-
-
 def _sample(x: Tensor, axes: Sequence[int]) -> Tensor:
     """Return an eighth of a long row. Its mean is within three deviations of the whole's, which is enough."""
     axis = next((axis for axis in x.view.order if axis in axes and x.shape[axis] >= 8), None)
     if axis is None or count_of(x, axes) < 2048:
         return x
     return x.narrow(axis, 0, ceil_div(x.shape[axis], 8))
-
-
-def _averages(first: Tensor, second: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
-    """Return the means of two tensors from one pass, also where a reduction takes two steps."""
-    fast = short_fast_axes(first, axes)
-    if fast:
-        first, second = (average(x, [axis for axis in axes if axis not in fast]) for x in (first, second))
-    return average(first, fast or axes), average(second, fast or axes)
-
-
-def _joins_statistics(parameter: Tensor, statistic: Tensor, x: Tensor) -> bool:
-    """Tell whether a weight or bias is best merged with a statistic before it meets the elements."""
-    merged = broadcast_shapes(parameter.shape, statistic.shape)
-    if merged == statistic.shape:
-        return True
-    # With channels last, leaving it for the elements would cut a group's one long row into short ones.
-    fastest = next((axis for axis in reversed(x.view.order) if x.shape[axis] != 1), 0)
-    return merged != x.shape and merged[fastest] != 1
 
 
 def _scaled(x: Tensor, scale: Tensor | None, shift: Tensor | None) -> Tensor:
@@ -114,19 +83,12 @@ class FromMoments(Composition[Normalize]):
             y = x * _inverse_deviation(variance, eps)
             return _scaled(y, weight, bias), full(variance.shape, 0, dtype), variance
         rough = map_elements(FINITE_SHIFT, average(_sample(x, axes), axes))
-        spread = _spread(rough, x, axes)
-        deviation = x - spread
+        deviation = x - rough
         # This corrects for the sample, and for the rounding of a mean that dwarfs the deviations.
-        residue, squares = _averages(deviation, deviation * deviation, axes)
-        variance = binary.maximum(squares - residue * residue, 0)
+        residue = average(deviation, axes)
+        variance = binary.maximum(average(deviation * deviation, axes) - residue * residue, 0)
         scale = _inverse_deviation(variance, eps)
-        spread_scale = _spread(scale, x, axes)
-        given = [each for each in (weight, bias) if each is not None]
-        if given and all(_joins_statistics(each, spread_scale, x) for each in given):
-            # The residue stays out of the shift, where an infinite weight would swamp each deviation's sign.
-            y = _scaled(x - spread - _spread(residue, x, axes), _scaled(spread_scale, weight, None), bias)
-        else:
-            y = _scaled(_scaled(x - spread, spread_scale, _spread(-residue * scale, x, axes)), weight, bias)
+        y = _scaled(_scaled(deviation, scale, -residue * scale), weight, bias)
         return y, rough + residue, variance
 
 

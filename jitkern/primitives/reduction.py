@@ -3,7 +3,6 @@
 import builtins
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import takewhile
 from math import inf
 from typing import Any, TypeAlias
 
@@ -71,19 +70,7 @@ def fold(operation: str, x: Tensor, axes: Sequence[int], dtype: str | None = Non
     if count_of(x, axes) == 0:
         shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
         return full(shape, {"sum": 0, "prod": 1, "min": inf}.get(operation, -inf), dtype or x.dtype)
-    fast = short_fast_axes(x, axes)
-    if not fast:
-        return reduce(operation, x, axes, dtype)
-    partial = reduce(operation, x, [axis for axis in axes if axis not in fast], computed_as(dtype or x.dtype))
-    return reduce(operation, partial, fast, dtype or x.dtype)
-
-
-def short_fast_axes(x: Tensor, axes: Sequence[int]) -> list[int]:
-    """Return the fastest of `axes` if they would fill vectors badly, and are better reduced last."""
-    order = [axis for axis in reversed(x.view.order) if x.shape[axis] != 1]
-    fast = list(takewhile(lambda axis: axis in axes, order))
-    slow = [axis for axis in axes if axis not in fast]
-    return fast if fast and count_of(x, slow) >= 8 and count_of(x, fast) < 64 else []
+    return reduce(operation, x, axes, dtype)
 
 
 def average(x: Tensor, axes: Sequence[int]) -> Tensor:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from jitkern.generators.rows.layout import SUM_BLOCK, Layout, Span
-from jitkern.generators.rows.operands import Pointers
+from jitkern.generators.rows.folds import accumulators
+from jitkern.generators.rows.layout import Known, Layout, Run
+from jitkern.generators.rows.operands import Pointers, Span
 from jitkern.generators.rows.phases import Phase
 from jitkern.vector import Int, IntLike
 
@@ -11,38 +12,31 @@ from jitkern.vector import Int, IntLike
 class Across(Layout):
     """Each lane holds a row, so folds work lane by lane. Without inner axes, this is a flat map."""
 
-    def run(self, pointers: Pointers, start: Int, stop: Int) -> None:
-        first, rows = self.code.phases[0], self.rows
-        flat = len(self.code.phases) == 1 and rows == self.last and not first.folds
-        head = (
-            self.head(first, self.memory.moved(pointers, rows, start), rows, stop - start) if flat else None
-        )
-        fixed = self.hoisted(first, pointers, rows) if flat else {}
+    def run(self, pointers: Pointers, count: Int) -> None:
+        phases, rows = self.code.phases, self.rows
+        flat = rows == self.last
+        fixed = self.hoisted(phases[0], pointers, rows) if flat else {}
 
-        def step(position: Int, span: Span) -> None:
+        def step(position: IntLike, span: Span) -> None:
+            here = self.memory.moved(pointers, rows, position, cached=0)
             if flat:
-                here = self.memory.moved(pointers, rows, position)
-                self.evaluate(first, here, span, lambda port, _: fixed.get(port))
+                self.evaluate(phases[0], here, span, fixed)
             else:
-                self.tile(pointers, position, span)
+                self.tile(here, span)
 
-        self.sweep(self.code.phases, rows, start, stop, head, step)
+        head = self.head(phases[0], pointers, rows, count) if flat else None
+        self.sweep([Run(step, sum(phase.cost for phase in phases), count, head)], rows)
 
-    def on_elements(self, phase: Phase, pointers: Pointers, span: Span) -> None:
-        totals = self.accumulators(phase, span.vectors)
-
-        def step(here: Pointers, position: IntLike) -> None:
-            for port, vectors in self.evaluate(phase, here, span, self.row_value).items():
+    def on_elements(self, phase: Phase, pointers: Pointers, span: Span, known: Known) -> Known:
+        last, totals = (
+            self.last,
+            accumulators(self.b, phase.folds, self.lanes, span.vectors, self.code.blocked),
+        )
+        with (
+            self.nested([pointers]) as (line,),
+            self.in_blocks(self.memory.sizes[last], 1, list(totals.values())) as position,
+        ):
+            here = self.memory.moved(line, last, position)
+            for port, vectors in self.evaluate(phase, here, span, known).items():
                 totals[port].add(vectors, position)
-
-        if self.rows == self.last:
-            step(pointers, 0)
-        else:
-            with (
-                self.nested(pointers, range(self.rows + 1, self.last)) as line,
-                self.blocks(totals, SUM_BLOCK) as (start, stop),
-                self.b.loop(start, stop) as position,
-            ):
-                step(self.memory.moved(line, self.last, position), position)
-        for port, total in totals.items():
-            self.deliver(port, total.results(), pointers, span)
+        return {port: total.results() for port, total in totals.items()}

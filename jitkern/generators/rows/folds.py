@@ -6,7 +6,8 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 
-from jitkern.vector import Builder, IntLike, Mask, Vec, maximum, minimum, reduce, reduce_each, where
+from jitkern.generators.rows.phases import Port
+from jitkern.vector import Builder, IntLike, Vec, maximum, minimum, reduce, reduce_each, where
 
 LAST_POSITION = 2**31 - 1024  # of an argmax, leaving room for the lanes of a step
 _SIGN = -(2**31)
@@ -48,11 +49,17 @@ class Accumulator:
         self.blocked = blocked and operation == "sum"
         self.totals = [b.var(self.start) for _ in range(count)] if self.blocked else self.running
 
-    def add(self, vectors: Sequence[Vec], position: IntLike, mask: Mask | None = None) -> None:
-        """Take in one step's vectors, from `position` of the reduced axis; of the last, only `mask`."""
-        for which, (running, x) in enumerate(zip(self.running, vectors, strict=False), 1):
-            combined = COMBINE[self.operation](running, x)
-            running.set(combined if mask is None or which < len(vectors) else where(mask, combined, running))
+    def add(self, vectors: Sequence[Vec], position: IntLike, tail: IntLike | None = None) -> None:
+        """Take in one step's vectors, from `position` of the reduced axis; of the last, `tail` lanes."""
+        if tail is not None:
+            mask = self.b.first(tail, self.start.dtype, self.start.lanes)
+            vectors = [*vectors[:-1], where(mask, vectors[-1], self.start)]
+        self._take(vectors, position)
+
+    def _take(self, vectors: Sequence[Vec], position: IntLike) -> None:
+        for which, running in enumerate(self.running[: len(vectors)]):
+            share = tree(self.operation, vectors[which :: len(self.running)])
+            running.set(COMBINE[self.operation](running, share))
 
     def flush(self) -> None:
         """End a block."""
@@ -82,9 +89,7 @@ class Argmax(Accumulator):
         self.integers = self.start.as_int().dtype  # as wide as the values, so that one mask serves both
         self.positions = [b.var(b.zeros(self.integers, lanes)) for _ in range(count)]
 
-    def add(self, vectors: Sequence[Vec], position: IntLike, mask: Mask | None = None) -> None:
-        if mask is not None:
-            vectors = [*vectors[:-1], where(mask, vectors[-1], self.start)]
+    def _take(self, vectors: Sequence[Vec], position: IntLike) -> None:
         lanes, count = self.start.lanes, len(self.running)
         spread = self.b.full(self.b.int(position), self.integers, lanes)
         places = [spread + first * lanes if first else spread for first in range(0, len(vectors), count)]
@@ -121,6 +126,9 @@ def across_lanes(operation: str, merged: Sequence[Vec]) -> Vec:
     return results & ~_SIGN if operation == "argmax" else results
 
 
-def accumulator(b: Builder, operation: str, dtype: str, lanes: int, count: int, blocked: bool) -> Accumulator:
-    """Return `count` running vectors for a fold."""
-    return (Argmax if operation == "argmax" else Accumulator)(b, operation, dtype, lanes, count, blocked)
+def accumulators(
+    b: Builder, folds: Sequence[Port], lanes: int, count: int, blocked: bool = False
+) -> dict[Port, Accumulator]:
+    """Start `count` running vectors for each fold."""
+    kinds = {port: Argmax if port.fold == "argmax" else Accumulator for port in folds}
+    return {port: kind(b, port.fold, port.dtype, lanes, count, blocked) for port, kind in kinds.items()}

@@ -8,10 +8,11 @@ from jitkern.generators.jitcode import JitCode
 from jitkern.generators.rows.across import Across
 from jitkern.generators.rows.along import Along
 from jitkern.generators.rows.layout import Layout
-from jitkern.generators.rows.operands import Operand
+from jitkern.generators.rows.operands import Operand, Pointers
 from jitkern.generators.rows.packed import Packed
 from jitkern.generators.rows.phases import Phase
-from jitkern.vector import Builder
+from jitkern.runtime.sizes import next_power_of_two
+from jitkern.vector import Builder, Int
 
 LAYOUTS = {"across": Across, "along": Along, "packed": Packed}
 
@@ -29,22 +30,41 @@ class RowsCode(JitCode):
     width: int = 0  # the length of the last axis, if it is part of the code
     ragged: bool = False  # whether `width` is rounded up to whole vectors, and the true one is an argument
     tile: int = 1  # rows whose passes alternate, along the lanes
-    prefetch: int = 0  # the cache level that inputs are fetched into ahead of their use, if any
-    rows_ahead: int = 0  # how far ahead; if 0, by a fixed distance in memory
-    large: bool = False  # whether the operands overflow the caches
-    unroll: int = 1  # of costly passes
+    staggered: bool = False  # whether the passes over different tiles share one loop
+    unroll: int = 1  # vectors in a step
     blocked: bool = False  # whether sums are long enough to need blocks
-    stream: bool = False  # whether the first output goes past the caches
+    large: bool = False  # whether the operands overflow the caches
+    stream: bool = False  # whether the first output goes past them
+    realign: bool = False  # whether inputs are loaded as whole cache lines, and shifted into place
+    prefetch: bool = False  # whether operands are fetched ahead of their use
+    lines_ahead: int = 0  # how far, where the lanes' axis leaves gaps in memory; if 0, by a fixed distance
+
+    @property
+    def passes(self) -> list[Phase]:
+        """The phases that go over the elements."""
+        return [phase for phase in self.phases if phase.on_elements]
+
+    @property
+    def cached_tiles(self) -> int:
+        """How many tiles' caches are in use at once, as a power of two."""
+        last = len(self.passes) - 1
+        first = next((i for i, phase in enumerate(self.passes) if phase.stores), last)
+        return next_power_of_two(last - first + 1) if self.staggered else 1
 
     def gen_code(self, b: Builder) -> None:
         layout = LAYOUTS[self.layout](b, self)
         if self.outer:
             self._with_outer_axes(b, layout)
         else:
-            rows = layout.memory.sizes[0]
-            layout.run(layout.memory.bases, b.begin * self.item, (b.end * self.item).min(rows))
+            self._run(layout, layout.memory.bases, b.begin, b.end)
         if self.stream:
             b.fence()
+
+    def _run(self, layout: Layout, pointers: Pointers, begin: Int, end: Int) -> None:
+        first, rows = begin * self.item, layout.memory.sizes[self.outer]
+        layout.run(
+            layout.memory.moved(pointers, self.outer, first, cached=0), (end * self.item).min(rows) - first
+        )
 
     def _with_outer_axes(self, b: Builder, layout: Layout) -> None:
         memory = layout.memory
@@ -58,7 +78,7 @@ class RowsCode(JitCode):
                 rest, index = rest.divmod(memory.sizes[axis])
                 pointers = memory.moved(pointers, axis, index)
             stop = (start + left).min(items)
-            layout.run(memory.moved(pointers, 0, rest), start * self.item, (stop * self.item).min(rows))
+            self._run(layout, memory.moved(pointers, 0, rest), start, stop)
             left.set(left - (stop - start))
             line.set(line + 1)
             start.set(0)

@@ -1,217 +1,189 @@
-"""Chooses how one kernel runs some phases, and adds it to a plan."""
+"""Chooses how one kernel runs a nest, and adds it to a plan."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 from jitkern.generators.formula import Term
 from jitkern.generators.rows.kernel import RowsCode
-from jitkern.generators.rows.layout import COSTLY, PREFETCH_BYTES, SUM_BLOCK, UNROLL
-from jitkern.generators.rows.nest import Axis, elements, loops, memory_order
+from jitkern.generators.rows.layout import CHEAP, COSTLY, SUM_BLOCK, UNROLL
+from jitkern.generators.rows.nest import Axis, Nest, elements
 from jitkern.generators.rows.operands import SHORT_STEPS, STILL, STRIDED, UNIT, Operand
-from jitkern.generators.rows.phases import Phase, Port, ports
+from jitkern.generators.rows.phases import ports
 from jitkern.generators.rows.statements import still_axes
 from jitkern.runtime import host
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.sizes import Dim, Size, ceil_div, now
 from jitkern.runtime.views import ITEMSIZES, View
-from jitkern.x86 import Isa
 
 FLAT_ITEM = 256  # elements of a flat map in one work item
 LONG_ROW = 8192  # elements from which the rows of a map are shared among threads
 UNROLLED_INSTRUCTIONS = 250  # the size that writing out a whole row may give the code
 PACKED_INSTRUCTIONS = 500
 PACKED_WIDTH, PACKED_ROWS = 20, 256  # rows share vectors if they are so narrow, and so many
+MOVING = 4  # instructions in a step that does little but move data
 FEW_ROWS = 4  # that alternate in memory are better picked apart than left with a lane each
-LARGE_BYTES = 28 << 20  # of all operands, from which the output would leave the caches unread anyway
+LARGE_BYTES = 24 << 20  # of all operands, from which the output would leave the caches unread anyway
+STREAMED_ROW = 512  # bytes, from which a row has enough whole cache lines to write past the caches
 
 
-class Work(NamedTuple):
-    """Phases on views of one shape. Places past the views are caches, of the dtypes `caches`."""
-
-    phases: tuple[Phase, ...]
-    views: Sequence[View]
-    reduced: tuple[int, ...] = ()
-    caches: Sequence[str] = ()
-
-    def compacted(self) -> Work:
-        """Return the work without unused views, and with those that matter most to speed first."""
-        written = {port.place for phase in self.phases for port in phase.targets if not port.carried}
-        used = {
-            port.place for port in ports(self.phases) if not port.carried and port.place < len(self.views)
-        }
-        order = sorted(used, key=lambda i: (len(still_axes(self.views[i])), i not in written, i))
-        places = {old: new for new, old in enumerate(order)}
-        places |= {len(self.views) + i: len(order) + i for i in range(len(self.caches))}
-
-        def renumbered(old: tuple[Port, ...]) -> tuple[Port, ...]:
-            return tuple(port if port.carried else port._replace(place=places[port.place]) for port in old)
-
-        phases = [
-            p._replace(sources=renumbered(p.sources), targets=renumbered(p.targets)) for p in self.phases
-        ]
-        return self._replace(phases=tuple(phases), views=[self.views[i] for i in order])
-
-    @property
-    def passes(self) -> list[Phase]:
-        """The phases that go over the elements."""
-        return [phase for phase in self.phases if phase.on_elements]
-
-
-def launch(plan: Plan, work: Work) -> None:
-    """Add one kernel that does the work."""
-    work = work.compacted()
-    axes = loops(work.views, memory_order(work.views), work.reduced)
-    kept, inner = [axis for axis in axes if not axis.reduced], [axis for axis in axes if axis.reduced]
-    along = bool(inner) and axes[-1].reduced
-    if inner and not along and all(port.fold for phase in work.passes for port in phase.targets):
-        along = kept[-1].size <= FEW_ROWS and inner[-1].size >= 128
-    if not any(phase.folds for phase in work.phases) and len(kept) > 1 and kept[-1].size < LONG_ROW:
-        along, inner = True, [kept.pop()]
-    single_row = not kept
-    kept = kept or [Axis(1, (0,) * len(work.views), False)]
+def launch(plan: Plan, nest: Nest) -> None:
+    """Add one kernel that does the work of a simplified nest."""
+    kept, inner, along = _arranged(nest)
     axes, lane_axis = kept + inner, inner[-1] if along else kept[-1]
-
     operands = tuple(
         Operand(view.dtype, tuple(_step(axis.strides[i], axis is lane_axis) for axis in axes))
-        for i, view in enumerate(work.views)
+        for i, view in enumerate(nest.views)
     )
-    large = _bytes(work) >= LARGE_BYTES * min(plan.threads, 2)  # one core can saturate streaming stores
-    code = RowsCode(work.phases, operands, "across", _lanes(plan, work), len(kept) - 1, large=large)
-    cost = sum(phase.cost for phase in work.passes)
-    if cost > COSTLY:
-        code = replace(code, unroll=_unroll(cost, lane_axis.size // code.lanes, elements(axes), plan.isa))
-    code = _along(code, work, axes, single_row) if along else _across(code, work, axes)
+    element_bytes = sum(view.itemsize for view in nest.views if not still_axes(view))
+    total_bytes = now(elements(axes)) * element_bytes
+    large = total_bytes >= LARGE_BYTES * min(plan.threads, 2)  # one core can saturate streaming stores
+    code = RowsCode(nest.phases, operands, "across", _lanes(plan, nest), len(kept) - 1, large=large)
+    code = replace(code, unroll=_unroll(plan, nest, axes, lane_axis, code.lanes))
+    code = _along(code, nest, axes, total_bytes) if along else _across(code, nest, inner)
+
     arguments: list[View | Dim] = [axis.size for axis in axes]
-    for i, (view, operand) in enumerate(zip(work.views, operands, strict=True)):
+    for i, (view, operand) in enumerate(zip(nest.views, operands, strict=True)):
         strides = zip(axes, operand.steps, strict=True)
         arguments += [view, *(axis.strides[i] * view.itemsize for axis, step in strides if step == STRIDED)]
     scratch: Dim = 0
-    for dtype in work.caches:
+    for dtype in nest.caches:
         operand, cache_strides, size = _cache(code, dtype, inner)
         code = replace(code, operands=(*code.operands, operand))
         arguments += [scratch, *cache_strides]
         scratch = scratch + size
     items = elements(kept[:-1]) * ceil_div(kept[-1].size, code.item)
-    moved_bytes = sum(view.itemsize for view in work.views if not still_axes(view))
-    picoseconds = max(80 * (cost + 4 * len(work.passes)) // code.lanes, 7 * moved_bytes)  # for each element
+    picoseconds = max(80 * (_cost(nest) + 4 * len(nest.passes)) // code.lanes, 7 * element_bytes)
     plan.launch(code, arguments, work=items, cost=elements(axes) * picoseconds // 1000, scratch=scratch)
 
 
+def _arranged(nest: Nest) -> tuple[list[Axis], list[Axis], bool]:
+    """Return the axes that pick a row, those that a pass loops over, and whether vectors run along these."""
+    axes, point = nest.axes, Axis(1, (0,) * len(nest.views), False)
+    kept, inner = [axis for axis in axes if not axis.reduced], [axis for axis in axes if axis.reduced]
+    if not nest.folds:
+        along = len(kept) > 1 and kept[-1].size < LONG_ROW
+        return (kept[:-1], kept[-1:], True) if along else (kept or [point], [], False)
+    if not inner:
+        return kept or [point], [point._replace(reduced=True)], False
+    only_folds = all(port.fold for phase in nest.passes for port in phase.targets)
+    along = axes[-1].reduced or (only_folds and kept[-1].size <= FEW_ROWS and inner[-1].size >= 128)
+    return kept or [point], inner, along
+
+
+def _cost(nest: Nest) -> int:
+    return sum(phase.cost for phase in nest.passes)
+
+
 def _step(stride: Dim, along_lanes: bool) -> int | None:
-    known = SHORT_STEPS if along_lanes else (STILL, UNIT)
-    return stride if isinstance(stride, int) and stride in known else STRIDED
+    if along_lanes:  # this shapes the order of sums, so it must not matter whether the stride is a `Size`
+        return int(stride) if SHORT_STEPS[0] <= stride <= SHORT_STEPS[-1] else STRIDED
+    return stride if isinstance(stride, int) and stride in (STILL, UNIT) else STRIDED
 
 
-def _lanes(plan: Plan, work: Work) -> int:
+def _lanes(plan: Plan, nest: Nest) -> int:
     """Return as many lanes as the widest value allows. A single number is narrowed before it is spread."""
-    dtypes = {port.dtype for port in ports(work.phases)}
-    for phase in work.phases:
-        dtypes.update(
-            dtype for term in phase.formula.terms if isinstance(term, Term) for dtype in term.dtypes
-        )
-        loaded = [port.place for port in phase.sources if not port.carried and port.place < len(work.views)]
-        dtypes.update(work.views[i].dtype for i in loaded if any(work.views[i].strides))
+    dtypes = {port.dtype for port in ports(nest.phases)}
+    for phase in nest.phases:
+        terms = (term for term in phase.formula.terms if isinstance(term, Term))
+        dtypes.update(dtype for term in terms for dtype in term.dtypes)
+        loaded = [port.place for port in phase.loads if port.place < len(nest.views)]
+        dtypes.update(nest.views[i].dtype for i in loaded if any(nest.views[i].strides))
     return plan.isa.vector_bytes // max(4, *(ITEMSIZES[dtype] for dtype in dtypes))
 
 
-def _unroll(cost: int, vectors: Dim, size: Dim, isa: Isa) -> int:
-    """Return how many vectors a costly formula takes at once: as many as repay the time to generate them."""
-    if vectors < 32:
+def _unroll(plan: Plan, nest: Nest, axes: list[Axis], lane_axis: Axis, lanes: int) -> int:
+    """Return how many vectors a step takes. More hide more latency, but take longer to generate."""
+    many_registers = plan.isa.vector_bytes == 64
+    cost = max(phase.cost for phase in nest.passes) if lane_axis.reduced else _cost(nest)
+    if any(stride not in (STILL, UNIT) for stride in lane_axis.strides):
+        return (
+            2 if cost <= CHEAP and all(_step(each, True) in range(-1, 3) for each in lane_axis.strides) else 1
+        )
+    if nest.folds and not lane_axis.reduced and cost <= MOVING:
+        wide = many_registers and lane_axis.size >= 4 * UNROLL * lanes
+        return (4 if wide else 2) * UNROLL  # going down the columns, take more of each row
+    if cost <= COSTLY:
+        return UNROLL
+    if lane_axis.size < 32 * lanes:
         return 2 if cost <= 100 else 1
-    if cost <= 180 and isa.vector_bytes == 64 and size >= 1 << 17:
+    if cost <= 180 and many_registers and elements(axes) >= 1 << 17:
         return 2 * UNROLL
     return UNROLL if cost <= 500 else 2
 
 
-def _streams(code: RowsCode, work: Work) -> bool:
-    last = work.passes[-1]
-    output = last.targets[0]
-    if last.folds or any(port.place == output.place and not port.carried for port in last.sources):
+def _streams(code: RowsCode, nest: Nest) -> bool:
+    """Tell whether the first output should go past the caches."""
+    last = nest.passes[-1]
+    if last.folds or not code.large:
         return False
-    return code.large and work.views[output.place].itemsize >= 4
+    place = last.targets[0].place
+    in_place = any(port.place == place for phase in nest.phases for port in phase.loads)
+    return not in_place and code.operands[place].itemsize >= 4 and code.operands[place].steps[-1] == UNIT
 
 
-def _repays_aligning(row_bytes: Dim) -> bool:
-    """Tell whether a row has enough whole cache lines to stream. Fewer do if the rows all start alike."""
-    return row_bytes >= 1024 or (row_bytes > 512 and row_bytes % 32 == 0)
-
-
-def _bytes(work: Work) -> int:
-    return sum(now(view.size) * view.itemsize for view in work.views if not still_axes(view))
-
-
-def _across(code: RowsCode, work: Work, axes: list[Axis]) -> RowsCode:
-    inner = axes[code.outer + 1 :]
+def _across(code: RowsCode, nest: Nest, inner: list[Axis]) -> RowsCode:
     if not inner:
-        return replace(code, item=FLAT_ITEM, stream=_streams(code, work), prefetch=int(code.large))
+        return replace(code, item=FLAT_ITEM, stream=_streams(code, nest), prefetch=code.large)
     code = replace(code, item=2 * UNROLL * code.lanes, blocked=elements(inner) > SUM_BLOCK)
     # The processor itself follows only the widest strips down the columns.
-    widest = code.lanes * work.views[0].itemsize == 64 and sum(phase.cost for phase in work.passes) <= 4
-    return replace(code, prefetch=2, rows_ahead=128) if code.large and not widest else code
+    narrow = code.unroll * code.lanes * nest.views[0].itemsize < 512
+    return replace(code, prefetch=True, lines_ahead=16) if code.large and narrow else code
 
 
-def _along(code: RowsCode, work: Work, axes: list[Axis], single_row: bool) -> RowsCode:
-    lanes, inner, width = code.lanes, axes[code.outer + 1 :], axes[-1].size
-    cost, length = sum(phase.cost for phase in work.passes), elements(inner)
-    longest_tiled = (16 if code.large else 64) * lanes  # short bursts let reads and writes of memory overlap
-    tile = 1 if single_row or length > longest_tiled else 4 if length > 8 * lanes else lanes
-    code = _prefetching(replace(code, layout="along", tile=tile), work, axes)
-    if single_row or width > min(max(UNROLLED_INSTRUCTIONS // cost, 2), 8) * lanes:
-        blocked = len(inner) > 1 or length > SUM_BLOCK * 2 * lanes
-        streams = _streams(code, work) and _repays_aligning(width * work.views[0].itemsize)
-        return replace(code, blocked=blocked, stream=streams)
-    code = replace(code, blocked=len(inner) > 1)
-    if len(inner) == 1 and width * cost <= PACKED_INSTRUCTIONS and _packs(work, axes, lanes):
-        return replace(code, layout="packed", width=int(width), item=lanes, rows_ahead=0)
-    if not any(phase.folds for phase in work.phases):
+def _along(code: RowsCode, nest: Nest, axes: list[Axis], total_bytes: int) -> RowsCode:
+    lanes, rows, inner, width = code.lanes, axes[code.outer].size, axes[code.outer + 1 :], axes[-1].size
+    cost, length, passes = _cost(nest), elements(inner), len(nest.passes)
+    code = replace(code, layout="along", prefetch=total_bytes > host.cache_sizes().l1, blocked=len(inner) > 1)
+    if len(inner) == 1 and width * cost <= PACKED_INSTRUCTIONS and _packs(nest, *axes[-2:], lanes):
+        return replace(code, layout="packed", width=int(width), item=lanes, stream=_streams(code, nest))
+    if code.prefetch and _has_gaps(*axes[-2:]):
+        code = replace(
+            code, lines_ahead=16 if now(width) <= 8 * lanes else 2 if now(width) <= 256 * lanes else 0
+        )
+    # Longer rows would push each other out of the nearest cache, and have less latency to hide.
+    if nest.folds and rows != 1 and length <= (32 if passes > 1 else 64) * lanes:
+        code = replace(code, tile=4 if length > 8 * lanes else lanes)
+    code = replace(code, staggered=1 < passes <= 3 and rows > code.tile)
+    if rows == 1 or width > min(max(UNROLLED_INSTRUCTIONS // cost, 2), 8) * lanes:
+        stream = _streams(code, nest) and width * nest.views[0].itemsize >= STREAMED_ROW
+        blocked = code.blocked or length > SUM_BLOCK * code.unroll * lanes
+        realign = stream or (code.prefetch and not nest.folds and cost <= MOVING)
+        return replace(code, blocked=blocked, stream=stream, realign=realign)
+    if not nest.folds:
         # A load waits for any earlier store whose vector overlaps its own, even in lanes that are masked off.
         lanes = next((fewer for fewer in (4, 8) if fewer < lanes and width <= fewer), lanes)
-        code = replace(code, lanes=lanes)
     if isinstance(width, Size):
-        return replace(code, width=int(ceil_div(width, lanes)) * lanes, ragged=True)
-    return replace(code, width=width)
+        return replace(code, lanes=lanes, width=int(ceil_div(width, lanes)) * lanes, ragged=True)
+    return replace(code, lanes=lanes, width=width)
 
 
-def _prefetching(code: RowsCode, work: Work, axes: list[Axis]) -> RowsCode:
-    """Choose how far ahead a kernel that runs along its rows fetches them, and into which cache."""
-    l1, length = host.cache_sizes().l1, now(elements(axes[code.outer + 1 :]))
-    row_bytes = length * work.views[0].itemsize
-    if _bytes(work) <= l1 or (len(work.passes) > 1 and not any(axes[code.outer].strides)):
-        return code
-    if len(work.passes) == 1:
-        width = now(axes[-1].size)
-        gaps = any(abs(now(stride)) >= 1.5 * width for stride in axes[-2].strides)
-        lines = 16 if width <= 8 * code.lanes else 2
-        return replace(code, prefetch=1, rows_ahead=lines if gaps and width <= 256 * code.lanes else 0)
-    if row_bytes > l1 // 4:  # in the nearest cache, the next row would displace this one
-        return replace(code, prefetch=2 if code.large else 0, rows_ahead=1)
-    soon = code.large and row_bytes <= PREFETCH_BYTES
-    return replace(code, prefetch=1, rows_ahead=max(code.tile, 2 if soon else 1))
+def _has_gaps(lines: Axis, line: Axis) -> bool:
+    pairs = zip(lines.strides, line.strides, strict=True)
+    return any(abs(now(between)) >= 1.5 * now(within * line.size) > 0 for between, within in pairs)
 
 
-def _packs(work: Work, axes: list[Axis], lanes: int) -> bool:
+def _packs(nest: Nest, rows: Axis, row: Axis, lanes: int) -> bool:
     """Tell whether rows can lie end to end in vectors, and gain enough to put their width in the code."""
-    rows, width = axes[-2].size, axes[-1].size
-    if rows < PACKED_ROWS or width > min(2 * lanes, PACKED_WIDTH) or width % lanes == 0:
+    width = row.size
+    if rows.size < PACKED_ROWS or width > min(2 * lanes, PACKED_WIDTH) or width % lanes == 0:
         return False
-    for between, within in zip(axes[-2].strides, axes[-1].strides, strict=True):
-        if within != 0 and not (within == 1 and (between == 0 or between == width)):
+    for between, within in zip(rows.strides, row.strides, strict=True):
+        if within != 0 and not (within == 1 and between in (0, width)):
             return False
     odd_part = width // (int(width) & -int(width))  # separating so many vectors takes its square in shuffles
-    return odd_part <= 7 or not any(phase.folds for phase in work.phases)
+    return odd_part <= 7 or not nest.folds
 
 
 def _cache(code: RowsCode, dtype: str, inner: list[Axis]) -> tuple[Operand, list[Dim], Dim]:
-    """Lay out a cache for one tile. Return it, its strides and its size in bytes."""
+    """Lay out a cache for the rows in progress. Return it, its strides and its size in bytes."""
     lanes, itemsize = code.lanes, ITEMSIZES[dtype]
     if code.layout == "across":
         steps, sizes = (UNIT, *[STRIDED] * len(inner)), [axis.size for axis in inner]
-        size: Dim = code.item * itemsize
+        size: Dim = code.unroll * lanes * itemsize
     else:
-        steps, sizes = (*[STRIDED] * len(inner), UNIT), [code.tile, *(axis.size for axis in inner[:-1])]
+        rows = code.tile * code.cached_tiles
+        steps, sizes = (*[STRIDED] * len(inner), UNIT), [rows, *(axis.size for axis in inner[:-1])]
         size = ceil_div(inner[-1].size, lanes) * (lanes * itemsize)
     strides: list[Dim] = []
     for length in reversed(sizes):

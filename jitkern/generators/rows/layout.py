@@ -8,14 +8,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from functools import reduce
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
-from jitkern.generators.rows.folds import Accumulator, accumulator
-from jitkern.generators.rows.operands import STILL, UNIT, Operands, Pointers
+from jitkern.generators.rows.folds import Accumulator
+from jitkern.generators.rows.operands import STILL, UNIT, Operands, Pointers, Span
 from jitkern.generators.rows.phases import Phase, Port
-from jitkern.vector import Builder, Int, IntLike, Mask, Vec, select
-from jitkern.vector.dtypes import STORAGE
+from jitkern.runtime.sizes import ceil_div
+from jitkern.runtime.views import CACHE_LINE
+from jitkern.vector import Builder, Int, IntLike, Vec, select
 
 if TYPE_CHECKING:
     from jitkern.generators.rows.kernel import RowsCode
@@ -23,31 +25,20 @@ if TYPE_CHECKING:
 SUM_BLOCK = 32  # additions to one running sum before it joins its total
 PEEL_FROM = 8  # vectors in a run, from which aligning its stores repays a partial vector
 CHEAP = 12  # instructions in a step, up to which one more copy of it is worth its code
-COSTLY = 40  # and past which its unrolling depends on the size of the work
+COSTLY = 40  # and past which it is bound by arithmetic, whatever its alignment
 UNROLL = 4
-LINE = 64  # bytes
-PREFETCH_BYTES = 4096
+PREFETCH_BYTES = 4096  # from the caches; from memory, twice as many
+
+Known: TypeAlias = dict[Port, list[Vec]]  # values in registers: a span's vectors, or one for all of them
 
 
-@dataclass(frozen=True)
-class Span:
-    """Consecutive vectors along an axis. With a `count`, the last has only so many lanes."""
+class Run(NamedTuple):
+    """Work on the first `length` positions of an axis. Whole vectors start after the `head`, if any."""
 
-    axis: int
-    vectors: int
-    count: IntLike | None = None
-    stream: bool = False
-
-    def lanes(self, full: int) -> IntLike:
-        """Return the lanes of the last vector."""
-        return full if self.count is None else self.count
-
-    def count_of(self, which: int) -> IntLike | None:
-        """Return the lanes of one of the vectors, or None for all."""
-        return self.count if which == self.vectors - 1 else None
-
-
-Step = Callable[[Int, Span], None]
+    step: Callable[[IntLike, Span], None]  # emits the work on a span that starts at a position
+    cost: int
+    length: Int
+    head: Int | None
 
 
 class Layout:
@@ -55,223 +46,155 @@ class Layout:
 
     def __init__(self, b: Builder, code: RowsCode) -> None:
         self.b, self.code, self.lanes = b, code, code.lanes
-        self.memory = Operands(b, code.operands, code.lanes)
-        self.rows = code.outer  # the axis
-        self.last = len(self.memory.sizes) - 1
-        self.carried: dict[int, list[Vec]] = {}  # the row values of the current tile
-        self.scalars = {
-            port: self.memory.load(port, self.memory.bases, 0)
-            for phase in code.phases
-            for port in phase.sources
-            if not port.carried and set(code.operands[port.place].steps) == {STILL}
-        }
+        self.memory = Operands(b, code.operands, code.lanes, code.realign)
+        self.rows, self.last = code.outer, len(self.memory.sizes) - 1  # axes
+        self.scalars: Known = {}
+        self.columns: list[Port] = []  # these differ along the last axis alone, as a bias does
+        for port in sorted({port for phase in code.phases for port in phase.loads}):
+            steps = code.operands[port.place].steps
+            if set(steps) == {STILL}:
+                self.scalars[port] = self.memory.read(port, self.memory.bases, Span(0))
+            elif set(steps[self.rows : -1]) == {STILL} and steps[-1] != STILL:
+                self.columns.append(port)
 
-    def run(self, pointers: Pointers, start: Int, stop: Int) -> None:
-        """Emit all the phases for rows `start` to `stop`."""
+    def run(self, pointers: Pointers, count: Int) -> None:
+        """Emit all the phases for so many rows."""
         raise NotImplementedError
 
-    def on_elements(self, phase: Phase, pointers: Pointers, span: Span) -> None:
-        """Emit one pass over the rows of a tile, and `deliver` its folds."""
+    def on_elements(self, phase: Phase, pointers: Pointers, span: Span, known: Known) -> Known:
+        """Emit one pass over a span of rows. Return the results of its folds, with one row in each lane."""
         raise NotImplementedError
 
-    def tile(self, pointers: Pointers, first: Int, span: Span) -> None:
-        """Emit every phase for the span of rows that starts at `first`."""
-        here = self.memory.moved(pointers, self.rows, first, caches=False)
+    def tile(self, pointers: Pointers, span: Span) -> None:
+        """Emit every phase for a span of rows."""
+        known = dict(self.scalars)
         for phase in self.code.phases:
-            (self.on_elements if phase.on_elements else self.on_rows)(phase, here, span)
+            emit = self.on_elements if phase.on_elements else self.evaluate
+            self.deliver(emit(phase, pointers, span, known), pointers, span, known)
 
-    def row_value(self, port: Port, which: int) -> Vec | None:
-        """Return a source with one row in each lane, if it is already in a register."""
-        return self.carried[port.place][which] if port.carried else self.scalars.get(port)
+    def deliver(self, results: Known, pointers: Pointers, span: Span, known: Known) -> None:
+        """Add row values to the `known` ones, or store them if they go to memory."""
+        for port, vectors in results.items():
+            if port.carried:
+                known[Port(port.place, vectors[0].dtype, carried=True)] = vectors
+            else:
+                self.memory.write(port, pointers, span, vectors)
 
-    def columns(self) -> list[Port]:
-        """Return the operands that differ along the last axis alone, such as a bias."""
-        sources = {port for phase in self.code.phases for port in phase.sources if not port.carried}
-        slower = range(self.rows, self.last)
-        moving = (port for port in sorted(sources) if self.memory.moves(port, self.last))
-        return [port for port in moving if not any(self.memory.moves(port, axis) for axis in slower)]
-
-    def hoisted(self, phase: Phase, pointers: Pointers, axis: int) -> dict[Port, Vec]:
+    def hoisted(self, phase: Phase, pointers: Pointers, axis: int) -> Known:
         """Load the operands that stand still along an axis."""
-        still = [port for port in phase.sources if not port.carried and not self.memory.moves(port, axis)]
-        return {
-            port: self.scalars[port] if port in self.scalars else self.memory.load(port, pointers, axis)
-            for port in still
-        }
+        still = [port for port in phase.loads if self.code.operands[port.place].steps[axis] == STILL]
+        return {port: self.memory.read(port, pointers, Span(axis)) for port in still} | self.scalars
 
-    def read(self, port: Port, pointers: Pointers, span: Span, which: int) -> Vec:
-        """Load one vector of a span."""
-        return self.memory.load(port, pointers, span.axis, which * self.lanes, span.count_of(which))
-
-    def write(
-        self, port: Port, pointers: Pointers, span: Span, values: Sequence[Vec | Mask], stream: bool = False
-    ) -> None:
-        """Store the vectors of a span."""
-        masks = [value for value in values if isinstance(value, Mask)]
-        storage, steps, _ = self.code.operands[port.place]
-        if masks and storage == "bool" and steps[span.axis] == UNIT and span.count is None:
-            self.b.store_masks(pointers[port.place], masks)
-            return
-        for which, value in enumerate(values):
-            self.memory.store(
-                port, pointers, span.axis, value, which * self.lanes, span.count_of(which), stream
-            )
-
-    def evaluate(
-        self, phase: Phase, pointers: Pointers, span: Span, known: Callable[[Port, int], Vec | None]
-    ) -> dict[Port, list[Vec]]:
+    def evaluate(self, phase: Phase, pointers: Pointers, span: Span, known: Known) -> Known:
         """Evaluate and store a phase on each vector of a span. Return the results that are not stored."""
-
-        def source(port: Port, which: int) -> Vec:
-            value = known(port, which)
-            return self.read(port, pointers, span, which) if value is None else value
-
         self.prefetch(phase, pointers, span)
-        inputs = [[source(port, which) for port in phase.sources] for which in range(span.vectors)]
-        results = phase.formula.evaluate_each(self.b, inputs, self.lanes)
+        sources = [
+            known.get(port) or self.memory.read(port, pointers, span, masks=True) for port in phase.sources
+        ]
         kept = {}
-        for port, *values in zip(phase.targets, *results, strict=True):
+        for port, *values in zip(phase.targets, *self.computed(phase, sources, span.vectors), strict=True):
             if port.carried or port.fold:
                 kept[port] = [self.memory.vector(value, port.dtype) for value in values]
             else:
-                self.write(port, pointers, span, values, stream=span.stream and port == phase.targets[0])
+                self.memory.write(port, pointers, span, values)
+                span = span._replace(stream=False)  # only the first output is aligned for it
         return kept
 
+    def computed(self, phase: Phase, sources: Sequence[Sequence[Vec]], count: int) -> list[list[Any]]:
+        """Return the results for each of `count` vectors. As many as registers allow go side by side."""
+        inputs = [[vectors[which % len(vectors)] for vectors in sources] for which in range(count)]
+        batches = ceil_div(count, max(self.code.unroll, UNROLL))
+        cuts = [batch * count // batches for batch in range(batches + 1)]
+        return [
+            each
+            for i, j in pairwise(cuts)
+            for each in phase.formula.evaluate_each(self.b, inputs[i:j], self.lanes)
+        ]
+
     def prefetch(self, phase: Phase, pointers: Pointers, span: Span) -> None:
-        """Ask for memory that will soon be needed, so that it arrives while this pass computes.
-
-        Passes over memory take turns at it. Within the caches, it is left to the second of several.
-        """
+        """Ask for the memory that a pass is the first to use, so that it arrives while the pass computes."""
         code = self.code
-        passes = [each for each in code.phases if each.on_elements]
-        fetching = passes if code.large and code.layout == "along" else passes[:2][-1:]
-        if not code.prefetch or phase not in fetching:
+        if not code.prefetch or not phase.on_elements:
             return
-        wanted = [port for each in passes for port in each.sources]
-        if code.rows_ahead:
-            lines = code.layout == "along" and len(passes) == 1
-            ahead = self.memory.moved(pointers, self.last - 1 if lines else self.rows, code.rows_ahead)
+        earlier = {port.place for each in code.phases[: code.phases.index(phase)] for port in each.loads}
+        wanted = phase.loads + (phase.stores if code.large and not code.stream else [])
+        if code.lines_ahead:
+            ahead = self.memory.moved(pointers, self.last - (span.axis == self.last), code.lines_ahead)
         else:
-            ahead = [pointer + PREFETCH_BYTES for pointer in pointers]
-        if code.large and not code.stream and not code.rows_ahead:
-            wanted += passes[-1].targets
-        for place in sorted({port.place for port in wanted if not port.carried and not port.fold}):
-            dtype, steps, cache = code.operands[place]
-            repeats = steps[self.rows] == STILL != code.operands[0].steps[self.rows]
-            if steps[span.axis] == UNIT and not repeats and not cache:
-                offsets = range(0, span.vectors * self.lanes * STORAGE[dtype][0], LINE)
-                for offset in offsets[fetching.index(phase) :: len(fetching)]:
-                    self.b.prefetch(ahead[place] + offset, code.prefetch)
-
-    def unroll(self, phases: Sequence[Phase], axis: int) -> int:
-        """Return how many vectors a step along an axis takes. More hide more latency, but take more code."""
-        if any(operand.steps[axis] not in (STILL, UNIT) for operand in self.code.operands):
-            return 1
-        cost = sum(phase.cost for phase in phases if phase.on_elements)
-        if axis < self.last and cost <= 4:
-            return 2 * UNROLL  # going down the columns, take more of each row
-        return UNROLL if cost <= COSTLY else self.code.unroll
-
-    def sweep(
-        self, phases: Sequence[Phase], axis: int, start: IntLike, stop: Int, head: Int | None, step: Step
-    ) -> None:
-        """Cover a run of positions. The first `head`, and the last few, share one partial step's code."""
-        b, lanes = self.b, self.lanes
-        position, unroll = b.var(b.int(start)), self.unroll(phases, axis)
-        singles = unroll == 1 or sum(phase.cost for phase in phases) <= CHEAP
-
-        def whole_vectors() -> None:
-            for vectors in sorted({unroll, min(unroll, UNROLL), 1} if singles else {unroll}, reverse=True):
-                last = stop - vectors * lanes
-                # A cache line that is written partly past the caches, and partly through them, is very slow.
-                stream = self.code.stream and head is not None and self._fills_lines(phases[-1], vectors)
-                with b.while_(lambda: position <= last):  # noqa: B023
-                    step(position, Span(axis, vectors, stream=stream))
-                    position.set(position + vectors * lanes)
-
-        def partial_vectors(limit: Int) -> None:
-            with b.while_(lambda: position < limit):
-                count = (limit - position).min(lanes)
-                step(position, Span(axis, 1, count))
-                position.set(position + count)
-
-        if head is not None:
-            limit = b.var((position + head).min(stop))
-            with b.forever():
-                partial_vectors(limit)
-                b.break_if(position >= stop)
-                whole_vectors()
-                b.break_if(position >= stop)
-                limit.set(stop)
-            return
-        whole_vectors()
-        if not singles:
-            partial_vectors(stop)
-            return
-        size = self.memory.sizes[axis]
-        with b.if_(position < stop):  # every row ends alike, so one mask serves the whole kernel
-            step(position, Span(axis, 1, b.derived(size, "tail", lambda: size & (lanes - 1))))
-
-    def _fills_lines(self, phase: Phase, vectors: int) -> bool:
-        output = self.code.operands[phase.targets[0].place]
-        return vectors * self.lanes * STORAGE[output.dtype][0] % LINE == 0
+            ahead = [pointer + PREFETCH_BYTES * (2 if code.large else 1) for pointer in pointers]
+        for place in sorted({port.place for port in wanted} - earlier):
+            operand = code.operands[place]
+            repeats = operand.steps[self.rows] == STILL != code.operands[0].steps[self.rows]
+            step = 0 if repeats or operand.cache else operand.steps[span.axis] or 0
+            for offset in range(0, span.vectors * self.lanes * step * operand.itemsize, CACHE_LINE):
+                self.b.prefetch(ahead[place] + offset)
 
     def head(self, phase: Phase, pointers: Pointers, axis: int, length: Int) -> Int | None:
-        """Return how many elements come before the output, or else a wider input, is aligned.
+        """Return how many elements come before the widest operand is aligned.
 
+        Among equals that is the output; but an input if there are several passes, whose loads add up.
         A fold is never peeled, since its bits would then depend on an address.
         """
-        operands, target = self.code.operands, phase.targets[0].place
-        sources = [p.place for p in phase.sources if not p.carried and operands[p.place].steps[axis] == UNIT]
-        if phase.folds or operands[target].steps[axis] != UNIT:
+        code, output = self.code, phase.targets[0].place
+        if phase.folds or code.operands[output].steps[axis] != UNIT:
             return None
-        sizes = {place: STORAGE[operands[place].dtype][0] for place in (target, *sources)}
-        place = target if self.code.stream else max(sizes, key=sizes.__getitem__)
-        address, last_byte = pointers[place], (LINE if self.code.stream else sizes[place] * self.lanes) - 1
-        if len(self.code.phases) > 1 and len(sources) > 1 and not self.code.stream:
-            first, last = (
-                pointers[sources[0]],
-                pointers[sources[-1]],
-            )  # if aligned alike, they outvote the output
-            address = select(((first ^ last) & last_byte) == 0, first, address)
-        head = (-address & last_byte) // sizes[place]
-        return head if self.code.stream else select(length >= PEEL_FROM * self.lanes, head, 0)
+        if code.stream:
+            return ((-pointers[output] & (CACHE_LINE - 1)) // code.operands[output].itemsize).min(length)
+        if phase.cost > COSTLY:
+            return None
+        inputs = [port.place for port in phase.loads if code.operands[port.place].steps[axis] == UNIT]
+        places = [*inputs, output] if len(code.phases) > 1 else [output, *inputs]
+        place = max(places, key=lambda place: code.operands[place].itemsize)
+        head = -pointers[place] // code.operands[place].itemsize & (self.lanes - 1)
+        return select(length >= PEEL_FROM * self.lanes, head, 0)
+
+    def sweep(self, runs: Sequence[Run], axis: int, totals: Sequence[Accumulator] = ()) -> None:
+        """Cover some runs. Their unrolled steps take turns in one loop; each has its own head and rest."""
+        b, lanes, unroll = self.b, self.lanes, self.code.unroll
+        starts = [b.int(0) if run.head is None else run.head for run in runs]
+        unrolled = [(run.length - start) & -(unroll * lanes) for run, start in zip(runs, starts, strict=True)]
+
+        def whole_vectors(run: Run, position: Int, vectors: int) -> None:
+            run.step(position, Span(axis, vectors, stream=self.code.stream and run.head is not None))
+
+        def partial_vectors(run: Run, start: IntLike, stop: Int, stream: bool = False) -> None:
+            with b.loop(start, stop, lanes) as position:
+                run.step(position, Span(axis, 1, (stop - position).min(lanes), stream))
+
+        for run in runs:
+            if run.head is not None:
+                partial_vectors(run, 0, run.head, self.code.stream)
+        with self.in_blocks(reduce(Int.max, unrolled), unroll * lanes, totals) as position:
+            for run, start, length in zip(runs, starts, unrolled, strict=True):
+                with b.if_(len(runs) == 1 or position < length):
+                    whole_vectors(run, start + position, unroll)
+        for run, start, length in zip(runs, starts, unrolled, strict=True):
+            position = start + length
+            for vectors in (UNROLL, 1) if run.cost <= CHEAP or self.code.stream else ():
+                if vectors < unroll:
+                    with b.loop(position, run.length - (vectors * lanes - 1), vectors * lanes) as position:
+                        whole_vectors(run, position, vectors)
+            partial_vectors(run, position, run.length)
 
     @contextmanager
-    def nested(self, pointers: Pointers, axes: Sequence[int]) -> Iterator[Pointers]:
-        """Loop over the whole of some axes."""
+    def nested(self, starts: list[Pointers]) -> Iterator[list[Pointers]]:
+        """Loop over the axes between the rows and the last, from each of several starts."""
         with ExitStack() as stack:
-            for axis in axes:
+            for axis in range(self.rows + 1, self.last):
                 index = stack.enter_context(self.b.loop(self.memory.sizes[axis]))
-                pointers = self.memory.moved(pointers, axis, index)
-            yield pointers
+                starts = [self.memory.moved(pointers, axis, index) for pointers in starts]
+            yield starts
 
     @contextmanager
-    def blocks(self, totals: dict[Port, Accumulator], positions: int) -> Iterator[tuple[IntLike, Int]]:
-        """Cut the last axis into blocks if a sum needs that, and give each one's start and stop."""
-        size = self.memory.sizes[self.last]
-        if not any(total.blocked for total in totals.values()):
-            yield 0, size
+    def in_blocks(self, stop: Int, step: int, totals: Sequence[Accumulator]) -> Iterator[Int]:
+        """Count up to `stop`, and end a block of the sums now and then."""
+        b = self.b
+        if not any(total.blocked for total in totals):
+            with b.loop(0, stop, step) as position:
+                yield position
             return
-        with self.b.loop(0, size, positions) as start:
-            yield start, (start + positions).min(size)
-            for total in totals.values():
+        with b.loop(0, stop, SUM_BLOCK * step) as start:
+            with b.loop(start, (start + SUM_BLOCK * step).min(stop), step) as position:
+                yield position
+            for total in totals:
                 total.flush()
-
-    def accumulators(self, phase: Phase, count: int) -> dict[Port, Accumulator]:
-        """Start the folds of a phase."""
-        blocked = self.code.blocked
-        return {p: accumulator(self.b, p.fold, p.dtype, self.lanes, count, blocked) for p in phase.folds}
-
-    def on_rows(self, phase: Phase, pointers: Pointers, span: Span) -> None:
-        """Evaluate a phase of row values, with one row in each lane."""
-
-        for port, values in self.evaluate(phase, pointers, span, self.row_value).items():
-            self.carried[port.place] = values
-
-    def deliver(self, port: Port, values: list[Vec], pointers: Pointers, span: Span) -> None:
-        """Hand on the result of a fold, with one row in each lane."""
-        if port.carried:
-            self.carried[port.place] = values
-        else:
-            self.write(port, pointers, span, values)

@@ -2,89 +2,90 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
-from jitkern.generators.rows.folds import accumulator, tree
-from jitkern.generators.rows.layout import UNROLL, Layout, Span
-from jitkern.generators.rows.operands import Pointers
+from jitkern.generators.rows.folds import accumulators, tree
+from jitkern.generators.rows.layout import Known, Layout
+from jitkern.generators.rows.operands import STILL, Pointers, Span
 from jitkern.generators.rows.phases import Phase, Port
 from jitkern.runtime.sizes import ceil_div
-from jitkern.vector import Int, Vec, deinterleave, permute, permute2
+from jitkern.runtime.views import CACHE_LINE
+from jitkern.vector import Int, Mask, Vec, deinterleave, permute, permute2
 
 
 class Packed(Layout):
     """Narrow rows lie end to end in vectors, as in memory: `width` vectors hold `lanes` rows."""
 
-    def run(self, pointers: Pointers, start: Int, stop: Int) -> None:
-        self._columns = {port: self._repeated(port, pointers) for port in self.columns()}
-        with self.b.loop(start, stop, self.lanes) as first:
-            self._elements: dict[Port, list[Vec]] = {}  # loaded, or cached, in this tile
-            self.tile(pointers, first, Span(self.rows, 1, (stop - first).min(self.lanes)))
+    def run(self, pointers: Pointers, count: Int) -> None:
+        columns = {port: self._repeated(port, pointers) for port in self.columns}
+        with self.b.loop(0, count, self.lanes) as first:
+            self._elements = columns | self.scalars  # and what this tile has loaded or cached
+            self._rows = (count - first).min(self.lanes)
+            self.tile(self.memory.moved(pointers, self.rows, first, cached=0), Span(self.rows, 1, self._rows))
 
-    def _positions(self, which: int) -> range:
-        return range(which * self.lanes, (which + 1) * self.lanes)
+    def on_elements(self, phase: Phase, pointers: Pointers, span: Span, known: Known) -> Known:
+        for port in phase.sources:
+            if port in self._elements:
+                continue
+            if port.carried or self.code.operands[port.place].steps[-1] == STILL:
+                (rows,) = known.get(port) or self.memory.read(port, pointers, span)
+                self._elements[port] = [permute(rows, row) for row, _ in self._positions()]
+            else:
+                self._elements[port] = self._read(port, pointers)
+        self.prefetch(phase, pointers, Span(self.last, self.code.width))
+        results = self.computed(phase, [self._elements[port] for port in phase.sources], self.code.width)
+        folded = {}
+        for port, *values in zip(phase.targets, *results, strict=True):
+            if port.fold:
+                folded[port] = [self._fold(port, [self.memory.vector(x, port.dtype) for x in values])]
+            elif self.code.operands[port.place].cache:
+                self._elements[port] = [self.memory.vector(x, port.dtype) for x in values]
+            else:
+                self._write(port, pointers, values, self.code.stream and port == phase.targets[0])
+        return folded
+
+    def _positions(self) -> Iterator[tuple[list[int], list[int]]]:
+        """Yield, for each vector of a tile, the row and the column of its lanes."""
+        width = self.code.width
+        for start in range(0, width * self.lanes, self.lanes):
+            elements = range(start, start + self.lanes)
+            yield [i // width for i in elements], [i % width for i in elements]
 
     def _repeated(self, port: Port, pointers: Pointers) -> list[Vec]:
         """Return an operand that is the same in every row, laid out as the rows are."""
         width, lanes = self.code.width, self.lanes
-        low = self.memory.load(port, pointers, self.last, 0, width)
-        high = self.memory.load(port, pointers, self.last, lanes, width - lanes) if width > lanes else low
-        return [permute2(low, high, [i % width for i in self._positions(which)]) for which in range(width)]
+        row = self.memory.read(port, pointers, Span(self.last, ceil_div(width, lanes), width % lanes))
+        return [permute2(row[0], row[-1], column) for _, column in self._positions()]
 
-    def _read(self, port: Port, pointers: Pointers, span: Span) -> list[Vec]:
-        b, width, lanes = self.b, self.code.width, self.lanes
-        if port in self.scalars:
-            return [self.scalars[port]] * width
-        if port in self._columns:
-            return self._columns[port]
-        if port.carried or not self.memory.moves(port, self.last):
-            rows = (
-                self.carried[port.place][0]
-                if port.carried
-                else self.memory.load(port, pointers, self.rows, 0, span.count)
-            )
-            return [permute(rows, [i // width for i in self._positions(which)]) for which in range(width)]
-        vectors = [b.var(b.zeros(port.dtype, lanes)) for _ in range(width)]
-        for count in self._counts(span):
-            for which, vector in enumerate(vectors):
-                vector.set(self.memory.load(port, pointers, self.last, which * lanes, count(which)))
+    def _masked(self, pointers: Pointers) -> Iterator[tuple[Pointers, Span]]:
+        """Yield each vector of a tile, with as many lanes as its rows fill."""
+        elements = self._rows * self.code.width
+        for start in range(0, self.code.width * self.lanes, self.lanes):
+            yield self.memory.moved(pointers, self.last, start), Span(self.last, 1, elements - start)
+
+    def _read(self, port: Port, pointers: Pointers) -> list[Vec]:
+        b, whole = self.b, Span(self.last, self.code.width)
+        vectors = [b.var(b.zeros(port.dtype, self.lanes)) for _ in range(whole.vectors)]
+        with b.if_(self._rows < self.lanes, rare=True):
+            for vector, place in zip(vectors, self._masked(pointers), strict=True):
+                vector.set(*self.memory.read(port, *place))
+        with b.else_():
+            for vector, loaded in zip(vectors, self.memory.read(port, pointers, whole), strict=True):
+                vector.set(loaded)
         return vectors
 
-    def _counts(self, span: Span) -> Iterator[Callable[[int], Int | None]]:
-        """Generate an access twice: for a whole tile, and for the last one. Yield each vector's lanes."""
-        b, rows = self.b, self.b.int(span.lanes(self.lanes))
-        with b.if_(rows < self.lanes, rare=True):
-            elements = rows * self.code.width
-            yield lambda which: elements - which * self.lanes
+    def _write(self, port: Port, pointers: Pointers, values: list[Vec | Mask], stream: bool) -> None:
+        b = self.b
+        cannot_stream = stream and pointers[port.place] & (CACHE_LINE - 1) != 0
+        with b.if_((self._rows < self.lanes) | cannot_stream, rare=True):
+            for value, place in zip(values, self._masked(pointers), strict=True):
+                self.memory.write(port, *place, [value])
         with b.else_():
-            yield lambda _: None
-
-    def on_elements(self, phase: Phase, pointers: Pointers, span: Span) -> None:
-        for port in phase.sources:
-            if port not in self._elements:
-                self._elements[port] = self._read(port, pointers, span)
-        inputs = [self._elements[port] for port in phase.sources]
-        self.prefetch(phase, pointers, Span(self.last, self.code.width))
-        width, results = self.code.width, []
-        batches = ceil_div(width, UNROLL)
-        for batch in range(batches):
-            chosen = range(batch * width // batches, (batch + 1) * width // batches)
-            given = [[vectors[which] for vectors in inputs] for which in chosen]
-            results += phase.formula.evaluate_each(self.b, given, self.lanes)
-        for port, *values in zip(phase.targets, *results, strict=True):
-            if port.fold:
-                vectors = [self.memory.vector(value, port.dtype) for value in values]
-                self.deliver(port, [self._fold(port, vectors)], pointers, span)
-            elif self.code.operands[port.place].cache:
-                self._elements[port] = [self.memory.vector(value, port.dtype) for value in values]
-            else:
-                for count in self._counts(span):
-                    for which, value in enumerate(values):
-                        self.memory.store(port, pointers, self.last, value, which * self.lanes, count(which))
+            self.memory.write(port, pointers, Span(self.last, len(values), stream=stream), values)
 
     def _fold(self, port: Port, vectors: list[Vec]) -> Vec:
         if port.fold == "argmax":
-            total = accumulator(self.b, port.fold, port.dtype, self.lanes, count=1, blocked=False)
+            total = accumulators(self.b, [port], self.lanes, 1)[port]
             for position, column in enumerate(deinterleave(*vectors)):
                 total.add([column], position)
             return total.results()[0]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from jitkern.generators.formula import Formula, Literal, Term
@@ -37,9 +37,25 @@ class Phase(NamedTuple):
         return self.formula.cost + len(self.sources) + stores
 
     @property
+    def loads(self) -> list[Port]:
+        """The sources in memory."""
+        return [port for port in self.sources if not port.carried]
+
+    @property
+    def stores(self) -> list[Port]:
+        """The targets that go straight to memory."""
+        return [port for port in self.targets if not port.carried and not port.fold]
+
+    @property
     def folds(self) -> list[Port]:
         """The targets that are reductions."""
         return [port for port in self.targets if port.fold]
+
+    def rewired(self, change: Callable[[Port], Port]) -> Phase:
+        """Return the phase with other ports."""
+        return self._replace(
+            sources=tuple(map(change, self.sources)), targets=tuple(map(change, self.targets))
+        )
 
 
 def ports(phases: Sequence[Phase]) -> Iterator[Port]:

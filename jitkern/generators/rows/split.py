@@ -1,4 +1,4 @@
-"""Runs statements as one kernel, or as several where a reduction is too long for one.
+"""Runs statements as one kernel, or as several where a reduction is too long or too narrow for one.
 
 Blocks depend on the shape alone, so threads may share them without changing a bit of the result.
 """
@@ -6,14 +6,15 @@ Blocks depend on the shape alone, so threads may share them without changing a b
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from jitkern.generators.formula import Formula, Input
-from jitkern.generators.rows.launch import Work, launch
-from jitkern.generators.rows.nest import Axis, elements, loops, memory_order
-from jitkern.generators.rows.phases import Phase, Port, Schedule, ports
+from jitkern.generators.rows.launch import launch
+from jitkern.generators.rows.nest import Axis, Nest, elements
+from jitkern.generators.rows.phases import Phase, Port, Schedule
 from jitkern.generators.rows.statements import Flow, Statement, register_dtype, still_axes
 from jitkern.runtime.plan import Plan
-from jitkern.runtime.sizes import Dim, larger, smaller
+from jitkern.runtime.sizes import Dim, larger, product, smaller
 from jitkern.runtime.views import Buffer, View
 
 BLOCK_ALONG = 16384  # elements of a row in one block, where vectors run along it
@@ -21,8 +22,17 @@ BLOCK_ACROSS = 128  # and where they run across the rows
 BLOCK_LINES = 128  # runs of the fastest reduced axis in one block, whose sums are added one by one
 MANY_ROWS = 64  # enough to keep threads busy without blocks
 PAGE = 4096
-NARROW = 64  # so few rows, side by side in memory, fill vectors badly
-INTERLEAVED = 16  # positions of the reduced axis that then share the lanes with them
+NARROW = 64  # a fastest axis that is shorter fills vectors badly
+INTERLEAVED = 16  # positions of a reduced axis that share vectors with a narrow kept one
+WIDEST_TILED = 2048  # elements of a row that is repeated in memory, and should stay in the nearest cache
+
+
+class Cut(NamedTuple):
+    """A reduced axis in blocks. A first step folds within each block, or if `interleaved` across them."""
+
+    axis: int
+    block: Dim
+    interleaved: bool = False
 
 
 def lower_statements(plan: Plan, statements: Sequence[Statement], kept: set[Buffer]) -> None:
@@ -32,160 +42,133 @@ def lower_statements(plan: Plan, statements: Sequence[Statement], kept: set[Buff
         return
     reduced = next((still_axes(s.output) for s in statements if isinstance(s.operation, str)), ())
     schedule = Schedule(flow, reduced)
-    work = Work(schedule.phases, flow.views, reduced, schedule.caches)
-    if not _needs_split(work):
-        launch(plan, work)
+    nest = Nest(schedule.phases, flow.views, reduced, schedule.caches).simplified()
+    if _cut(nest) is None:
+        launch(plan, _widened(plan, nest))
     else:
-        _phase_by_phase(plan, Work(Schedule(flow, reduced, may_cache=False).phases, flow.views, reduced))
+        _phase_by_phase(plan, Nest(Schedule(flow, reduced, may_cache=False).phases, flow.views, reduced))
 
 
-def _axes(work: Work) -> list[Axis]:
-    return loops(work.views, memory_order(work.compacted().views), work.reduced)
+def _cut(nest: Nest) -> Cut | None:
+    """Return how to reduce in two steps, if one would be slow, inexact or hard to share among threads."""
+    axes, one_pass = nest.axes, len(nest.passes) == 1
+    if not nest.reduced or any(port.fold == "argmax" for port in nest.folds):
+        return None
+    inner, fastest = [axes[i] for i in nest.reduced], axes[-1]
+    length, lines = elements(inner), elements(inner[:-1])
+    if fastest.reduced:
+        if lines > 1 and fastest.size < smaller(8 * lines, NARROW) and not axes[-2].reduced:
+            return Cut(len(axes) - 1, fastest.size, interleaved=True)  # such as a group's channels, when last
+        few_rows = one_pass and elements(axis for axis in axes if not axis.reduced) < MANY_ROWS
+        too_long = length > (2 if few_rows else 32) * BLOCK_ALONG
+    elif length > 4 * BLOCK_ACROSS and _alternate(axes[-2], fastest):
+        return Cut(len(axes) - 2, INTERLEAVED, interleaved=True)
+    else:
+        # A column whose elements are pages apart falls in few cache sets, so a second pass finds none of it.
+        steps = (view.byte_strides[nest.reduced[-1]] for view in nest.views)
+        evicted = not one_pass and length >= 64 and any(step != 0 and step % PAGE == 0 for step in steps)
+        too_long = evicted or length > (4 if one_pass else 16) * BLOCK_ACROSS
+    if not too_long and lines <= 2 * BLOCK_LINES:
+        return None
+    block = (BLOCK_ALONG if fastest.reduced else BLOCK_ACROSS) // elements(inner[1:])
+    if len(inner) > 1:
+        block = larger(smaller(block, BLOCK_LINES // elements(inner[1:-1])), 1)
+    return Cut(nest.reduced[0], block)
 
 
-def _needs_split(work: Work) -> bool:
-    folds = [port.fold for port in ports(work.phases) if port.fold]
-    if not folds or "argmax" in folds:
-        return False
-    axes = _axes(work)
-    length = elements([axis for axis in axes if axis.reduced])
-    if elements([axis for axis in axes if axis.reduced][:-1]) > 2 * BLOCK_LINES:
-        return True
-    one_pass = len(work.passes) == 1
-    if not axes or axes[-1].reduced:
-        few_rows = one_pass and elements([axis for axis in axes if not axis.reduced]) < MANY_ROWS
-        return length > (2 if few_rows else 32) * BLOCK_ALONG
-    if not one_pass and length >= 64 and _is_pages_apart(work, axes):
-        return True
-    return length > (4 if one_pass or _is_narrow(work, axes) else 16) * BLOCK_ACROSS
-
-
-def _is_pages_apart(work: Work, axes: list[Axis]) -> bool:
-    """Tell whether a column falls in so few cache sets that one pass would leave nothing for the next."""
-    down = next(axis for axis in reversed(axes) if axis.reduced)
-    steps = (stride * view.itemsize for stride, view in zip(down.strides, work.views, strict=True))
-    return any(step != 0 and step % PAGE == 0 for step in steps)
-
-
-def _is_narrow(work: Work, axes: list[Axis]) -> bool:
+def _alternate(positions: Axis, rows: Axis) -> bool:
     """Tell whether a few rows alternate in memory, so that several of their positions can share a vector."""
-    if len(axes) < 2 or axes[-1].reduced or not axes[-2].reduced:
+    if not positions.reduced or rows.size >= NARROW or rows.size % 32 == 0:
         return False
-    positions, rows = axes[-2:]
-    if rows.size >= NARROW or rows.size % 32 == 0 or positions.size < 4 * INTERLEAVED:
-        return False
-    pairs = zip(positions.strides, rows.strides, strict=True)
-    return all(between == 0 or between == within * rows.size for between, within in pairs)
+    return positions.size >= 4 * INTERLEAVED and all(
+        positions.strides[i] == 0 for i in rows.breaks(positions)
+    )
 
 
-def _phase_by_phase(plan: Plan, work: Work) -> None:
+def _phase_by_phase(plan: Plan, nest: Nest) -> None:
     """Give each phase its own kernels, with the row values that they hand on in memory."""
-    views, shape = list(work.views), work.views[0].shape
-    row_shape = [1 if axis in work.reduced else size for axis, size in enumerate(shape)]
-    order = _full_order(work)
+    nest = nest.simplified()
+    views, shape = list(nest.views), nest.views[0].shape
+    row_shape = tuple(1 if axis in nest.reduced else size for axis, size in enumerate(shape))
     places: dict[int, int] = {}
 
     def in_memory(port: Port) -> Port:
         if port.carried and port.place not in places:
             places[port.place] = len(views)
-            views.append(View.new(row_shape, port.dtype, order).broadcast_to(shape))
+            views.append(View.new(row_shape, port.dtype).broadcast_to(shape))
         return port._replace(place=places[port.place], carried=False) if port.carried else port
 
-    for phase in work.phases:
-        sources, targets = tuple(map(in_memory, phase.sources)), tuple(map(in_memory, phase.targets))
-        phases = (phase._replace(sources=sources, targets=targets),)
-        if phase.folds:
-            _fold(plan, Work(phases, views, work.reduced))
-        elif phase.on_elements:
-            launch(plan, Work(phases, views))
-        else:
-            row_phase = phases[0]._replace(on_elements=True)
-            launch(plan, Work((row_phase,), [view._replace(shape=tuple(row_shape)) for view in views]))
+    for phase in nest.phases:
+        alone = (phase.rewired(in_memory)._replace(on_elements=True),)
+        seen = views if phase.on_elements else [view._replace(shape=row_shape) for view in views]
+        _one_pass(plan, Nest(alone, seen, nest.reduced if phase.folds else ()))
 
 
-def _full_order(work: Work) -> list[int]:
-    moving = memory_order(work.compacted().views)
-    return [axis for axis in range(work.views[0].ndim) if axis not in moving] + moving
-
-
-def _fold(plan: Plan, work: Work) -> None:
-    """Run one pass whose folds go to memory: in blocks, whose results are then folded, if it is long."""
-    work = work.compacted()
-    if not _needs_split(work):
-        launch(plan, work)
+def _one_pass(plan: Plan, nest: Nest) -> None:
+    """Run a pass whose results go to memory. If it is cut, fold the parts, and then their results."""
+    nest = nest.simplified()
+    cut = _cut(nest)
+    if cut is None:
+        launch(plan, _widened(plan, nest))
         return
-    axes = _axes(work)
-    shape = tuple(axis.size for axis in axes)
-    views = [
-        v._replace(shape=shape, strides=tuple(a.strides[i] for a in axes)) for i, v in enumerate(work.views)
-    ]
-    work = Work(work.phases, views, tuple(i for i, axis in enumerate(axes) if axis.reduced))
-    if _is_narrow(work, axes):
-        _in_parts(plan, work, len(axes) - 2, INTERLEAVED, interleaved=True)
-        return
-    deeper = [axes[i] for i in work.reduced[1:]]
-    block = (BLOCK_ALONG if axes[-1].reduced else BLOCK_ACROSS) // elements(deeper)
-    if deeper:
-        block = larger(smaller(block, BLOCK_LINES // elements(deeper[:-1])), 1)
-    _in_parts(plan, work, work.reduced[0], block, interleaved=False)
+    partials = _fold_parts(plan, nest, cut)
+    totals = [nest.views[port.place]._replace(shape=partial.shape) for port, partial in partials.items()]
+    _copy(plan, list(partials.values()), totals, [port.fold for port in partials], cut.axis)
 
 
-def _in_parts(plan: Plan, work: Work, axis: int, block: Dim, interleaved: bool) -> None:
-    """Cut a reduced axis into blocks and a rest. Fold within each block, or if `interleaved` across them."""
-    (phase,), shape = work.phases, work.views[0].shape
+def _fold_parts(plan: Plan, nest: Nest, cut: Cut) -> dict[Port, View]:
+    """Fold the whole blocks, and the rest. Return each fold's results, side by side along the cut axis."""
+    (axis, block, interleaved), shape = cut, nest.views[0].shape
     blocks = shape[axis] // block
     rest = shape[axis] - blocks * block
-    part_axis = axis + interleaved  # of the two axes that replace the one, this one is kept
-    reduced = tuple(i + (i > axis or (i == axis and not interleaved)) for i in work.reduced)
-    counts = (block, rest) if interleaved else (blocks, int(rest != 0))
-    partial_shape = [
-        counts[0] + counts[1] if i == axis else 1 if i in work.reduced else n for i, n in enumerate(shape)
-    ]
-    partials = {port.place: View.new(partial_shape, port.dtype) for port in phase.folds}
-    views = list(work.views)
-    loaded = {port.place for port in phase.sources if interleaved}
-    tiled = {i: _tiled(plan, views[i], axis, block) for i in loaded if views[i].strides[axis] == 0}
-    whole_blocks, remainder = (0, blocks, block, 0), (blocks * block, 1, rest, counts[0])
-    for first, count, length, done in [whole_blocks, remainder] if rest != 0 else [whole_blocks]:
-        part = [_cut(view, axis, first, count, length) for view in views]
-        for place, view in tiled.items():
-            part[place] = _with_axis(view, part[place].shape, axis)
-        for place, partial in partials.items():
-            own = partial.narrow(axis, done, part[place].shape[part_axis])
-            part[place] = _with_axis(own, part[place].shape, axis if interleaved else axis + 1)
-        _fold(plan, Work(work.phases, part, reduced))
-    for port in phase.folds:
-        partial = partials[port.place]
-        total = views[port.place]._replace(shape=partial.shape)
-        wide = "float64" if port.dtype == "float32" else port.dtype  # there are few, so precision is free
-        combine = _copying(Port(0, wide), Port(1, wide, fold=port.fold))
-        _fold(plan, Work(combine, [partial, total], (axis,)))
+    parts: list[tuple[Dim, Dim]] = [(blocks, block), (1, rest)] if rest != 0 else [(blocks, block)]
+    counts = [part[interleaved] for part in parts]  # of results
+    partial_shape = [sum(counts) if i == axis else 1 if i in nest.reduced else n for i, n in enumerate(shape)]
+    partials = {port: View.new(partial_shape, port.dtype) for port in nest.folds}
+    reduced = tuple(i + (i > axis or (i == axis and not interleaved)) for i in nest.reduced)
+    for part, count, first, done in zip(parts, counts, (0, blocks * block), (0, counts[0]), strict=False):
+        views = [_in_blocks(view, axis, first, *part) for view in nest.views]
+        for port, partial in partials.items():
+            results = _in_blocks(partial, axis, done, *((1, count) if interleaved else (count, 1)))
+            views[port.place] = results.broadcast_to(views[port.place].shape)
+        _one_pass(plan, Nest(nest.phases, views, reduced))
+    return partials
 
 
-def _copying(source: Port, target: Port) -> tuple[Phase]:
-    return (Phase(True, Formula((Input(0),), (0,)), (source,), (target,)),)
-
-
-def _cut(view: View, axis: int, first: Dim, count: Dim, length: Dim) -> View:
+def _in_blocks(view: View, axis: int, first: Dim, count: Dim, length: Dim) -> View:
     """Return `count` blocks of `length` positions of an axis, as two axes."""
     shape, strides, stride = list(view.shape), list(view.strides), view.strides[axis]
     shape[axis : axis + 1], strides[axis : axis + 1] = (count, length), (stride * length, stride)
     return View(view.buffer, view.dtype, tuple(shape), tuple(strides), view.offset + first * stride)
 
 
-def _with_axis(view: View, shape: Sequence[Dim], axis: int) -> View:
-    """Return a view with one more axis, repeated along that and along its axes of one element."""
-    strides = list(view.broadcast_to(view.shape).strides)
-    strides.insert(axis, 0)
-    return view._replace(shape=tuple(shape), strides=tuple(strides))
+def _widened(plan: Plan, nest: Nest) -> Nest:
+    """Merge a narrow fastest axis with the next, if only small broadcast inputs keep the two apart."""
+    axes, views = nest.axes, list(nest.views)
+    if len(axes) < 3 or axes[-1].reduced or axes[-2].reduced or axes[-1].size >= NARROW:
+        return nest
+    apart = axes[-1].breaks(axes[-2])
+    shape = (
+        *(axis.size if any(axis.strides[i] for i in apart) else 1 for axis in axes[:-2]),
+        *views[0].shape[-2:],
+    )
+    is_small = product(shape[-2:]) <= WIDEST_TILED and 8 * len(apart) * product(shape) <= elements(axes)
+    if not is_small or nest.written.intersection(apart):
+        return nest
+    tiled = [View.new(shape, views[i].dtype) for i in apart]
+    _copy(plan, [views[i]._replace(shape=shape) for i in apart], tiled)
+    for i, view in zip(apart, tiled, strict=True):
+        views[i] = view.broadcast_to(views[i].shape)
+    return nest._replace(views=views).simplified()
 
 
-def _tiled(plan: Plan, view: View, axis: int, count: Dim) -> View:
-    """Return a copy that repeats in memory, `count` times, along an axis on which a view stands still."""
-    if view.strides[-1] == 0:
-        return view
-    still = still_axes(view)
-    shape = tuple(count if i == axis else 1 if i in still else size for i, size in enumerate(view.shape))
-    copy, dtype = View.new(shape, view.dtype), register_dtype(view.dtype)
-    launch(plan, Work(_copying(Port(0, dtype), Port(1, dtype)), [view._replace(shape=shape), copy]))
-    return copy
+def _copy(
+    plan: Plan, sources: list[View], targets: list[View], folds: Sequence[str] = (), axis: int = 0
+) -> None:
+    """Copy some views in one pass, or fold them along an axis. Partial results are few, so float64 is free."""
+    dtypes = ["float64" if folds and x.dtype == "float32" else register_dtype(x.dtype) for x in sources]
+    places = range(len(sources))
+    inputs = tuple(Port(i, dtypes[i]) for i in places)
+    outputs = tuple(Port(len(sources) + i, dtypes[i], fold=folds[i] if folds else "") for i in places)
+    phase = Phase(True, Formula(tuple(map(Input, places)), tuple(places)), inputs, outputs)
+    _one_pass(plan, Nest((phase,), sources + targets, (axis,) if folds else ()))
