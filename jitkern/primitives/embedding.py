@@ -25,7 +25,7 @@ from jitkern.primitives.shared.indices import check_indices, check_offsets
 from jitkern.reference import bags
 from jitkern.runtime import host
 from jitkern.runtime.plan import Plan
-from jitkern.runtime.sizes import product
+from jitkern.runtime.sizes import now, product
 from jitkern.runtime.views import FLOATS, Array
 
 # Rows that are only copied move as these, by item size, and keep every bit.
@@ -176,7 +176,7 @@ class GeneratedEmbedding(Implementation[Embedding]):
         if data.dtype == y.dtype:
             data, y = (view._replace(dtype=_BITS[y.itemsize]) for view in (data, y))
         table = Table.of(data, indices, scales)
-        if table.width * data.itemsize > 2048:  # the processor foresees most of so long a row
+        if table.width * data.itemsize > 2048 and now(y.size) < 1 << 20:  # a few long rows need no prefetching
             table = replace(table, bytes_ahead=0)
         if table.width:
             GatherRows(table, Flat.of(y)).launch(plan, work=table.length, cost=2 * table.cost)

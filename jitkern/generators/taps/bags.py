@@ -89,10 +89,8 @@ class PoolBags(Kernel):
                 with b.loop(b.begin, b.end) as bag:
                     self._pool_tile(bag, *self.bags.bounds(bag), column, pieces, stack)
             return
-        # Rows in order are best read in one pass, even if some of the totals then spill to the stack.
-        in_one_pass = not table.indices and (table.width <= 48 * lanes or not b.avx512)
         lanes = table.lanes(lanes)
-        most = 8 if lanes == 1 else 48 if in_one_pass else 26 if b.avx512 else 16
+        most = 8 if lanes == 1 else 26 if b.avx512 else 16
         stack = stack_for(b, min(ceil_div(table.width, lanes), most))
         with b.loop(b.begin, b.end) as bag:
             start, stop = self.bags.bounds(bag)

@@ -90,6 +90,8 @@ def _bytes_ahead(data: View, indexed: bool) -> int:
     """Return enough to cover the latency of where a table probably lies: memory, or one of the caches."""
     row_bytes = now(data.shape[1]) * data.itemsize
     size = now(data.shape[0]) * row_bytes
-    if indexed and size > 1 << 20:
+    if not indexed:  # the processor foresees very long rows in the caches by itself
+        return 3072 if size > (8 << 20 if row_bytes > 8192 else 1 << 20) else 0
+    if size > 1 << 20 and row_bytes < 2048:
         return 12288 if size > 16 << 20 else 6144
-    return 3072 if size > (64 << 10 if indexed and row_bytes >= 4 * CACHE_LINE else 1 << 20) else 0
+    return 3072 if size > 64 << 10 and row_bytes >= 4 * CACHE_LINE else 0
