@@ -62,9 +62,8 @@ def forward_copies(tasks: list[Task], external: set[Buffer]) -> list[Task]:
         destination_is_idle = uses[new][bisect_left(uses[new], writes[old][0])] == index
         stays_equal = writes[old][-1] < index and (writes[new][-1] == index or uses[old][-1] == index)
         # An argument must stay as it is until the checks have passed.
-        passes_check = new.is_argument and bisect_left(checks, writes[old][0] + 1) < bisect_left(
-            checks, index
-        )
+        first_check = bisect_left(checks, writes[old][0] + 1)
+        passes_check = new.is_argument and first_check < bisect_left(checks, index)
         if destination_is_idle and stays_equal and not passes_check:
             moved[old] = target
             removed.add(index)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 import sys
+import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from typing import Any, NoReturn
-from weakref import WeakValueDictionary
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
@@ -27,8 +27,13 @@ from jitkern.trace.errors import (
 )
 from jitkern.trace.literals import within
 from jitkern.trace.numpy_api import functions, indexing
+from jitkern.trace.picks import Pick
 
 _COUNT_BOOLS = (np.add, np.subtract, np.multiply, np.negative)  # in Python, True + True is 2
+
+
+def _scope() -> Any:
+    return current_scope()
 
 
 def _is_python_bool(x: Any) -> bool:
@@ -75,8 +80,8 @@ class TracedArray(NDArrayOperatorsMixin):
         # that are sure to have the same `_memory`.
         self.has_numpys_order: bool = base is None or base.has_numpys_order
         self._memory: object = object() if base is None else base._memory
-        self._kin: WeakValueDictionary[int, TracedArray] = (
-            WeakValueDictionary() if base is None else base._kin
+        self._kin: weakref.WeakValueDictionary[int, TracedArray] = (
+            weakref.WeakValueDictionary() if base is None else base._kin
         )
         self._kin[id(self)] = self
 
@@ -213,8 +218,7 @@ class TracedArray(NDArrayOperatorsMixin):
                 result.has_numpys_order = _has_numpys_order(value, arrays.values())
             return result
 
-        scope: Any = current_scope()
-        results = map_tree(wrap, scope.run(function, map_tree(unwrap, args), map_tree(unwrap, kwargs)))
+        results = map_tree(wrap, _scope().run(function, map_tree(unwrap, args), map_tree(unwrap, kwargs)))
         arrays.clear()  # `unwrap` is in a cycle, which would keep dropped arrays alive
         return results
 
@@ -238,10 +242,11 @@ class TracedArray(NDArrayOperatorsMixin):
         if new.shape != old.shape and new.ndim <= old.ndim:
             new = new.broadcast_to(old.shape)
         is_private = len(self._kin) == 1 and not self._is_argument and old.view.buffer.data is None
+        is_private = is_private and old.view.buffer not in _scope().picks.buffers()
         if is_private and new.view.same_layout(old.view) and new.dtype == old.dtype:
             self._tensor = new
         else:
-            store(new, old)
+            _scope().run(store, (new, old), {})
         return self
 
     __iadd__, __isub__, __imul__ = _in_place(np.add), _in_place(np.subtract), _in_place(np.multiply)
@@ -251,7 +256,17 @@ class TracedArray(NDArrayOperatorsMixin):
     __ixor__ = _in_place(np.bitwise_xor)
 
     def __getitem__(self, key: Any) -> Any:
-        return self._apply(indexing.read, self, key)
+        result = self._apply(indexing.read, self, key)
+        items = key if isinstance(key, tuple) else (key,)
+        numbers = [x for x in items if isinstance(x, TracedArray) and x._is_scalar]
+        plain = [x for x in items if x is None or x is ... or isinstance(x, int | np.integer | slice)]
+        if numbers and len(numbers + plain) == len(items) and (result.ndim or any(x is ... for x in items)):
+            key = tuple(x.tensor() if isinstance(x, TracedArray) else x for x in items)
+            _scope().picks.append(
+                Pick(result._tensor, self._tensor, key, weakref.ref(result._kin), self._kin)
+            )
+            result._is_array = True
+        return result
 
     def __setitem__(self, key: Any, value: Any) -> None:
         self._check_update()

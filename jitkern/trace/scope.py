@@ -17,6 +17,7 @@ from jitkern.trace.array import TracedArray
 from jitkern.trace.captures import Captures, owner_of
 from jitkern.trace.errors import may_read, user_line
 from jitkern.trace.literals import release_changing
+from jitkern.trace.picks import Picks
 
 MAX_CALLS = 10_000  # a transformer layer and its optimizer take about 40
 
@@ -24,9 +25,10 @@ MAX_CALLS = 10_000  # a transformer layer and its optimizer take about 40
 class Scope:
     """One run of a user's function."""
 
-    def __init__(self, may_capture: bool) -> None:
+    def __init__(self, may_capture: bool, picks: Picks) -> None:
         self.graph = current_graph()
         self.may_capture = may_capture  # plain arrays, at the price of comparing them in every call
+        self.picks = picks
         self.declared_constant: list[Any] = []
         self.in_user_code = True
         self.adopted: list[tuple[str, Callable[[], Array | None]]] = []
@@ -67,8 +69,11 @@ class Scope:
                 f"the function is too long to compile: it calls more than {MAX_CALLS} operations"
             )
         before, self.in_user_code = self.in_user_code, False
+        start = len(self.graph.nodes)
         try:
-            return function(*args, **kwargs)
+            result = function(*args, **kwargs)
+            self.picks.follow(self.graph.nodes[start:])
+            return result
         finally:
             self.in_user_code = before
 
@@ -103,7 +108,7 @@ def run_user_function(
 ) -> Any:
     """Call a user's function with its tensors as traced arrays, and return its results as tensors."""
     outer = current_scope()
-    scope = Scope(outer.may_capture if isinstance(outer, Scope) else may_capture)
+    scope = Scope(outer.may_capture, outer.picks) if isinstance(outer, Scope) else Scope(may_capture, Picks())
     start = len(scope.graph.nodes)
     token = active_scope.set(scope)
     try:

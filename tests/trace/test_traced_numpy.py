@@ -107,6 +107,28 @@ def test_updates_through_index_arrays(level, rng, dtype):
         assert "reference" not in implementations(compiled, ours, i, 0)
 
 
+def test_a_run_time_number_picks_a_view(rng):
+    def function(x, n, m):
+        y = x * 2
+        row, other, element = y[n], y[:, m], y[n, m, 0]
+        x[n][m][1:] = 5
+        x[m] += 1
+        row *= 3
+        y += 1
+        np.negative(other[::-1], out=other)
+        jk.linear(x[n, 0], x[n, 1:], out=y[m, 0, :2], post=lambda z: z * 2)
+        return row, other, element, y
+
+    compiled = jk.jit(function)
+    for numbers in ((1, 2), (0, -3), (2, 2)):
+        theirs = rng.integers(9, size=(3, 3, 4)).astype(float)
+        ours = theirs.copy()
+        for a, b in zip(
+            (*compiled(ours, *numbers), ours), (*function(theirs, *numbers), theirs), strict=True
+        ):
+            assert_array_equal(a, b)
+
+
 def test_a_diagonal_is_a_view():
     def function(x):
         diagonal = x[:, 1:].diagonal()

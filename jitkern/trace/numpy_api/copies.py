@@ -107,7 +107,7 @@ def meshgrid(*arrays: Tensor, indexing: str = "xy") -> tuple[Tensor, ...]:
 
 
 def pad(a: Tensor, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Any:
-    if mode == "constant":
+    if mode == "constant" or not a.ndim:
         return jk.pad(a, pad_width, constant_values)
     if mode not in ("edge", "reflect", "symmetric", "wrap"):
         raise unsupported(f"np.pad with mode {mode!r}")

@@ -95,22 +95,25 @@ def _gather(x: Tensor, arrays: dict[int, Tensor], position: int) -> Tensor:
     """Index some axes by arrays that broadcast together. Their shape goes at `position` in the result."""
     picked = broadcast_shapes(*(indices.shape for indices in arrays.values()))
     rest = [axis for axis in range(x.ndim) if axis not in arrays]
-    table_shape = product(x.shape[axis] for axis in arrays), product(x.shape[axis] for axis in rest)
-    would_copy = x.view.transpose([*arrays, *rest]).reshape(table_shape) is None
-    if would_copy and x.view.is_dense() and product(picked) < table_shape[0]:
+    axes, (height, width) = _as_table(x, arrays)
+    would_copy = x.view.transpose(axes).reshape((height, width)) is None
+    if would_copy and x.view.is_dense() and product(picked) < height:
         arrays = _with_leading_axes(x, _checked(x, arrays), max(arrays) + 1)
     elif len(arrays) > 1:  # `embedding` checks only the flat index
         arrays = _checked(x, arrays)
     (_, flat), *others = arrays.items()
     for axis, indices in others:
         flat = flat * x.shape[axis] + indices
-    kept = [axis for axis in rest if axis not in arrays]
-    table_shape = product(x.shape[axis] for axis in arrays), product(x.shape[axis] for axis in kept)
-    rows: Tensor = jk.embedding(
-        x.transpose([*arrays, *kept]).reshape(table_shape), flat.reshape((flat.size,))
-    )
+    axes, shape = _as_table(x, arrays)
+    rows: Tensor = jk.embedding(x.transpose(axes).reshape(shape), flat.reshape((flat.size,)))
     rows = rows.reshape((*picked, *(x.shape[axis] for axis in rest)))
     return rows.transpose(_result_axes(len(picked), len(rest), position))
+
+
+def _as_table(x: Tensor, arrays: dict[int, Tensor]) -> tuple[list[int], Shape]:
+    """Return the order of axes, and then the shape, that give a row for each combination of indices."""
+    groups = list(arrays), [axis for axis in range(x.ndim) if axis not in arrays]
+    return groups[0] + groups[1], tuple(product(x.shape[axis] for axis in group) for group in groups)
 
 
 def _scatter(x: Tensor, arrays: dict[int, Tensor], position: int, value: Tensor, adds: bool) -> None:
