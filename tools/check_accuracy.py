@@ -40,7 +40,8 @@ def worst_float32(function: Callable[..., Any], smallest: float, stride: int) ->
     for start in range(0, 2**32, CHUNK * stride):
         x = (patterns + np.uint32(start)).view(np.float32)
         found = errors(x)
-        worst = max(worst, (float(found.max()), float(x[found.argmax()])))
+        place = found.argmax()
+        worst = max(worst, (float(found[place]), float(x[place])))
     return worst
 
 

@@ -28,8 +28,9 @@ SERIES: dict[str, tuple[Function, float, float, int, int]] = {
     "ATANH_OVER_X": (lambda z: mp.atanh(z**0.5) / z**0.5, 0, 1 / 25, 3, 7),
     "WIDE_ATANH_OVER_X": (lambda z: mp.atanh(z**0.5) / z**0.5, 0, 1 / 9, 4, 9),
     "ROUGH_CBRT_1P": (lambda t: mp.cbrt(1 + t), 0, 1, 3, 8),
-    "SIN_OVER_X": (lambda z: mp.sin(z**0.5) / z**0.5, 0, 1.575**2, 4, 8),
-    "TAN_OVER_X": (lambda z: mp.tan(z**0.5) / z**0.5, 0, 0.79**2, 6, 14),
+    # These two reach past pi / 2 and pi / 4, as r does where a large x / pi is rounded.
+    "SIN_OVER_X": (lambda z: mp.sin(z**0.5) / z**0.5, 0, 1.67**2, 4, 8),
+    "TAN_OVER_X": (lambda z: mp.tan(z**0.5) / z**0.5, 0, 0.83**2, 6, 14),
     "ASIN_OVER_X": (lambda z: mp.asin(z**0.5) / z**0.5, 0, 1 / 4, 5, 12),
     "ATAN_OVER_X": (lambda z: mp.atan(z**0.5) / z**0.5, 0, 1, 8, 20),
 }

@@ -2,12 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise, zip_longest
 from typing import Any, NamedTuple
 
 from jitkern.vector import Builder, Mask, Vec, where
 from jitkern.vector.dtypes import STORAGE
-from jitkern.vector.ir import Instruction
 
 
 @dataclass(frozen=True)
@@ -78,18 +76,8 @@ class Formula:
                     values.append(term.operation.vector(*converted))
                 else:
                     values.append(given[term.position] if isinstance(term, Input) else term.value)
-            _alternate(b.code, starts)
+            b.alternate(starts)
         return [[values[index] for index in self.results] for values in copies]
-
-
-def _alternate(code: list[Instruction], starts: Sequence[int]) -> None:
-    """Deal out the independent runs of vector instructions that end the code, one from each in turn.
-
-    A processor looks only so far ahead, and one long dependent chain would fill all that it sees.
-    """
-    if all(each.result is not None and each.result.kind != "r64" for each in code[starts[0] :]):
-        runs = [code[start:stop] for start, stop in pairwise([*starts, len(code)])]
-        code[starts[0] :] = [each for turn in zip_longest(*runs) for each in turn if each is not None]
 
 
 def convert(b: Builder, value: Vec | Mask | float, dtype: str, lanes: int) -> Vec | Mask:

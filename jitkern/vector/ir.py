@@ -129,6 +129,7 @@ class Instruction:
     target: Target | None = None
     followers: list[Instruction] | None = None  # code added later, to run straight after this
     rare: bool = False  # seldom run
+    scope: Scope | None = None
     inputs: list[Virtual] = field(default_factory=list)  # every virtual register that it reads
     position: int = -1
     block: int = 0  # equal where no label or jump lies between

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
+from itertools import chain, pairwise, zip_longest
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from jitkern.vector.ir import BANKS, Address, Form, Instruction, Operand, Origin, Scope, View, Virtual
@@ -51,6 +52,16 @@ class Value:
         return self.b.copy(self.view) if self.view.virtual.mutable else self.view
 
 
+def _steps(run: list[Instruction], scope: Scope) -> list[list[Instruction]]:
+    """Cut code where other work may come between: after each vector result that is made in `scope` itself."""
+    steps: list[list[Instruction]] = [[]]
+    for each in run:
+        steps[-1].append(each)
+        if each.result is not None and each.result.kind != "r64" and each.scope is scope:
+            steps.append([])
+    return steps
+
+
 class Program:
     """A growing list of instructions for one ISA."""
 
@@ -78,7 +89,7 @@ class Program:
 
     def append(self, instruction: Instruction) -> None:
         """Add an instruction, whose operands must all be in scope."""
-        instruction.rare = self.rare
+        instruction.rare, instruction.scope = self.rare, self.scope
         instruction.find_inputs()
         for virtual in instruction.inputs:
             if not virtual.scope.open:
@@ -125,6 +136,22 @@ class Program:
         result = self.new("r64")
         self.append(Instruction("lea", "plain", result, [Address(0, base, disp, added)]))
         return result
+
+    def alternate(self, starts: Sequence[int]) -> None:
+        """Deal out the independent runs that end `code` and begin at `starts`, a step from each in turn.
+
+        A processor looks only so far ahead, and one long dependent chain would fill all that it sees.
+        """
+        runs = [
+            _steps(self.code[start:stop], self.scope) for start, stop in pairwise([*starts, len(self.code)])
+        ]
+        # Code with branches holds about twice as many values, so fewer runs fit the registers at once.
+        branches = any(each.form == "jump" for each in self.code[starts[0] :])
+        together = self.isa.registers // 8 if branches else len(runs)
+        del self.code[starts[0] :]
+        for first in range(0, len(runs), together):
+            for turn in zip_longest(*runs[first : first + together], fillvalue=()):
+                self.code += chain(*turn)
 
     def derived(self, source: Value | None, key: Hashable, make: Callable[[], T]) -> T:
         """Return `make()`, a function of `source` alone, computed once and as early as `source` is."""

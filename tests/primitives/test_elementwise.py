@@ -136,11 +136,16 @@ def test_power_keeps_its_bound_at_huge_exponents(native, rng, dtype):
 
 @pytest.mark.parametrize("name", ["sin", "cos", "tan"])
 def test_arguments_next_to_multiples_of_half_pi(native, name):
-    multiples = np.arange(1, 30_000) * (np.pi / 2)
+    multiples = np.concatenate([np.arange(1, 10_000), np.arange(10_000, 700_000, 37)]) * (np.pi / 2)
     closest = {"float32": 16367173 * 2.0**72, "float64": 6381956970095103 * 2.0**797}
     for dtype, hardest in closest.items():
         x = np.concatenate([multiples, [hardest, 2 * hardest]]).astype(dtype)
         assert_within(Row(name, 4), run(getattr(jk, name), x), x)
+
+
+def test_rsqrt_of_float64_at_the_ends_of_float32(native):
+    x = np.outer(2.0 ** np.array([-127, -126, -125, 126, 127, 128]), [1 - 1e-12, 1, 1 + 1e-12]).ravel()
+    assert_within(Row("rsqrt", 4), run(jk.rsqrt, x), x)
 
 
 def test_values_that_other_libraries_got_wrong(level):

@@ -4,7 +4,7 @@ from math import inf, nan
 
 from jitkern.vector import Mask, Vec, fnma, where
 from jitkern.vector.dtypes import FLOAT
-from jitkern.vector.math.common import layout, with_sign_of
+from jitkern.vector.math.common import layout, unless, with_sign_of
 
 
 def _modulo(x: Vec, divisor: Vec) -> Vec:
@@ -17,12 +17,17 @@ def _truncated_remainder(x: Vec, y: Vec) -> tuple[Vec, Mask]:
     """C's exact `fmod`, and the lanes where the floored remainder is `y` more."""
     b, digits = x.b, layout(x).fraction_bits - 2
     divisor = where(y == 0.0, nan, abs(y))
-    rest = b.var(where(abs(x) == inf, nan, abs(x)))
-    # Long division, for huge quotients: each round takes off the leading digits.
-    with b.while_(lambda: (rest > divisor * 2.0**digits).any()):
-        shift = (rest.exponent() - divisor.exponent() - digits).max(0.0)
-        rest.set(where(rest > divisor * 2.0**digits, _modulo(rest, divisor.scalef(shift)), rest))
-    truncated = with_sign_of(_modulo(rest, divisor), x)
+    rest, limit = where(abs(x) == inf, nan, abs(x)), divisor * 2.0**digits
+
+    def long_division() -> Vec:
+        """Each round takes off the leading digits of a huge quotient."""
+        left = b.var(rest)
+        with b.while_(lambda: (left > limit).any()):
+            shift = (left.exponent() - divisor.exponent() - digits).max(0.0)
+            left.set(where(left > limit, _modulo(left, divisor.scalef(shift)), left))
+        return left
+
+    truncated = with_sign_of(_modulo(unless(rest > limit, rest, long_division), divisor), x)
     return truncated, (truncated != 0.0) & ((x ^ y).as_int() < 0)
 
 

@@ -68,14 +68,15 @@ def integer_power(x: Vec, y: Vec) -> Vec:
 
 def rsqrt(x: Vec) -> Vec:
     """1 / sqrt(x): the processor's estimate y, times the series of (1 - e)^(-1/2) in e = 1 - x y^2."""
-    y = x.rsqrt_estimate()
-    terms = (layout(x).fraction_bits - 1) // x.b.estimate_bits(x.dtype)
-    if not terms:
-        return y
+    # AVX2 has an estimate for float32 alone, so it serves only within that dtype's range.
+    seed = x if x.b.avx512 else x.astype("float32")
+    y = seed.rsqrt_estimate().astype(x.dtype)
+    terms = (layout(x).fraction_bits - 1) // x.b.estimate_bits(seed.dtype)
     e = fnma(x * y, y, 1.0)
-    series = (1 / 2, 3 / 8, 5 / 16)[:terms]
+    series = (1 / 2, 3 / 8, 5 / 16, 35 / 128)[:terms]
     quick = fma(y * e, polynomial(e, series) if terms > 1 else series[0], y)
-    return unless(logarithm.is_unusual(x), quick, lambda: 1.0 / x.sqrt())
+    unusual = logarithm.is_unusual(x, margin=2 + layout(x).bias - layout(seed).bias)
+    return unless(unusual, quick, lambda: 1.0 / x.sqrt())
 
 
 def cbrt(x: Vec) -> Vec:

@@ -13,7 +13,7 @@ _PI_WORDS = {
     "float32": (3.1415927410125732, -8.742277657347586e-08, -3.4302490200117637e-15),
     "float64": (pi, 1.2246467991473532e-16, -2.9947698097183397e-33),
 }
-_MODERATE = {"float32": 2.0**15, "float64": 2.0**36}
+_MODERATE = {"float32": 2.0**20, "float64": 2.0**36}
 # The first 1,280 bits of 1 / pi after the point.
 _INVERSE_PI_BITS = 1280
 _INVERSE_PI = int(
