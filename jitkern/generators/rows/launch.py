@@ -135,16 +135,17 @@ def _along(code: RowsCode, nest: Nest, axes: list[Axis], total_bytes: int) -> Ro
     lanes, rows, inner, width = code.lanes, axes[code.outer].size, axes[code.outer + 1 :], axes[-1].size
     cost, length, passes = _cost(nest), elements(inner), len(nest.passes)
     code = replace(code, layout="along", prefetch=total_bytes > host.cache_sizes().l1, blocked=len(inner) > 1)
-    if len(inner) == 1 and width * cost <= PACKED_INSTRUCTIONS and _packs(nest, *axes[-2:], lanes):
+    if len(inner) == 1 and width * cost <= PACKED_INSTRUCTIONS and _packs(nest, axes[-2], axes[-1], lanes):
         return replace(code, layout="packed", width=int(width), item=lanes, stream=_streams(code, nest))
-    if code.prefetch and _has_gaps(*axes[-2:]):
+    if code.prefetch and _has_gaps(axes):
         code = replace(
             code, lines_ahead=16 if now(width) <= 8 * lanes else 2 if now(width) <= 256 * lanes else 0
         )
     # Longer rows would push each other out of the nearest cache, and have less latency to hide.
     if nest.folds and rows != 1 and length <= (32 if passes > 1 else 64) * lanes:
         code = replace(code, tile=4 if length > 8 * lanes else lanes)
-    code = replace(code, staggered=1 < passes <= 3 and rows > code.tile)
+    pointers = sum(len(phase.loads + phase.stores) for phase in nest.passes)
+    code = replace(code, staggered=passes > 1 and rows > code.tile and pointers <= 8)  # more would be spilled
     if rows == 1 or width > min(max(UNROLLED_INSTRUCTIONS // cost, 2), 8) * lanes:
         stream = _streams(code, nest) and width * nest.views[0].itemsize >= STREAMED_ROW
         blocked = code.blocked or length > SUM_BLOCK * code.unroll * lanes
@@ -158,9 +159,13 @@ def _along(code: RowsCode, nest: Nest, axes: list[Axis], total_bytes: int) -> Ro
     return replace(code, lanes=lanes, width=width)
 
 
-def _has_gaps(lines: Axis, line: Axis) -> bool:
-    pairs = zip(lines.strides, line.strides, strict=True)
-    return any(abs(now(between)) >= 1.5 * now(within * line.size) > 0 for between, within in pairs)
+def _has_gaps(axes: list[Axis]) -> bool:
+    """Tell whether, in some view, much of the memory that follows a run of the last axis goes unused."""
+    for i, step in enumerate(axes[-1].strides):
+        strides = [abs(now(axis.strides[i])) for axis in axes[:-1] if now(axis.strides[i])]
+        if min(strides, default=0) >= 1.5 * now(step * axes[-1].size) > 0:
+            return True
+    return False
 
 
 def _packs(nest: Nest, rows: Axis, row: Axis, lanes: int) -> bool:
