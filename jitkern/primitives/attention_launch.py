@@ -100,10 +100,11 @@ class Heads:
     def launch_forward(self, plan: Plan) -> None:
         """Add the kernel. The queries past the last whole vector stay out of the blocks, if they are few."""
         if self.are_few:
-            left, rows = self.queries, 1 if self.queries <= 1 else 2 if self.queries == 2 else 4
+            left, rows = self.queries, next(rows for rows in (1, 2, 4, 8) if self.queries <= rows)
         else:
             rest = 0 if self.is_training else self.queries % self.lanes
-            left = rest * smaller(larger(self.lanes * 3 // 8 + 1 - rest, 0), 1)  # without relying on which
+            most = min(self.lanes * 3 // 8, (self.depth + self.value_depth) // 16)  # sums across lanes cost
+            left = rest * smaller(larger(most + 1 - rest, 0), 1)  # 0 if there are more, without relying on it
             rows = 2 if isinstance(left, Size) or left else 0
         blocks = ceil_div(self.queries - left, MOST_VECTORS * self.lanes)
         problem, items = self._problem(), blocks + ceil_div(left, rows or 1)

@@ -58,7 +58,8 @@ def run_steps(
     The other arrays are (steps, batch, columns), (batch, columns), or (columns,) if sequences share them.
     """
     dtype, batch = reads["h"].dtype, reads["h"].shape[-2]
-    largest = [reduce("fmax", abs(w.astype(dtype)), [0, 1]).reshape((1,)) for w in weights.values()]
+    factors = [*weights.values(), *([reads["peephole"]] if "peephole" in reads else [])]
+    largest = [reduce("fmax", abs(w.astype(dtype)), range(w.ndim)).reshape((1,)) for w in factors]
     arrays, stages = {**reads, "largest": sum(largest[1:], largest[0])}, list(stages)
     for position, stage in enumerate(stages):
         if isinstance(stage, Product):

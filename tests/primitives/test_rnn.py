@@ -135,6 +135,13 @@ def test_a_subnormal_state_meets_a_huge_weight(level, weight):
     np.testing.assert_allclose(y[:, 0, 2:], np.tanh([[1e-40 * weight, np.inf], [1e-40 * weight] * 2]), 1e-4)
 
 
+def test_a_subnormal_cell_state_meets_an_infinite_peephole(level):
+    x, w, peephole = np.zeros((2, 1, 1), np.float32), np.ones((4, 1), np.float32), np.zeros((3, 1), np.float32)
+    peephole[0] = -np.inf  # shuts the input gate
+    *_, c = jk.lstm(x, w, w, c0=np.float32([[1e-40]]), peephole=peephole)
+    np.testing.assert_allclose(c, 2.5e-41, 1e-3)
+
+
 def test_nan_stays_in_its_sequence(level, rng):
     arrays = draw(rng, "lstm", [], "float32", 3, 2, 5)
     arrays["x"][1, 0, 0] = np.nan

@@ -12,6 +12,7 @@ from jitkern.x86 import Isa
 
 SUMS_IN_FLIGHT = 8  # two FMA units, four cycles each
 SMALL = 48 << 10  # bytes of weights that stay in the first-level cache
+_PLAIN = Format("float32", "float32")
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Product:
     columns: int
     first_input: int = 0
     first_column: int = 0
-    format: Format = Format("float32", "float32")  # noqa: RUF009  # it is frozen
+    format: Format = _PLAIN  # until the weights are packed
     single: bool = False  # whether there is only one sequence
 
     @property
