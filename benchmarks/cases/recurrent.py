@@ -91,26 +91,19 @@ def projected(data: Data, shape: Shape, hidden: int, size: int) -> Work:
     )
 
 
-def torch_gradient(make: Callable[[Any], Callable[..., Any]], arrays: list[Array], weights: Array) -> Entry:
-    """The gradients of the sum of a function's result times `weights`."""
-
-    def prepare() -> Call:
-        torch, incoming = peers.load_torch(), peers.tensors(weights)
-        function, leaves = make(torch), [x.requires_grad_() for x in peers.tensors(arrays)]
-        return Call(torch.enable_grad()(lambda: torch.autograd.grad(function(*leaves), leaves, incoming)))
-
-    return Entry("torch", prepare)
-
-
 def gradient(data: Data, kind: str, shape: Shape, hidden: int) -> Work:
-    """The gradients of x and the weights, with the forward pass."""
+    """The gradients of x and all the weights, with the forward pass."""
     arrays, weights = _arrays(data, kind, shape, hidden), data.normal(*shape[:2], hidden)
     ours = jk.grad(lambda arrays, weights: (getattr(jk, kind)(*arrays)[0] * weights).sum())
-    return Work(
-        lambda: Call(ours, arrays[:4], weights),
-        [torch_gradient(_in_torch(kind, data.zeros(1, shape[1], hidden)), arrays, weights)],
-        flops=6 * shape[0] * shape[1] * (arrays[1].size + arrays[2].size),
-    )
+
+    def in_torch() -> Call:
+        torch, incoming = peers.load_torch(), peers.tensors(weights)
+        layer = _in_torch(kind, data.zeros(1, shape[1], hidden))(torch)
+        leaves = [x.requires_grad_() for x in peers.tensors(arrays)]
+        return Call(torch.enable_grad()(lambda: torch.autograd.grad(layer(*leaves), leaves, incoming)))
+
+    flops = 6 * shape[0] * shape[1] * (arrays[1].size + arrays[2].size)
+    return Work(lambda: Call(ours, arrays[:4], weights), [Entry("torch", in_torch)], flops)
 
 
 def _lstm_step(torch: Any) -> Callable[..., Any]:

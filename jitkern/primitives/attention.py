@@ -87,7 +87,7 @@ class Attention(Primitive):
 def _backward_parts(key_heads: Dim, queries: Dim, keys: Dim) -> Dim:
     """Return how many parts of the queries sum their own gradients of k and v: for threads, or accuracy."""
     for_threads = smaller(8 // larger(key_heads, 1), queries // 512)
-    return larger(larger(for_threads, smaller(4 * queries // LONG, 4 * queries // larger(keys, 1))), 1)
+    return larger(larger(for_threads, smaller(queries // LONG, 4 * queries // larger(keys, 1))), 1)
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from jitkern.runtime.sizes import Dim, Shape, Size, ceil_div, larger, product, s
 from jitkern.runtime.views import ITEMSIZES, View
 from jitkern.x86 import Isa
 
-LONG = 32768  # keys, or queries, from which adding one block after another would lose accuracy
+LONG = 8192  # keys, or queries, from which adding one block after another would lose accuracy
 
 
 def head_count(shape: Shape) -> Dim:

@@ -34,17 +34,8 @@ def check(*arrays, tolerance=None, **options):
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("causal", [False, True, "bottom_right"])
 def test_lengths_and_groups(level, rng, dtype, causal):
-    for queries, keys in [
-        (1, 1),
-        (1, 203),
-        (2, 5),
-        (3, 100),
-        (7, 3),
-        (16, 16),
-        (45, 403),
-        (33, 20),
-        (110, 37),
-    ]:
+    lengths = [(1, 1), (1, 203), (2, 5), (3, 100), (7, 3), (16, 16), (45, 403), (33, 20), (110, 37)]
+    for queries, keys in lengths:
         for at_end in (True, False):
             check(*(guarded(x, at_end) for x in draw(rng, dtype, 6, 2, queries, keys, 21, 19)), causal=causal)
 

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jitkern as jk
-from support import assert_gradient, guarded, implementations, isa_level, run
+from support import assert_gradient, guarded, implementations, isa_level, run, threads
 
 GATES = {"lstm": 4, "gru": 3, "rnn": 1}
 # A kind, its optional arrays and its options.
@@ -77,17 +77,15 @@ def test_empty(level, rng, steps, batch):
     check(kind, draw(rng, kind, names, "float32", steps, batch, 4), options)
 
 
-@pytest.mark.parametrize(("batch", "hidden"), [(1, 400), (20, 70)])
+@pytest.mark.parametrize(("batch", "hidden"), [(1, 400), (3, 333), (200, 20)])
 def test_threads_change_no_bit(rng, batch, hidden):
     kind, names, options = VARIANTS[4]
-    arrays, before, results = draw(rng, kind, names, "float32", 6, batch, hidden), jk.get_num_threads(), []
-    try:
-        for threads in (1, 3):
-            jk.set_num_threads(threads)
+    arrays, results = draw(rng, kind, names, "float32", 6, batch, hidden), []
+    for count in (1, 3):
+        with threads(count):
             results.append(jk.gru(**arrays, **options)[0])
-    finally:
-        jk.set_num_threads(before)
     np.testing.assert_array_equal(*results)
+    np.testing.assert_allclose(results[0], oracle(jk.gru, arrays, options)[0], atol=5e-6)
 
 
 def test_constants_are_packed_once_and_lengths_generate_nothing(rng):
