@@ -59,6 +59,13 @@ def _merges_axes(view: View, shape: Shape) -> bool:
     return view._replace(strides=(1,) * view.ndim).reshape(shape) is None
 
 
+def _picks_by_number(key: tuple[Any, ...], ndim: int) -> bool:
+    """Tell whether a key holds a run-time number, and NumPy's result of `ndim` axes is a view."""
+    others = [x for x in key if not (x is None or x is ... or isinstance(x, int | np.integer | slice))]
+    are_numbers = bool(others) and all(isinstance(x, TracedArray) and x._is_scalar for x in others)
+    return are_numbers and (ndim > 0 or any(x is ... for x in key))
+
+
 def _in_place(ufunc: np.ufunc) -> Callable[[TracedArray, Any], Any]:
     def method(self: TracedArray, other: Any) -> Any:
         result = ufunc(self, other)
@@ -257,15 +264,11 @@ class TracedArray(NDArrayOperatorsMixin):
 
     def __getitem__(self, key: Any) -> Any:
         result = self._apply(indexing.read, self, key)
-        items = key if isinstance(key, tuple) else (key,)
-        numbers = [x for x in items if isinstance(x, TracedArray) and x._is_scalar]
-        plain = [x for x in items if x is None or x is ... or isinstance(x, int | np.integer | slice)]
-        if numbers and len(numbers + plain) == len(items) and (result.ndim or any(x is ... for x in items)):
+        if _picks_by_number(items := key if isinstance(key, tuple) else (key,), result.ndim):
             key = tuple(x.tensor() if isinstance(x, TracedArray) else x for x in items)
-            _scope().picks.append(
-                Pick(result._tensor, self._tensor, key, weakref.ref(result._kin), self._kin)
-            )
-            result._is_array = True
+            pick = Pick(result._tensor, self._tensor, key, weakref.ref(result._kin), self._kin)
+            _scope().picks.append(pick)
+            result._is_array, result.has_numpys_order = True, False
         return result
 
     def __setitem__(self, key: Any, value: Any) -> None:

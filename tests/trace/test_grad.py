@@ -5,6 +5,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jitkern as jk
+from jitkern.graph.explain import lowered_call
 from support import assert_gradient, run
 
 
@@ -180,6 +181,7 @@ def test_grad_alone_reads_captured_arrays_in_every_call(level):
     for value in (1.0, 2.0, 2.0, 3.0):
         data[...] = value
         assert gradient(weight).tolist() == [2 * value**2] * 3
+    assert lowered_call(gradient, weight) is lowered_call(gradient, weight)
     with pytest.raises(TypeError, match="captured"):
         jk.jit(lambda w: gradient(w))(weight)
 
