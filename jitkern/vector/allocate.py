@@ -160,7 +160,7 @@ class Allocator:
         operands = []
         for place in range(tied, len(sources)):
             operands.append(self._operand(instruction, sources[place], place == instruction.memory))
-        mask = instruction.mask and self._register(instruction.mask, inputs)
+        mask = self._register(instruction.mask, inputs) if instruction.mask else None
         if result is not None:
             index = self._tie(result.virtual, sources[0], inputs) if tied else None
             self._release_dead(inputs)
@@ -225,7 +225,7 @@ class Allocator:
             size, base, disp, scaled, scale, broadcast = source
             if isinstance(base, View):
                 base = self._register(base, inputs)
-            return Mem(size, base, disp, scaled and self._register(scaled, inputs), scale, broadcast)
+            return Mem(size, base, disp, self._register(scaled, inputs) if scaled else None, scale, broadcast)
         return source
 
     def _tie(self, result: Virtual, source: Operand, inputs: list[Virtual]) -> int:

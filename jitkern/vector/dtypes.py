@@ -5,7 +5,7 @@ from __future__ import annotations
 import array
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,8 +27,30 @@ STORAGE = {
 }
 INTEGER = {4: "int32", 8: "int64"}
 FLOAT = {4: "float32", 8: "float64"}
-FRACTION_BITS = {4: 23, 8: 52}
-EXPONENT_BIAS = {4: 127, 8: 1023}
+
+
+class Layout(NamedTuple):
+    """The constants of one floating-point format."""
+
+    fraction_bits: int
+    bias: int
+    ln2: tuple[float, float]  # A short head, which any exponent multiplies exactly, and the rest.
+
+    @property
+    def rounder(self) -> float:
+        """Adding this rounds a small number to a whole one, and leaves it in the low bits of the sum."""
+        return 1.5 * 2.0**self.fraction_bits
+
+    @property
+    def underflow(self) -> int:
+        """Two to the minus this rounds to zero, with a binade to spare."""
+        return self.bias + self.fraction_bits + 1
+
+
+LAYOUTS = {
+    "float32": Layout(23, 127, (0.693145751953125, 1.4286068203094173e-06)),
+    "float64": Layout(52, 1023, (0.6931471803691238, 1.9082149292705877e-10)),
+}
 
 
 def dtype_name(dtype: DType) -> str:

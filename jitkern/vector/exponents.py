@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from jitkern.vector.dtypes import EXPONENT_BIAS, FRACTION_BITS
+from jitkern.vector.dtypes import LAYOUTS
 
 if TYPE_CHECKING:
     from jitkern.vector.mask import Mask
@@ -20,9 +20,9 @@ def scalef(x: Vec, n: VecLike, moderate: bool = False) -> Vec:
     suffix, n = x.float_suffix("scalef"), x.coerce(n)
     if x.b.avx512:
         return x.apply("vscalef" + suffix, n)
-    bits, bias = FRACTION_BITS[x.itemsize], EXPONENT_BIAS[x.itemsize]
+    bits, bias, _ = form = LAYOUTS[x.dtype]
     if moderate:
-        both = n + (1.5 * 2.0**bits + 2 * bias)  # the low bits are the sum of two biased exponents
+        both = n + (form.rounder + 2 * bias)  # the low bits are the sum of two biased exponents
         half = both.shift_right_logical(1)
         return x * (half << bits) * ((both.as_int() - half.as_int()) << bits).as_float()
     steps = []
@@ -30,14 +30,14 @@ def scalef(x: Vec, n: VecLike, moderate: bool = False) -> Vec:
         steps.append(n.max(1 - bias).min(bias))
         n = n - steps[-1]
     for step in reversed(steps):  # the largest last, so that only the last product rounds
-        x = x * ((step + (1.5 * 2**bits + bias)) << bits)
+        x = x * ((step + (form.rounder + bias)) << bits)
     return x
 
 
 def _normalised(x: Vec) -> tuple[Vec, Mask]:
     """Return |x| with its subnormals scaled by 2**64, and the lanes that were."""
     magnitude = abs(x)
-    subnormal = magnitude < 2.0 ** (1 - EXPONENT_BIAS[x.itemsize])
+    subnormal = magnitude < 2.0 ** (1 - LAYOUTS[x.dtype].bias)
     return subnormal.choose(magnitude * 2.0**64, magnitude), subnormal
 
 
@@ -46,7 +46,7 @@ def exponent(x: Vec) -> Vec:
     suffix = x.float_suffix("exponent")
     if x.b.avx512:
         return x.apply("vgetexp" + suffix)
-    bits, bias = FRACTION_BITS[x.itemsize], EXPONENT_BIAS[x.itemsize]
+    bits, bias, _ = LAYOUTS[x.dtype]
     normal, scaled = _normalised(x)
     shifted = normal.shift_right_logical(bits) | 2.0**bits  # 2**bits + the biased exponent
     return shifted - scaled.choose(x.coerce(2.0**bits + bias + 64), x.coerce(2.0**bits + bias))
@@ -57,4 +57,4 @@ def mantissa(x: Vec) -> Vec:
     suffix = x.float_suffix("mantissa")
     if x.b.avx512:
         return x.apply("vgetmant" + suffix, 4)  # 4: clear the sign
-    return _normalised(x)[0] & ((1 << FRACTION_BITS[x.itemsize]) - 1) | 1.0
+    return _normalised(x)[0] & ((1 << LAYOUTS[x.dtype].fraction_bits) - 1) | 1.0

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Hashable, Sequence
 from itertools import chain, pairwise, zip_longest
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
 
 from jitkern.vector.ir import BANKS, Address, Form, Instruction, Operand, Origin, Scope, View, Virtual
 from jitkern.x86 import Isa, Reg
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 V = TypeVar("V", bound="Value")
+Relation = Callable[[Any, Any], Any]  # such as `operator.lt`
 _OUT_OF_SCOPE = "a value is used after the loop or branch that made it: use b.var"
 
 
@@ -50,6 +52,39 @@ class Value:
     def frozen(self) -> View:
         """Return a register with the present value, which no later `set` changes."""
         return self.b.copy(self.view) if self.view.virtual.mutable else self.view
+
+
+class Ordered(Value, Generic[T]):
+    """A value whose comparisons give a `T`."""
+
+    def compare(self, relation: Relation, other: Any) -> T:
+        """Return where, or whether, a relation holds."""
+        raise NotImplementedError
+
+    def __eq__(self, other: Any) -> T:  # type: ignore[override]
+        return self.compare(operator.eq, other)
+
+    def __ne__(self, other: Any) -> T:  # type: ignore[override]
+        return self.compare(operator.ne, other)
+
+    def __lt__(self, other: Any) -> T:
+        return self.compare(operator.lt, other)
+
+    def __le__(self, other: Any) -> T:
+        return self.compare(operator.le, other)
+
+    def __gt__(self, other: Any) -> T:
+        return self.compare(operator.gt, other)
+
+    def __ge__(self, other: Any) -> T:
+        return self.compare(operator.ge, other)
+
+    __hash__ = Value.__hash__
+
+
+def reflected(method: Callable[[V, Any], V]) -> Callable[[V, Any], V]:
+    """Return the form of an operator that has a number on its left."""
+    return lambda self, number: method(self.coerce(number), self)
 
 
 def _steps(run: list[Instruction], scope: Scope) -> list[list[Instruction]]:

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
+from operator import eq, ge, gt, le, lt, ne
 from typing import TYPE_CHECKING, NoReturn, Union
 
 from jitkern.vector.ir import Instruction, Operand, Target, View, fits_32_bits
-from jitkern.vector.program import Value
+from jitkern.vector.program import Ordered, Relation, reflected
 
 if TYPE_CHECKING:
     from jitkern.vector.builder import Builder
 
 IntLike = Union["Int", int]  # or anything with `__index__`
 
+# x86 condition codes; "b" and "ae" are unsigned.
+_CODES: dict[Relation, str] = {eq: "e", ne: "ne", lt: "l", le: "le", gt: "g", ge: "ge"}
 _OPPOSITES = {"e": "ne", "l": "ge", "le": "g", "b": "ae"}
 _OPPOSITES |= {opposite: code for code, opposite in _OPPOSITES.items()}
 
@@ -32,7 +35,7 @@ def _power_of_two(value: IntLike) -> int | None:
     return number.bit_length() - 1 if number and number > 0 and number.bit_count() == 1 else None
 
 
-class Int(Value):
+class Int(Ordered["Condition"]):
     """A signed 64-bit integer or a pointer. Operators mean what Python's do, and wrap on overflow."""
 
     def coerce(self, other: IntLike) -> Int:
@@ -135,21 +138,8 @@ class Int(Value):
         return self ^ -1
 
     __radd__, __rmul__, __rand__, __ror__, __rxor__ = __add__, __mul__, __and__, __or__, __xor__
-
-    def __rsub__(self, other: int) -> Int:
-        return self.coerce(other) - self
-
-    def __rfloordiv__(self, other: int) -> Int:
-        return self.coerce(other) // self
-
-    def __rmod__(self, other: int) -> Int:
-        return self.coerce(other) % self
-
-    def __rlshift__(self, other: int) -> Int:
-        return self.coerce(other) << self
-
-    def __rrshift__(self, other: int) -> Int:
-        return self.coerce(other) >> self
+    __rsub__, __rfloordiv__, __rmod__ = reflected(__sub__), reflected(__floordiv__), reflected(__mod__)
+    __rlshift__, __rrshift__ = reflected(__lshift__), reflected(__rshift__)
 
     def min(self, other: IntLike) -> Int:
         """Return the smaller of the two."""
@@ -159,45 +149,23 @@ class Int(Value):
         """Return the larger of the two."""
         return select(self < other, other, self)
 
-    def _compare(self, code: str, other: IntLike) -> Condition:
+    def compare(self, relation: Relation, other: IntLike) -> Condition:
         mine, theirs = known(self), known(other)
-        if mine is None or theirs is None:
-            return Test(self.b, "cmp", self.view, self._operand(other), code)
-        holds = {"e": mine == theirs, "l": mine < theirs, "le": mine <= theirs}
-        holds["b"] = mine % 2**64 < theirs % 2**64
-        return Settled(self.b, holds[code] if code in holds else not holds[_OPPOSITES[code]])
-
-    def __eq__(self, other: IntLike) -> Condition:  # type: ignore[override]
-        return self._compare("e", other)
-
-    def __ne__(self, other: IntLike) -> Condition:  # type: ignore[override]
-        return self._compare("ne", other)
-
-    def __lt__(self, other: IntLike) -> Condition:
-        return self._compare("l", other)
-
-    def __le__(self, other: IntLike) -> Condition:
-        return self._compare("le", other)
-
-    def __gt__(self, other: IntLike) -> Condition:
-        return self._compare("g", other)
-
-    def __ge__(self, other: IntLike) -> Condition:
-        return self._compare("ge", other)
+        if mine is not None and theirs is not None:
+            return Settled(self.b, relation(mine, theirs))
+        return Test(self.b, "cmp", self.view, self._operand(other), _CODES[relation])
 
     def below(self, limit: IntLike) -> Condition:
         """Test `0 <= self < limit` with one unsigned comparison."""
-        return self._compare("b", limit)
+        return Test(self.b, "cmp", self.view, self._operand(limit), "b")
 
     def not_below(self, limit: IntLike) -> Condition:
         """Test that `self` is negative or at least `limit`."""
-        return self._compare("ae", limit)
+        return ~self.below(limit)
 
     def has_bit(self, bit: int) -> Condition:
         """Test one of the low 31 bits."""
         return Test(self.b, "test", self.view, 1 << bit, "ne")
-
-    __hash__ = Value.__hash__
 
 
 class Condition:
@@ -244,12 +212,10 @@ class Test(Condition):
         self.b.effect(self.mnemonic, self.left, self.right, memory=1 if self.mnemonic == "cmp" else -1)
 
     def jump(self, target: Target) -> None:
-        """Go to `target` if the condition holds."""
         self._set_flags()
         self.b.append(Instruction("j" + self.code, "jump", target=target))
 
     def choose(self, if_true: Int, if_false: Int) -> Int:
-        """Return one of two values, without a branch."""
         self._set_flags()
         chosen = self.b.emit("cmov" + self.code, "r64", if_false, if_true, form="tied", memory=True)
         return Int(self.b, chosen)
@@ -267,7 +233,6 @@ class Pair(Condition):
         self.b, self.first, self.second, self.both = first.b, first, second, both
 
     def jump(self, target: Target) -> None:
-        """Go to `target` if the condition holds."""
         if self.both:
             with self.b.if_(self.first):
                 self.second.jump(target)
@@ -276,7 +241,6 @@ class Pair(Condition):
             self.second.jump(target)
 
     def choose(self, if_true: Int, if_false: Int) -> Int:
-        """Return one of two values, without a branch."""
         by_second = self.second.choose(if_true, if_false)
         return self.first.choose(by_second, if_false) if self.both else self.first.choose(if_true, by_second)
 
@@ -291,12 +255,10 @@ class Settled(Condition):
         self.b, self.holds = b, holds
 
     def jump(self, target: Target) -> None:
-        """Go to `target` if the condition holds."""
         if self.holds:
             self.b.append(Instruction("jmp", "jump", target=target))
 
     def choose(self, if_true: Int, if_false: Int) -> Int:
-        """Return one of two values."""
         return (if_true if self.holds else if_false) + 0
 
     def __invert__(self) -> Condition:

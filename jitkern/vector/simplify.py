@@ -8,7 +8,6 @@ from operator import attrgetter
 
 from jitkern.vector.ir import KIND_BYTES, Address, Instruction, Operand, View, Virtual, fits_32_bits
 from jitkern.vector.liveness import Loop, number
-from jitkern.x86 import Reg
 
 _position = attrgetter("position")
 
@@ -61,7 +60,7 @@ def _fold_address(address: Address, user: Instruction, loop: Loop | None) -> Add
     """Absorb the additions and small shifts that made an address's registers."""
     while True:
         size, base, disp, scaled, scale, broadcast = address
-        of_base, of_scaled = _foldable(base, user, loop), scaled and _foldable(scaled, user, loop)
+        of_base, of_scaled = _foldable(base, user, loop), _foldable(scaled, user, loop)
         if of_base is None and of_scaled is None:
             return address
         if scaled and scale == 1 and isinstance(base, View) and _is_shift(of_base) > _is_shift(of_scaled):
@@ -83,7 +82,7 @@ def _fold_address(address: Address, user: Instruction, loop: Loop | None) -> Add
         address = Address(size, base, disp, scaled, scale, broadcast)
 
 
-def _foldable(operand: View | Reg, user: Instruction, loop: Loop | None) -> Instruction | None:
+def _foldable(operand: object, user: Instruction, loop: Loop | None) -> Instruction | None:
     """Return the addition or shift that made a register, if its inputs are the same wherever `user` runs."""
     writer = _writer(operand)
     if writer is None or writer.mnemonic not in ("lea", "shl"):

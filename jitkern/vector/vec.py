@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
+from operator import eq, ge, gt, le, lt, ne
 from typing import TYPE_CHECKING, Any, SupportsFloat, Union
 
 from jitkern.vector import convert, exponents
 from jitkern.vector.dtypes import FLOAT, INTEGER, STORAGE, DType, register_name
 from jitkern.vector.ir import Operand, View, vector_kind
 from jitkern.vector.mask import Mask
-from jitkern.vector.program import Value
+from jitkern.vector.program import Ordered, Relation, Value, reflected
 from jitkern.vector.scalar import Int
 
 if TYPE_CHECKING:
@@ -18,12 +19,12 @@ if TYPE_CHECKING:
 VecLike = Union["Vec", Int, SupportsFloat]
 
 _SUFFIXES = {"float32": "ps", "float64": "pd", "int32": "d", "int64": "q"}
-_FLOAT_PREDICATES = {"==": 0, "<": 17, "<=": 18, "unordered": 3, "!=": 4, ">=": 29, ">": 30}
-_INTEGER_PREDICATES = {"==": 0, "<": 1, "<=": 2, "!=": 4, ">=": 5, ">": 6}
-_OPPOSITES = {"!=": "==", "<=": ">", ">=": "<"}
+_FLOAT_PREDICATES: dict[Relation, int] = {eq: 0, lt: 17, le: 18, ne: 4, ge: 29, gt: 30}
+_INTEGER_PREDICATES: dict[Relation, int] = {eq: 0, lt: 1, le: 2, ne: 4, ge: 5, gt: 6}
+_OPPOSITES: dict[Relation, Relation] = {ne: eq, le: gt, ge: lt}
 
 
-class Vec(Value):
+class Vec(Ordered[Mask]):
     """`lanes` numbers of one `dtype`. A Python number may stand for any operand."""
 
     def __init__(self, b: Builder, view: View, dtype: str, lanes: int) -> None:
@@ -87,12 +88,6 @@ class Vec(Value):
 
     def __truediv__(self, other: VecLike) -> Vec:
         return self.apply("vdiv" + self.float_suffix("/"), self.coerce(other))
-
-    def __rsub__(self, other: SupportsFloat) -> Vec:
-        return self.coerce(other) - self
-
-    def __rtruediv__(self, other: SupportsFloat) -> Vec:
-        return self.coerce(other) / self
 
     def __neg__(self) -> Vec:
         return self ^ -0.0 if self.is_float else 0 - self
@@ -182,8 +177,6 @@ class Vec(Value):
         """Return `self & ~other`."""
         return self._bits(other).apply(self._logic("andn"), self, dtype=self.dtype)
 
-    __radd__, __rmul__, __rand__, __ror__, __rxor__ = __add__, __mul__, __and__, __or__, __xor__
-
     def _shift(self, name: str, count: Vec | Int | int) -> Vec:
         suffix = _SUFFIXES[INTEGER[self.itemsize]]
         if isinstance(count, Vec | Int):
@@ -199,8 +192,8 @@ class Vec(Value):
         sign = (self.as_int() < 0).as_vec(8)
         return (self ^ sign).shift_right_logical(count) ^ sign
 
-    def __rlshift__(self, other: int) -> Vec:
-        return self.coerce(other) << self
+    __radd__, __rmul__, __rand__, __ror__, __rxor__ = __add__, __mul__, __and__, __or__, __xor__
+    __rsub__, __rtruediv__, __rlshift__ = reflected(__sub__), reflected(__truediv__), reflected(__lshift__)
 
     def shift_right_logical(self, count: Vec | Int | int) -> Vec:
         """Shift right, bringing in zeros."""
@@ -237,7 +230,7 @@ class Vec(Value):
             return Int(self.b, self.b.emit(mnemonic, "r64", first))
         return Int(self.b, self.b.emit("vmovq", "r64", first.astype("int64")))
 
-    def _compare(self, relation: str, other: VecLike) -> Mask:
+    def compare(self, relation: Relation, other: VecLike) -> Mask:
         b, y = self.b, self.coerce(other)
         if self.is_float or b.avx512:
             mnemonic = ("vcmp" if self.is_float else "vpcmp") + self.suffix
@@ -247,34 +240,14 @@ class Vec(Value):
             mask = Mask(b, view, self.itemsize, self.lanes)
             return mask.trimmed() if b.avx512 else mask
         if relation in _OPPOSITES:
-            return ~self._compare(_OPPOSITES[relation], y)
-        left, right = (y, self) if relation == "<" else (self, y)
-        flags = left.apply(("vpcmpeq" if relation == "==" else "vpcmpgt") + self.suffix, right)
+            return ~self.compare(_OPPOSITES[relation], y)
+        left, right = (y, self) if relation is lt else (self, y)
+        flags = left.apply(("vpcmpeq" if relation is eq else "vpcmpgt") + self.suffix, right)
         return Mask(b, flags.view, self.itemsize, self.lanes)
-
-    def __eq__(self, other: VecLike) -> Mask:  # type: ignore[override]
-        return self._compare("==", other)
-
-    def __ne__(self, other: VecLike) -> Mask:  # type: ignore[override]
-        return self._compare("!=", other)
-
-    def __lt__(self, other: VecLike) -> Mask:
-        return self._compare("<", other)
-
-    def __le__(self, other: VecLike) -> Mask:
-        return self._compare("<=", other)
-
-    def __gt__(self, other: VecLike) -> Mask:
-        return self._compare(">", other)
-
-    def __ge__(self, other: VecLike) -> Mask:
-        return self._compare(">=", other)
 
     def is_nan(self) -> Mask:
         """Return the lanes that hold NaN."""
-        return self._compare("unordered" if self.is_float else "!=", self)
-
-    __hash__ = Value.__hash__
+        return self != self
 
 
 def _alike(*operands: VecLike) -> list[Vec]:
@@ -287,13 +260,14 @@ def _alike(*operands: VecLike) -> list[Vec]:
 
 def _fused(name: str, x: VecLike, y: VecLike, z: VecLike) -> Vec:
     addend, left, right = _alike(z, x, y)
+    if name == "vfmadd" and not addend.is_float:
+        return left * right + addend
     return addend.apply(name + "{}" + addend.float_suffix(name), left, right, form="fma", commutes=True)
 
 
 def fma(x: VecLike, y: VecLike, z: VecLike) -> Vec:
     """Return `x * y + z`, rounded once."""
-    left, right, addend = _alike(x, y, z)
-    return _fused("vfmadd", left, right, addend) if left.is_float else left * right + addend
+    return _fused("vfmadd", x, y, z)
 
 
 def fms(x: VecLike, y: VecLike, z: VecLike) -> Vec:

@@ -288,7 +288,7 @@ def test_every_way_out_of_flush_to_zero_restores_the_mode(isa):
 def test_constants_fold_through_comparisons_and_division(isa):
     b = Builder(isa)
     x = b.int(-7)
-    folded = x.min(3), x.max(3), *x.divmod(3), select(x.below(3), 1, 2), select((x != 3) & (x >= -7), 1, 2)
+    folded = x.min(3), x.max(3), *x.divmod(3), select(x > 3, 1, 2), select((x != 3) & (x >= -7), 1, 2)
     assert [known(each) for each in folded] == [-7, 3, -3, 2, 2, 1]
 
 

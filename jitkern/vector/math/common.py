@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
 from jitkern.vector import Mask, Vec, fma, fnma, lookup, raw_max, raw_min, where
+from jitkern.vector.dtypes import LAYOUTS, Layout
 
 LN2 = 0.6931471805599453
 LOG2_E = 1.4426950408889634
@@ -15,33 +15,9 @@ Series = Mapping[str, Sequence[float]]  # coefficients by dtype
 Pieces = Mapping[tuple[str, int], tuple[float, Sequence[Sequence[float]]]]
 
 
-class Layout(NamedTuple):
-    """The constants of one floating-point format."""
-
-    fraction_bits: int
-    bias: int
-    ln2: tuple[float, float]  # A short head, which any exponent multiplies exactly, and the rest.
-
-    @property
-    def rounder(self) -> float:
-        """Adding this rounds a small number to a whole one, and leaves it in the low bits of the sum."""
-        return 1.5 * 2.0**self.fraction_bits
-
-    @property
-    def underflow(self) -> int:
-        """Two to the minus this rounds to zero, with a binade to spare."""
-        return self.bias + self.fraction_bits + 1
-
-
-_LAYOUTS = {
-    "float32": Layout(23, 127, (0.693145751953125, 1.4286068203094173e-06)),
-    "float64": Layout(52, 1023, (0.6931471803691238, 1.9082149292705877e-10)),
-}
-
-
 def layout(x: Vec) -> Layout:
     """The format of `x`'s elements."""
-    return _LAYOUTS[x.dtype]
+    return LAYOUTS[x.dtype]
 
 
 def bits_of(value: float, like: Vec) -> int:
