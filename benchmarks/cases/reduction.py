@@ -124,7 +124,7 @@ def draw(draw: Draw) -> Case:
     axis = draw.pick(None, several[0], several[-1], several[0] if "arg" in name else several)
     options: dict[str, Any] = {"layout": draw.pick(*LAYOUTS), "keepdims": draw.random() < 0.2}
     if name == "norm":
-        options["p"] = draw.pick(None, 1, 3, 0.5, np.inf)
+        options["p"] = draw.pick(None, 1, 3, 1.5, np.inf)
     if draw.random() < 0.3 and name != "prod":
         whole = () if name in ("logsumexp", "norm", "var", "std") else ("int64", "int32", "uint8", "bool")
         options["stored"] = draw.pick("float16", "bfloat16", *whole)

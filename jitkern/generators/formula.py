@@ -24,6 +24,9 @@ class Operation:
     integers: bool = field(default=False, compare=False, repr=False)  # whether `vector` is right on them too
 
 
+COPY = Operation("copy", lambda x: x, lambda x: x, lambda grad, result, x: (grad,), cost=0, integers=True)
+
+
 class Input(NamedTuple):
     """The formula's input at `position`."""
 

@@ -7,13 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from jitkern.generators.formula import Operation
+from jitkern.generators.formula import COPY, Operation
 from jitkern.graph.primitive import Primitive
 from jitkern.graph.tensor import Node, Tensor, apply, broadcast_shapes, number, record
 from jitkern.runtime.sizes import Dim, Shape
 from jitkern.runtime.views import FLOATS, HALF_FLOATS, Array, dtype_name, numpy_dtype
-
-COPY = Operation("copy", lambda x: x, lambda x: x, lambda grad, result, x: (grad,), cost=0, integers=True)
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 from jitkern.generators.formula import Input
 from jitkern.generators.rows.statements import Flow, Load
+from jitkern.graph.basic import Reduce
 from jitkern.graph.groups import Group, Member
 from jitkern.graph.loops import Fusible, Loop
 from jitkern.graph.primitive import Epilogue
@@ -18,7 +19,7 @@ def fuse(tasks: list[Task], external: set[Buffer]) -> list[Task]:
     """Return tasks that leave the same contents in the `external` buffers."""
     tasks = [task for task in tasks if not (isinstance(task, Fusible) and task.outputs[0].size == 0)]
     uses = _Uses(tasks, external)
-    grouping = _Grouping()
+    grouping = _Grouping(_destinations(tasks, uses))
     for position, task in enumerate(_numbers_first(tasks, uses)):
         if isinstance(task, Fusible):
             grouping.add(Member(position, task, task.statement()))
@@ -64,13 +65,23 @@ def _numbers_first(tasks: list[Task], uses: _Uses) -> list[Task]:
     return [*early.values(), *rest]
 
 
+def _destinations(tasks: list[Task], uses: _Uses) -> dict[Buffer, tuple[int, ...]]:
+    """Return the axes of the reduction that a buffer leads to through maps, if it serves nothing else."""
+    found: dict[Buffer, tuple[int, ...]] = {}
+    for task in (task for task in reversed(tasks) if isinstance(task, Fusible)):
+        axes = task.attrs.axes if isinstance(task.attrs, Reduce) else found.get(task.outputs[0].buffer)
+        found |= {view.buffer: axes for view in task.reads if axes and uses.reads[view.buffer] == 1}
+    return found
+
+
 class _Grouping:
     """Keeps each group open until something that cannot join it has to run after it.
 
     Open groups are therefore independent, and any of them may merge without making a cycle.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, destinations: dict[Buffer, tuple[int, ...]]) -> None:
+        self._destinations = destinations
         self._order: list[Task | Group] = []
         self._open: dict[Group, None] = {}
         self._users: defaultdict[Buffer, dict[Group, None]] = defaultdict(dict)  # open ones
@@ -86,7 +97,7 @@ class _Grouping:
         # A reduction goes first, since it tells the others which values belong to a row.
         for other in sorted(earlier, key=lambda other: not other.folds):
             self._forget(other)
-            merged = other.merged(group, earlier[other])
+            merged = None if self._belongs_elsewhere(task, other) else other.merged(group, earlier[other])
             if merged:
                 group = merged
             else:
@@ -107,6 +118,21 @@ class _Grouping:
         """Return everything in an order that it may run in."""
         self._close(list(self._open))
         return self._order
+
+    def _belongs_elsewhere(self, task: Task, group: Group) -> bool:
+        """Tell whether a map needs only row values of a group, and leads to a reduction over other axes.
+
+        In the group, its whole result would have to be stored.
+        """
+        (output,) = task.outputs
+        axes = self._destinations.get(output.buffer)
+        if (
+            not axes
+            or not group.folds
+            or any(getattr(m.task.attrs, "axes", None) == axes for m in group.members)
+        ):
+            return False
+        return all(view.size != output.size for view in task.reads if view.buffer in group.written)
 
     def _conflicts(self, task: Task) -> dict[Group, Buffer]:
         """Return the open groups that must come before a task, each with a buffer that is the reason."""

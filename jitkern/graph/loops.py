@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from jitkern.generators.formula import COPY
 from jitkern.generators.rows.folds import LAST_POSITION
 from jitkern.generators.rows.split import lower_statements
-from jitkern.generators.rows.statements import IDENTITY, Statement, still_axes
+from jitkern.generators.rows.statements import Statement, still_axes
 from jitkern.generators.transpose import transposing_copy
-from jitkern.graph.basic import COPY, Map, Reduce
+from jitkern.graph.basic import Map, Reduce
 from jitkern.graph.primitive import Implementation, Primitive, implements
 from jitkern.graph.tensor import number
 from jitkern.runtime.plan import Plan
@@ -57,15 +58,14 @@ class Fusible(Implementation[Map | Reduce]):
             signed = [
                 view._replace(dtype=_SIGNED.get(view.dtype, view.dtype)) for view in (*self.inputs, output)
             ]
-            statement = Statement(IDENTITY, (signed[1].dtype,), (signed[0],), signed[1])
+            statement = Statement(COPY, (signed[1].dtype,), (signed[0],), signed[1])
         elif isinstance(attrs, Map):
-            operation = IDENTITY if attrs.operation is COPY else attrs.operation
-            statement = Statement(operation, attrs.dtypes, self.inputs, output)
+            statement = Statement(attrs.operation, attrs.dtypes, self.inputs, output)
         elif shape != output.shape:
             statement = Statement(attrs.operation, (attrs.dtype,), self.inputs, output)
         else:
             source = number(0).view if attrs.operation == "argmax" else self.inputs[0]
-            statement = Statement(IDENTITY, (output.dtype,), (source,), output)
+            statement = Statement(COPY, (output.dtype,), (source,), output)
         axes = [axis for axis, size in enumerate(shape) if size != 1]
         return statement.moved(lambda view: view.broadcast_to(shape).transpose(axes))
 
@@ -97,38 +97,35 @@ class Loop(Implementation[Fused]):
 
     def lower(self, plan: Plan) -> None:
         statements, output = self.statements, self.statements[-1].output
-        source = self._to_transpose()
-        transposing = source and transposing_copy(source, output, self.isa)
-        if source and transposing:
-            transposing.lower(plan)
-            if len(self.outputs) == 1 and all(
-                statement.operation is IDENTITY and statement.output.dtype == output.dtype
-                for statement in statements
-            ):
+        only_copies = len(self.outputs) == 1 and all(
+            statement.operation is COPY and statement.output.dtype == output.dtype for statement in statements
+        )
+        source = self._to_copy_first(only_copies)
+        if source and (copying := transposing_copy(source, output, self.isa)):
+            copying.lower(plan)
+            if only_copies:
                 return
-            statements = [
-                s.moved(lambda view: output if view.same_elements(source) else view) for s in statements
-            ]
+            statements = [s.moved(lambda x: output if x.same_elements(source) else x) for s in statements]
         lower_statements(plan, statements, self.kept)
 
-    def _to_transpose(self) -> View | None:
-        """Return an input that goes against the last output's order, and may first be copied there."""
+    def _to_copy_first(self, only_copies: bool) -> View | None:
+        """Return an input that may be copied to the last output, and then serve from there, in its order."""
         *earlier, last = self.statements
         output, written = last.output, {statement.output.buffer for statement in earlier}
-        if output.buffer in written or any(view.buffer is output.buffer for view in self.inputs):
-            return None
-        if output.buffer not in self.kept or still_axes(output):
+        is_used = output.buffer in written or any(view.buffer is output.buffer for view in self.inputs)
+        if is_used or output.buffer not in self.kept or still_axes(output):
             return None
         for view in (view for statement in self.statements for view in statement.inputs):
-            if view.buffer in written or still_axes(view) or view.order[-1:] == output.order[-1:]:
-                continue
-            if view.dtype == output.dtype or (
-                not earlier and last.operation is IDENTITY and _converts_alike(view.dtype, output.dtype)
+            if (
+                view.buffer in written
+                or still_axes(view)
+                or (view.order[-1:] == output.order[-1:] and not only_copies)
             ):
+                continue
+            # Only these conversions of a transposing copy are those of `astype`.
+            converts = output.dtype in ("float32", "float64") or (
+                view.dtype == "float32" and output.dtype in FLOATS
+            )
+            if view.dtype == output.dtype or (only_copies and converts):
                 return view
         return None
-
-
-def _converts_alike(source: str, target: str) -> bool:
-    """Tell whether a transposing copy converts as `astype` does."""
-    return target in ("float32", "float64") or (source == "float32" and target in FLOATS)

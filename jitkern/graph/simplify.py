@@ -10,7 +10,8 @@ from typing import Any, TypeAlias
 
 import xxhash
 
-from jitkern.graph.basic import COPY, Map
+from jitkern.generators.formula import COPY
+from jitkern.graph.basic import Map
 from jitkern.graph.primitive import Implementation, Primitive
 from jitkern.runtime.cache import CodeKey
 from jitkern.runtime.execute import Execution

@@ -36,21 +36,17 @@ class Normalize(Primitive):
         (x, weight, _, eps), (_, mean, variance) = node.inputs, node.outputs
         dtype, axes = mean.dtype, self.axes
         grad = full(x.shape, 0, dtype, x.view.order) if grads[0] is None else grads[0].astype(dtype)
-
-        def standardized() -> tuple[Tensor, Tensor]:
-            scale = _inverse_deviation(variance, eps)
-            return (x.astype(dtype) - mean if self.centered else x.astype(dtype)) * scale, scale
-
-        weighted, (unit, scale) = _scaled(grad, weight, None), standardized()
+        x, scale = x.astype(dtype), _inverse_deviation(variance, eps)
+        weighted, unit = _scaled(grad, weight, None), (x - mean if self.centered else x) * scale
         along = average(weighted * unit, axes)
         x_grad = ((weighted - average(weighted, axes) if self.centered else weighted) - unit * along) * scale
         count = runtime_number(count_of(x, axes))
         if grads[1] is not None and self.centered:
             x_grad = x_grad + grads[1] / count
         if grads[2] is not None:
-            x_grad = x_grad + (x.astype(dtype) - mean) * (2 * grads[2] / count)
-        # The weight's gradient is summed over other axes, so it cannot share the loop that made `unit`.
-        weight_grad = grad * standardized()[0] if wanted[1] else None
+            x_grad = x_grad + (x - mean) * (2 * grads[2] / count)
+        # This is summed over other axes, in a loop of its own. To share a term with `unit` would store that.
+        weight_grad = (mean - x) * grad * -scale if wanted[1] else None
         eps_grad = along * count / (-2 * (variance + eps.astype(dtype))) if wanted[3] else None
         return [x_grad, weight_grad, grad if wanted[2] else None, eps_grad]
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import reduce
 from itertools import accumulate
 from typing import NamedTuple
@@ -80,9 +81,10 @@ class Along(Layout):
     def _side_by_side(self, passes: Sequence[Phase], tiles: Sequence[Tile]) -> list[Known]:
         """Emit some passes, each over its own tile. Return the results of their folds."""
         b, code, size = self.b, self.code, self.b.isa.vector_bytes
-        with b.loop(
-            reduce(Int.max, [b.int(self.lanes if t.span.tail is None else t.span.tail) for t in tiles])
-        ) as row:
+        rows = reduce(
+            Int.max, [b.int(code.tile if tile.span.tail is None else tile.span.tail) for tile in tiles]
+        )
+        with b.loop(rows) if code.tile > 1 else nullcontext(b.int(0)) as row:
             chains = 1 if code.width or len(code.passes) > 1 else min(code.unroll, 2)
             totals = [accumulators(b, phase.folds, self.lanes, chains, code.blocked) for phase in passes]
             self._one_row(passes, tiles, totals, row)

@@ -155,6 +155,12 @@ def _widened(plan: Plan, nest: Nest) -> Nest:
     is_small = product(shape[-2:]) <= WIDEST_TILED and 8 * len(apart) * product(shape) <= elements(axes)
     if not is_small or nest.written.intersection(apart):
         return nest
+    # Columns such as a weight come along, since a copy is aligned.
+    apart += [
+        i
+        for i, view in enumerate(views)
+        if i not in apart and not any(view.strides[:-2]) and view.strides[-1]
+    ]
     tiled = [View.new(shape, views[i].dtype) for i in apart]
     _copy(plan, [views[i]._replace(shape=shape) for i in apart], tiled)
     for i, view in zip(apart, tiled, strict=True):
@@ -165,7 +171,7 @@ def _widened(plan: Plan, nest: Nest) -> Nest:
 def _copy(
     plan: Plan, sources: list[View], targets: list[View], folds: Sequence[str] = (), axis: int = 0
 ) -> None:
-    """Copy some views in one pass, or fold them along an axis. Partial results are few, so float64 is free."""
+    """Copy some views in one pass, or fold them along an axis. Parts are few, so float64 costs nothing."""
     dtypes = ["float64" if folds and x.dtype == "float32" else register_dtype(x.dtype) for x in sources]
     places = range(len(sources))
     inputs = tuple(Port(i, dtypes[i]) for i in places)

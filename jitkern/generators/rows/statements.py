@@ -9,14 +9,12 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from jitkern.generators.formula import Formula, Input, Literal, Operation, Term
+from jitkern.generators.formula import COPY, Formula, Input, Literal, Operation, Term
 from jitkern.runtime.sizes import Size
 from jitkern.runtime.views import FLOATS, HALF_FLOATS, Buffer, View
 from jitkern.vector import Vec
 from jitkern.vector.convert import pack, unpack
 from jitkern.vector.dtypes import STORAGE
-
-IDENTITY = Operation("copy", lambda x: x, lambda x: x, cost=0, integers=True)
 
 
 class Statement(NamedTuple):
@@ -141,7 +139,7 @@ class Flow:
 
     def _compute(self, statement: Statement) -> int:
         operation, dtypes, inputs, output = statement
-        if operation is IDENTITY and _narrows_float(inputs[0].dtype, output.dtype):
+        if operation is COPY and _narrows_float(inputs[0].dtype, output.dtype):
             dtypes = (inputs[0].dtype if inputs[0].dtype == "float64" else "float32",)  # so as to round once
         operands = tuple(self._read(view, dtype) for view, dtype in zip(inputs, dtypes, strict=True))
         if isinstance(operation, str):
@@ -154,13 +152,13 @@ class Flow:
         if output.dtype in _WRAPS:
             return self._add(Term(_WRAPS[output.dtype], (value,), ("int32",)), "int32")
         if output.dtype != dtypes[-1] and STORAGE[output.dtype][0] != 2:
-            return self._add(Term(IDENTITY, (value,), (output.dtype,)), output.dtype)
+            return self._add(Term(COPY, (value,), (output.dtype,)), output.dtype)
         return value
 
     def _as_read_back(self, value: int, statement: Statement) -> int:
         """Round a cast to a narrow float as memory would. Other results keep the precision of registers."""
         target = statement.output.dtype
-        if statement.operation is IDENTITY and _narrows_float(statement.inputs[0].dtype, target):
+        if statement.operation is COPY and _narrows_float(statement.inputs[0].dtype, target):
             return self._add(Term(_rounding(target), (value,), (self.dtypes[value],)), target)
         return value
 
