@@ -234,7 +234,7 @@ def _as_matrices(axes: list[Axis], target_step: Dim, source_step: Dim) -> list[A
 
 
 def transposing_copy(source: View, target: View, isa: Isa) -> BlockCopy | None:
-    """Return the copy between two views of one shape that do not overlap, if it transposes anything."""
+    """Return the copy between two separate views of one shape, if it transposes or moves single bytes."""
     converts = source.dtype != target.dtype
     if target.size == 0 or (converts and not {source.dtype, target.dtype} <= STORAGE.keys()):
         return None
@@ -247,4 +247,6 @@ def transposing_copy(source: View, target: View, isa: Isa) -> BlockCopy | None:
     if run <= _LONGEST_RUN and (found := _as_matrices(axes[:-1], run, run)):
         *batch, rows, columns = found
         return splicing(target, [(source, run)], [*batch, columns, rows], isa, _RUNS_AT_ONCE)
+    if target.itemsize == 1 and CACHE_LINE <= run <= _LARGE_BYTES:  # other loops give each byte a lane
+        return splicing(target, [(source, run)], axes[:-1] or [Axis(1, (0, 0))], isa)
     return None

@@ -176,8 +176,8 @@ class GeneratedEmbedding(Implementation[Embedding]):
         if data.dtype == y.dtype:
             data, y = (view._replace(dtype=_BITS[y.itemsize]) for view in (data, y))
         table = Table.of(data, indices, scales)
-        if table.width * data.itemsize > 2048 and now(y.size) < 1 << 20:  # a few long rows need no prefetching
-            table = replace(table, bytes_ahead=0)
+        if table.width * data.itemsize > 2048 and now(y.size) < 1 << 20:
+            table = replace(table, bytes_ahead=0)  # the processor foresees a few long rows by itself
         if table.width:
             GatherRows(table, Flat.of(y)).launch(plan, work=table.length, cost=2 * table.cost)
 

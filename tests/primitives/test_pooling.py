@@ -52,7 +52,7 @@ def pools(draw):
 
 
 def assert_close(y, expected):
-    tolerance = {8: 1e-12, 4: 2e-6, 2: 2e-3}[y.itemsize]
+    tolerance = {8: 1e-12, 4: 2e-6, 2: 2e-3}[y.itemsize] if y.dtype.kind == "f" else 0
     assert y.shape == expected.shape
     np.testing.assert_allclose(y, expected, rtol=tolerance, atol=tolerance)
 
@@ -237,6 +237,14 @@ def test_what_follows_runs_in_registers(native, last):
     )
     assert len(implementations(block, x)) == 1
     check(block, x)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int16", "uint16"])
+def test_small_integers_run_as_generated_code(native, rng, dtype):
+    x = rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, (2, 17, 5, 21), dtype, endpoint=True)
+    for pixels in (guarded(x), guarded(channels_last(x))):
+        check(jk.max_pool, pixels, 2, padding=1)
+        check(jk.resample, pixels, (7, 9))
 
 
 def test_integers():

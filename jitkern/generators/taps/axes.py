@@ -1,10 +1,14 @@
 """Which positions of an axis each output combines, and the tables that tell a kernel so."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
+from jitkern.generators.kernel import Part, Passed
+from jitkern.generators.taps.columns import Flat
+from jitkern.runtime.plan import Plan
 from jitkern.runtime.sizes import ceil_div
 from jitkern.runtime.views import Array
 
@@ -71,23 +75,36 @@ def row_tables(
     return np.where(inside, offsets, OUTSIDE), weights if weighted else None
 
 
-class ColumnSteps(NamedTuple):
+@dataclass(frozen=True)
+class ColumnSteps(Part):
     """The steps that make a group of output rows from as many staged ones. Distances count elements."""
 
-    gap: int  # before the first staged row; it and the space between rows stand for the padding
-    pitch: int  # from one staged row to the next
-    group: int
+    gap: Passed  # before the first staged row; it and the space between rows stand for the padding
+    pitch: Passed  # from one staged row to the next
+    group: Passed
     lanes_hold: str  # the "channels" of a pixel, the "taps" of one output, or neighbouring "outputs"
-    advance: int  # the outputs that a step makes
-    starts: Array  # where each step's first tap begins
-    weights: Array | None  # by step, tap and, where lanes hold outputs, lane
-    picks: Array | None = None  # the element after its step's start for each lane, unless they are in order
+    advance: Passed  # the outputs that a step makes
+    count: Passed
+    starts: Flat  # where each step's first tap begins
+    picks: Flat | None = None  # the element after that start for each lane, unless they are in order
     vectors: int = 1  # from which they pick
     shares_loads: bool = False  # whether those vectors hold all the taps, and not only the first
 
 
-def column_steps(taps: Taps, length: int, channels: int, lanes: int) -> ColumnSteps:
-    """Plan the last axis. Lanes hold whatever fills them best."""
+def column_steps(
+    plan: Plan, taps: Taps, length: int, channels: int, size: int
+) -> tuple[ColumnSteps, Array | None]:
+    """Plan the last axis, for numbers of `size` bytes. Lanes hold whatever fills them best.
+
+    The second result has the weights, by step, tap and, where lanes hold outputs, lane.
+    """
+
+    def steps(group: int, lanes_hold: str, advance: int, starts: Array) -> ColumnSteps:
+        return ColumnSteps(
+            gap, pitch, group, lanes_hold, advance, len(starts), Flat.table(plan, starts, "int64")
+        )
+
+    lanes = plan.isa.vector_bytes // size
     overhang = int(taps.first.max()) + (taps.size - 1) * taps.dilation + 1 - length
     gap = max(-int(taps.first.min()), overhang, 0) * channels
     pitch, outputs = length * channels + gap, len(taps.first) * channels
@@ -96,7 +113,7 @@ def column_steps(taps: Taps, length: int, channels: int, lanes: int) -> ColumnSt
         pitch += -pitch % lanes
     gap += -gap % lanes
     if channels >= lanes:
-        return ColumnSteps(gap, pitch, 1, "channels", channels, taps.first * channels, taps.weights)
+        return steps(1, "channels", channels, taps.first * channels), taps.weights
 
     row = (taps.first[:, None] * channels + np.arange(channels)).ravel()
     sources = (np.arange(group)[:, None] * pitch + row).ravel()
@@ -111,9 +128,10 @@ def column_steps(taps: Taps, length: int, channels: int, lanes: int) -> ColumnSt
             break
     alike = taps.dilation == channels == 1 and (taps.weights is None or taps.weights.shape[1] == 1)
     if alike and taps.size / min(advance, len(sources)) > taps.size / lanes + 4:
-        return ColumnSteps(gap, pitch, 1, "taps", 1, taps.first, taps.weights)
+        return steps(1, "taps", 1, taps.first), taps.weights
     weights = None if taps.weights is None else taps.weights[elements % outputs // channels].swapaxes(1, 2)
-    steps = ColumnSteps(gap, pitch, group, "outputs", advance, starts, weights)
-    if np.array_equal(picks, elements - elements[:, :1]):
-        return steps
-    return steps._replace(picks=picks, vectors=int(picks.max() + spare) // lanes + 1, shares_loads=spare > 0)
+    found = steps(group, "outputs", advance, starts)
+    if not np.array_equal(picks, elements - elements[:, :1]):
+        table, vectors = Flat.table(plan, picks, f"int{8 * size}"), int(picks.max() + spare) // lanes + 1
+        found = replace(found, picks=table, vectors=vectors, shares_loads=spare > 0)
+    return found, weights

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from jitkern.generators.kernel import Part, Passed
+from jitkern.runtime.plan import Plan
 from jitkern.runtime.sizes import ceil_div, next_power_of_two
-from jitkern.runtime.views import ITEMSIZES, View
+from jitkern.runtime.views import ITEMSIZES, Array, View, numpy_dtype
 from jitkern.vector import Builder, Int, IntLike, Vec
 from jitkern.vector.dtypes import STORAGE
 
@@ -30,6 +31,11 @@ class Flat(Part):
     def of(cls, view: View) -> "Flat":
         """Describe a view."""
         return cls(view, view.dtype)
+
+    @classmethod
+    def table(cls, plan: Plan, array: Array, dtype: str) -> "Flat":
+        """Describe a constant that the plan keeps."""
+        return cls(plan.table(array.astype(numpy_dtype(dtype))), dtype)
 
     @property
     def register(self) -> str:

@@ -16,14 +16,13 @@ from jitkern.generators.blocks import STREAM_BYTES
 from jitkern.generators.brgemm import Output
 from jitkern.generators.formula import Formula
 from jitkern.generators.kernel import Fixed, Kernel, Part, Passed
-from jitkern.generators.taps.axes import OUTSIDE, Taps, column_steps, row_tables
+from jitkern.generators.taps.axes import OUTSIDE, ColumnSteps, Taps, column_steps, row_tables
 from jitkern.generators.taps.columns import Flat, Piece, tiles
 from jitkern.generators.taps.sums import combine, identity, in_blocks, stack_for
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.sizes import ceil_div, next_power_of_two, now
-from jitkern.runtime.views import ITEMSIZES, Array, View, numpy_dtype
+from jitkern.runtime.views import INTEGERS, ITEMSIZES, Array, View
 from jitkern.vector import Builder, Int, IntLike, Mask, Vec, fma, permute, permute2, reduce, select, where
-from jitkern.vector.dtypes import INTEGER
 from jitkern.vector.scalar import known
 
 UNROLLED = 9  # more taps than this are a loop
@@ -46,55 +45,43 @@ def combine_taps(
     `x` is (planes, *spatial, channels), without gaps in its last two axes. `out` and the epilogue are flat.
     """
     *lengths, length, channels = map(int, x.shape[1:])
-    register, last = Flat.of(x).register, axes[-1]
+    register, last = "float64" if x.dtype == "float64" else "float32", axes[-1]
     size = ITEMSIZES[register]
     lanes = plan.isa.vector_bytes // size
-    offsets, weights = row_tables(axes[:-1], lengths, [int(step) for step in x.strides[1:-2]])
-    steps, (plane_rows, row_taps) = column_steps(last, length, channels, lanes), offsets.shape
-    rows, width, out_width = x.shape[0] * plane_rows, length * channels, len(last.first) * channels
-    block = max(min(STAGED_BYTES // (steps.pitch * size), now(rows)) // steps.group, 1) * steps.group
-    fresh_rows = ceil_div(math.prod(lengths), plane_rows)
-    cached = CACHED_BYTES * (8 if channels >= lanes else 1)  # the processor foresees long rows by itself
-    streams = now(x.size) * x.itemsize > cached and fresh_rows <= row_taps + 1
-
-    def table(array: Array, dtype: str) -> Flat:
-        return Flat.of(plan.table(array.astype(numpy_dtype(dtype))))
 
     def fold(taps: int, weights: Array | None) -> Fold:
-        factors = None if weights is None else table(weights, register)
         per_tap = weights is not None and weights.shape[1] == taps
+        factors = None if weights is None else Flat.table(plan, weights, register)
         return Fold(
             operation, register, Fixed(taps) if taps <= UNROLLED else taps, taps > CHAIN, factors, per_tap
         )
 
+    offsets, weights = row_tables(axes[:-1], lengths, [int(step) for step in x.strides[1:-2]])
+    (plane_rows, row_taps), width = offsets.shape, length * channels
+    fresh_rows = ceil_div(math.prod(lengths), plane_rows)
+    cached = CACHED_BYTES * (8 if channels >= lanes else 1)  # the processor foresees long rows by itself
+    streams = now(x.size) * x.itemsize > cached and fresh_rows <= row_taps + 1
+    outside = np.iinfo(x.dtype).min if x.dtype in INTEGERS else identity(operation)
     down = RowPass(
         fold(row_taps, weights),
         x.dtype,
         width,
-        table(offsets, "int64"),
-        padding=table(np.full(width, identity(operation)), x.dtype) if OUTSIDE in offsets else None,
+        Flat.table(plan, offsets, "int64"),
+        padding=Flat.table(plan, np.full(width, outside), x.dtype) if OUTSIDE in offsets else None,
         lanes=min(lanes, max(next_power_of_two(width), 4)),
         prefetched=min(fresh_rows, UNROLLED) if streams else 0,
     )
-    along = ColumnPass(
-        fold(last.size, steps.weights),
-        last.dilation * channels,
-        channels,
-        steps.lanes_hold,
-        len(steps.starts),
-        steps.advance,
-        table(steps.starts, "int64"),
-        None if steps.picks is None else table(steps.picks, INTEGER[size]),
-        steps.vectors,
-        steps.shares_loads,
-        output=Output.of(out, epilogue),
-        targets=(out, *(epilogue[1] if epilogue else ())),
-        prefetches=now(out.size) * out.itemsize >= STREAM_BYTES,
-    )
-    staging = block, steps.gap, steps.pitch, steps.group
+
+    steps, weights = column_steps(plan, last, length, channels, size)
+    output, targets = Output.of(out, epilogue), (out, *(epilogue[1] if epilogue else ()))
+    is_large = now(out.size) * out.itemsize >= STREAM_BYTES
+    along = ColumnPass(fold(last.size, weights), steps, channels, last.dilation, output, targets, is_large)
+
+    rows, out_width = x.shape[0] * plane_rows, len(last.first) * channels
+    block = max(min(STAGED_BYTES // (steps.pitch * size), now(rows)) // steps.group, 1) * steps.group
     vectors = (row_taps + 1) * (width // lanes + 2) + (last.size + 2) * (out_width // lanes + 1)
     scratch = (2 * steps.gap + block * steps.pitch + 3 * lanes) * size
-    kernel = CombineTaps(down, along, x, x.byte_strides[0], plane_rows, out_width, *staging)
+    kernel = CombineTaps(down, along, x, x.byte_strides[0], plane_rows, out_width, block)
     kernel.launch(plan, work=rows, cost=rows * vectors // 4, scratch=scratch)
 
 
@@ -178,15 +165,13 @@ class RowPass(Part):
             source = select(offset == OUTSIDE, self.padding.address, source) if self.padding else source
             return Flat(source, self.dtype), weight(first + index, per_tap=True)
 
-        scale, hoisted = (
-            weight(row, per_tap=False),
-            [look_up(index) for index in range(known(fold.taps) or 0)],
-        )
+        scale = weight(row, per_tap=False)
+        hoisted = [look_up(index) for index in range(known(fold.taps) or 0)]
 
         def combined(column: Int, mask: Mask | None) -> Vec:
             def tap(index: IntLike) -> tuple[list[Vec], Vec | None]:
                 source, factor = hoisted[index] if isinstance(index, int) else look_up(index)
-                x = b.load(source.at(column), self.dtype, lanes=lanes, mask=mask)
+                x = b.load(source.at(column), self.dtype, fold.dtype, lanes=lanes, mask=mask)
                 if self.prefetched > (len(hoisted) - 1 - index if hoisted else 0):
                     b.prefetch(source.at(column) + READ_AHEAD)
                 return [x * x if fold.operation == "squares" else x], factor
@@ -202,18 +187,12 @@ class RowPass(Part):
 
 @dataclass(frozen=True)
 class ColumnPass(Part):
-    """Combines a group of staged rows along their length. `ColumnSteps` explains the fields."""
+    """Combines a group of staged rows along their length."""
 
     fold: Fold
-    tap_step: int  # elements from one tap to the next
+    steps: ColumnSteps
     channels: int
-    lanes_hold: str
-    steps: Passed
-    advance: Passed
-    starts: Flat
-    picks: Flat | None
-    vectors: int
-    shares_loads: bool
+    dilation: int
     output: Output
     targets: Passed  # the result, and the epilogue's operands
     prefetches: bool  # the result, which is too large for the caches
@@ -221,15 +200,15 @@ class ColumnPass(Part):
     def finish(self, staged: Flat, first: Int, end: Int) -> None:
         """Emit the steps that make the outputs from element `first` on. None from `end` on is written."""
         b, position = first.b, first.b.var(first)
-        with b.loop(self.steps) as step:
-            source = Flat(staged.at(self.starts.integer(step)), staged.dtype)
-            if self.lanes_hold == "channels":
+        with b.loop(self.steps.count) as step:
+            source = Flat(staged.at(self.steps.starts.integer(step)), staged.dtype)
+            if self.steps.lanes_hold == "channels":
                 self._finish_pixel(step, source, position)
-            elif self.lanes_hold == "taps":
+            elif self.steps.lanes_hold == "taps":
                 self._finish_window(step, source, position)
             else:
                 self._finish_vector(step, source, position, end)
-            position.set(position + self.advance)
+            position.set(position + self.steps.advance)
 
     def _along_row(self, step: Int, lanes: list[int], load: Callable[[IntLike], list[Vec]]) -> list[Vec]:
         """Combine what `load` reads at the distance of each tap."""
@@ -238,14 +217,15 @@ class ColumnPass(Part):
         def weight(entry: Int, per_tap: bool) -> Vec | None:
             if not fold.weights or per_tap != fold.per_tap:
                 return None
-            if self.lanes_hold == "channels":
+            if self.steps.lanes_hold == "channels":
                 return b.broadcast(fold.weights.at(entry), fold.dtype)
             return b.load(fold.weights.at(entry * b.lanes(fold.dtype)), fold.dtype)
 
+        def tap(index: IntLike) -> tuple[list[Vec], Vec | None]:
+            return load(index * (self.dilation * self.channels)), weight(first + index, per_tap=True)
+
         first, scale = step * fold.taps, weight(step, per_tap=False)
-        totals = fold.run(
-            lanes, lambda tap: (load(tap * self.tap_step), weight(first + tap, True)), masked=True
-        )
+        totals = fold.run(lanes, tap, masked=True)
         return totals if scale is None else [total * scale.low(total.lanes) for total in totals]
 
     def _finish_pixel(self, step: Int, source: Flat, position: Int) -> None:
@@ -272,22 +252,21 @@ class ColumnPass(Part):
         self._store(position, 0, result, None)
 
     def _finish_vector(self, step: Int, source: Flat, position: Int, end: Int) -> None:
-        b, lanes = step.b, step.b.lanes(source.dtype)
-        picks = b.load(self.picks.at(step * lanes), self.picks.dtype) if self.picks else None
+        b, steps, lanes = step.b, self.steps, step.b.lanes(source.dtype)
+        picks = b.load(steps.picks.at(step * lanes), steps.picks.dtype) if steps.picks else None
 
         def load(distance: IntLike) -> list[Vec]:
-            return [b.load(source.at(distance + k * lanes), source.dtype) for k in range(self.vectors)]
-
-        shared = load(0)
+            return [b.load(source.at(distance + k * lanes), source.dtype) for k in range(steps.vectors)]
 
         def picked(distance: IntLike) -> list[Vec]:
-            if picks is None:
-                return load(distance)
             vectors, order = load(distance), picks
-            if self.shares_loads and isinstance(distance, int):
-                vectors, order = shared, picks + distance if distance else picks
+            if order is None:
+                return vectors
+            if steps.shares_loads and isinstance(distance, int):
+                vectors, order = shared, order + distance if distance else order
             return [permute2(vectors[0], vectors[1], order) if vectors[1:] else permute(vectors[0], order)]
 
+        shared = load(0)
         (total,) = self._along_row(step, [lanes], picked)
         # Lanes past the step's own are overwritten by the next, but another thread's rows must be left alone.
         with b.if_(position + lanes <= end):
@@ -314,13 +293,10 @@ class CombineTaps(Kernel):
     plane_rows: Passed  # of the output
     out_width: Passed
     block: Passed  # rows staged at a time
-    gap: Passed  # this and the next two are those of `ColumnSteps`
-    pitch: Passed
-    group: Passed
 
     def emit(self, b: Builder) -> None:
-        down, dtype = self.down, self.down.fold.dtype
-        staged, pitch = Flat(b.scratch, dtype).at(self.gap), self.pitch * ITEMSIZES[dtype]
+        down, steps, dtype = self.down, self.along.steps, self.down.fold.dtype
+        staged, pitch = Flat(b.scratch, dtype).at(steps.gap), steps.pitch * ITEMSIZES[dtype]
         self._fill_padding(staged, pitch)
         planes, first_row = b.begin.divmod(self.plane_rows)
         plane, row = b.var(self.x + planes * self.plane_bytes), b.var(first_row)
@@ -333,8 +309,8 @@ class CombineTaps(Kernel):
                 with b.if_(row == self.plane_rows):
                     row.set(0)
                     plane.set(plane + self.plane_bytes)
-            first, outputs = b.var(begin * self.out_width), self.group * self.out_width
-            with b.loop(staged, stop, pitch * self.group) as source:
+            first, outputs = b.var(begin * self.out_width), steps.group * self.out_width
+            with b.loop(staged, stop, pitch * steps.group) as source:
                 self.along.finish(Flat(source, dtype), first, end)
                 first.set(first + outputs)
 

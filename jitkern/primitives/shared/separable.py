@@ -103,7 +103,7 @@ def _pixels_as_rows(planes: View, taps: Taps) -> bool:
 class GeneratedSeparable(Implementation[Separable]):
     """Rows are combined and staged, and then columns."""
 
-    dtypes = FLOATS
+    dtypes = (*FLOATS, "int8", "uint8", "int16", "uint16")  # float32 holds these integers exactly
 
     @property
     def channels_last(self) -> bool:
@@ -115,7 +115,7 @@ class GeneratedSeparable(Implementation[Separable]):
 
     def accepts(self, epilogue: Epilogue, output: View) -> bool:
         flat = [self._flat(view) for view in (output, *epilogue.operands)]
-        if None in flat:
+        if None in flat or self.inputs[0].dtype not in FLOATS:
             return False
         target, *operands = filter(None, flat)
         return Output.accepts(computed_as(self.inputs[0].dtype), target, (epilogue.formula, operands))
