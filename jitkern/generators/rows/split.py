@@ -156,11 +156,8 @@ def _widened(plan: Plan, nest: Nest) -> Nest:
     if not is_small or nest.written.intersection(apart):
         return nest
     # Columns such as a weight come along, since a copy is aligned.
-    apart += [
-        i
-        for i, view in enumerate(views)
-        if i not in apart and not any(view.strides[:-2]) and view.strides[-1]
-    ]
+    columns = {i for i, view in enumerate(views) if not any(view.strides[:-2]) and view.strides[-1]}
+    apart = sorted({*apart, *(columns - nest.written)})
     tiled = [View.new(shape, views[i].dtype) for i in apart]
     _copy(plan, [views[i]._replace(shape=shape) for i in apart], tiled)
     for i, view in zip(apart, tiled, strict=True):
