@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -93,7 +94,7 @@ class Block(NamedTuple):
 
 @dataclass(frozen=True)
 class Grid(Part):
-    """The lengths of the result and of a block, and the number of blocks, on each axis."""
+    """The lengths of a box and of a block, and the number of blocks, on each axis."""
 
     lengths: Passed
     block: Passed
@@ -101,7 +102,7 @@ class Grid(Part):
 
     @classmethod
     def of(cls, lengths: Sequence[Dim], block: Shape) -> Grid:
-        """Cut the result into blocks."""
+        """Cut a box into blocks."""
         return cls(tuple(lengths), block, tuple(map(ceil_div, lengths, block)))
 
     @property
@@ -109,15 +110,21 @@ class Grid(Part):
         """The number of blocks."""
         return product(self.counts)
 
-    def locate(self, index: Int) -> Block:
-        """Return the block with this number."""
-        places = []
+    @contextmanager
+    def blocks(self, b: Builder, start: Int, end: Int) -> Iterator[Block]:
+        """Loop over the blocks with these numbers."""
+        index, places = start, []
         for count in self.counts[:0:-1]:
             index, place = index.divmod(count)
             places.append(place)
-        origin = [place * size for place, size in zip([index, *places[::-1]], self.block, strict=True)]
-        ends = zip(self.lengths, origin, self.block, strict=True)
-        return Block(origin, [(length - start).min(size) for length, start, size in ends])
+        origin = [b.var(place * size) for place, size in zip([index, *places[::-1]], self.block, strict=True)]
+        axes = list(zip(origin, self.block, self.lengths, strict=True))
+        with b.loop(start, end), ExitStack() as carries:
+            yield Block(origin, [(length - at).min(size) for at, size, length in axes])
+            for at, size, length in reversed(axes):  # count as an odometer does, since dividing is slow
+                at.set(at + size)
+                carries.enter_context(b.if_(at >= length))
+                at.set(0)
 
 
 @dataclass(frozen=True)

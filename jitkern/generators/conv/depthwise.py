@@ -9,9 +9,9 @@ from functools import partial
 from itertools import chain, product
 
 from jitkern.generators.brgemm import Output
-from jitkern.generators.conv.move import Run, Strided, walk
+from jitkern.generators.conv.move import Run, walk
 from jitkern.generators.conv.problem import Problem
-from jitkern.generators.conv.strips import AHEAD, Band, Strip, Strips, four_steps
+from jitkern.generators.conv.strips import AHEAD, BAND_AXES, Band, Strip, Strips
 from jitkern.generators.kernel import Kernel, Passed
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.views import ITEMSIZES, View
@@ -27,7 +27,6 @@ class Depthwise(Kernel):
 
     strips: Strips
     output: Output
-    targets: tuple[Strided, ...]
     weights: Passed  # (taps, channels) or (channels, taps), with the lanes' axis last
     ahead: Passed  # bytes by which to prefetch the result
 
@@ -35,15 +34,14 @@ class Depthwise(Kernel):
     def add_to(cls, plan: Plan, problem: Problem, weights: View) -> None:
         """Add the kernel to a plan."""
         strips = Strips.of(plan, problem, weights.dtype, share=True)
-        targets = tuple(four_steps(problem, view) for view in problem.outputs)
-        steps = targets[0].steps
+        steps = strips.targets[0].steps
         ahead = steps[3] * AHEAD if strips.along_channels else steps[2] * strips.items.block[3]
-        kernel = cls(strips, problem.output, targets, weights, ahead)
+        kernel = cls(strips, problem.output, weights, ahead)
         kernel.launch(plan, work=strips.items.size, cost=strips.cost)
 
     def emit(self, b: Builder) -> None:
         with self.strips.bands(b) as band:
-            self.strips.for_strips(b, band, partial(self._slide, b, band, self._weights(b, band)))
+            self.strips.for_strips(b, band, partial(self._slide, b, self._weights(b, band)))
 
     def _weights(self, b: Builder, band: Band) -> list[Vec]:
         dtype, taps, itemsize = self.strips.dtype, self.strips.taps, ITEMSIZES[self.strips.dtype]
@@ -53,11 +51,11 @@ class Depthwise(Kernel):
         start, step = self.weights + band.channel * itemsize, self.strips.channels * itemsize
         return [b.load(start + step * tap, dtype, count=band.lanes) for tap in range(taps)]
 
-    def _slide(self, b: Builder, band: Band, weights: Sequence[Vec], strip: Strip) -> None:
-        strips, down, across = self.strips, self.strips.down, self.strips.across
+    def _slide(self, b: Builder, weights: Sequence[Vec], strip: Strip) -> None:
+        band, strips, down, across = strip.band, self.strips, self.strips.down, self.strips.across
         # A step reads `stride` rows, and its last completes an output. So the first step may have some spare.
         spare = -down.span % down.stride
-        row, source = b.var(strip.top - spare), b.var(strip.source - strips.x.steps[2] * spare)
+        row, source = b.var(band.top - spare), b.var(strip.source - strips.x.steps[2] * spare)
         schedule = [divmod(at + spare, down.stride) for at in down.taps]  # each tap's step, and row in it
         oldest = schedule[-1][0]
 
@@ -85,19 +83,18 @@ class Depthwise(Kernel):
         for age in range(oldest):
             started = step(started, age)
         carried = {key: b.var(total) for key, total in started.items()}
-        starts = [target.at(band.channel, [*band.origin, strip.column]).address for target in self.targets]
-        with walk(b, [Run(band.rows, [target.steps[2] for target in self.targets])], starts) as pointers:
+        with walk(b, [Run(band.rows, [y.steps[2] for y in band.targets])], strip.targets) as pointers:
             sums = step(carried, oldest)
-            self._store(b, band, strip, [sums[oldest, side] for side in range(strips.abreast)], pointers)
+            self._store(b, strip, [sums[oldest, side] for side in range(strips.abreast)], pointers)
             for key in sorted(carried, reverse=True):
                 carried[key].set(sums[key])
 
-    def _store(self, b: Builder, band: Band, strip: Strip, sums: list[Vec], pointers: Sequence[Int]) -> None:
+    def _store(self, b: Builder, strip: Strip, sums: list[Vec], pointers: Sequence[Int]) -> None:
         """Finish one row of the strips that go abreast. At an edge, only the first is sure to exist."""
         for side, total in enumerate(sums):
-            places = [at + target.steps[3] * side for at, target in zip(pointers, self.targets, strict=True)]
+            places = [at + y.steps[3] * side for at, y in zip(pointers, strip.band.targets, strict=True)]
             is_sure = side == 0 or strip.lanes is None
-            with nullcontext() if is_sure else b.if_(strip.column + side < band.columns[1]):
+            with nullcontext() if is_sure else b.if_(strip.column + side < strip.band.columns[1]):
                 self.output.store(b, [total], places, [strip.lanes])
             b.prefetch(places[0] + self.ahead)
 
@@ -107,7 +104,6 @@ class DepthwiseWeightGradient(Kernel):
     """Keeps one sum for each tap over a band, and writes them as (bands, taps, channels)."""
 
     strips: Strips
-    grad: Strided
     grad_dtype: str
     sums: Passed
 
@@ -115,27 +111,28 @@ class DepthwiseWeightGradient(Kernel):
     def add_to(cls, plan: Plan, problem: Problem, sums: View) -> None:
         """Add the kernel to a plan. The problem's one output is the gradient of the result."""
         strips, (grad,) = Strips.of(plan, problem, sums.dtype), problem.outputs
-        kernel = cls(strips, four_steps(problem, grad), grad.dtype, sums)
+        kernel = cls(strips, grad.dtype, sums)
         kernel.launch(plan, work=strips.items.size, cost=2 * strips.cost)
 
     def emit(self, b: Builder) -> None:
         strips, itemsize = self.strips, ITEMSIZES[self.strips.dtype]
         with strips.bands(b) as band:
             totals = [b.var(b.zeros(strips.dtype)) for _ in range(strips.taps)]
-            strips.for_strips(b, band, partial(self._add, b, band, totals))
-            step = strips.channels * itemsize
-            start = self.sums + band.run * step * strips.taps + band.channel * itemsize
+            strips.for_strips(b, band, partial(self._add, b, totals))
+            run, step = b.int(0), strips.channels * itemsize
+            for axis in BAND_AXES:
+                run = run * strips.items.counts[axis] + band.origin[axis] // strips.items.block[axis]
+            start = self.sums + run * step * strips.taps + band.channel * itemsize
             for tap, total in enumerate(totals):
                 value = total if strips.along_channels else reduce(total, "sum").low(1)
                 b.store(start + step * tap, value, count=band.lanes)
 
-    def _add(self, b: Builder, band: Band, totals: Sequence[Vec], strip: Strip) -> None:
-        strips, down, row_bytes = self.strips, self.strips.down, self.strips.x.steps[2]
-        starts = strip.top, strip.source, self.grad.at(band.channel, [*band.origin, strip.column]).address
+    def _add(self, b: Builder, totals: Sequence[Vec], strip: Strip) -> None:
+        band, strips, down, row_bytes = strip.band, self.strips, self.strips.down, self.strips.x.steps[2]
         # Lanes past the last output may read real pixels, which must not count even if they are not finite.
         used = None if strip.lanes is None or strips.along_channels else b.first(strip.lanes, strips.dtype)
-        run = Run(band.rows, [down.stride, row_bytes * down.stride, self.grad.steps[2]])
-        with walk(b, [run], starts) as (row, source, address):
+        run = Run(band.rows, [down.stride, row_bytes * down.stride, band.targets[0].steps[2]])
+        with walk(b, [run], [band.top, strip.source, *strip.targets]) as (row, source, address):
             grad = b.load(address, self.grad_dtype, strips.dtype, count=strip.lanes)
             rows = product(range(strips.deep.size), down.taps)
             reads = (strips.read(b, strip, plane, row + at, source + row_bytes * at) for plane, at in rows)

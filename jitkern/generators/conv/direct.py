@@ -186,23 +186,23 @@ class AlongPixels(Products):
 class Direct(Kernel):
     """The whole kernel."""
 
-    grid: Grid
+    items: Grid  # of the result's pixels, and then of the shares
     stage: Stage | InPlace
     products: Products
     drain: Drain
     weights: Passed
     input_step: Passed  # bytes from one input channel to the next
-    shares: Passed
     share_table: Passed
     unit_table: Passed
 
     def emit(self, b: Builder) -> None:
         zeros, inputs = b.var(-1), b.var(0)
-        with b.loop(b.begin, b.end) as item:
-            index, number = item.divmod(self.shares)
-            block = self.grid.locate(index)
-            share = Share(*table_row(b, self.share_table, number, len(Share._fields)))
-            with b.if_((share.follows == 0) | (item == b.begin)):
+        with self.items.blocks(b, b.begin, b.end) as ((*origin, number), (*counts, _)):
+            block, share = (
+                Block(origin, counts),
+                Share(*table_row(b, self.share_table, number, len(Share._fields))),
+            )
+            with b.if_((share.follows == 0) | (inputs == 0)):
                 inputs.set(self.stage.load(b, block.origin, share.first_input, share.inputs, zeros))
             self._units(b, block, share, inputs)
             if self.products.output is None:

@@ -88,6 +88,7 @@ class DirectPlanner:
         cuts = threads * MAX_CHUNKS if threads > 1 and self.part < self.outputs else 0
         units = problem.groups * ceil_div(self.outputs, self.width)
         keeps_gaps = self.along_channels or problem.taps == 1 or self.depth > GAPLESS_DEPTH
+        aligned = self.along_channels or problem.taps == 1
         candidates = blocks.block_shapes(problem.lengths, MOST_PIXELS)
         for (block, pieces), gapless in itertools.product(candidates, {False, not keeps_gaps}):
             if block[0] > 1 and problem.pads_by_image:
@@ -101,7 +102,7 @@ class DirectPlanner:
             for rows, columns in self.tiles:
                 pixels = rows if self.along_channels else columns
                 tiles = units * sum(ceil_div(length, pixels) * number for length, number in lengths)
-                each = tile_cycles(rows, columns // self.lanes, self.depth, self.along_channels)
+                each = tile_cycles(rows, columns // self.lanes, self.depth, aligned)
                 choices.append(Tiling((fixed + tiles * each) * slowdown, block, rows, columns, gapless))
         return min(choices)
 
@@ -109,12 +110,10 @@ class DirectPlanner:
         """Return the cycles to copy what a block reads."""
         if self.in_place:
             return 0
-        orders = (
-            stage.source_spacing(self.problem, layout, self.interleaved) == ALONG_CHANNELS,
-            self.interleaved,
-        )
-        inputs = self.inputs * self.problem.groups
-        return move_cycles(inputs, stage.copied_pixels(layout), layout[-1].extent, self.lanes, orders)
+        reads = stage.source_spacing(self.problem, layout, self.interleaved)
+        inputs, orders = self.inputs * self.problem.groups, (reads == ALONG_CHANNELS, self.interleaved)
+        cycles = move_cycles(inputs, stage.copied_pixels(layout), layout[-1].extent, self.lanes, orders)
+        return cycles * max(reads, 1)  # it loads the pixels between too
 
     def _block_cycles(self, block: Shape, layout: Sequence[Segments]) -> float:
         """Return the cycles of a block apart from its copy and its tiles."""
@@ -166,9 +165,10 @@ class DirectPlanner:
         group_step, row_step = map(now, weights.byte_strides[1:3] if weights else (0, 0))
         products = self._products(plan, tiling, reading, offsets, row_step, direct)
         drain = Drain.of(problem, tiling.block, sums, self.format.total, self.along_channels)
-        grid, tables = Grid.of(problem.lengths, tiling.block), self._tables(plan, group_step, row_step)
-        kernel = Direct(grid, staging, products, drain, weights, reading.channel, self.shares, *tables)
-        kernel.launch(plan, work=grid.size * self.shares, cost=tiling.nanoseconds(problem), scratch=scratch)
+        items = Grid.of((*problem.lengths, self.shares), (*tiling.block, 1))
+        tables = self._tables(plan, group_step, row_step)
+        kernel = Direct(items, staging, products, drain, weights, reading.channel, *tables)
+        kernel.launch(plan, work=items.size, cost=tiling.nanoseconds(problem), scratch=scratch)
 
     def _tables(self, plan: Plan, group_step: int, row_step: int) -> tuple[View, View]:
         """Return the tables of shares and of units, given the strides of the weights."""

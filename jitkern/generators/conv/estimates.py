@@ -14,7 +14,7 @@ ITEM = 250  # to start a work item
 TILE = 12  # to start a tile
 ROW = 3  # to start copying a row
 COPY = 1.5  # to copy a vector
-TRANSPOSE = 0.25  # to copy and transpose an element
+TRANSPOSE = 4  # to copy and transpose a vector
 
 
 class Tiling(NamedTuple):
@@ -52,7 +52,7 @@ def move_cycles(channels: int, pixels: int, row: int, lanes: int, interleaved: t
     if all(interleaved):
         return pixels * ceil_div(channels, lanes) * COPY
     if any(interleaved):
-        return round_up(channels, lanes) * pixels / row * round_up(row, lanes) * TRANSPOSE
+        return round_up(channels, lanes) * pixels / row * ceil_div(row, lanes) * TRANSPOSE
     return channels * pixels / row * (ceil_div(row, lanes) * COPY + ROW)
 
 

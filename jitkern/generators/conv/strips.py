@@ -19,13 +19,12 @@ from jitkern.generators.conv.problem import Axis, Problem, has_adjacent_channels
 from jitkern.generators.kernel import Part, Passed
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.sizes import Dim, ceil_div, product, round_up
-from jitkern.runtime.views import CACHE_LINE, FLOATS, ITEMSIZES, View
+from jitkern.runtime.views import CACHE_LINE, FLOATS, ITEMSIZES
 from jitkern.vector import Builder, Int, Mask, Vec, deinterleave, select
 
 MOST_TAPS = 121
 MOST_SPAN = 13  # rows; each needs a register for its sum
 MOST_STRIDE = 4
-FEWEST_VOLUME_COLUMNS = 12  # with fewer, the direct kernel fills its vectors better
 BAND_ROWS = 16  # each is a stream of reads and one of writes
 BAND_COLUMNS = 16  # where vectors lie along the channels
 ITEM_VECTORS = 512  # where they do not
@@ -33,6 +32,7 @@ MOST_ABREAST = 4
 WEIGHT_REGISTERS = 16  # which the sums of strips abreast may not take
 STEP_PRODUCTS = 54  # strips go abreast until they have about so many between them
 AHEAD = 3  # columns by which to prefetch, where vectors lie along the channels
+BAND_AXES = (0, 1, 3, 4)  # of the work items: all but that of the channels
 
 T = TypeVar("T")
 
@@ -40,21 +40,24 @@ T = TypeVar("T")
 class Band(NamedTuple):
     """The rows and columns that a work item has of one vector of channels, or of one channel."""
 
-    run: Int  # numbers the bands that have these channels
+    origin: Sequence[Int]  # of the work item
     channel: Int
     lanes: Int | None  # in use, where they are channels
-    origin: Sequence[Int]  # the image, the plane and the top row
     rows: Int
     columns: tuple[Int, Int]
+    top: Int  # the first row that the window covers
+    source: Int  # the address of that row
+    heights: Sequence[Int]  # of each plane that the window covers, which is 0 in the padding
+    targets: Sequence[Strided]  # from the band's first row
 
 
 class Strip(NamedTuple):
     """One strip of a band. Away from the edges it has no count of `lanes` in use, and no masks."""
 
+    band: Band
     column: Int
-    top: Int  # the first row that the window covers
     source: Int  # the address of the window's first tap
-    heights: Sequence[Int]  # of each plane that the window covers, which is 0 in the padding
+    targets: Sequence[Int]  # and those of its first output
     lanes: Int | None
     masks: Sequence[Mask | None]
 
@@ -65,12 +68,11 @@ def reason_to_decline(problem: Problem) -> str | None:
     if not problem.groups == x.shape[0] == y.shape[0]:
         return "it needs one input and one output channel in each group"
     if problem.stores_channels:
-        suits = has_adjacent_channels(x) and x.shape[0] > 4 and x.strides[-1] > 0
+        suits = has_adjacent_channels(x) and x.strides[-1] > 0
     else:
         suits = x.strides[-1] == y.strides[-1] == 1 and x.shape[-1] < 2**30
-        suits = suits and (len(problem.axes) < 4 or x.shape[-1] >= FEWEST_VOLUME_COLUMNS)
     if not suits or x.dtype not in FLOATS:
-        return "the memory order or the number of axes does not suit it"
+        return "the memory order does not suit it"
     _, _, down, across = _four_axes(problem)
     small = down.span <= MOST_SPAN and problem.taps <= MOST_TAPS and across.span <= MOST_TAPS
     if not small or max(down.stride, across.stride) > MOST_STRIDE or min(down.dilation, down.stride) > 1:
@@ -89,17 +91,14 @@ def _four_axes(problem: Problem) -> tuple[Axis, ...]:
     return _as_volume(problem, problem.axes, Axis(1, 1))
 
 
-def four_steps(problem: Problem, view: View) -> Strided:
-    """Describe one of a problem's images along those four axes."""
-    return Strided(view, view.byte_strides[0], _as_volume(problem, view.byte_strides[1:], 0))
-
-
 def work_items(problem: Problem, lanes: int) -> Grid:
     """Cut the result along its images, planes, channels, rows and columns."""
     batch, deep, down, across = _four_axes(problem)
     height = rounded(down.outputs) if len(problem.axes) == 2 else down.outputs
     width, channels = typical(across.outputs), problem.groups
-    crowded = int(four_steps(problem, problem.x).steps[2]) % 2048 == 0  # rows share a few sets of the cache
+    crowded = (
+        int(_as_volume(problem, problem.x.byte_strides[1:], 0)[2]) % 2048 == 0
+    )  # rows share a few sets of the cache
     tallest = max(BAND_ROWS, 8 * (down.span - 1) // down.stride)  # a band's last rows start sums in vain
     rows = ceil_div(height, ceil_div(height, tallest // 2 if crowded else tallest))
     if problem.stores_channels:
@@ -134,6 +133,7 @@ class Strips(Part):
     down: Axis
     across: Axis
     x: Strided
+    targets: tuple[Strided, ...]  # the outputs of the problem
     items: Grid
     zeros: Passed  # stands for a row of padding
     ahead: Passed  # bytes by which to prefetch
@@ -142,16 +142,18 @@ class Strips(Part):
     def of(cls, plan: Plan, problem: Problem, dtype: str, share: bool = False) -> Strips:
         """Plan the walk. Strips only go abreast if they may `share`."""
         _, deep, down, across = _four_axes(problem)
-        x, along_channels = four_steps(problem, problem.x), problem.stores_channels
+        views, along_channels = (problem.x, *problem.outputs), problem.stores_channels
+        x, *targets = (
+            Strided(y, y.byte_strides[0], _as_volume(problem, y.byte_strides[1:], 0)) for y in views
+        )
         items = work_items(problem, plan.isa.vector_bytes // ITEMSIZES[dtype])
         abreast = _abreast(problem, plan.isa.registers) if share and along_channels else 1
         span = across.span + (abreast - 1) * across.stride
         zeros = plan.table(np.zeros(span * int(x.steps[3]) + (MOST_STRIDE + 1) * CACHE_LINE, np.uint8))
         columns = AHEAD * across.stride + across.span - 1
         ahead = x.steps[3] * columns if along_channels else x.steps[2] * items.block[3] * down.stride
-        return cls(
-            problem.x.dtype, dtype, along_channels, abreast, deep, down, across, x, items, zeros, ahead
-        )
+        shape = problem.x.dtype, dtype, along_channels, abreast, deep, down, across
+        return cls(*shape, x, tuple(targets), items, zeros, ahead)
 
     @property
     def taps(self) -> int:
@@ -171,23 +173,27 @@ class Strips(Part):
     @contextmanager
     def bands(self, b: Builder) -> Iterator[Band]:
         """Loop over the kernel's work items, and over the channels of each."""
-        lanes, (*_, chunks, down, across) = b.lanes(self.dtype), self.items.counts
-        with b.loop(b.begin, b.end) as item:
-            (image, plane, first, top, left), (_, _, channels, rows, columns) = self.items.locate(item)
-            run = item // (chunks * down * across) * (down * across) + item % (down * across)
+        lanes, items, deep, down = b.lanes(self.dtype), self.items, self.deep, self.down
+        with items.blocks(b, b.begin, b.end) as (origin, (_, _, channels, rows, width)):
+            image, plane, first, row, left = origin
+            front, top = plane * deep.stride - deep.before, row * down.stride - down.before
+            heights = [select((front + at).below(deep.length), down.length, 0) for at in deep.taps]
+            x, targets = (
+                self.x.at(0, [image, front, top]),
+                [y.at(0, [image, plane, row]) for y in self.targets],
+            )
             with b.loop(first, first + channels, lanes if self.along_channels else 1) as channel:
                 used = (self.channels - channel).min(lanes) if self.along_channels else None
-                yield Band(run, channel, used, (image, plane, top), rows, (left, left + columns))
+                source, own = x.at(channel).address, [y.at(channel) for y in targets]
+                yield Band(origin, channel, used, rows, (left, left + width), top, source, heights, own)
 
     def for_strips(self, b: Builder, band: Band, body: Callable[[Strip], None]) -> None:
         """Loop over a band's strips. The body is written once for those at an edge, and once for the rest."""
-        lanes, pieces, (image, plane, row) = b.lanes(self.dtype), self._pieces(b), band.origin
-        front, top = plane * self.deep.stride - self.deep.before, row * self.down.stride - self.down.before
-        heights = [select((front + at).below(self.deep.length), self.down.length, 0) for at in self.deep.taps]
-        start = self.x.at(band.channel, [image, front, top]).address
+        lanes, pieces = b.lanes(self.dtype), self._pieces(b)
         with b.loop(*band.columns, self.abreast if self.along_channels else lanes) as column:
             left = column * self.across.stride - self.across.before
-            place = column, top, start + left * self.x.steps[3], heights
+            targets = [y.address + column * y.steps[3] for y in band.targets]
+            place = band, column, band.source + left * self.x.steps[3], targets
             count = (self.across.outputs - column).min(lanes) if band.lanes is None else band.lanes
             reach = max(pieces) + (1 if self.along_channels else lanes)
             whole = (count == lanes) & (self.abreast == 1 or column + self.abreast <= band.columns[1])
@@ -219,7 +225,7 @@ class Strips(Part):
         source = source + self.x.steps[1] * self.deep.taps[plane]
         for side in range(self.abreast):
             b.prefetch(source + self.ahead + self.x.steps[3] * (side * stride))
-        address = select(row.below(strip.heights[plane]), source, self.zeros)
+        address = select(row.below(strip.band.heights[plane]), source, self.zeros)
         step = self.x.steps[3] if self.along_channels else ITEMSIZES[self.storage]
         places = zip(pieces, strip.masks, strict=True)
         vectors = (b.load(address + step * at, self.storage, self.dtype, mask=mask) for at, mask in places)

@@ -59,16 +59,16 @@ class WeightGradient(Kernel):
 
     def emit(self, b: Builder) -> None:
         zeros, (runs, _, group_inputs, group_outputs) = b.var(-1), self.items.lengths
-        with b.loop(b.begin, b.end) as item:
-            (run, group, first, column), (_, _, inputs, outputs) = self.items.locate(item)
+        with self.items.blocks(b, b.begin, b.end) as ((run, group, first, column), (_, _, inputs, outputs)):
             channel, output = group * group_inputs + first, group * group_outputs + column
             start, end = (self.grid.size * index // runs for index in (run, run + 1))
-            with b.loop(start, end) as index:
-                block = self.grid.locate(index)
+            earlier = b.var(0)
+            with self.grid.blocks(b, start, end) as block:
                 corner = self.stage.load(b, block.origin, channel, inputs, zeros)
                 images = [self.grad.at(output, block.origin), self.panel.within(b.scratch)]
                 self.move.copy(b, images, outputs, block.counts)
-                self._add(b, corner, inputs * self.taps, block.pixels, index - start)
+                self._add(b, corner, inputs * self.taps, block.pixels, earlier)
+                earlier.set(earlier + 1)
             self._store(b, self.sums.at(output, [run, first * self.taps]), outputs, inputs * self.taps)
 
     def _add(self, b: Builder, corner: Int, count: Int, pixels: Int, earlier: Int) -> None:

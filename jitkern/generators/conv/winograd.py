@@ -20,7 +20,7 @@ from jitkern.generators.conv.move import Run, Strided, positions, runs_of, walk
 from jitkern.generators.conv.stage import Stage
 from jitkern.generators.kernel import Kernel, Part, Passed
 from jitkern.runtime.views import ITEMSIZES
-from jitkern.vector import Builder, Condition, Int, IntLike, Vec, fma, fms, reduce
+from jitkern.vector import Builder, Int, IntLike, Vec, fma, fms, reduce
 
 Box = tuple[Int, Sequence[IntLike]]  # an address, and the bytes along each axis
 
@@ -85,7 +85,7 @@ class Winograd(Kernel):
     prefetched_lines: int
     patch: tuple[int, ...]
     transformed: tuple[int, ...]  # the axes that have several taps
-    grid: Grid  # of patches
+    items: Grid  # of patches, and then of output channels
     stage: Stage
     inputs: Patches
     sums: Patches
@@ -94,8 +94,6 @@ class Winograd(Kernel):
     window: Passed  # the taps along each transformed axis
     strides: Passed
     input_channels: Passed
-    output_channels: Passed
-    panels: Passed
     prefetch_step: Passed
     weights: Passed  # (panels, positions, input channels, width)
     plain_weights: Passed  # (panels, taps, input channels, width)
@@ -107,28 +105,40 @@ class Winograd(Kernel):
 
     def emit(self, b: Builder) -> None:
         zeros = b.var(-1)
-        with b.loop(b.begin, b.end) as item:
-            index, panel = item.divmod(self.panels)
-            patches, first = self.grid.locate(index), panel * self.width
-            with b.if_((panel == 0) | (item == b.begin)):
-                self.stage.load(b, patches.origin, 0, self.input_channels, zeros)
-                with positions(b, patches.counts) as position:
+        with self.items.blocks(b, b.begin, b.end) as ((*origin, first), (*counts, channels)):
+            patches, panel = Block(origin, counts), first // self.width
+            with b.if_((first == 0) | (zeros == -1)):
+                self.stage.load(b, origin, 0, self.input_channels, zeros)
+                with positions(b, counts) as position:
                     size = self.input_channels * ITEMSIZES[self.dtype]
                     self._transform(b, self.inputs.matrices, *self.inputs.boxes(b, position), size)
             self._multiply(b, patches.pixels, panel)
-            origin = [start * size for start, size in zip(patches.origin, self.patch, strict=True)]
-            axes = zip(patches.counts, self.patch, self.lengths, origin, strict=True)
-            block = Block(origin, [(count * size).min(length - start) for count, size, length, start in axes])
-            with positions(b, patches.counts) as position:
-                pixels, values = self.sums.boxes(b, position)
-                self._transform(b, self.sums.matrices, values, pixels, self.row_bytes)
-                counts = [
-                    (block.counts[i] - position[i] * self.patch[i]).min(self.patch[i])
-                    for i in self.transformed
-                ]
-                with b.if_(~self._is_even(b, pixels, counts), rare=True):
-                    self._sum_directly(b, self.inputs.boxes(b, position)[0], pixels, panel)
-            self.drain.run(b, block, first, (self.output_channels - first).min(self.width))
+            starts = [start * size for start, size in zip(origin, self.patch, strict=True)]
+            axes = zip(counts, self.patch, self.lengths, starts, strict=True)
+            pixels = Block(starts, [(count * size).min(length - at) for count, size, length, at in axes])
+            with positions(b, counts) as position:
+                self._finish_patch(b, position, pixels, panel)
+            self.drain.run(b, pixels, first, channels)
+
+    def _finish_patch(self, b: Builder, position: Sequence[Int], block: Block, panel: Int) -> None:
+        """Transform its sums back, and check that no pixel is far smaller than the rest, or not finite."""
+        pixels, values = self.sums.boxes(b, position)
+        self._transform(b, self.sums.matrices, values, pixels, self.row_bytes)
+        inside = [
+            (block.counts[i] - position[i] * self.patch[i]).min(self.patch[i]) for i in self.transformed
+        ]
+        total, least = b.var(b.zeros(self.dtype)), b.var(b.full(math.inf, self.dtype))
+        with walk(b, runs_of(inside, pixels[1]), [pixels[0]]) as (pixel,):
+            sizes = [
+                abs(b.load(pixel + at, self.dtype)) for at in range(0, self.row_bytes, b.isa.vector_bytes)
+            ]
+            size = sum(sizes[1:], sizes[0])
+            total.set(total + size)
+            least.set(least.min(size))
+        margin = fms(least, MOST_CONTRAST, total)
+        # One lane can be small by chance, so it takes their sum to decide.
+        with b.if_(~(margin >= 0).all(), rare=True), b.if_(~(reduce(margin, "sum") >= 0).all()):
+            self._sum_directly(b, self.inputs.boxes(b, position)[0], pixels, panel)
 
     def _transform(
         self, b: Builder, matrices: Sequence[Matrix], source: Box, target: Box, size: IntLike
@@ -153,18 +163,6 @@ class Winograd(Kernel):
                 tile = Tile(b, Format(self.dtype, self.dtype), self.rows, self.width)
                 tile.accumulate(rows, weights, self.input_channels, self.row_bytes, prefetch=ahead)
                 tile.store(Output(self.dtype), [Place(sums + patch * right.steps[-1], right.steps[-1])])
-
-    def _is_even(self, b: Builder, pixels: Box, counts: Sequence[Int]) -> Condition:
-        """Tell whether so many outputs of a patch are finite, and no pixel is far smaller than the rest."""
-        total, least = b.var(b.zeros(self.dtype)), b.var(b.full(math.inf, self.dtype))
-        with walk(b, runs_of(counts, pixels[1]), [pixels[0]]) as (pixel,):
-            first, *rest = (
-                abs(b.load(pixel + at, self.dtype)) for at in range(0, self.row_bytes, b.isa.vector_bytes)
-            )
-            size = sum(rest, first)
-            total.set(total + size)
-            least.set(least.min(size))
-        return (reduce(fms(least, MOST_CONTRAST, total), "sum") >= 0).all()
 
     def _sum_directly(self, b: Builder, inputs: Box, outputs: Box, panel: Int) -> None:
         """Compute a patch as the direct kernel would, with a tile for each of its rows."""

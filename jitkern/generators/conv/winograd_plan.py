@@ -141,7 +141,7 @@ class WinogradPlanner:
         inputs = self._patches(block, staging.copy, advances, end, self.inputs, back=False)
         end += inputs.values.steps[-1] * count
         sums = self._patches(block, results, self.patch, end, self.width, back=True)
-        grid = Grid.of(self.of_patches.lengths, block)
+        items = Grid.of((*self.of_patches.lengths, self.outputs), (*block, self.width))
         ahead = ceil_div(self.width * self.itemsize, count // tiling.rows)
         kernel = Winograd(
             self.dtype,
@@ -150,7 +150,7 @@ class WinogradPlanner:
             ceil_div(ahead, CACHE_LINE),
             self.patch,
             self.transformed,
-            grid,
+            items,
             staging,
             inputs,
             sums,
@@ -159,14 +159,12 @@ class WinogradPlanner:
             tuple(problem.axes[axis].size for axis in self.transformed),
             tuple(problem.axes[axis].stride for axis in self.transformed),
             self.inputs,
-            self.outputs,
-            self.panels,
             ahead,
             weights,
             plain_weights,
         )
         scratch = end + sums.values.steps[-1] * count
-        kernel.launch(plan, work=grid.size * self.panels, cost=tiling.nanoseconds(problem), scratch=scratch)
+        kernel.launch(plan, work=items.size, cost=tiling.nanoseconds(problem), scratch=scratch)
 
 
 def _of_patches(axis: Axis, count: int) -> Axis:

@@ -1,6 +1,8 @@
 """The list of `conv` and `conv_transpose`. Each entry prepares the weights, and records a step that sums."""
 
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -34,6 +36,9 @@ from jitkern.runtime.views import FLOATS, View
 
 MANY_OUTPUTS = 32  # with so many, the direct kernel does a 1x1 layer as fast as a matrix product
 MANY_PIXELS = 128  # in a plane, to fill the vectors of a matrix product
+FEWEST_VOLUME_COLUMNS = 12  # for strips of columns to be worth it in three dimensions
+FEWEST_LANES = 6  # in use, for vectors along the channels to be worth it
+EXACT_DEPTH = 2**24 // (255 * 128)  # the most products of bytes that float32 adds exactly
 PACKING_CYCLES = 0.4  # for each weight
 
 
@@ -155,6 +160,10 @@ class Depthwise(Choice):
     def can_use(self) -> bool | str:
         if self.has_empty_sums:
             return "some outputs have nothing to sum"
+        x, stores_channels = self.inputs[0], self.problems[0].stores_channels
+        is_thin = x.ndim == 3 or (x.ndim == 5 and x.shape[-1] < FEWEST_VOLUME_COLUMNS)
+        if self.attrs.groups < FEWEST_LANES if stores_channels else is_thin:
+            return "the direct kernel fills its vectors better"
         return next(filter(None, map(strips.reason_to_decline, self.problems)), True)
 
     def sums(self, x: Tensor, weight: Tensor) -> Tensor:
@@ -206,16 +215,18 @@ class Winograd(Choice):
 
 
 class Pointwise(Choice):
-    """A thin 1x1 layer, for which the matrix product has kernels of its own."""
+    """A thin 1x1 layer, as a matrix product; or one that only scales each channel."""
 
     family = "pointwise"
 
     def can_use(self) -> bool | str:
         attrs, (x, weight, _) = self.attrs, self.inputs
-        if self.is_empty or attrs.groups > 1 or x.dtype != attrs.dtype:
-            return "it needs one group and an image that is not narrow"
+        if self.is_empty or x.dtype != attrs.dtype:
+            return "it needs an image that is not narrow"
         if set(attrs.size + attrs.stride) != {1} or not all(a.is_pointwise for a in self.problems[0].axes):
             return "each output pixel must read its own input pixel alone"
+        if attrs.groups > 1:
+            return attrs.groups == attrs.inputs == attrs.outputs or "it has groups"
         if product(x.shape[2:]) == 1 and not is_constant(Tensor(weight)):  # no packing would pay
             return True
         if attrs.outputs >= MANY_OUTPUTS:
@@ -228,6 +239,8 @@ class Pointwise(Choice):
 
     def sums(self, x: Tensor, weight: Tensor) -> Tensor:
         attrs, batch, lengths = self.attrs, x.shape[0], x.shape[2:]
+        if attrs.groups > 1:
+            return x * per_channel(weight.astype(attrs.dtype), x.ndim)
         matrix = self.matrices(weight.astype(attrs.dtype), self.phases[0], taps_first=False)
         matrix = matrix.reshape((attrs.outputs, attrs.inputs))
         if not is_channels_last(x.view) and product(lengths) != 1:
@@ -301,13 +314,23 @@ class Bytes(Choice):
         signed = x.dtype == "int8" and not self.attrs.is_transposed
         return (weight.dtype == "int8" and (x.dtype == "uint8" or signed)) or "it needs bytes by int8"
 
-    def sums(self, x: Tensor, weight: Tensor) -> Tensor:
-        if x.dtype == "uint8":
+    def sums(self, x: Tensor, weight: Tensor, zero_point: Tensor | None = None) -> Tensor:
+        attrs, (y,) = self.attrs, self.outputs
+        depth = attrs.inputs // attrs.groups * math.prod(attrs.size)
+        if attrs.outputs < FEWEST_LANES * attrs.groups and depth <= EXACT_DEPTH:
+            image = (
+                x.astype("float32")
+                if zero_point is None
+                else x.astype("float32") - zero_point.astype("float32")
+            )
+            floats = [image, weight.astype("float32"), None]
+            return apply(replace(attrs, dtype="float32"), floats, y.shape, "float32", y.order).astype("int32")
+        if x.dtype == "uint8" and zero_point is None:
             return self.direct(x, weight, self.planner(QUADS, True))
-        return self.centred_bytes(x, weight)[0]
+        return self.centred_bytes(x, weight, zero_point)[0]
 
 
 def implement(*kinds: type[Layer]) -> None:
     """Give some kinds of layer this list."""
-    for entry in (Depthwise, Narrow, Winograd, Pointwise, Direct, Bytes):
+    for entry in (Narrow, Pointwise, Depthwise, Winograd, Direct, Bytes):
         implements(*kinds)(entry)

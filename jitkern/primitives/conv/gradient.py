@@ -99,7 +99,7 @@ class Generated(Composition[ConvBackwardWeights]):
         step = WeightSums(attrs.windows, attrs.groups, attrs.dtype, strips.reason_to_decline(problem) is None)
         if step.is_depthwise:
             items = strips.work_items(problem, self.isa.vector_bytes // ITEMSIZES[attrs.dtype])
-            bands = product((*items.counts[:2], *items.counts[3:]))
+            bands = product(items.counts[axis] for axis in strips.BAND_AXES)
             runs = apply(step, [x, grad], (bands, problem.depth, attrs.groups), attrs.dtype).move_axis(1, 2)
         else:
             count = WeightGradientPlanner(problem.merged(), self.isa, attrs.dtype).runs

@@ -11,7 +11,7 @@ from jitkern.graph.checks import has_ndim, has_shape, in_range
 from jitkern.graph.function import public
 from jitkern.graph.primitive import implements
 from jitkern.graph.tensor import Tensor
-from jitkern.primitives.conv.choices import Bytes
+from jitkern.primitives.conv.choices import Bytes, implement
 from jitkern.primitives.conv.forward import Conv
 from jitkern.primitives.conv.layer import checked_attributes, per_channel
 from jitkern.primitives.shared.post import finish
@@ -28,15 +28,16 @@ class CentredConv(Conv):
         return super().reference(x.astype(np.int32) - (0 if zero_point is None else zero_point), weight, None)
 
 
-@implements(CentredConv)
+@implements(CentredConv, first=True)
 class Centred(Bytes):
     """Pads with the zero point, and takes its share out of the sums."""
 
     def expand(self, *tensors: Any) -> Tensor:
         x, weight, zero_point = tensors
-        if zero_point is None or self.is_empty:
-            return super().expand(x, weight, None)
-        return self.centred_bytes(x, weight, zero_point)[0]
+        return super().expand(x, weight, None) if self.is_empty else self.sums(x, weight, zero_point)
+
+
+implement(CentredConv)
 
 
 @public(static=["stride", "padding", "dilation", "groups", "post"])
