@@ -47,7 +47,10 @@ def stand_in_for(function: Callable[..., Any]) -> Any:
     if not isinstance(function, _MADE_ANEW):
         return function
     objects: list[Same] = []
-    key = _describe(function, objects, 0)
+    try:
+        key = _describe(function, objects, 0)
+    except RecursionError:
+        return function
     if len(stand_ins) >= MAX_STAND_INS:
         stand_ins.clear()
     stand_in = stand_ins.get(key) or stand_ins.setdefault(key, StandIn(key, objects))
@@ -68,8 +71,9 @@ def _describe(value: Any, objects: list[Same], depth: int) -> object:
     """Return a key for a value, and list the objects that are in it by identity."""
     if isinstance(value, _VALUES):
         return type(value), repr(value)
-    parts = _parts(value) if depth < _MAX_DEPTH else None
-    if parts is None:
+    if depth > _MAX_DEPTH:
+        raise RecursionError
+    if (parts := _parts(value)) is None:
         objects.append(Same(value))
         return objects[-1]
     kind = (value.__code__, Same(value.__globals__)) if isinstance(value, FunctionType) else type(value)

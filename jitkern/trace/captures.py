@@ -14,7 +14,7 @@ import xxhash
 
 from jitkern.graph.constant import Constant
 from jitkern.graph.tensor import Tensor
-from jitkern.runtime.bindings import LENGTH, MISSING, Binding, look_up
+from jitkern.runtime.bindings import LENGTH, MISSING, Binding, Shaped, look_up
 from jitkern.runtime.entry import Entry
 from jitkern.runtime.patterns import Fixed, Same
 from jitkern.runtime.views import Array
@@ -47,6 +47,13 @@ class Contents(Binding):
     def holds(self) -> bool:
         array = self.owner.value
         return isinstance(array, np.ndarray) and _digest(array) == self.held
+
+
+class Identity(Binding):
+    """A variable that holds one particular array, where a plain binding takes any of that shape."""
+
+    def holds(self) -> bool:
+        return Same(look_up(self.owner.value, self.key)) == self.held
 
 
 _NEVER = Contents(Same(None), None, Same(None))
@@ -91,13 +98,16 @@ class Captures:
         are_plain = all(type(x) is np.ndarray and not x.dtype.hasobject for x in arrays)
         if are_plain and sum(x.nbytes for x in arrays) <= _MAX_COMPARED:
             self._contents = [Contents(Same(x), None, _digest(x)) for x in arrays]
+            for owner, key, held in self._bindings.values():
+                if isinstance(held, Shaped):
+                    self._contents.append(Identity(owner, key, Same(look_up(owner.value, key))))
 
     def contents(self, used: list[Array]) -> list[Binding]:
         """Return bindings that hold while a new trace would read the same, such as the `used` arrays."""
         is_repeatable = (
             set(map(id, used)) <= {id(owner_of(x)) for _, x in self.changeable if type(x) is np.ndarray}
             and len(self.unchanged()) == len(self._bindings)
-            and not any(isinstance(x, Iterator) for x in self._loose.values())
+            and not any(isinstance(x, Iterator | deque | set) for x in self._loose.values())
         )
         return self._contents if is_repeatable else [_NEVER]
 
@@ -175,7 +185,8 @@ class Captures:
     def _read_code(self, function: FunctionType) -> None:
         is_decorated = isinstance(function.__globals__.get(function.__name__), Entry)
         if "<" not in function.__qualname__ and not is_decorated:  # IPython's autoreload gives it new code
-            self._bindings[id(function), "__code__"] = Binding.of(function, "__code__")
+            for key in ("__code__", "__defaults__") if function.__defaults__ else ("__code__",):
+                self._bindings[id(function), key] = Binding.of(function, key)
         cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
         for scope, name, steps in mentions(function.__code__):
             if _ANY_ATTRIBUTE.intersection([name, *(key for _, key in steps)]):

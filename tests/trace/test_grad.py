@@ -1,5 +1,7 @@
 """`jk.grad`, `jk.value_and_grad` and `jk.vjp`. Each kind's own gradient is tested beside that kind."""
 
+from collections import deque
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -193,6 +195,11 @@ def test_grad_alone_follows_a_source_of_batches():
         counter[0] += 1
         return w @ data[counter[0] - 1]
 
+    batches, recent = list(data), deque(maxlen=1)
+    gradients = jk.grad(lambda w: w @ batch), jk.grad(lambda w: w @ recent[0])
+    for batch in batches:
+        recent.append(batch)
+        assert_array_equal([gradient(np.ones(3)) for gradient in gradients], [batch] * 2)
     for gradient in (jk.grad(lambda w: w @ data[next(rows)]), jk.grad(counted)):
         assert_array_equal([gradient(np.ones(3)) for _ in range(3)], data)
 
