@@ -10,7 +10,7 @@ from jitkern.graph.function import public
 from jitkern.graph.primitive import Primitive
 from jitkern.graph.tensor import Tensor
 from jitkern.primitives.matmul import product_dtype, record_matmul
-from jitkern.primitives.products.floats import transposed
+from jitkern.primitives.products.steps import transposed
 from jitkern.primitives.shared.post import finish
 from jitkern.runtime.views import Array
 

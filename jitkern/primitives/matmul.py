@@ -7,14 +7,15 @@ from typing import Any
 from jitkern.graph.basic import are_bytes, computed_as, full, promote, reduce
 from jitkern.graph.checks import broadcasts_to, has_ndim, has_shape, integer
 from jitkern.graph.compile import store
-from jitkern.graph.constant import result_dtype
+from jitkern.graph.constant import result_dtype, stored
 from jitkern.graph.function import public
 from jitkern.graph.primitive import Composition, Primitive, implements
 from jitkern.graph.tensor import Node, Tensor, apply, broadcast_shapes, is_constant
 from jitkern.primitives.binary import where
 from jitkern.primitives.logic import equal
-from jitkern.primitives.products.floats import float_product, transposed
-from jitkern.primitives.products.narrow import integer_product
+from jitkern.primitives.products.forms import wide_product
+from jitkern.primitives.products.narrow import grouped_product, stored_product, suits_groups
+from jitkern.primitives.products.steps import transposed
 from jitkern.primitives.shared.post import finish
 from jitkern.reference import matmul as reference
 from jitkern.runtime.sizes import Dim, Shape, Size, product
@@ -157,26 +158,19 @@ def fixed(length: Dim) -> int | None:
 
 @implements(MatMul)
 class Generated(Composition[MatMul]):
-    """Picks tiles or dot products by the shape and the memory order."""
-
-    dtypes = FLOATS
-
-    def expand(self, *tensors: Any) -> Tensor:
-        a, b = tensors
-        if self.outputs[0].size == 0 or a.shape[-1] == 0:
-            return full(self.outputs[0].shape, 0, self.attrs.dtype)
-        return float_product(a, b, computed_as(self.attrs.dtype), self.isa)
-
-
-@implements(MatMul)
-class Bytes(Composition[MatMul]):
-    """uint8 or int8 by int8."""
+    """Picks the steps by the dtypes, the shape and the memory order."""
 
     def can_use(self) -> bool | str:
-        return are_bytes(*self.inputs) or "it needs uint8 or int8 by int8"
+        return self.attrs.dtype in FLOATS or are_bytes(*self.inputs) or "it needs floats, or bytes by int8"
 
     def expand(self, *tensors: Any) -> Tensor:
-        a, b = tensors
+        (a, b), total, isa = tensors, computed_as(self.outputs[0].dtype), self.isa
         if self.outputs[0].size == 0 or a.shape[-1] == 0:
-            return full(self.outputs[0].shape, 0, "int32")
-        return integer_product(a, b, self.isa)
+            return full(self.outputs[0].shape, 0, self.outputs[0].dtype)
+        if total == "float32" and (weight := stored(b)):
+            return stored_product(a, weight, isa)
+        if total == "float32" and (weight := stored(transposed(a))):
+            return transposed(stored_product(transposed(b), weight, isa))
+        if total == "int32" or (a.dtype == b.dtype == "bfloat16" and suits_groups(a, b, isa)):
+            return grouped_product(a, b, isa)
+        return wide_product(a, b, total, isa)

@@ -1,91 +1,122 @@
 """Products with few rows or few columns, as dot products: the vectors of both A and B lie along k."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 from operator import add
 
-from jitkern.generators.brgemm.output import Output, Place
-from jitkern.generators.brgemm.problem import Problem, Run, bind, least, output_places, products, runs, steps
-from jitkern.generators.brgemm.tile import Format
-from jitkern.generators.jitcode import JitCode
+from jitkern.generators.brgemm.output import Place
+from jitkern.generators.brgemm.problem import SMALL_PRODUCT, Cut, Operands, ProductKernel, Run, steps
+from jitkern.generators.brgemm.tile import INDEPENDENT_SUMS, Format
+from jitkern.generators.kernel import Fixed
+from jitkern.runtime import host
+from jitkern.runtime.plan import Plan
+from jitkern.runtime.sizes import ceil_div, now, smaller
 from jitkern.runtime.views import ITEMSIZES
-from jitkern.vector import Builder, Int, IntLike, Vec, fma, reduce_each
+from jitkern.vector import Builder, Int, IntLike, Vec, fma, reduce_each, select
 from jitkern.vector.scalar import known
+from jitkern.x86 import Isa
 
-INDEPENDENT_SUMS = 8  # enough to hide the latency of an FMA
+LEAD = 512  # how many bytes ahead a long row is fetched; short ones are fetched a tile ahead
+
+
+def launch_dots(plan: Plan, operands: Operands) -> None:
+    """Add a product whose operands have their elements adjacent along k."""
+    m, n, k, format = operands.m, operands.n, operands.k, Format(operands.a.dtype, operands.b.dtype)
+    lanes = format.lanes(plan.isa)
+    rows, columns = _best_tile(plan.isa, operands, lanes)
+    by_rows = n == columns or m > n
+    tiles = ceil_div(m, rows) if by_rows else ceil_div(n, columns)
+    ways = INDEPENDENT_SUMS if m * n == 1 else 4 if m * n == 2 else 2 if m * n <= 4 else 1
+    cost = m * n * (k // lanes + 8) // 4 + 1
+    whole = cost < SMALL_PRODUCT
+    cut = Cut(Fixed(1) if tiles == 1 else tiles)
+    # Fetching ahead pays for an operand that is read just once, from beyond the second-level cache.
+    streamed, is_once = (operands.a, n == columns) if by_rows else (operands.b, m == rows)
+    distant = is_once and not whole and streamed.size * streamed.itemsize > host.cache_sizes().l2
+    problem = operands.problem(exact_rows=m == rows)
+    code = DotsCode(problem, operands.output, cut, whole, format, rows, columns, ways, by_rows, distant)
+    code.launch(plan, work=operands.count * (1 if whole else tiles), cost=operands.count * cost)
+
+
+def _best_tile(isa: Isa, operands: Operands, lanes: int) -> tuple[int, int]:
+    """Return the rows and columns of the tiles that take the fewest cycles. They do not change the sums."""
+    m, n, vectors = now(operands.m), now(operands.n), ceil_div(now(operands.k), lanes)
+
+    def cycles(tile: tuple[int, int]) -> float:
+        rows, columns = tile
+        step = max(rows * columns / 2, 4) + (rows + columns) / 2  # multiply-adds or their latency, and loads
+        each = vectors * step + rows * (1.5 * columns + 3) + 4
+        streams = rows == m or columns == n  # so the other operand is read just once
+        return ceil_div(m, rows) * ceil_div(n, columns) * each * (0.9 if streams else 1)
+
+    widest = min(lanes, 12 if n <= 12 else 8)
+    tiles = itertools.product(range(1, smaller(operands.m, 6) + 1), range(1, smaller(operands.n, widest) + 1))
+    return min((x for x in tiles if x[0] * (x[1] + 1) <= isa.registers - 2), key=cycles)
 
 
 @dataclass(frozen=True)
-class DotsCode(JitCode):
+class DotsCode(ProductKernel):
     """C = A B by tiles of dot products. A tile that would pass an end reaches back instead."""
 
-    problem: Problem
     format: Format
-    output: Output
     rows: int
     columns: int
+    ways: int  # the sets of sums that take turns, so that a small tile does not wait on itself
     by_rows: bool  # whether a work item is a tile's rows, and not its columns
-    whole: bool  # whether a work item is a whole product
+    distant: bool  # whether to prefetch those
 
-    def gen_code(self, b: Builder) -> None:
-        problem = bind(b, self.problem)
-        cuts = [(problem.m, self.rows), (problem.n, self.columns)]
-        (outer_end, outer_step), (inner_end, inner_step) = cuts if self.by_rows else cuts[::-1]
-        tiles = (outer_end + (outer_step - 1)) // outer_step
+    def emit(self, b: Builder) -> None:
+        sides = [(self.problem.m, self.rows), (self.problem.n, self.columns)]
+        (outer_end, outer_step), (inner_end, inner_step) = sides if self.by_rows else sides[::-1]
         with (
-            products(b, problem, tiles) if self.whole else runs(b, problem, b.int(1), tiles, b.int(1)) as run
+            self.runs(b) as run,
+            steps(b, run.first * outer_step, run.stop * outer_step, outer_step) as outer,
+            steps(b, 0, inner_end, inner_step) as inner,
         ):
-            stop = outer_end if self.whole else run.stop * outer_step
-            with (
-                steps(b, run.first * outer_step, stop, outer_step) as outer,
-                steps(b, 0, inner_end, inner_step) as inner,
-            ):
-                corner = least(outer, outer_end - outer_step), least(inner, inner_end - inner_step)
-                self._tile(problem, run, *(corner if self.by_rows else corner[::-1]))
+            corner = outer.min(outer_end - outer_step), inner.min(inner_end - inner_step)
+            self._tile(run, *(corner if self.by_rows else corner[::-1]))
 
-    def _tile(self, problem: Problem, run: Run, row: Int, column: Int) -> None:
-        b, (left, right) = row.b, problem.matrices[:2]
+    def _tile(self, run: Run, row: Int, column: Int) -> None:
+        b, (left, right) = row.b, self.problem.matrices[:2]
         rows = Place(run.starts[0] + row * left.row, left.row)
         columns = Place(run.starts[1] + column * right.column, right.column)
-        totals = self._sums(
-            [rows.row(index) for index in range(self.rows)],
-            [columns.row(index) for index in range(self.columns)],
-            problem.k,
-        )
-        places = output_places(problem, self.output, run, row, column)
+        totals = self._sums([*map(rows.row, range(self.rows))], [*map(columns.row, range(self.columns))])
+        places = self.places(run, row, column)
         count = None if self.columns == b.lanes(self.format.total) else self.columns
         for index, vectors in enumerate(totals):
-            sums = reduce_each(vectors, "sum")
-            self.output.store(b, [sums], [place.row(index) for place in places], [count])
+            self.output.store(b, [reduce_each(vectors, "sum")], [x.row(index) for x in places], [count])
 
-    def _sums(self, rows: Sequence[Int], columns: Sequence[Int], depth: Int) -> list[list[Vec]]:
+    def _sums(self, rows: Sequence[Int], columns: Sequence[Int]) -> list[list[Vec]]:
         """Return, for each row and column, a vector whose lanes add up to their dot product."""
-        b, total = depth.b, self.format.total
-        lanes = b.lanes(total)
-        ways = 1 << max(INDEPENDENT_SUMS // (len(rows) * len(columns)), 1).bit_length() - 1
-        copies = [[[b.var(b.zeros(total)) for _ in columns] for _ in rows] for _ in range(ways)]
+        depth, total = self.problem.k, self.format.total
+        b, lanes = depth.b, depth.b.lanes(total)
+        copies = [[[b.var(b.zeros(total)) for _ in columns] for _ in rows] for _ in range(self.ways)]
+
+        streams = [] if not self.distant else rows if self.by_rows else columns
+        streamed_bytes = ITEMSIZES[self.format.a if self.by_rows else self.format.b]
+        lead = select(depth * streamed_bytes < 2 * LEAD, depth * streamed_bytes * len(streams), LEAD)
 
         def step(totals: list[list[Vec]], at: Int, count: IntLike | None = None) -> None:
             def load(start: Int, storage: str) -> Vec:
                 return b.load(start + at * ITEMSIZES[storage], storage, total, count=count)
 
+            for start in streams if count is None else ():
+                b.prefetch(start + at * streamed_bytes + lead)
             xs = [load(row, self.format.a) for row in rows]
             for index, column in enumerate(columns):
                 y = load(column, self.format.b)
                 for x, sums in zip(xs, totals, strict=True):
                     sums[index].set(fma(x, y, sums[index]))
 
-        rounds, vectors = depth & -(ways * lanes), depth & -lanes
-        with b.loop(0, rounds, ways * lanes) as at:
+        rounds, vectors = depth & -(self.ways * lanes), depth & -lanes
+        with steps(b, 0, rounds, self.ways * lanes) as at:
             for way, totals in enumerate(copies):
                 step(totals, at + way * lanes)
-        if ways > 1:
-            with b.loop(rounds, vectors, lanes) as at:
+        if self.ways > 1:
+            with steps(b, rounds, vectors, lanes) as at:
                 step(copies[0], at)
         if known(depth % lanes) != 0:
             step(copies[-1], vectors, depth % lanes)
-        return [
-            [reduce(add, (totals[row][column] for totals in copies)) for column in range(len(columns))]
-            for row in range(len(rows))
-        ]
+        return [[reduce(add, sums) for sums in zip(*row, strict=True)] for row in zip(*copies, strict=True)]

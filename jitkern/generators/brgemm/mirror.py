@@ -4,10 +4,26 @@ from dataclasses import dataclass
 
 from jitkern.generators.brgemm.output import Place
 from jitkern.generators.jitcode import JitCode
-from jitkern.runtime.views import ITEMSIZES
+from jitkern.runtime.plan import Plan
+from jitkern.runtime.sizes import ceil_div
+from jitkern.runtime.views import ITEMSIZES, View
 from jitkern.vector import Builder, transpose
 
 DIAGONAL_VECTORS = 2  # elements that are nearer to the diagonal than so many vectors may be left alone
+
+
+def may_be_symmetric(a: View, b: View) -> bool:
+    """Tell whether `b` is laid out as the transpose of the matrix `a`. Only a kernel sees if it is that."""
+    alike = a.ndim == b.ndim == 2 and a.dtype == b.dtype
+    return alike and a.strides == b.strides[::-1] and a.shape == b.shape[::-1]
+
+
+def launch_mirror(plan: Plan, a: View, b: View, c: View) -> None:
+    """Add the kernel that fills the lower half of `c`."""
+    n, lanes = c.shape[0], plan.isa.vector_bytes // c.itemsize
+    plan.launch(
+        MirrorCode(c.dtype), [a, b, c, c.byte_strides[0], n], work=ceil_div(n, lanes), cost=n * n // lanes
+    )
 
 
 @dataclass(frozen=True)

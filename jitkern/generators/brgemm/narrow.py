@@ -1,11 +1,11 @@
 """Prepares the rows of A for the dot-product instructions: narrow, and padded to a whole group."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from jitkern.generators.jitcode import JitCode
-from jitkern.runtime.views import ITEMSIZES
+from jitkern.runtime.views import FLOATS, ITEMSIZES
 from jitkern.vector import Builder, Int, Vec, fma, reduce, where
 
 ZERO_POINT = 128  # what 0 is stored as, in rows that have no zero point of their own
@@ -15,10 +15,15 @@ _WAYS = 4
 
 @dataclass(frozen=True)
 class NarrowCode(JitCode):
-    """Converts rows of `source` to `target`. From floats to uint8 it quantizes, with a scale for each row."""
+    """Converts rows of `source` to `target`. From floats to integers it quantizes each row to 8 bits."""
 
     source: str
     target: str
+
+    @property
+    def quantizes(self) -> bool:
+        """Whether there are scales."""
+        return self.source in FLOATS and self.target not in FLOATS
 
     def gen_code(self, b: Builder) -> None:
         source, target, source_stride, length, padded, scales, zero_points = b.args(7)
@@ -37,58 +42,38 @@ class NarrowCode(JitCode):
         zero_point_at: Int | None = None,
     ) -> None:
         """Convert one row. If that quantizes it, store its scale, and a zero point of its own if asked."""
-        if self.target == "uint8" and self.source not in ("int8", "uint8"):
-            self._quantize(b, reading, writing, length, padded, scale_at, zero_point_at)
-        else:
-            self._convert(b, reading, writing, length, padded)
-
-    def _walk(
-        self, reading: Int, length: Int, padded: Int, use: Callable[[Vec, Int, Int | None, int], None]
-    ) -> None:
-        """Call `use(vector, position, count, way)` along a row. Past its length, lanes hold 0."""
-        b, size = reading.b, ITEMSIZES[self.source]
-        lanes = b.lanes("float32")
-        with b.loop(0, length - (_WAYS * lanes - 1), _WAYS * lanes) as done:
-            for way in range(_WAYS):
-                at = done + way * lanes
-                use(b.load(reading + at * size, self.source), at, None, way)
-        with b.loop(done, padded, lanes) as at:
-            use(b.load(reading + at * size, self.source, count=length - at), at, padded - at, 0)
-
-    def _convert(self, b: Builder, reading: Int, writing: Int, length: Int, padded: Int) -> None:
-        def use(x: Vec, at: Int, count: Int | None, way: int) -> None:
+        if self.quantizes:
+            factor, offset = self._scale(reading, length, scale_at, zero_point_at)
+        for x, at, count, _ in self._vectors(reading, length, padded):
             address = writing + at * ITEMSIZES[self.target]
-            if self.target == "bfloat16" and b.isa.bf16 and count is None:
+            if self.quantizes:
+                b.store(address, fma(x, factor, offset).as_int() & 0xFF, self.target, count=count)
+            elif self.target == "bfloat16" and b.isa.bf16 and count is None:
                 # This flushes subnormals, as the product would.
                 b.store(address, b.raw("vcvtneps2bf16", x, like=x.low(x.lanes // 2)))
             else:
-                b.store(address, x + ZERO_POINT if self.source == "int8" else x, self.target, count=count)
+                shifted = (self.source, self.target) == ("int8", "uint8")
+                b.store(address, x + ZERO_POINT if shifted else x, self.target, count=count)
 
-        self._walk(reading, length, padded, use)
+    def _vectors(self, reading: Int, length: Int, padded: Int) -> Iterator[tuple[Vec, Int, Int | None, int]]:
+        """Loop along a row, as vector, position, count and way. Past the row's length, lanes hold 0."""
+        b, size, lanes = reading.b, ITEMSIZES[self.source], reading.b.lanes("float32")
+        with b.loop(0, length - (_WAYS * lanes - 1), _WAYS * lanes) as done:
+            for way in range(_WAYS):
+                at = done + way * lanes
+                yield b.load(reading + at * size, self.source), at, None, way
+        with b.loop(done, padded, lanes) as at:
+            yield b.load(reading + at * size, self.source, count=length - at), at, padded - at, 0
 
-    def _reaches(self, b: Builder, reading: Int, length: Int, padded: Int) -> list[Vec]:
-        """Return how far a row reaches above 0, and below it."""
-        # Positive floats order as their bits do, with NaN above all.
+    def _scale(self, reading: Int, length: Int, scale_at: Int, zero_point_at: Int | None) -> tuple[Vec, Vec]:
+        """Store a row's scale and zero point, and return the factor and the offset that quantize it."""
+        b = reading.b
+        # How far it reaches above 0, and below. Positive floats order as their bits do, with NaN above all.
         bounds = [[b.var(b.zeros("int32")) for _ in range(_WAYS)] for _ in range(2)]
-
-        def use(x: Vec, at: Int, count: Int | None, way: int) -> None:
+        for x, _, _, way in self._vectors(reading, length, length):
             for side, value in zip(bounds, (x, -x), strict=True):
                 side[way].set(side[way].max(value.as_int()))
-
-        self._walk(reading, length, padded, use)
-        return [reduce(functools.reduce(Vec.max, side), Vec.max) for side in bounds]
-
-    def _quantize(
-        self,
-        b: Builder,
-        reading: Int,
-        writing: Int,
-        length: Int,
-        padded: Int,
-        scale_at: Int,
-        zero_point_at: Int | None,
-    ) -> None:
-        above, below = self._reaches(b, reading, length, padded)
+        above, below = (reduce(functools.reduce(Vec.max, side), Vec.max) for side in bounds)
         if zero_point_at is None:
             above = below = above.max(below)
         # 254 steps leave one for the rounding of the ends, and the floor keeps the reciprocal finite.
@@ -99,8 +84,4 @@ class NarrowCode(JitCode):
         if zero_point_at is not None:
             offset = fma(below.as_float(), factor, _ROUNDER)
             b.store(zero_point_at, (offset.as_int() & 0xFF).low(1))
-
-        def use(x: Vec, at: Int, count: Int | None, way: int) -> None:
-            b.store(writing + at, fma(x, factor, offset).as_int() & 0xFF, "uint8", count=count)
-
-        self._walk(reading, length, padded, use)
+        return factor, offset

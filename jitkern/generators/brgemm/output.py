@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -23,6 +24,16 @@ class Place(NamedTuple):
     def row(self, index: IntLike) -> Int:
         """Return where a row starts."""
         return self.address + self.address.b.int(self.stride) * index
+
+
+@contextmanager
+def each_row(b: Builder, places: Sequence[Place], rows: IntLike) -> Iterator[list[Int]]:
+    """Loop over so many rows, as where each starts in every place."""
+    pointers = [b.var(place.address) for place in places]
+    with b.loop(rows, 0, -1):
+        yield pointers
+        for pointer, place in zip(pointers, places, strict=True):
+            pointer.set(pointer + place.stride)
 
 
 @dataclass(frozen=True)
@@ -90,12 +101,9 @@ class Output:
         counts: Sequence[IntLike | None],
     ) -> None:
         """Finish `rows` rows of sums of dtype `total` that wait in memory, as whole vectors."""
-        source, *starts = pointers = [b.var(place.address) for place in (staged, *places)]
-        with b.loop(rows, 0, -1):
+        with each_row(b, [staged, *places], rows) as (source, *starts):
             totals = [b.load(source + index * b.isa.vector_bytes, total) for index in range(len(counts))]
             self.store(b, totals, starts, counts)
-            for pointer, place in zip(pointers, (staged, *places), strict=True):
-                pointer.set(pointer + place.stride)
 
 
 def _varies(view: View, axis: int) -> bool:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import reduce
 
 from jitkern.generators.brgemm.output import Place
+from jitkern.generators.brgemm.problem import steps
 from jitkern.generators.brgemm.tile import Format
 from jitkern.generators.jitcode import JitCode
 from jitkern.runtime.views import ITEMSIZES
@@ -20,6 +21,7 @@ class Packing:
     format: Format
     width: int
     transposed: bool  # whether the source's steps of k, not its columns, are adjacent
+    whole_groups: bool  # whether k is a multiple of the group
 
     @property
     def row_bytes(self) -> int:
@@ -28,7 +30,12 @@ class Packing:
 
     def pack(self, b: Builder, source: Place, target: Int, depth: IntLike, columns: Int) -> None:
         """Fill one panel from `columns` columns at `source`, whose stride is the one that is not 1."""
-        if self.transposed:
+        if self.transposed and self.whole_groups and self.format.group > 1 and self.format.column_bytes == 4:
+            as_lanes = Packing(
+                "float32", Format("float32", "float32"), self.width, True, True
+            )  # only bits move
+            as_lanes._transpose(b, source, target, b.int(depth) // self.format.group, columns)
+        elif self.transposed:
             self._transpose(b, source, target, b.int(depth), columns)
         else:
             self._copy(b, source, target, b.int(depth), columns)
@@ -49,12 +56,12 @@ class Packing:
 
     def _transpose(self, b: Builder, source: Place, target: Int, depth: Int, columns: Int) -> None:
         group, lanes = self.format.group, self.format.lanes(b.isa)
-        with b.loop(0, self.width, lanes) as start:
+        with steps(b, 0, self.width, lanes) as start:
             # Columns past the last read it again, and are then cleared.
             first, last = source.row(start.min(columns - 1)), source.row(columns - 1)
             inside = b.first(columns - start, self.format.total)
             writing = b.var(target + start * self.format.column_bytes)
-            with b.loop(0, depth, lanes) as step:
+            with steps(b, 0, depth, lanes) as step:
                 left, offset = depth - step, step * ITEMSIZES[self.dtype]
                 count, row, rows = left.min(lanes), first, []
                 for _ in range(lanes):
@@ -62,21 +69,23 @@ class Packing:
                     row = select(row == last, row, row + source.stride)
                 vectors = transpose(rows)
                 for index in range(0, lanes, group):
-                    b.break_if(left <= index)
-                    grouped = [where(inside, x, 0) for x in vectors[index : index + group]]
-                    self._store(b, writing + index // group * self.row_bytes, grouped)
+                    with b.if_(left > index):
+                        grouped = [where(inside, x, 0) for x in vectors[index : index + group]]
+                        self._store(b, writing + index // group * self.row_bytes, grouped)
                 writing.set(writing + lanes // group * self.row_bytes)
 
     def _load(self, b: Builder, address: Int, count: Int) -> Vec:
-        return b.load(address, self.dtype, self.format.total, count=count)
+        if self.format.group == 1:
+            return b.load(address, self.dtype, self.format.total, count=count)
+        return b.load(address, f"uint{8 * ITEMSIZES[self.dtype]}", count=count)  # the bits, to be joined
 
     def _store(self, b: Builder, address: Int, group: Sequence[Vec]) -> None:
         if len(group) == 1:
             b.store(address, group[0], self.format.b)
-        elif len(group) == 2:  # a bfloat16 is the upper half of its float32
-            b.store(address, group[0].as_int().shift_right_logical(16) | group[1].as_int())
         else:
-            b.store(address, reduce(operator.or_, ((x & 0xFF) << 8 * step for step, x in enumerate(group))))
+            bits = 8 * ITEMSIZES[self.dtype]
+            joined = reduce(operator.or_, (x << bits * step for step, x in enumerate(group[1:], 1)), group[0])
+            b.store(address, joined, "int32" if self.format.column_bytes == 4 else "uint16")
 
 
 @dataclass(frozen=True)

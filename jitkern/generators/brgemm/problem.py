@@ -1,80 +1,101 @@
-"""A stack of products as a kernel sees it, and the walk over its work items."""
+"""A stack of products, as a plan and as a kernel see it, and the walk over its work items."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple, TypeVar
+from dataclasses import dataclass
+from typing import NamedTuple
 
-from jitkern.generators.brgemm.output import Output, Place
-from jitkern.runtime.sizes import Dim, Size
+from jitkern.generators.brgemm.output import Output, Place, each_row
+from jitkern.generators.kernel import Fixed, Kernel, Passed
+from jitkern.runtime.plan import WORK_PER_THREAD
+from jitkern.runtime.sizes import Dim, product
 from jitkern.runtime.views import View
 from jitkern.vector import Builder, Int, IntLike
 from jitkern.vector.scalar import known
 
-Tree = TypeVar("Tree", bound=tuple[Any, ...])
-
-
-class Late(NamedTuple):
-    """A number that stays out of the code, because it follows a row count."""
-
-    value: Dim
-
-
-class Slot(NamedTuple):
-    """Stands for one of a kernel's arguments."""
-
-    position: int
+SMALL_PRODUCT = 2 * WORK_PER_THREAD  # nanoseconds: threads do not share one product that takes less
 
 
 class Matrix(NamedTuple):
-    """A stack of matrices. Strides count bytes."""
+    """A stack of matrices in a kernel. Strides count bytes."""
 
-    address: Any
-    batch: tuple[Any, ...]
-    row: Any
-    column: Any
+    address: Passed
+    batch: Passed
+    row: Passed
+    column: Passed
 
 
 class Problem(NamedTuple):
-    """C = A B for each index of `batch`.
+    """C = A B for each index of `batch`, in a kernel."""
 
-    A plan fills it with views and numbers, a code key holds its `template`, and a kernel sees `Int`s.
-    """
-
-    batch: tuple[Any, ...]
-    m: Any
-    n: Any
-    k: Any
+    batch: Passed
+    m: Passed
+    n: Passed
+    k: Passed
     matrices: tuple[Matrix, ...]  # A, B, C, and the operands of the epilogue
 
 
-def template(tree: Tree, arguments: list[View | Dim]) -> Tree:
-    """Move the views and run-time numbers among nested tuples to `arguments`. The rest shape the code."""
+class Operands:
+    """The views of A, B, C and the epilogue's operands, with as few leading axes as they can all do with."""
 
-    def slot(value: Any) -> Any:
-        if not isinstance(value, View | Size | Late):
-            return value
-        arguments.append(value.value if isinstance(value, Late) else value)
-        return Slot(len(arguments) - 1)
+    def __init__(self, views: list[View], output: Output, swapped: bool) -> None:
+        batch = views[2].shape[:-2]
+        views = [x.broadcast_to((*batch, *x.shape[-2:])) for x in views]
+        for axis in reversed(range(len(batch))):
+            views = _merged(views, axis) or views
+        self.views, self.output = views, output
+        self.swapped = swapped  # whether the caller's rows are the columns of C
+        self.a, self.b, self.c = views[:3]
+        self.m, self.n, self.k = *self.c.shape[-2:], self.b.shape[-2]
+        self.count = product(self.c.shape[:-2])
 
-    result: Tree = _map(slot, tree)
-    return result
+    def problem(self, exact_rows: bool) -> Problem:
+        """Describe the views to a kernel. What follows the caller's row count stays out of the code."""
+
+        def stride(view: View, axis: int, follows_rows: bool) -> Dim | Fixed:
+            size = 0 if view.shape[axis] == 1 else view.byte_strides[axis]
+            return size if follows_rows and size not in (0, view.itemsize) else fixed(size)
+
+        matrices = tuple(
+            Matrix(x, x.byte_strides[:-2], stride(x, -2, self.swapped), stride(x, -1, x is self.a))
+            for x in self.views
+        )
+        m, n = Fixed(int(self.m)) if exact_rows else self.m, self.n if self.swapped else fixed(self.n)
+        return Problem(self.c.shape[:-2], m, n, fixed(self.k), matrices)
 
 
-def bind(b: Builder, tree: Tree) -> Tree:
-    """Return a template with `Int`s in place of its slots and numbers."""
-    result: Tree = _map(
-        lambda value: b.arg(value.position) if isinstance(value, Slot) else b.int(value), tree
-    )
-    return result
+def fixed(size: Dim) -> Dim | Fixed:
+    """Put a size in the code, unless it is one that changes from call to call."""
+    return Fixed(size) if isinstance(size, int) else size
 
 
-def _map(function: Callable[[Any], Any], tree: Any) -> Any:
-    if not isinstance(tree, tuple) or isinstance(tree, View | Late | Slot):
-        return function(tree)
-    items = [_map(function, item) for item in tree]
-    return tuple(items) if type(tree) is tuple else type(tree)(*items)
+def _merged(views: list[View], axis: int) -> list[View] | None:
+    """Return the views without a leading axis, if it is of length 1 or joins the next one in each of them."""
+    size, following = views[2].shape[axis : axis + 2]
+    into_rows = axis == views[2].ndim - 3
+    merged = []
+    for position, view in enumerate(views):
+        shape, strides = list(view.shape), list(view.strides)
+        if size != 1 and into_rows and position == 1:  # the rows of B are steps of k
+            if strides[axis] != 0:
+                return None
+        elif size != 1:
+            if following == 1:
+                strides[axis + 1] = strides[axis]
+            elif strides[axis] != strides[axis + 1] * following:
+                return None
+            shape[axis + 1] = size * following
+        del shape[axis], strides[axis]
+        merged.append(view._replace(shape=tuple(shape), strides=tuple(strides)))
+    return merged
+
+
+class Cut(NamedTuple):
+    """How one product is cut into work items, from the fastest axis to the slowest."""
+
+    tiles: Passed  # down a group, within a band
+    groups: Passed = Fixed(1)  # of columns
+    bands: Passed = Fixed(1)  # of rows, so that a thread keeps the rows that it has in the steps around
 
 
 class Run(NamedTuple):
@@ -86,61 +107,43 @@ class Run(NamedTuple):
     stop: Int
 
 
-@contextmanager
-def runs(
-    b: Builder, problem: Problem, groups: Int, tiles: Int, bands: Int, longest: Int | None = None
-) -> Iterator[Run]:
-    """Walk work items that count products, bands, groups and then tiles, in runs of at most `longest`."""
-    item = b.var(b.begin)
-    with b.while_(lambda: item < b.end):
-        *indices, band, group, tile = _indices(item + 0, (*problem.batch, bands, groups, tiles))
-        count = (b.end - item).min(tiles - tile)
-        count = count if longest is None else count.min(longest)
-        item.set(item + count)
-        first = band * tiles + tile
-        yield Run(_starts(problem, indices), group, first, first + count)
+@dataclass(frozen=True)
+class ProductKernel(Kernel):
+    """What the kernels for stacks of products share."""
 
+    problem: Passed
+    output: Output
+    cut: Passed
+    whole: bool  # whether a work item is all the tiles of a product, which then has one group and one band
 
-@contextmanager
-def products(b: Builder, problem: Problem, tiles: Int) -> Iterator[Run]:
-    """Walk work items that are whole products of one group. It divides only where the last axis wraps."""
-    zero = b.int(0)
-    if not problem.batch:
-        yield Run(_starts(problem, ()), zero, zero, tiles)
-        return
-    item = b.var(b.begin)
-    with b.while_(lambda: item < b.end):
-        indices = _indices(item, problem.batch)
-        count = (b.end - item).min(problem.batch[-1] - indices[-1])
-        starts = [b.var(start) for start in _starts(problem, indices)]
-        item.set(item + count)
-        with b.loop(count, 0, -1):
-            yield Run(starts, zero, zero, tiles)
-            for start, matrix in zip(starts, problem.matrices, strict=True):
-                start.set(start + matrix.batch[-1])
+    @contextmanager
+    def runs(self, b: Builder, longest: int | None = None) -> Iterator[Run]:
+        """Walk the work items, in runs of at most `longest` tiles. It divides only once for each run."""
+        matrices, (tiles, groups, bands), zero = self.problem.matrices, self.cut, b.int(0)
+        shape = self.problem.batch if self.whole else (*self.problem.batch, bands, groups, tiles)
+        if not shape:
+            yield Run([x.address for x in matrices], zero, zero, tiles)
+            return
+        item = b.var(b.begin)
+        with b.while_(lambda: item < b.end):
+            indices = _indices(item + 0, shape)
+            count = (b.end - item).min(shape[-1] - indices[-1])
+            count = count.min(longest) if longest else count
+            item.set(item + count)
+            starts = [sum(map(Int.__mul__, indices, x.batch), x.address) for x in matrices]
+            if self.whole:
+                stacks = [Place(start, x.batch[-1]) for start, x in zip(starts, matrices, strict=True)]
+                with each_row(b, stacks, count) as starts:
+                    yield Run(starts, zero, zero, tiles)
+            else:
+                band, group, tile = indices[-3:]
+                first = band * tiles + tile
+                yield Run(starts, group, first, first + count)
 
-
-@contextmanager
-def steps(b: Builder, start: IntLike, stop: IntLike, step: IntLike) -> Iterator[Int]:
-    """Count as `b.loop` does. A single trip is no loop, so that its counter is a number in the code."""
-    first, last, stride = known(start), known(stop), known(step)
-    if first is not None and last is not None and stride is not None and first < last <= first + stride:
-        yield b.int(first)
-    else:
-        with b.loop(start, stop, step) as counter:
-            yield counter
-
-
-def least(x: Int, y: IntLike) -> Int:
-    """Return the minimum, as a number in the code if both are."""
-    left, right = known(x), known(y)
-    return x.min(y) if left is None or right is None else x.b.int(min(left, right))
-
-
-def output_places(problem: Problem, output: Output, run: Run, row: Int, column: Int) -> list[Place]:
-    """Return one element's place in C, and in each operand of the epilogue."""
-    sources = zip(run.starts[2:], problem.matrices[2:], output.column_bytes, strict=True)
-    return [Place(start + row * matrix.row + column * size, matrix.row) for start, matrix, size in sources]
+    def places(self, run: Run, row: Int, column: Int) -> list[Place]:
+        """Return one element's place in C, and in each operand of the epilogue."""
+        sources = zip(run.starts[2:], self.problem.matrices[2:], self.output.column_bytes, strict=True)
+        return [Place(start + row * x.row + column * size, x.row) for start, x, size in sources]
 
 
 def _indices(index: Int, shape: Sequence[Int]) -> list[Int]:
@@ -154,8 +157,12 @@ def _indices(index: Int, shape: Sequence[Int]) -> list[Int]:
     return found
 
 
-def _starts(problem: Problem, indices: Sequence[Int]) -> list[Int]:
-    return [
-        sum((index * stride for index, stride in zip(indices, matrix.batch, strict=True)), matrix.address)
-        for matrix in problem.matrices
-    ]
+@contextmanager
+def steps(b: Builder, start: IntLike, stop: IntLike, step: IntLike) -> Iterator[Int]:
+    """Count as `b.loop` does. A single trip is no loop, so that its counter is a number in the code."""
+    first, last, stride = known(start), known(stop), known(step)
+    if first is not None and last is not None and stride is not None and first < last <= first + stride:
+        yield b.int(first)
+    else:
+        with b.loop(start, stop, step) as counter:
+            yield counter

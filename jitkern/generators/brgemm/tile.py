@@ -7,26 +7,27 @@ from typing import NamedTuple
 
 from jitkern.generators.brgemm.output import Output, Place
 from jitkern.runtime.sizes import ceil_div
-from jitkern.runtime.views import CACHE_LINE, ITEMSIZES
-from jitkern.vector import Builder, Int, IntLike, Vec, dot_bfloat16, dot_bytes, fma
+from jitkern.runtime.views import CACHE_LINE, FLOATS, ITEMSIZES
+from jitkern.vector import Builder, Int, IntLike, Vec, dot_bfloat16, dot_bytes, dot_words, fma
 from jitkern.vector.scalar import known
 from jitkern.x86 import Isa
 
-MOST_ROWS = 8  # enough sums to hide the latency of an FMA, and few enough for a register to point at each
+INDEPENDENT_SUMS = 8  # enough to hide the latency of an FMA
+MOST_ROWS = 8  # few enough for a register to point at each
 
 
 @dataclass(frozen=True)
 class Format:
-    """How A and B are stored. With a `group` above 1, so many steps of k share each 32-bit lane."""
+    """How A and B are stored. With a `group` above 1, so many steps of k share each 32-bit lane of A."""
 
     a: str
     b: str
-    group: int = 1  # 2 for bfloat16 by bfloat16, and 4 for uint8 by int8
+    group: int = 1  # 2 for bfloat16 by bfloat16 and for int16 by int8; 4 for uint8 by int8
 
     @property
     def total(self) -> str:
         """The dtype of the sums."""
-        return "int32" if self.group == 4 else "float64" if self.a == "float64" else "float32"
+        return "float64" if self.a == "float64" else "float32" if self.a in FLOATS else "int32"
 
     @property
     def column_bytes(self) -> int:
@@ -41,11 +42,19 @@ class Format:
         """Add the products of a vector of A and one of B."""
         if self.group == 1:
             return fma(x, y, total)
-        return (dot_bfloat16 if self.group == 2 else dot_bytes)(total, x, y)
+        return {"bfloat16": dot_bfloat16, "int16": dot_words, "uint8": dot_bytes}[self.a](total, x, y)
 
-    def loaded(self, storage: str) -> tuple[str, str]:
-        """Return the storage and dtype with which to load a lane of A or B."""
-        return (storage, self.total) if self.group == 1 else ("int32", "int32")
+    def load_a(self, address: Int) -> Vec:
+        """Return one element or group of A, in every lane."""
+        b = address.b
+        return b.broadcast(address, self.a, self.total) if self.group == 1 else b.broadcast(address, "int32")
+
+    def load_b(self, address: Int, count: IntLike | None) -> Vec:
+        """Return a vector of columns of B."""
+        b = address.b
+        if self.a == "int16":  # only whole vectors, from panels
+            return b.raw("vpmovsxbw", b.memory(address, b.isa.vector_bytes // 2), like=b.zeros("int32"))
+        return b.load(address, *((self.b, self.total) if self.group == 1 else ("int32",)), count=count)
 
 
 class TileShape(NamedTuple):
@@ -61,7 +70,9 @@ def tile_shape(isa: Isa, format: Format, columns: int | None = None, rows: int |
     Given `rows`, it is as wide as leaves room for that many.
     """
     lanes = format.lanes(isa)
-    widened = (format.group == 2 and not isa.bf16) or (format.group == 4 and not isa.vnni)
+    widened = (format.group == 4 and not isa.vnni) or (
+        format.a == "bfloat16" and format.group == 2 and not isa.bf16
+    )
     free, for_b = (isa.registers - 4, 2) if widened else (isa.registers - 2, 1)
     vectors = isa.registers // 8 if rows is None else max((free + 1) // (rows + for_b), 1)
     if columns is not None:
@@ -151,15 +162,12 @@ class Tile:
         self._multiply(elements, self._load(source, padded=True), self.totals)
 
     def _load(self, source: Int, padded: bool) -> list[Vec]:
-        vector_bytes, loaded = self.lanes * self.format.column_bytes, self.format.loaded(self.format.b)
-        return [
-            self.b.load(source + index * vector_bytes, *loaded, count=None if padded else count)
-            for index, count in enumerate(self.counts)
-        ]
+        vectors = Place(source, self.lanes * self.format.column_bytes)
+        return [self.format.load_b(vectors.row(i), None if padded else n) for i, n in enumerate(self.counts)]
 
     def _multiply(self, elements: Sequence[Int], vectors: Sequence[Vec], sums: list[list[Vec]]) -> None:
         for address, totals in zip(elements, sums, strict=True):
-            x = self.b.broadcast(address, *self.format.loaded(self.format.a))
+            x = self.format.load_a(address)
             for total, y in zip(totals, vectors, strict=True):
                 total.set(self.format.multiply_add(total, x, y))
 

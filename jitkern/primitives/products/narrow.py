@@ -1,21 +1,68 @@
-"""Products on the bfloat16 and int8 dot-product instructions."""
+"""Products of narrow types, on the dot-product instructions where those pay."""
 
 from dataclasses import dataclass
 
 from jitkern.generators.brgemm import Format
 from jitkern.generators.brgemm.narrow import ZERO_POINT, NarrowCode
 from jitkern.graph.basic import reduce
+from jitkern.graph.constant import Stored
 from jitkern.graph.primitive import Implementation, Primitive, implements
-from jitkern.graph.tensor import Tensor, empty, record
-from jitkern.primitives.products.tiles import tiled_product
+from jitkern.graph.tensor import Tensor, empty, is_constant, record
+from jitkern.primitives.products.forms import wide_product
+from jitkern.primitives.products.steps import record_product, transposed
 from jitkern.runtime.plan import Plan
-from jitkern.runtime.sizes import ceil_div, product
+from jitkern.runtime.sizes import product, round_up
+from jitkern.runtime.views import FLOATS
 from jitkern.x86 import Isa
 
 PAIRS = Format("bfloat16", "bfloat16", 2)
 QUADS = Format("uint8", "int8", 4)
+WORDS = Format("int16", "int8", 2)  # for bytes without VNNI: A is widened once, and not in every tile
 FEWEST_NARROW_OUTPUTS = 20  # with fewer, rounding the other operand costs more than it saves
 LONGEST_QUANTIZED = 2**31 // (255 * 127)  # the most steps of k whose sum fits an int32
+
+
+def suits_groups(a: Tensor, b: Tensor, isa: Isa) -> bool:
+    """Tell whether there is a dot-product instruction for `b`, which pays for narrowing A and packing B."""
+    fits = b.shape[-2] <= LONGEST_QUANTIZED if b.dtype == "int8" else b.dtype == "bfloat16" and isa.bf16
+    return fits and b.shape[-1] >= FEWEST_NARROW_OUTPUTS and (is_constant(b) or a.shape[-2] > 4)
+
+
+def stored_product(a: Tensor, weight: Stored, isa: Isa) -> Tensor:
+    """Multiply by a narrow constant as it is stored, and round `a` too where that is faster."""
+    b, scales = weight
+    a = a if a.dtype in FLOATS else a.astype("float32")
+    if scales is not None and scales.shape[-2] != 1:  # they vary along k
+        a, scales = a * transposed(scales), None
+    result = grouped_product(a, b, isa) if suits_groups(a, b, isa) else wide_product(a, b, "float32", isa)
+    return result if scales is None else result * scales
+
+
+def grouped_product(a: Tensor, b: Tensor, isa: Isa) -> Tensor:
+    """Multiply by a bfloat16 or int8 `b`. Bytes give an exact int32, and floats are rounded to suit it."""
+    format = PAIRS if b.dtype == "bfloat16" else QUADS if isa.vnni else WORDS
+    values, *quantization = narrow_rows(a, format)
+    total = record_product(values, b, format, isa)
+    if quantization:
+        scales, zero_points = quantization
+        return (total - reduce("sum", b, [-2], "int32") * zero_points).astype("float32") * scales
+    shifted = (a.dtype, format.a) == ("int8", "uint8")
+    return total - reduce("sum", b, [-2], "int32") * ZERO_POINT if shifted else total
+
+
+def narrow_rows(x: Tensor, format: Format) -> list[Tensor]:
+    """Return (..., k) as the A of a grouped format; if quantized, with (..., 1) scales and zero points."""
+    *leading, k = x.shape
+    if x.view.strides[-1] != 1:
+        x = x.dense()
+    if x.dtype == format.a and k % format.group == 0:
+        return [x]
+    rows = product(leading)
+    outputs = [empty((rows, round_up(k, format.group)), format.a)]
+    if NarrowCode(x.dtype, format.a).quantizes:
+        outputs += [empty((rows, 1), "float32"), empty((rows, 1), "int32")]
+    record(NarrowRows(format.a), [x.reshape((rows, k))], outputs)
+    return [y.reshape((*leading, y.shape[-1])) for y in outputs]
 
 
 @dataclass(frozen=True)
@@ -36,40 +83,3 @@ class Generated(Implementation[NarrowRows]):
         (x,), (y, *quantization) = self.inputs, self.outputs
         arguments = [x, y, x.byte_strides[0], x.shape[1], y.shape[1], *(quantization or (None, None))]
         plan.launch(NarrowCode(x.dtype, y.dtype), arguments, work=x.shape[0], cost=x.size // 24)
-
-
-def narrow_rows(x: Tensor, format: Format) -> list[Tensor]:
-    """Return (..., k) as the A of a grouped format; if quantized, with (..., 1) scales and zero points."""
-    *leading, k = x.shape
-    if x.view.strides[-1] != 1:
-        x = x.dense()
-    if x.dtype == format.a and k % format.group == 0:
-        return [x]
-    padded = ceil_div(k, format.group) * format.group
-    outputs = [empty((product(leading), padded), format.a)]
-    if format == QUADS and x.dtype not in ("int8", "uint8"):
-        outputs += [empty((product(leading), 1), dtype) for dtype in ("float32", "int32")]
-    record(NarrowRows(format.a), [x.reshape((product(leading), k))], outputs)
-    return [y.reshape((*leading, y.shape[-1])) for y in outputs]
-
-
-def bfloat16_product(a: Tensor, b: Tensor, isa: Isa) -> Tensor:
-    """Return the float32 product of `a`, rounded to bfloat16, and a bfloat16 `b`."""
-    return tiled_product(narrow_rows(a, PAIRS)[0], b, PAIRS, isa)
-
-
-def integer_product(a: Tensor, b: Tensor, isa: Isa) -> Tensor:
-    """Return the int32 product of uint8 or int8 by int8."""
-    total = tiled_product(narrow_rows(a, QUADS)[0], b, QUADS, isa)
-    return total if a.dtype == "uint8" else total - _column_sums(b) * ZERO_POINT
-
-
-def quantized_product(a: Tensor, b: Tensor, isa: Isa) -> Tensor:
-    """Return the float32 product of `a`, quantized by rows, and an int8 `b`."""
-    values, scales, zero_points = narrow_rows(a, QUADS)
-    total = tiled_product(values, b, QUADS, isa) - _column_sums(b) * zero_points
-    return total.astype("float32") * scales
-
-
-def _column_sums(b: Tensor) -> Tensor:
-    return reduce("sum", b, [-2], "int32")

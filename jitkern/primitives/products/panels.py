@@ -2,15 +2,12 @@
 
 from dataclasses import dataclass
 
-import numpy as np
-
 from jitkern.generators.brgemm import Format
 from jitkern.generators.brgemm.pack import PackCode, Packing
 from jitkern.graph.primitive import Implementation, Primitive, implements
 from jitkern.graph.tensor import Tensor, apply
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.sizes import ceil_div, product
-from jitkern.runtime.views import Array
 
 
 @dataclass(frozen=True)
@@ -19,14 +16,6 @@ class PackPanels(Primitive):
 
     format: Format
     width: int
-
-    def reference(self, *arrays: Array) -> Array:
-        (w,), group = arrays, self.format.group
-        count, depth, columns = w.shape
-        w = np.pad(w, ((0, 0), (0, -depth % group), (0, -columns % self.width)))
-        panels, steps = w.shape[2] // self.width, w.shape[1] // group
-        blocks = w.reshape(count, steps, group, panels, self.width).transpose(0, 3, 1, 4, 2)
-        return blocks.reshape(count, panels, steps, self.width * group)
 
     def __str__(self) -> str:
         return f"pack into panels of {self.width}"
@@ -48,9 +37,9 @@ class Generated(Implementation[PackPanels]):
 
     def lower(self, plan: Plan) -> None:
         (w,), (packed,) = self.inputs, self.outputs
-        count, depth, columns = w.shape
+        (count, depth, columns), format = w.shape, self.attrs.format
         transposed = w.strides[2] != 1 and columns != 1
-        code = PackCode(Packing(w.dtype, self.attrs.format, self.attrs.width, transposed))
+        code = PackCode(Packing(w.dtype, format, self.attrs.width, transposed, depth % format.group == 0))
         strides = w.byte_strides[0], w.byte_strides[2 if transposed else 1]
         panels = packed.shape[1]
         arguments = [w, packed, *strides, depth, columns, panels, packed.byte_strides[1]]

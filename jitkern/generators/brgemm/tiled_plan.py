@@ -1,0 +1,167 @@
+"""How the product in register tiles is cut up, for the registers, the caches and the threads."""
+
+from jitkern.generators.brgemm.mirror import launch_mirror, may_be_symmetric
+from jitkern.generators.brgemm.output import Output
+from jitkern.generators.brgemm.pack import Packing
+from jitkern.generators.brgemm.problem import SMALL_PRODUCT, Cut, Operands, fixed
+from jitkern.generators.brgemm.tile import INDEPENDENT_SUMS, Format, tile_shape
+from jitkern.generators.brgemm.tiled import PARTIAL_TILES, TiledCode
+from jitkern.generators.kernel import Fixed
+from jitkern.runtime import host
+from jitkern.runtime.plan import Plan
+from jitkern.runtime.sizes import Dim, Size, ceil_div, larger, now, round_up, smaller
+from jitkern.runtime.views import ITEMSIZES
+
+BLOCK_STEPS = 512  # the most multiply-adds that one register sums before a fresh sum starts
+ALIASING_STRIDE = 2048  # rows that are a multiple of so many bytes apart crowd into few cache sets
+FEW_ROWS = 48  # the most that do not repay a copy of a B that is in the caches
+BAND_ROWS = 48  # the fewest that are worth a thread's own pass over all of B
+MOST_COLUMNS = 4096  # in a group
+
+
+class Tiling:
+    """Plans one product. With a `panel` width, B is packed already."""
+
+    def __init__(self, plan: Plan, operands: Operands, format: Format, panel: int | None) -> None:
+        self.plan, self.operands, self.format, self.prepacked = plan, operands, format, panel is not None
+        self.m, self.n, self.k = m, n, k = operands.m, operands.n, operands.k
+        self.caches, self.lanes = host.cache_sizes(), format.lanes(plan.isa)
+        self.b_bytes = k * n * operands.b.itemsize
+        self.tallest = plan.isa.registers // 2 - 2  # the rows of a tile that is two vectors wide
+
+        rows, self.width = tile_shape(plan.isa, format, panel or now(n))
+        self.packing = None if self.prepacked else self._packing()
+        self.in_place = not self.prepacked and not self.packing  # so no panel sets the width
+        if not isinstance(m, Size) and not isinstance(k, Size):  # so one register reaches every row
+            if self.width == self.lanes and format.group == 1:
+                rows = plan.isa.registers * 3 // 4  # loads bound so narrow a tile; more rows share those of B
+            elif self.in_place and m <= self.tallest:
+                rows = self.tallest
+        self.one_tile = m <= rows
+        self.heights = (int(m),) if self.one_tile else self._heights(rows)
+        if self.in_place and (self.one_tile or self.heights[0] <= 4):
+            self.width = tile_shape(plan.isa, format, now(n), self.heights[0]).width
+
+    def launch(self) -> None:
+        """Add the kernel to the plan."""
+        m, n, k, operands, format = self.m, self.n, self.k, self.operands, self.format
+        most = self._most_steps()
+        depth = round_up(k if k <= most else ceil_div(k, ceil_div(k, most)), 16)
+        # In nanoseconds. Reading B costs as much as a few more rows.
+        cost = ceil_div(n, self.lanes) * (m + 3) * (k // format.group + 4) // 8 + 1
+        whole = k <= most and cost < SMALL_PRODUCT and self.b_bytes <= self.caches.l2 // 4
+        columns, cut, work = (round_up(n, self.width), Cut(Fixed(1)), 1) if whole else self._cut(depth)
+
+        sums = self.heights[0] * self.width // self.lanes
+        has_full_panels, tail = self._tail()
+        code = TiledCode(
+            operands.problem(exact_rows=self.one_tile),
+            operands.output,
+            cut,
+            whole,
+            format,
+            depth=fixed(depth),
+            one_block=k <= most,
+            columns=fixed(columns) if whole and not operands.swapped else columns,
+            width=self.width,
+            has_full_panels=has_full_panels,
+            tail=tail,
+            heights=self.heights,
+            packing=self.packing,
+            prepacked=self.prepacked,
+            distant=self._is_distant(),
+            ways=min(max(self.plan.isa.registers // 2 // sums, 1), 4) if self.one_tile and k >= 32 else 1,
+            mirrored=self._is_mirrored(),
+        )
+        scratch = depth * columns * ITEMSIZES[format.b] if self.packing else 0
+        if code.has_partials_apart:
+            scratch += smaller(m, PARTIAL_TILES * self.heights[0]) * columns * ITEMSIZES[format.total]
+        code.launch(self.plan, work=operands.count * work, cost=operands.count * cost, scratch=scratch)
+        if code.mirrored:
+            launch_mirror(self.plan, *operands.views)
+
+    def _packing(self) -> Packing | None:
+        """Return how to pack B on the way, or None if it is better read where it is."""
+        a, b, format = self.operands.a, self.operands.b, self.format
+        transposed, stride = self.n != 1 and b.strides[-1] != 1, abs(b.byte_strides[-2])
+        if self.m <= self.tallest:
+            room = self.k * stride
+        elif stride % ALIASING_STRIDE == 0 or (a.strides[-1] != 1 and smaller(self.m, self.n) > 2 * FEW_ROWS):
+            room = self.caches.l1 // 2
+        else:
+            room = self.caches.l2 * 4 if self.m <= FEW_ROWS else self.caches.l2 // 2
+        thin = b.itemsize < ITEMSIZES[format.total] or self.n <= self.lanes // 2  # loads seldom cross lines
+        if transposed or format.group > 1 or b.dtype != format.b or not (thin or self.k * stride <= room):
+            return Packing(b.dtype, format, self.width, transposed, self.k % format.group == 0)
+        return None
+
+    def _heights(self, most: int) -> tuple[int, ...]:
+        """Return the heights of the tiles that cover the rows."""
+        if isinstance(self.m, Size):
+            lowest = ceil_div(INDEPENDENT_SUMS, self.width // self.lanes)
+            return (most, *range(most - 2, lowest - 1, -2))
+        height = ceil_div(self.m, ceil_div(self.m, most))
+        return (height, self.m % height) if self.m % height else (height,)
+
+    def _tail(self) -> tuple[bool, int]:
+        """Return whether there are full panels, and the most columns of the one that follows them."""
+        n, width = self.n, self.width
+        if not isinstance(n, Size) and not self.operands.swapped:
+            return n >= width, n % width
+        if n > 4 * width:  # too small a part of the work to be worth a variant
+            return True, width
+        before, vectors = divmod(int(ceil_div(n, self.lanes)) - 1, width // self.lanes)
+        return before > 0, (vectors + 1) * self.lanes
+
+    def _most_steps(self) -> int:
+        """Return the most steps of k in a block."""
+        by_rows = not self.prepacked and self.operands.b.strides[-1] == 1 and self.format.group == 1
+        if (
+            by_rows
+            and self.m <= 32
+            and self.n > 256
+            and self.b_bytes > self.caches.l2 // (4 if self.m == 1 else 2)
+        ):
+            # Reading B is most of the work, and the processor fetches ahead along only so many rows.
+            if self.m <= 14 and self.b_bytes >= self.caches.l3 // 2:
+                return 16 if self.m == 1 else 32
+            return 32 if self.m <= 2 else 128
+        return BLOCK_STEPS * self.format.group
+
+    def _is_distant(self) -> bool:
+        """Tell whether B comes from so far that it is worth fetching ahead."""
+        l2 = self.caches.l2
+        if self.in_place:
+            return (
+                self.one_tile
+                and self.n > 256
+                and self.b_bytes >= (l2 if self.m <= 2 else self.caches.l3 // 2)
+            )
+        if self.packing and not self.packing.transposed and self.format.group > 1:
+            return False
+        return self.m != 1 and self.b_bytes > (l2 // 4 if self.prepacked and not self.one_tile else l2)
+
+    def _cut(self, depth: Dim) -> tuple[Dim, Cut, Dim]:
+        """Return the columns of a group, the cut, and its number of work items."""
+        m, n, a, width, l2 = self.m, self.n, self.operands.a, self.width, self.caches.l2
+        threads = ceil_div(self.plan.threads, self.operands.count)  # for each product
+        streams = self.one_tile and self.in_place  # so B is read once, best in long stretches
+        if not streams and depth >= 64 and m * depth * a.itemsize <= l2 // 2 and a.strides[-1] == 1:
+            columns: Dim = width  # A stays in the cache, and B passes through it, one panel ahead
+        else:
+            room = l2 // 4 if self.prepacked else l2 // 2  # the next block needs room too, if it is fetched
+            panels = larger(room // (depth * width * ITEMSIZES[self.format.b]), 1)
+            groups = ceil_div(n, smaller(panels, MOST_COLUMNS // width) * width)
+            columns = ceil_div(n, larger(groups, ceil_div(threads, ceil_div(m, 128))) * width) * width
+        groups = ceil_div(n, columns)
+        if self.one_tile:
+            return columns, Cut(Fixed(1), groups), groups
+        bands = larger(smaller(m // BAND_ROWS, threads), 1) if self.prepacked else 1
+        tiles = ceil_div(m, self.heights[0] * bands)
+        return columns, Cut(tiles, groups, bands), tiles * groups * bands
+
+    def _is_mirrored(self) -> bool:
+        """Tell whether to compute half of C, should A and B turn out to be one matrix."""
+        x = self.operands
+        is_plain = x.output == Output(self.format.total) and not self.prepacked and x.c.strides[-1] == 1
+        return is_plain and may_be_symmetric(x.a, x.b) and self.m >= 3 * self.width and self.k >= 64

@@ -1,0 +1,109 @@
+"""Picks the quickest form for a product of floats: tiles or dot products, as it stands or transposed."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from jitkern.generators.brgemm import Format
+from jitkern.generators.brgemm.mirror import may_be_symmetric
+from jitkern.graph.basic import reduce
+from jitkern.graph.tensor import Tensor, broadcast_shapes, is_constant
+from jitkern.primitives.products.steps import adjacent, record_product, record_short_rows, transposed
+from jitkern.runtime.sizes import Dim, ceil_div, larger, product, smaller
+from jitkern.runtime.views import HALF_FLOATS
+from jitkern.x86 import Isa
+
+LARGEST_TEMPORARY = 1 << 18  # the elements of a copy that only buys speed
+MOST_DOTTED = 40  # with more rows and columns than this, tiles always win
+LONG_SUM = 2048  # a small product with a k of several times this is a sum of products, each of so many steps
+
+
+def wide_product(a: Tensor, b: Tensor, total: str, isa: Isa) -> Tensor:
+    """Return the product of (..., m, k) and (..., k, n), neither empty, summed and stored as `total`."""
+    (m, k), n = a.shape[-2:], b.shape[-1]
+    if k < 4 * LONG_SUM or (larger(m, n) > 128 and (smaller(m, n) > 32 or k < 32 * LONG_SUM)):
+        return _product(a, b, total, isa)
+    # Threads can share the parts of a long sum, and they keep the error small.
+    parts = (k - 1) // LONG_SUM
+    split = parts * LONG_SUM
+    left = a.narrow(-1, 0, split).reshape((*a.shape[:-1], parts, LONG_SUM)).move_axis(-2, -3)
+    right = b.narrow(-2, 0, split).reshape((*b.shape[:-2], parts, LONG_SUM, n))
+    rest = _product(a.narrow(-1, split, k - split), b.narrow(-2, split, k - split), total, isa)
+    return reduce("sum", _product(left, right, total, isa), [-3]).reshape(rest.shape) + rest
+
+
+def _product(a: Tensor, b: Tensor, total: str, isa: Isa) -> Tensor:
+    k, n = b.shape[-2:]
+    m = product(a.shape[:-1]) if b.ndim == 2 else a.shape[-2]
+    lanes = Format(total, total).lanes(isa)
+    if b.ndim == 2 and not a.view.is_dense() and adjacent(a, -1) and m != a.shape[-2] <= 32 <= n:
+        if a.ndim == 3 and a.shape[0] > 32:  # the rows of one matrix may lie far apart
+            return _product(a.transpose((1, 0, 2)), b, total, isa).transpose((1, 0, 2))
+        a = a.reshape((m, k)).reshape(a.shape)  # gathering scattered rows beats a pass over B for every few
+    is_tiny = b.ndim == 2 and larger(n, k) <= lanes // 2 and k <= 5 * n
+    if is_tiny and m >= 64 and a.dtype == total and a.view.is_dense():
+        return record_short_rows(a, b.astype(total))
+    forms = list(_forms(a, b, lanes))
+    best = forms[0] if len(forms) == 1 else min(forms, key=lambda form: form.cost(total, lanes))
+    return best.record(total, isa)
+
+
+def _forms(a: Tensor, b: Tensor, lanes: int) -> Iterator["Form"]:
+    """Yield the forms that stand a chance. Each costs a plan with run-time sizes some arithmetic."""
+    m, n, is_plain = a.shape[-2], b.shape[-1], not is_constant(b)
+    yield Form(a, b, dotted=0)
+    if n <= MOST_DOTTED or (is_plain and m <= MOST_DOTTED):
+        yield Form(a, b, dotted=n)
+    # Summing every element alike keeps a symmetric product exactly so.
+    if lanes < n < 32 * lanes and n % lanes != 0 and m >= 16 and not may_be_symmetric(a.view, b.view):
+        yield Form(a, b, dotted=n % lanes)
+    # Swapping fills the vectors of a narrow C, or transposes a small A and C in place of a large B.
+    if (adjacent(a, -2) and n < 8 * lanes) or (is_plain and not adjacent(b, -1) and m < n):
+        yield Form(transposed(b), transposed(a), dotted=0, swapped=True)
+    if n == 1 and adjacent(a, -1):
+        yield Form(transposed(b), transposed(a), dotted=m, swapped=True)
+
+
+class Form(NamedTuple):
+    """One way to take a product. If `swapped`, `a` and `b` are the transposes of the caller's `b` and `a`."""
+
+    a: Tensor
+    b: Tensor
+    dotted: Dim  # the last columns, which go by dot products and not by tiles
+    swapped: bool = False
+
+    def cost(self, total: str, lanes: int) -> Dim:
+        """Estimate the time, in multiply-adds of vectors. The factors are fitted to measurements."""
+        a, b, dotted = self.a, self.b, self.dotted
+        (m, k), n, passes = a.shape[-2:], b.shape[-1], product(broadcast_shapes(a.shape[:-2], b.shape[:-2]))
+        rows, depth, is_packed = passes * m, ceil_div(k, lanes), is_constant(b) and not self.swapped
+        if b.ndim == 2 and a.view.reshape((rows, k)):
+            passes = 1
+        cost: Dim = 0
+        copies = [rows * n] if self.swapped and m != 1 and n != 1 else []
+        if dotted != n:
+            vectors = ceil_div(n - dotted, lanes)
+            cost += larger(2 * vectors, 3) * (rows + passes) * (k + 2) // 2  # one vector waits on its loads
+            if not is_packed and not adjacent(b, -1):
+                cost += passes * vectors * depth * (7 * lanes)
+        if dotted != 0:
+            cost += (2 * rows + passes) * (dotted + 1) * (9 * depth + 24) // 16
+            copies += [] if adjacent(a, -1) else [a.size]
+            copies += [] if adjacent(b, -2) or is_packed else [product(b.shape[:-1]) * dotted]
+        if 0 < dotted < n:  # another kernel, and another pass over A and C
+            cost += 130 + rows * (depth + 4)
+        if a.dtype not in (total, *HALF_FLOATS):
+            copies.append(a.size)
+        return cost + sum(130 + size * (12 if size <= LARGEST_TEMPORARY else 32) // lanes for size in copies)
+
+    def record(self, total: str, isa: Isa) -> Tensor:
+        """Add the product to the graph."""
+        a, b = self.a, self.b
+        if total != "float32" or a.dtype not in HALF_FLOATS or a.size <= LARGEST_TEMPORARY:
+            a = a.astype(total)
+        if b.dtype not in (total, "float32", "int8", *HALF_FLOATS):
+            b = b.astype(total)
+        rows = product(a.shape[:-1]) if b.ndim == 2 else a.shape[-2]
+        is_packed_once = is_constant(b) and not self.swapped
+        widened = not is_packed_once and (rows > 12 or not adjacent(b, -1))  # by packing it on the way
+        format = Format(a.dtype, total if widened else b.dtype)
+        return record_product(a, b, format, isa, self.dotted, self.swapped)
