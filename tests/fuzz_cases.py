@@ -161,6 +161,7 @@ def attention(d, name):
     q = d.values((batch, heads * d.pick(1, 2), queries, depth), scale=1.0)
     k, v = (d.values((batch, heads, keys, width), scale=1.0) for width in (depth, d.pick(depth, 7)))
     mask = d.pick(d.integers((queries, keys), 3, "bool"), d.values((batch, 1, 1, keys)))
+    mask = d.pick(mask, mask, np.arange(keys) < d.integers((batch, 1, d.pick(1, queries), 1), keys + 1))
     d.afford(q.size * keys * 4)
     return [q, k, v], d.some(mask=mask, causal=d.pick(True, "bottom_right"), scale=0.2)
 
@@ -176,6 +177,7 @@ def recurrent(d, name):
         own |= {"c0": d.values((batch, hidden)), "peephole": d.values((3, hidden), 0.2), "gate_order": "cifo"}
     if name == "gru":
         own = {"b_ih": own["bias"], "b_hh": d.values((width,)), "linear_before_reset": False}
+        own |= {"gate_order": d.pick("urc", "ucr", "cru")}
         own |= {"update_selects": "candidate", "attention": d.values((steps, batch), 0.2)}
     options = d.some(
         h0=d.values((batch, state)), lengths=d.integers((batch,), steps + 1), reverse=True, **own

@@ -18,7 +18,7 @@ from jitkern.primitives.products.panels import pack_panels
 from jitkern.primitives.shared.training import keep_for_gradient
 from jitkern.reference import attention as reference
 from jitkern.runtime.plan import Plan
-from jitkern.runtime.sizes import Dim, Shape, larger, product, round_up, smaller
+from jitkern.runtime.sizes import Shape, larger, product, round_up, smaller
 from jitkern.runtime.views import FLOATS, HALF_FLOATS, Array
 from jitkern.vector import Vec, where
 from jitkern.vector.math.common import clamp
@@ -59,35 +59,20 @@ class Attention(Primitive):
         q, k, v, grad = (x.astype(wide) for x in (*node.inputs[:3], grads[0]))
         delta = reduce("sum", grad * out, [-1]).dense().reshape(row)
         if self.causal or mask is not None:
-            # Zero weights must not meet NaN. A query's statistics take it to just the keys that it sees.
+            # The zero weights of hidden keys must meet only finite numbers. A query that had others has
+            # NaN among its statistics instead, which reaches just the keys that it sees.
             reciprocal = (reciprocal + reduce("sum", grad - grad, [-1]).reshape(row)).dense()
             q, k, grad = (map_elements(_FINITE, x) for x in (q, k, grad))
-        key_batch, keys = [*batch[:-1], _key_heads(k.shape, v.shape)][: len(batch)], k.shape[-2]
-        parts = _backward_parts(product(key_batch), queries, keys)
-        d_q = empty((*batch, queries, self.depth), wide)
-        sums = [full((*key_batch, parts * keys, x.shape[-1]), 0, wide) for x in (k, v)]
-        d_mask = [full((*batch, queries, keys), 0, wide)] if wanted[3] else []
         inputs = [*map(_readable, (q, k, v)), mask, scale, _readable(grad), delta, largest, reciprocal]
-        record(AttentionBackward(self.causal, wide), [*inputs, *sums, *d_mask], [d_q, *sums, *d_mask])
-        d_k, d_v = (
-            x if parts == 1 else reduce("sum", x.reshape((*key_batch, parts, keys, x.shape[-1])), [-3])
-            for x in sums
-        )
-        d_k, d_v = (x.reshape((*key_batch, keys, x.shape[-1])) for x in (d_k * scale.astype(wide), d_v))
+        d_q, d_k, d_v, d_mask = _record_backward(AttentionBackward(self.causal, wide), inputs, wanted[3])
         d_scale = reduce("sum", d_q * q, range(d_q.ndim)).reshape(()) if wanted[4] else None
-        return d_q * scale.astype(wide), d_k, d_v, d_mask[0] if d_mask else None, d_scale
+        return d_q * scale.astype(wide), d_k * scale.astype(wide), d_v, d_mask, d_scale
 
     def call(self, *tensors: Any, **named: Any) -> Tensor:
         return attention(*tensors, **named, causal=self.causal)
 
     def example(self) -> tuple[Array, ...]:
         return tuple(self.example_array(2, 32, self.depth) for _ in range(3))
-
-
-def _backward_parts(key_heads: Dim, queries: Dim, keys: Dim) -> Dim:
-    """Return how many parts of the queries sum their own gradients of k and v: for threads, or accuracy."""
-    for_threads = smaller(8 // larger(key_heads, 1), queries // 512)
-    return larger(larger(for_threads, smaller(queries // LONG, 4 * queries // larger(keys, 1))), 1)
 
 
 @dataclass(frozen=True)
@@ -110,6 +95,24 @@ class AttentionBackward(Primitive):
             others[index] = np.zeros_like(target)
             others[index][..., : k.shape[-2], :] = heads.sum(-3)
         return d_q, *others[: len(targets)]
+
+
+def _record_backward(attrs: AttentionBackward, inputs: list[Any], of_mask: bool) -> list[Any]:
+    """Return the gradients of q, k, v and perhaps the mask."""
+    q, k, v, _, _, grad, *_ = inputs
+    (*batch, queries, _), keys = grad.shape, k.shape[-2]
+    key_batch = [*batch[:-1], *broadcast_shapes((1,), k.shape[:-2], v.shape[:-2])[-1:]][: len(batch)]
+    # Parts of the queries sum their own gradients of k and v: for threads, or for accuracy.
+    for_threads = smaller(8 // larger(product(key_batch), 1), queries // 512)
+    parts = larger(larger(for_threads, smaller(queries // LONG, 4 * queries // larger(keys, 1))), 1)
+    d_q = empty((*batch, queries, q.shape[-1]), attrs.dtype)
+    sums = [full((*key_batch, parts * keys, x.shape[-1]), 0, attrs.dtype) for x in (k, v)]
+    d_mask = full((*batch, queries, keys), 0, attrs.dtype) if of_mask else None
+    added = sums if d_mask is None else [*sums, d_mask]
+    record(attrs, [*inputs, *added], [d_q, *added])
+    if parts != 1:
+        sums = [reduce("sum", x.reshape((*key_batch, parts, keys, x.shape[-1])), [-3]) for x in sums]
+    return [d_q, *(x.reshape((*key_batch, keys, x.shape[-1])) for x in sums), d_mask]
 
 
 def _widened(arrays: Sequence[Any], dtype: str) -> list[Any]:
@@ -160,11 +163,6 @@ def _causal(value: Any) -> bool | str:
     if isinstance(value, str):
         return True if choice("causal", value, ("top_left", "bottom_right")) == "top_left" else value
     return flag("causal", value)
-
-
-def _key_heads(k: Shape, v: Shape) -> Dim:
-    leading = broadcast_shapes(k[:-2], v[:-2])
-    return leading[-1] if leading else 1
 
 
 def _check(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Shape:

@@ -121,12 +121,11 @@ class _Layer:
         """Name the working arrays. A state is two views: before each step, and after it."""
         arrays = dict(zip(self.working_shapes(), working, strict=True))
         for name in self.cell.states:
-            state, before = arrays[name], int(self.attrs.reverse)
-            views = (
-                state.narrow(0, at, self.steps) if self.attrs.training else state
-                for at in (before, 1 - before)
-            )
-            arrays[name], arrays[f"next_{name}"] = views
+            before = after = arrays[name]
+            if self.attrs.training:
+                before = before.narrow(0, int(self.attrs.reverse), self.steps)
+                after = after.narrow(0, int(not self.attrs.reverse), self.steps)
+            arrays[name], arrays[f"next_{name}"] = before, after
         return arrays
 
     def end(self, name: str, state: Tensor, last: bool = False) -> Tensor:
@@ -139,17 +138,10 @@ class _Layer:
     def run(self, isa: Isa, reads: dict[str, Any], writes: dict[str, Tensor], backward: bool) -> None:
         """Record the time loop, with the operands that it reads in either direction."""
         given = self.given
-        shapes = {
-            "peephole": (-1,),
-            "b_hh": (-1,),
-            "attention": (self.steps, self.batch, 1),
-            "lengths": (self.batch, 1),
-        }
-        reads |= {
-            name: x.reshape(shape)
-            for name, shape in shapes.items()
-            if (x := getattr(given, name)) is not None
-        }
+        shapes = {"attention": (self.steps, self.batch, 1), "lengths": (self.batch, 1)}
+        for name in ("peephole", "b_hh", "attention", "lengths"):
+            if (x := getattr(given, name)) is not None:
+                reads[name] = x.reshape(shapes.get(name, (-1,)))
         weights = {"w_hh": given.w_hh, "projection": given.projection}
         weights = {name: w.transpose() if backward else w for name, w in weights.items() if w is not None}
         stages = (backward_stages if backward else forward_stages)(self.cell, self.hidden, self.projected)
@@ -168,9 +160,8 @@ class Forward(Composition[Recurrence]):
             assign(layer.end(name, state), number(0.0) if first is None else first)
         writes = layer.named(working) | {"y": y}
         reads = {name: writes.pop(name) for name in states}
-        layer.run(
-            self.isa, reads | {"gates": linear(given.x, given.w_ih, given.bias)}, writes, backward=False
-        )
+        reads["gates"] = linear(given.x, given.w_ih, given.bias)
+        layer.run(self.isa, reads, writes, backward=False)
         for name, state, output in zip(states, working, outputs, strict=False):
             assign(output, layer.end(name, state, last=True))
 
@@ -181,11 +172,8 @@ class Backward(Composition[RecurrenceBackward]):
 
     def expand(self, *tensors: Any) -> list[Tensor]:
         d_y, d_h, d_c, *rest = tensors
-        given, cell, dtype = (
-            Operands(*rest[: len(Operands._fields)]),
-            self.attrs.forward.cell,
-            self.attrs.dtype,
-        )
+        given = Operands(*rest[: len(Operands._fields)])
+        cell, dtype = self.attrs.forward.cell, self.attrs.dtype
         layer = _Layer(self.attrs.forward, given)
         kept = layer.named(rest[len(given) :])
         widths = {

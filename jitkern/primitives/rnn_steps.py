@@ -63,9 +63,8 @@ def run_steps(
     arrays, stages = {**reads, "largest": sum(largest[1:], largest[0])}, list(stages)
     for position, stage in enumerate(stages):
         if isinstance(stage, Product):
-            stages[position], packed = _pack(
-                replace(stage, single=batch == 1), weights[stage.weights], dtype, isa
-            )
+            product = replace(stage, single=batch == 1)
+            stages[position], packed = _pack(product, weights[stage.weights], dtype, isa)
             arrays |= {name: x.reshape((-1,)) for name, x in packed.items()}
     reach = max(stage.first_column + stage.columns for stage in stages if isinstance(stage, Product))
     writes = {**writes, "sums": empty((batch, padded(reach + 15)), dtype)}  # the last gate's last vector too
@@ -83,9 +82,8 @@ def _pack(product: Product, weights: Tensor, dtype: str, isa: Isa) -> tuple[Prod
 
     Narrow constants use the dot-product instructions. Widening on load only pays beyond the cache.
     """
-    block = weights.narrow(0, product.first_column, product.columns).narrow(
-        1, product.first_input, product.depth
-    )
+    rows = weights.narrow(0, product.first_column, product.columns)
+    block = rows.narrow(1, product.first_input, product.depth)
     narrow = stored(block) if dtype == "float32" else None
     if narrow and narrow.scales is not None and narrow.scales.shape[1] != 1:
         narrow = None
@@ -127,13 +125,12 @@ class Generated(Implementation[Steps]):
         with plan.repeat(self.steps) as done:
             for stage in code.stages:
                 one = replace(code, stages=(stage,), by_panels=isinstance(stage, Product))
-                self._launch(
-                    plan, one, done, 1, stage.panels(self.isa) if isinstance(stage, Product) else parts
-                )
+                work = stage.panels(self.isa) if isinstance(stage, Product) else parts
+                self._launch(plan, one, done, 1, work)
 
     def _step_cost(self, code: RecurrentCode) -> Dim:
         """Nanoseconds. A product costs at least as much as reading its weights, which is as two rows do."""
-        vectors = _weight_bytes(code) // self.isa.vector_bytes
+        vectors = code.weight_bytes // self.isa.vector_bytes
         units = sum(stage.units for stage in code.stages if not isinstance(stage, Product))
         return larger(self.batch, 2) * (vectors // 6 + units // 2 + 20)
 
@@ -142,7 +139,7 @@ class Generated(Implementation[Steps]):
         code, batch = self.attrs.code, now(self.batch)
         if threads == 1 or self.steps == 0 or now(self._step_cost(code)) < 3 * WORK_PER_THREAD // 2:
             return False
-        return batch < 2 * threads or (_weight_bytes(code) > host.cache_sizes().l2 and batch < 12 * threads)
+        return batch < 2 * threads or (code.weight_bytes > host.cache_sizes().l2 and batch < 12 * threads)
 
     def _launch(self, plan: Plan, code: RecurrentCode, done: Dim, count: Dim, work: Dim) -> None:
         first, direction = (self.steps - 1 - done, -1) if self.attrs.descending else (done, 1)
@@ -151,11 +148,5 @@ class Generated(Implementation[Steps]):
         explain = lengths and Callback(lambda x, y: check_lengths(x[:, 0], len(y)), (lengths, self.gates))
         # By panels, the threads are already awake, and keep their own weights in their caches.
         cost = count * self._step_cost(code) * (2 if code.by_panels else 1)
-        scratch = self.batch * max(
-            stage.scratch_row if isinstance(stage, Product) else 0 for stage in code.stages
-        )
+        scratch = self.batch * max((product.scratch_row for product in code.products), default=0)
         plan.launch(code, arguments, work=work, cost=cost, scratch=scratch, on_error=explain)
-
-
-def _weight_bytes(code: RecurrentCode) -> int:
-    return sum(stage.weight_bytes for stage in code.stages if isinstance(stage, Product))

@@ -38,9 +38,8 @@ def attention(
     shares, is_finite = weights * reciprocal, np.isfinite(v)
     result = shares @ np.where(is_finite, v, 0)
     for key in np.unique(np.nonzero(~is_finite)[-2]):
-        result += np.where(
-            seen[..., [key]] & ~is_finite[..., [key], :], shares[..., [key]] * v[..., [key], :], 0
-        )
+        reaches = seen[..., [key]] & ~is_finite[..., [key], :]
+        result += np.where(reaches, shares[..., [key]] * v[..., [key], :], 0)
     return result, largest.swapaxes(-1, -2), reciprocal.swapaxes(-1, -2)
 
 
@@ -59,10 +58,8 @@ def attention_backward(
     Those of k and v have a head for each of q's. `rows` are each query's sum of grad * result, and the two
     statistics that `attention` returns.
     """
-    (scores, _), (delta, largest, reciprocal) = (
-        _scores(q, k, mask, scale, causal),
-        (x.swapaxes(-1, -2) for x in rows),
-    )
+    scores, _ = _scores(q, k, mask, scale, causal)
+    delta, largest, reciprocal = (x.swapaxes(-1, -2) for x in rows)
     shares = np.where(scores == -np.inf, 0, np.exp(scores - largest) * reciprocal)
     d_scores = np.where(shares == 0, 0, shares * (grad @ _for_each_head(v, q).swapaxes(-1, -2) - delta))
     d_q, d_k = d_scores @ _for_each_head(k, q), d_scores.swapaxes(-1, -2) @ q

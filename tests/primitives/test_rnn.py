@@ -134,7 +134,11 @@ def test_a_subnormal_state_meets_a_huge_weight(level, weight):
 
 
 def test_a_subnormal_cell_state_meets_an_infinite_peephole(level):
-    x, w, peephole = np.zeros((2, 1, 1), np.float32), np.ones((4, 1), np.float32), np.zeros((3, 1), np.float32)
+    x, w, peephole = (
+        np.zeros((2, 1, 1), np.float32),
+        np.ones((4, 1), np.float32),
+        np.zeros((3, 1), np.float32),
+    )
     peephole[0] = -np.inf  # shuts the input gate
     *_, c = jk.lstm(x, w, w, c0=np.float32([[1e-40]]), peephole=peephole)
     np.testing.assert_allclose(c, 2.5e-41, 1e-3)

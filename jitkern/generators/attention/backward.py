@@ -30,9 +30,8 @@ class Backward(Kernel):
             key_head, part = item.divmod(self.parts)
             with b.loop(key_head * self.group, (key_head + 1) * self.group) as position:
                 head = Head(b, problem, position)
-                with b.loop(
-                    part * width, problem.queries, self.parts * width
-                ) as first:  # even shares, if causal too
+                # Parts take turns, so that they get even shares of causal work.
+                with b.loop(part * width, problem.queries, self.parts * width) as first:
                     for block in query_blocks(head, first, problem.queries):
                         _pull_back(block, part * problem.keys)
 
@@ -51,15 +50,14 @@ def _pull_back(block: QueryBlock, first_row: Int) -> None:
                 score = b.load(block.at(row, 0, vector), dtype)
                 weight = block.head.exp(score - largest[vector]) * factors[vector]
                 b.store(block.at(row, 0, vector), where(score != -inf, weight, 0.0))
-        for row, tile in block.key_products(matrices["v"], value_depth, first, count, d_out):
+        for row, tile in block.key_products("v", first, count, d_out):
             for vector, offset, total in block.each(row, tile):
                 weight = b.load(weights + offset, dtype)
                 b.store(d_scores + offset, where(weight != 0.0, (total - delta[vector]) * weight, 0.0))
-        block.add_weighted(d_q, matrices["k"], depth, first, count, d_scores)
-        _add_to_keys(
-            block, weights, matrices["d_out"], matrices["d_v"], value_depth, first_row + first, count
-        )
-        _add_to_keys(block, d_scores, matrices["q"], matrices["d_k"], depth, first_row + first, count)
+        for _, offset, part in block.weighted_sum("k", first, count, d_scores):
+            block.head.add_block(d_q + offset, depth * block.row_bytes, part)
+        _add_to_keys(block, weights, matrices["d_out"], matrices["d_v"], first_row + first, count)
+        _add_to_keys(block, d_scores, matrices["q"], matrices["d_k"], first_row + first, count)
         if "d_mask" in matrices:
             block.write(d_scores, count, matrices["d_mask"], first)
     block.write(d_q, depth, matrices["d_q"])
@@ -71,14 +69,13 @@ def _statistics(block: QueryBlock, name: str) -> list[Vec]:
     return [block.b.load(address, block.dtype, count=count) for address, count in places]
 
 
-def _add_to_keys(
-    block: QueryBlock, rows: Int, source: Matrix, target: Matrix, depth: int, first: Int, count: Int
-) -> None:
-    """Add `rows`, which are (keys, queries), times the queries' rows of a source, to a target's rows."""
-    b, shape = block.b, tile_shape(block.b.isa, block.format, depth)
+def _add_to_keys(block: QueryBlock, x: Int, source: Matrix, target: Matrix, first: Int, count: Int) -> None:
+    """Add `x`, which is (keys, queries), times the queries' rows of a source, to a target's rows."""
+    b, depth = block.b, block.problem.depth_of(target.name)
+    shape = tile_shape(b.isa, block.format, depth)
     for column, columns in pieces(b, depth, shape.width):
         for row, height in block.key_tiles(count, shape.rows):
-            tile, keys = Tile(b, block.format, height, columns), Place(block.at(rows, row), block.row_bytes)
+            tile, keys = Tile(b, block.format, height, columns), Place(block.at(x, row), block.row_bytes)
             tile.accumulate(
                 keys, source.at(block.first, column), block.count, source.row_stride, padded=False
             )

@@ -78,9 +78,8 @@ class QueryBlock:
             top, last = self.first + start, self.first + self.count - 1
             with b.loop(0, columns, self.lanes) as column:
                 corner = self.at(rows + start * self.head.itemsize, column)
-                yield _Square(
-                    lambda lane: last.min(top + lane), column, None if whole else columns - column, corner
-                )
+                width = None if whole else columns - column
+                yield _Square(lambda lane: last.min(top + lane), column, width, corner)
 
     def _put(self, square: _Square, vectors: list[Vec]) -> None:
         for index, vector in enumerate(transpose(vectors)):
@@ -121,10 +120,9 @@ class QueryBlock:
         with self.b.loop(row, count) as single:
             yield single, 1
 
-    def key_products(
-        self, keys: Matrix, depth: int, first: Int, count: Int, features: Int
-    ) -> Iterator[tuple[Int, Tile]]:
-        """Loop over tiles of `count` rows of keys or values times transposed features, as row and tile."""
+    def key_products(self, name: str, first: Int, count: Int, features: Int) -> Iterator[tuple[Int, Tile]]:
+        """Loop over tiles of `count` rows of "k" or "v" times transposed features, as row and tile."""
+        keys, depth = self.matrices[name], self.problem.depth_of(name)
         for row, height in self.key_tiles(count, self.height):
             tile = Tile(self.b, self.format, height, len(self.vectors) * self.lanes)
             ways = 4 if height == 1 else 1  # a lone key's few sums would wait on themselves
@@ -132,29 +130,15 @@ class QueryBlock:
             tile.accumulate(rows, features, depth, self.row_bytes, unroll=2, ways=ways)
             yield row, tile
 
-    def add_weighted(
-        self,
-        sums: Int,
-        keys: Matrix,
-        depth: int,
-        first: Int,
-        count: Int,
-        weights: Int,
-        shrinks: list[Vec] | None = None,
-    ) -> None:
-        """Shrink transposed sums, and add the weighted sum of `count` rows of keys or values."""
-        group, itemsize = self.format.group, self.head.itemsize
-        start = keys.at(first // group)
-        for feature, height in pieces(self.b, depth, self.height):
+    def weighted_sum(self, name: str, first: Int, count: Int, weights: Int) -> Iterator[tuple[int, Int, Vec]]:
+        """Loop over the weighted sum of `count` rows of "k", "v" or "pairs", as `each` yields it."""
+        keys, group, itemsize = self.matrices[name], self.format.group, self.head.itemsize
+        start, steps = keys.at(first // group), count + (group - 1)
+        for feature, height in pieces(self.b, self.problem.depth_of(name), self.height):
             tile = Tile(self.b, self.format, height, len(self.vectors) * self.lanes)
             columns = Place(start + feature * itemsize, itemsize)
-            tile.accumulate(
-                columns, weights, count + (group - 1), group * self.row_bytes, a_step=keys.row_stride
-            )
-            for vector, offset, total in self.each(feature, tile):
-                self.head.add_block(
-                    sums + offset, depth * self.row_bytes, total, shrinks[vector] if shrinks else None
-                )
+            tile.accumulate(columns, weights, steps, group * self.row_bytes, a_step=keys.row_stride)
+            yield from self.each(feature, tile)
 
     def each(self, row: Int, tile: Tile) -> Iterator[tuple[int, Int, Vec]]:
         """Yield a tile's vectors, each with its position in a row and its offset in a transposed array."""
@@ -169,13 +153,13 @@ class QueryBlock:
         if head.mask:
             self._stage_mask(first, count)
         scale = head.scale() if self.paired else None
-        for row, tile in self.key_products(self.matrices["k"], problem.depth, first, count, queries):
+        for row, tile in self.key_products("k", first, count, queries):
             for index, totals in enumerate(tile.totals):
                 for vector, total in enumerate(totals):
-                    score = total if scale is None else total * scale
-                    total.set(
-                        head.masked(score, self._staged_mask(row + index, vector)) if head.mask else score
-                    )
+                    if scale is not None:
+                        total.set(total * scale)
+                    if head.mask:
+                        total.set(head.masked(total, self._staged_mask(row + index, vector)))
             if problem.causal:
                 self._hide_later_keys(tile, self.first + problem.diagonal - first - row)
             yield from self.each(row, tile)

@@ -49,10 +49,8 @@ class FewQueries:
             if head.mask:
                 self._stage_mask(first, count)
             largest = self._score(first, count, softmax.largest)
-            shrink, total = (
-                softmax.raise_to(self._across_keys(largest, add=False)),
-                b.var(b.zeros(self.dtype)),
-            )
+            shrink = softmax.raise_to(self._across_keys(largest, add=False))
+            total = b.var(b.zeros(self.dtype))
             with b.loop(self.weights, self.weights + count * self.key_bytes, b.isa.vector_bytes) as address:
                 weight = softmax.weigh(b.load(address, self.dtype))
                 b.store(address, weight)
@@ -118,9 +116,8 @@ class FewQueries:
         sums = [b.var(b.zeros(self.dtype)) for _ in range(len(keys) * self.rows)]
         for column, count in vectors(b, self.problem.depth, self.lanes, UNROLLED):
             queries = [b.load(self._at(self.queries, row, column), self.dtype) for row in range(self.rows)]
-            parts = [
-                b.load(key + column * ITEMSIZES[storage], storage, self.dtype, count=count) for key in keys
-            ]
+            offset = column * ITEMSIZES[storage]
+            parts = [b.load(key + offset, storage, self.dtype, count=count) for key in keys]
             for total, (part, query) in zip(sums, product(parts, queries), strict=True):
                 total.set(fma(part, query, total))
         return sums
@@ -148,11 +145,10 @@ class FewQueries:
         if not (self.careful and self.head.mask):
             yield b.int(0), count
             return
-        with (
-            b.loop(count) as key,
-            b.if_((b.broadcast(self._at(self.mask, 0, key), self.dtype) != -inf).any()),
-        ):
-            yield key, b.int(1)
+        with b.loop(count) as key:
+            mask = b.broadcast(self._at(self.mask, 0, key), self.dtype)
+            with b.if_((mask != -inf).any()):
+                yield key, b.int(1)
 
     def _finish(self, factors: Vec) -> Vec:
         b, out = self.b, self.head.matrices["out"]

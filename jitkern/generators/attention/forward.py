@@ -41,17 +41,15 @@ class Forward(Kernel):
                 if self.rows:
                     watched.set(FewQueries(head, first, self.rows).attend())
             if problem.causal or head.mask:
-                with b.if_(watched.is_nan().any(), rare=True):  # perhaps from zero times a hidden value
-                    end = select(
-                        is_block, self.blocked.min(first + width), problem.queries.min(first + self.rows)
-                    )
-                    with b.loop(first, end) as query:
-                        FewQueries(head, query, 1, careful=True).attend()
+                end = select(is_block, self.blocked.min(first + width), first + self.rows)
+                is_suspect = watched.is_nan().any()  # it may have come from zero times a hidden value
+                with b.if_(is_suspect, rare=True), b.loop(first, end.min(problem.queries)) as query:
+                    FewQueries(head, query, 1, careful=True).attend()
 
 
 def _attend(block: QueryBlock) -> Vec:
     """Write a block's results, and return a vector that has a NaN if they have."""
-    b, depth, values = block.b, block.problem.value_depth, block.matrices["pairs" if block.paired else "v"]
+    b, depth, values = block.b, block.problem.value_depth, "pairs" if block.paired else "v"
     queries = block.read_queries()
     weights, sums = block.new_rows(KEY_BLOCK + 1), block.new_sums(depth)
     softmaxes = [RunningSoftmax(block.head) for _ in block.vectors]
@@ -61,11 +59,11 @@ def _attend(block: QueryBlock) -> Vec:
             b.store(weights + offset, score)
             largest[vector].set(raw_max(score, largest[vector]))
         shrinks = [softmax.raise_to(top) for softmax, top in zip(softmaxes, largest, strict=True)]
-        for softmax, shrink, total in zip(
-            softmaxes, shrinks, _weigh(block, weights, count, softmaxes), strict=True
-        ):
+        totals = _weigh(block, weights, count, softmaxes)
+        for softmax, shrink, total in zip(softmaxes, shrinks, totals, strict=True):
             softmax.add(shrink, total)
-        block.add_weighted(sums, values, depth, first, count, weights, shrinks)
+        for vector, offset, part in block.weighted_sum(values, first, count, weights):
+            block.head.add_block(sums + offset, depth * block.row_bytes, part, shrinks[vector])
     return _finish(block, sums, softmaxes)
 
 
@@ -93,11 +91,10 @@ def _finish(block: QueryBlock, sums: Int, softmaxes: list[RunningSoftmax]) -> Ve
     b, depth = block.b, block.problem.value_depth
     factors, watched = [reciprocal(softmax.total) for softmax in softmaxes], b.var(b.zeros(block.dtype))
     with b.loop(sums, block.at(sums, depth), block.row_bytes) as row:
-        results = [
-            b.load(block.at(row, 0, vector), block.dtype) * factors[vector] for vector in block.vectors
-        ]
-        for vector, result in enumerate(results):
-            b.store(block.at(row, 0, vector), result)
+        addresses = [block.at(row, 0, vector) for vector in block.vectors]
+        results = [b.load(at, block.dtype) * factor for at, factor in zip(addresses, factors, strict=True)]
+        for address, result in zip(addresses, results, strict=True):
+            b.store(address, result)
         watched.set(watched + sum(results[1:], results[0]))
     block.write(sums, depth, block.matrices["out"])
     for vector in block.vectors if "largest" in block.matrices else ():

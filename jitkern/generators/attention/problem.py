@@ -52,6 +52,10 @@ class Problem(Part):
     scale: Passed
     scale_storage: str
 
+    def depth_of(self, name: str) -> int:
+        """Return the length of a matrix's rows."""
+        return self.depth if name in ("q", "k", "d_k") else self.value_depth
+
 
 class Head:
     """The matrices at one position, which counts through all the leading axes."""
@@ -138,9 +142,8 @@ class Head:
         if not self.problem.is_long:
             b.store(address, old + part if shrink is None else fma(old, shrink, part))
             return
-        total, carry = (
-            x if shrink is None else x * shrink for x in (old, b.load(address + carries, old.dtype))
-        )
+        carry = b.load(address + carries, self.dtype)
+        total, carry = (old, carry) if shrink is None else (old * shrink, carry * shrink)
         for offset, x in zip((0, carries), add_carrying(total, carry, part), strict=True):
             b.store(address + offset, x)
 

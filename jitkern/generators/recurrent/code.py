@@ -28,6 +28,16 @@ class RecurrentCode(JitCode):
     single: bool  # whether there is only one sequence
     by_panels: bool = False
 
+    @property
+    def products(self) -> list[Product]:
+        """The stages that multiply."""
+        return [stage for stage in self.stages if isinstance(stage, Product)]
+
+    @property
+    def weight_bytes(self) -> int:
+        """The bytes that each step reads."""
+        return sum(product.weight_bytes for product in self.products)
+
     def gen_code(self, b: Builder) -> None:
         steps, batch, first, duration, direction, parts, *addresses = b.args(6 + len(self.layouts))
         layouts = {layout.name: layout for layout in self.layouts}

@@ -101,9 +101,8 @@ class Product:
         b, format, width = step.b, self.format, self.width(step.b.isa)
         depth, last = round_up(self.depth, format.group), self.panels(b.isa) - 1
         weights = step.at(self.name, 0, panel * (depth * width))
-        sums = Place(
-            step.at("sums", first, panel * width + self.first_column), step.layouts["sums"].row_bytes
-        )
+        corner = step.at("sums", first, panel * width + self.first_column)
+        sums = Place(corner, step.layouts["sums"].row_bytes)
         last_width = round_up(self.columns - last * width, format.lanes(b.isa))
         for columns in b.switch(select(panel == last, last_width, width), sorted({width, last_width})):
             tile = Tile(b, format, rows, columns)
