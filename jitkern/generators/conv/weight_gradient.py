@@ -28,7 +28,7 @@ from jitkern.vector import Builder, Int
 from jitkern.x86 import Isa
 
 ITEM_ROWS = 576
-BLOCK_PIXELS = 256
+BLOCK_PIXELS = 128
 RUN_PIXELS = 1024  # the fewest that are worth a run of their own
 ITEMS = 128  # enough for any number of threads
 
@@ -103,8 +103,8 @@ class WeightGradientPlanner:
         self.rows, self.width = channel_tile(isa, Format(dtype, dtype), outputs)
         self.lanes, self.taps = isa.vector_bytes // self.itemsize, problem.taps
         self.inputs = min(inputs, ceil_div(ITEM_ROWS, self.taps * self.lanes) * self.lanes)  # of an item
-        first, *others = problem.lengths  # only lengths that fit into a block several times need be known
-        lengths = rounded(first), *(int(n) if n <= BLOCK_PIXELS // 2 else rounded(n) for n in others)
+        first, *others = problem.lengths  # only lengths that fit into a block need be known
+        lengths = rounded(first), *(int(n) if n <= BLOCK_PIXELS else rounded(n) for n in others)
         self.block, _ = min(blocks.block_shapes(lengths, BLOCK_PIXELS), key=self._waste)
         self.grid = Grid.of(problem.lengths, self.block)
         shares = problem.groups * ceil_div(inputs, self.inputs) * ceil_div(outputs, self.width)

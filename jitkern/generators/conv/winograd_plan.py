@@ -176,10 +176,10 @@ def _of_patches(axis: Axis, count: int) -> Axis:
 def best_patch(problem: Problem, isa: Isa, dtype: str, is_constant: bool) -> tuple[float, Shape]:
     """Return the estimated cycles of the fastest patch, and that patch. Infinity means that none serves."""
     planners = {patch: WinogradPlanner(problem, isa, dtype, patch) for patch in patch_choices(problem)}
-    preparing = {
-        patch: 0 if is_constant else PREPARING * each.weight_bytes for patch, each in planners.items()
-    }
-    likely = sorted(planners, key=lambda patch: planners[patch].least_cycles() + preparing[patch])[:3]
-    return min(
-        ((planners[each].choose().cycles + preparing[each], each) for each in likely), default=(math.inf, ())
-    )
+
+    def with_weights(cycles: float, patch: Shape) -> tuple[float, Shape]:
+        return cycles + (0 if is_constant else PREPARING * planners[patch].weight_bytes), patch
+
+    likely = sorted(with_weights(each.least_cycles(), patch) for patch, each in planners.items())[:3]
+    estimated = [with_weights(planners[patch].choose().cycles, patch) for _, patch in likely]
+    return min(estimated, default=(math.inf, ()))

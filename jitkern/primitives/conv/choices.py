@@ -1,7 +1,6 @@
 """The list of `conv` and `conv_transpose`. Each entry prepares the weights, and records a step that sums."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -87,24 +86,18 @@ class Choice(Composition[Layer]):
         """Return the result without its bias."""
         raise NotImplementedError
 
-    def record(
-        self,
-        step: Sums,
-        x: Tensor,
-        weight: Tensor,
-        prepared: Sequence[Tensor | None],
-        zero: Tensor | None = None,
-    ) -> Tensor:
+    def record(self, step: Sums, x: Tensor, weight: Tensor, *others: Tensor | None) -> Tensor:
         """Record the step that sums."""
         (y,), total = self.outputs, step.format.total
-        repair: Sequence[Tensor | None] = None, None
-        if (
-            self.attrs.is_transposed
-            and weight.dtype in FLOATS
-            and any(each.is_padded for each in self.problems)
-        ):
-            repair = weight, reduce("sum", weight, range(weight.ndim), total)
-        return apply(step, [x, zero, *repair, *prepared], y.shape, total, y.order)
+        is_cut = self.attrs.is_transposed and any(each.is_padded for each in self.problems)
+        weight_sum = reduce("sum", weight, range(x.ndim), total) if is_cut and total != "int32" else None
+        repair = (None, None) if weight_sum is None else (weight, weight_sum)
+        return apply(step, [x, *repair, *others], y.shape, total, y.order)
+
+    def by_tap(self, weight: Tensor) -> Tensor:
+        """Give a transposed layer's weight a whole matrix for each tap, which phases can pick quickly."""
+        is_scattered = self.attrs.is_transposed and weight.view.order[-1] > 1
+        return weight.dense((*range(2, weight.ndim), 0, 1)) if is_scattered else weight
 
     def matrices(self, weight: Tensor, phase: Phase, taps_first: bool, multiple: int = 1) -> Tensor:
         """Return a phase's weights as (repeats, groups, outputs, depth), with inputs padded to a multiple."""
@@ -125,14 +118,12 @@ class Choice(Composition[Layer]):
             w = self.matrices(weight, phase, taps_first, format.group)
             if not planner.along_channels:
                 return w.astype(format.a).dense()
-            return pack_panels(
-                (w.move_axis(1, 2) if planner.by_lane else w).move_axis(2, 3), format, planner.width
-            )
+            w = w.move_axis(1, 2) if planner.by_lane else w  # whose groups are the outputs of one
+            return pack_panels(w.move_axis(2, 3), format, planner.width)
 
+        weights = [None if phase.is_empty else prepared(phase) for phase in self.phases]
         step = DirectSums(self.attrs, self.phases, format, planner.along_channels, taps_first)
-        return self.record(
-            step, x, weight, [None if each.is_empty else prepared(each) for each in self.phases], zero
-        )
+        return self.record(step, x, weight, zero, *weights)
 
     def centred_bytes(
         self, x: Tensor, weight: Tensor, zero_point: Tensor | None = None
@@ -170,7 +161,7 @@ class Depthwise(Choice):
         order = (0, 2, 3, 1) if self.problems[0].stores_channels else None
         weight = weight.astype(self.attrs.dtype)
         filters = [self.matrices(weight, phase, taps_first=False).dense(order) for phase in self.phases]
-        return self.record(DepthwiseSums(self.attrs, self.phases, self.format), x, weight, filters)
+        return self.record(DepthwiseSums(self.attrs, self.phases, self.format), x, weight, None, *filters)
 
 
 class Winograd(Choice):
@@ -203,15 +194,14 @@ class Winograd(Choice):
     def sums(self, x: Tensor, weight: Tensor) -> Tensor:
         dtype, inputs, (_, patch) = self.attrs.dtype, self.attrs.inputs, self.best
         planner = WinogradPlanner(self.model, self.isa, dtype, patch)
-        weight, prepared = weight.astype(dtype), []
+        weight, prepared = self.by_tap(weight.astype(dtype)), []
         for phase in self.phases:
-            panels = pack_panels(
-                self.matrices(weight, phase, True).move_axis(2, 3), self.format, planner.width
-            )
-            by_tap = panels.reshape((phase.repeats, planner.panels, -1, inputs * planner.width))
-            prepared += [matmul(Tensor(View.of(planner.weight_matrix())), by_tap).dense(), by_tap]
+            matrices = self.matrices(weight, phase, taps_first=True)
+            panels = pack_panels(matrices.move_axis(2, 3), self.format, planner.width)
+            plain = panels.reshape((phase.repeats, planner.panels, -1, inputs * planner.width))
+            prepared += [matmul(Tensor(View.of(planner.weight_matrix())), plain).dense(), plain]
         step = WinogradSums(self.attrs, self.phases, self.format, patch)
-        return self.record(step, as_image(x, dtype), weight, prepared)
+        return self.record(step, as_image(x, dtype), weight, None, *prepared)
 
 
 class Pointwise(Choice):
@@ -259,10 +249,7 @@ class Direct(Choice):
         packing = PACKING_CYCLES * channels.depth * self.attrs.outputs if as_it_is else 0
         planner = channels if channels.choose().cycles + packing < pixels.choose().cycles else pixels
         weight = weight if weight.dtype in FLOATS else weight.astype(self.attrs.dtype)
-        if self.attrs.is_transposed and weight.view.order[-1] > 1:
-            # One transpose, and not one for each phase.
-            weight = weight.dense((*range(2, x.ndim), 0, 1))
-        return self.direct(as_image(x, self.attrs.dtype), weight, planner)
+        return self.direct(as_image(x, self.attrs.dtype), self.by_tap(weight), planner)
 
 
 class Narrow(Choice):
@@ -305,7 +292,7 @@ class Narrow(Choice):
 
 
 class Bytes(Choice):
-    """uint8 or int8 by int8, exactly."""
+    """uint8 or int8 by int8, exactly. Groups that would leave most of a dot product idle go as floats."""
 
     dtypes = ("int32",)
 
@@ -318,11 +305,7 @@ class Bytes(Choice):
         attrs, (y,) = self.attrs, self.outputs
         depth = attrs.inputs // attrs.groups * math.prod(attrs.size)
         if attrs.outputs < FEWEST_LANES * attrs.groups and depth <= EXACT_DEPTH:
-            image = (
-                x.astype("float32")
-                if zero_point is None
-                else x.astype("float32") - zero_point.astype("float32")
-            )
+            image = x.astype("float32") - (0 if zero_point is None else zero_point.astype("float32"))
             floats = [image, weight.astype("float32"), None]
             return apply(replace(attrs, dtype="float32"), floats, y.shape, "float32", y.order).astype("int32")
         if x.dtype == "uint8" and zero_point is None:

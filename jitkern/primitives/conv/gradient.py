@@ -58,25 +58,24 @@ class ConvBackwardWeights(Primitive):
 def gradients(layer: Layer, node: Node, grad: Tensor, wanted: Sequence[bool]) -> list[Tensor | None]:
     """Return the gradients of a layer's image, weight and bias."""
     (x, weight, _), windows = node.inputs, layer.windows
-    kind: type[Layer]
-    attributes: dict[str, Any] = {"groups": layer.groups, "dtype": layer.dtype}
+    options: dict[str, Any] = {"groups": layer.groups, "dtype": layer.dtype}
     if isinstance(layer, ConvTranspose):
-        kind, images, extras = (
-            ConvTransposeBackwardData,
-            [grad, x],
-            zip(windows, layer.output_padding, strict=True),
+        windows = tuple(
+            w._replace(after=w.after - n) for w, n in zip(windows, layer.output_padding, strict=True)
         )
-        windows = tuple(window._replace(after=window.after - extra) for window, extra in extras)
     else:
-        kind, images, axes = ConvBackwardData, [x, grad], zip(x.shape[2:], windows, strict=True)
-        unread = [int((n + w.before + w.after - w.span) % w.stride) if w.stride > 1 else 0 for n, w in axes]
-        attributes["output_padding"] = unread
+        rooms = [
+            (n + w.before + w.after - w.span, w.stride) for n, w in zip(x.shape[2:], windows, strict=True)
+        ]
+        options["output_padding"] = [int(room % stride) if stride > 1 else 0 for room, stride in rooms]
     results: list[Tensor | None] = [None, None, None]
     if wanted[0]:
-        backward = kind(layer.outputs, layer.inputs, **window_attributes(windows), **attributes)
+        kind = ConvTransposeBackwardData if layer.is_transposed else ConvBackwardData
+        backward = kind(layer.outputs, layer.inputs, **window_attributes(windows), **options)
         order = image_order(x.ndim, is_channels_last(x.view))
         results[0] = apply(backward, [grad, weight, None], x.shape, layer.dtype, order)
     if wanted[1]:
+        images = [grad, x] if layer.is_transposed else [x, grad]
         step = ConvBackwardWeights(windows, layer.groups, layer.dtype)
         results[1] = apply(step, images, weight.shape, layer.dtype, weight.view.order)
     if wanted[2]:

@@ -20,7 +20,7 @@ from jitkern.runtime.views import View
 class Sums(Primitive):
     """The sums of a layer, without its bias.
 
-    It takes the image; `Problem.zero`; the weight and its sum, if it may need a `Repair`; and then equally
+    It takes the image; the weight and its sum, if it may need a `Repair`; `Problem.zero`; and then equally
     many prepared weights for each phase, whose first axis counts its repeats.
     """
 
@@ -89,7 +89,7 @@ class Generated(Implementation[Sums]):
         return output.same_layout(self.outputs[0]) and all(form.can_finish(total) for form in forms)
 
     def lower(self, plan: Plan) -> None:
-        (_, zero, weight, weight_sum, *prepared), (y,), phases = self.inputs, self.outputs, self.attrs.phases
+        (_, weight, weight_sum, zero, *prepared), (y,), phases = self.inputs, self.outputs, self.attrs.phases
         each = len(prepared) // len(phases)
         for index, phase in enumerate(phases):
             with plan.repeat(phase.repeats) if phase.repeats > 1 else nullcontext(0) as repeat:
