@@ -20,16 +20,16 @@ from jitkern.reference import attention as reference
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.sizes import Shape, larger, product, round_up, smaller
 from jitkern.runtime.views import FLOATS, HALF_FLOATS, Array
-from jitkern.vector import Vec, where
+from jitkern.vector import where
 from jitkern.vector.math.common import clamp
 
-
-def _nan_to_num(x: Vec) -> Vec:
-    largest = float(np.finfo(x.dtype).max)
-    return where(x.is_nan(), 0.0, clamp(x, -largest, largest))
-
-
-_FINITE = Operation("nan_to_num", np.nan_to_num, _nan_to_num, cost=4)
+_HUGE = 2.0**56  # stands for infinity: it outweighs any score, and its square is finite
+_FINITE = Operation(
+    "nan_to_num",
+    lambda x: np.nan_to_num(x, posinf=_HUGE, neginf=-_HUGE),
+    lambda x: where(abs(x) < np.inf, x, where(x.is_nan(), 0.0, clamp(x, -_HUGE, _HUGE))),
+    cost=6,
+)
 
 
 @dataclass(frozen=True)

@@ -60,7 +60,7 @@ def attention_backward(
     """
     scores, _ = _scores(q, k, mask, scale, causal)
     delta, largest, reciprocal = (x.swapaxes(-1, -2) for x in rows)
-    shares = np.where(scores == -np.inf, 0, np.exp(scores - largest) * reciprocal)
+    shares = np.where(scores == -np.inf, 0, np.exp(np.minimum(scores - largest, 0)) * reciprocal)
     d_scores = np.where(shares == 0, 0, shares * (grad @ _for_each_head(v, q).swapaxes(-1, -2) - delta))
     d_q, d_k = d_scores @ _for_each_head(k, q), d_scores.swapaxes(-1, -2) @ q
     return d_q, d_k, shares.swapaxes(-1, -2) @ grad, d_scores

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import jitkern as jk
 from jitkern.reference import attention as reference
-from support import assert_gradient, guarded, run
+from support import assert_gradient, guarded, isa_level, run
 
 
 def oracle(q, k, v, mask=None, causal=False, scale=None):
@@ -104,6 +104,16 @@ def test_gradients_pass_only_between_a_query_and_its_keys(level, rng, spoiled):
     np.testing.assert_allclose(np.array(found)[:, 21:], np.array(expected)[:, 21:], atol=1e-13)
     np.testing.assert_allclose(d_q[:20], expected[0][:20], atol=1e-13)
     assert np.isnan(d_q[20]).all() and np.isnan(d_k[:21]).all() and np.isnan(d_v[:21]).all() == (spoiled != 2)
+
+
+@pytest.mark.parametrize("spoiled", range(4))
+def test_gradients_of_infinities_match_the_reference(native, rng, spoiled):
+    arrays = [rng.standard_normal((40, 8), np.float32) for _ in range(4)]
+    arrays[spoiled][[0, 20], 3] = np.inf, -np.inf
+    gradient = jk.grad(lambda x, grad: (jk.attention(*x, causal=True) * grad).sum())
+    with isa_level("reference"), np.errstate(all="ignore"):
+        expected = gradient(arrays[:3], arrays[3])
+    np.testing.assert_allclose(gradient(arrays[:3], arrays[3]), expected, atol=1e-5)
 
 
 def test_a_subnormal_query_meets_an_infinite_key(level, rng):

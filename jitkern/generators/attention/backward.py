@@ -8,7 +8,7 @@ from jitkern.generators.attention.problem import Head, Matrix, Problem
 from jitkern.generators.brgemm import Output, Place, Tile, tile_shape
 from jitkern.generators.kernel import Kernel, Passed
 from jitkern.generators.pieces import pieces
-from jitkern.vector import Builder, Int, Vec, where
+from jitkern.vector import Builder, Int, Vec, raw_min, where
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ def _pull_back(block: QueryBlock, first_row: Int) -> None:
         with b.loop(weights, block.at(weights, count), block.row_bytes) as row:
             for vector in block.vectors:
                 score = b.load(block.at(row, 0, vector), dtype)
-                weight = block.head.exp(score - largest[vector]) * factors[vector]
+                weight = block.head.exp(raw_min(0.0, score - largest[vector])) * factors[vector]
                 b.store(block.at(row, 0, vector), where(score != -inf, weight, 0.0))
         for row, tile in block.key_products("v", first, count, d_out):
             for vector, offset, total in block.each(row, tile):
