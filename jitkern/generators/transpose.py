@@ -196,7 +196,7 @@ def _transposing(source: View, target: View, axes: Sequence[Axis], isa: Isa) -> 
     (rows, columns), size = axes[-2:], target.size * target.itemsize
     dtypes = source.dtype, target.dtype
     if source.dtype == target.dtype:  # move the bits, so that every NaN keeps its payload
-        dtypes = (f"int{8 * source.itemsize}",) * 2
+        dtypes = f"int{8 * source.itemsize}", f"int{8 * source.itemsize}"
     most = isa.vector_bytes // max(source.itemsize, target.itemsize, 4)
     tile, is_large = _tile(rows, columns, source, target, most), size >= _LARGE_BYTES
     is_tuned = is_large and tile == (most, most, most, "")
@@ -234,7 +234,7 @@ def _as_matrices(axes: list[Axis], target_step: Dim, source_step: Dim) -> list[A
 
 
 def transposing_copy(source: View, target: View, isa: Isa) -> BlockCopy | None:
-    """Return the copy between two separate views of one shape, if it transposes or moves single bytes."""
+    """Return the copy between two separate views of one shape, if it transposes or moves narrow elements."""
     converts = source.dtype != target.dtype
     if target.size == 0 or (converts and not {source.dtype, target.dtype} <= STORAGE.keys()):
         return None
@@ -247,6 +247,6 @@ def transposing_copy(source: View, target: View, isa: Isa) -> BlockCopy | None:
     if run <= _LONGEST_RUN and (found := _as_matrices(axes[:-1], run, run)):
         *batch, rows, columns = found
         return splicing(target, [(source, run)], [*batch, columns, rows], isa, _RUNS_AT_ONCE)
-    if target.itemsize == 1 and CACHE_LINE <= run <= _LARGE_BYTES:  # other loops give each byte a lane
+    if target.itemsize < 4 and 4 * CACHE_LINE < run <= _LARGE_BYTES:  # other loops widen these to 32 bits
         return splicing(target, [(source, run)], axes[:-1] or [Axis(1, (0, 0))], isa)
     return None

@@ -108,7 +108,8 @@ class Embedding(Primitive):
         return bags.embedding(*arrays)
 
     def gradient(self, node: Node, grads: Sequence[Any], wanted: Sequence[bool]) -> Sequence[Any]:
-        return table_gradient(node.inputs[0], node.inputs[2], grads[0]), None, None
+        table, _, indices = node.inputs
+        return table_gradient(table, indices, grads[0].reshape((indices.size, self.width))), None, None
 
     def call(self, table: Tensor, indices: Tensor) -> Tensor:
         return embedding(table, indices)
@@ -139,23 +140,22 @@ class EmbeddingBag(Primitive):
 
     def gradient(self, node: Node, grads: Sequence[Any], wanted: Sequence[bool]) -> Sequence[Any]:
         (table, scales, indices, offsets, weights), (pooled,), (grad,) = node.inputs, node.outputs, grads
-        flat, mode = indices.reshape((indices.size,)), self.mode
+        flat, padding = indices.reshape((indices.size,)), self.padding_idx
+        kept = not_equal(flat.reshape((flat.size, 1)), -1 if padding is None else padding)
         rows = _pick(table, scales, flat, pooled.dtype)  # dropped as dead code unless its values are needed
-        if self.padding_idx is None:
-            values = rows_gradient(grad, rows, offsets, pooled, mode)
-        else:
-            kept = not_equal(flat, self.padding_idx).reshape((indices.size, 1))
-            if mode in ("mean", "sqrt"):
-                ones = number(1).astype(computed_as(pooled.dtype)).broadcast_to((table.shape[0], 1))
-                counts = maximum(embedding_bag(ones, indices, offsets, padding_idx=self.padding_idx), 1)
-                grad, mode = grad / (counts if mode == "mean" else sqrt(counts)), "sum"
-            rows = where(kept, rows, -np.inf if mode == "max" else 0)
-            values = where(kept, rows_gradient(grad, rows, offsets, pooled, mode), 0)
+        if self.mode == "max":
+            rows = rows if padding is None else where(kept, rows, -np.inf)
+            values = rows_gradient(grad, rows, offsets, pooled, "max")
+            return table_gradient(table, flat, values, padding_idx=padding), None, None, None, None
+        if self.mode != "sum":
+            ones = number(1).astype(computed_as(pooled.dtype)).broadcast_to((table.shape[0], 1))
+            counts = maximum(embedding_bag(ones, indices, offsets, padding_idx=padding), 1)
+            grad = grad / (counts if self.mode == "mean" else sqrt(counts))
         of_weights = None
         if weights is not None:
-            of_weights = reduce("sum", values * rows, [1]).reshape(weights.shape)
-            values = values * weights.reshape((indices.size, 1))
-        return table_gradient(table, flat, values) if wanted[0] else None, None, None, None, of_weights
+            products = reduce("sum", rows_gradient(grad, rows, offsets, pooled, "sum") * rows, [1])
+            of_weights = where(kept, products, 0).reshape(weights.shape)
+        return table_gradient(table, flat, grad, offsets, weights, padding), None, None, None, of_weights
 
     def call(
         self, table: Tensor, indices: Tensor, offsets: Tensor | None = None, weights: Tensor | None = None
@@ -193,5 +193,5 @@ class GeneratedEmbeddingBag(Implementation[EmbeddingBag]):
 
     def lower(self, plan: Plan) -> None:
         (data, scales, indices, offsets, weights), (y,), attrs = self.inputs, self.outputs, self.attrs
-        groups = Bags.of(attrs.mode, indices.size, indices.shape[-1], offsets)
+        groups = Bags.of(attrs.mode, y.shape[0], indices.size, offsets)
         pool_bags(plan, Table.of(data, indices, scales), groups, y, weights, attrs.padding_idx)

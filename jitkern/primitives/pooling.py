@@ -187,8 +187,8 @@ class GeneratedMaxPoolGradient(Implementation[MaxPoolGradient]):
         forward, window = self.attrs.forward, self.attrs.forward.windows[-1]
         *outer, last = forward.taps(shape[:-1])
         offsets, _ = row_tables(outer, lengths, [int(step) for step in planes.strides[1:-2]])
-        arrays = [Flat.of(view) for view in (x, y, grad, out, plan.table(offsets))]
-        geometry = product(shape), *offsets.shape, length, len(last.first), channels
+        arrays = Flat.of(x), Flat.of(y), Flat.of(grad), Flat.of(out), Flat.table(plan, offsets, "int64")
+        geometry = product(shape), len(offsets), offsets.shape[1], length, len(last.first), channels
         most_lanes = 8 if length + window.before <= 8 else 16
         kernel = RouteToWinners(*arrays, *geometry, window.before, *window[:3], most_lanes)
         kernel.launch(plan, work=planes.shape[0], cost=y.size * offsets.shape[1] * window.size // 8)

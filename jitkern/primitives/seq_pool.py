@@ -80,5 +80,5 @@ class GeneratedSeqPool(Implementation[SeqPool]):
 
     def lower(self, plan: Plan) -> None:
         (x, offsets), (y,) = self.inputs, self.outputs
-        rows = x.shape[0]
-        pool_bags(plan, Table.of(x), Bags.of(self.attrs.mode, rows, rows, offsets), y)
+        sequences = Bags.of(self.attrs.mode, y.shape[0], x.shape[0], offsets)
+        pool_bags(plan, Table.of(x), sequences, y)

@@ -76,8 +76,10 @@ def seq_pool_gradient(grad: Array, offsets: Array, mode: str, x: Array | None) -
     return result
 
 
-def add_rows(rows: Array, values: Array, height: int) -> Array:
-    """Return a table of zeros with `values` added at `rows`."""
-    table = np.zeros((height, values.shape[1]))
-    np.add.at(table, rows, values)
+def add_rows(
+    indices: Array, rows: Array, weights: Array | None, height: int, padding_idx: int | None
+) -> Array:
+    """Return a table of zeros with weighted `rows` added at `indices`."""
+    table, kept = np.zeros((height, rows.shape[1])), indices != padding_idx
+    np.add.at(table, indices[kept], (rows if weights is None else rows * weights[:, None])[kept])
     return table

@@ -78,7 +78,7 @@ def _sparse_parts(grad: Tensor) -> SparseRows | None:
     if node is None:
         return None
     if isinstance(node.primitive, AddRows):
-        return SparseRows(*node.inputs[:2])
+        return SparseRows(*node.primitive.sparse_form(node))
     is_sum = isinstance(node.primitive, Map) and node.primitive.operation.name == "add"
     is_same = isinstance(node.primitive, Viewed) and node.inputs[0].view.same_elements(grad.view)
     terms = [_sparse_parts(x) for x in node.inputs] if is_sum or is_same else [None]

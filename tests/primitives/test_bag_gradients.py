@@ -55,3 +55,17 @@ def test_dense_and_sparse_forms_agree_at_any_thread_count(native, rng):
     updated = np.zeros_like(table)
     jk.sgd(updated, -values, 1.0, rows=rows)
     np.testing.assert_allclose(updated, expected, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("offsets", [None, OFFSETS])
+def test_weighted_and_padded_bags_go_straight_to_the_table(native, rng, offsets):
+    def loss(table, weights, offsets):
+        return (jk.embedding_bag(table, indices, offsets, "mean", weights, padding_idx=2) ** 2).sum()
+
+    indices = jk.constant(INDICES.reshape(3, 4) if offsets is None else INDICES)
+    arguments = rng.standard_normal((7, 11)), rng.random(indices.shape), offsets
+    assert "SpreadBags" not in str(jk.explain(jk.grad(loss), *arguments))
+    rows, values = run(jk.grad(loss, sparse=True), *arguments)
+    expected = np.zeros((7, 11))
+    np.add.at(expected, rows, values)
+    np.testing.assert_allclose(run(jk.grad(loss), *arguments), expected, atol=1e-12)

@@ -8,7 +8,7 @@ from jitkern.generators.taps.columns import Flat, Piece, tiles
 from jitkern.generators.taps.sums import combine, identity, in_blocks, stack_for
 from jitkern.generators.taps.table import Table
 from jitkern.runtime.plan import Plan
-from jitkern.runtime.sizes import Dim, ceil_div
+from jitkern.runtime.sizes import Dim, ceil_div, larger
 from jitkern.runtime.views import View
 from jitkern.vector import Builder, Int, Vec, fma, maximum, permute, reduce_each, where
 
@@ -19,17 +19,20 @@ SHARE_ELEMENTS = 1 << 15  # a single bag is shared among threads in parts of thi
 
 @dataclass(frozen=True)
 class Bags(Part):
-    """How `total` rows are grouped and pooled: by a table of offsets, or else `length` at a time."""
+    """How `total` rows are pooled into `count` bags: by a table of offsets, or else `length` at a time."""
 
     mode: str
+    count: Passed
     total: Passed
     length: Passed
     offsets: Flat | None = None
 
     @classmethod
-    def of(cls, mode: str, total: Dim, length: Dim, offsets: View | None) -> "Bags":
-        """Describe bags whose offsets, if any, are a view."""
-        return cls(mode, total, length, Flat.of(offsets) if offsets else None)
+    def of(cls, mode: str, count: Dim, total: Dim, offsets: View | None = None) -> "Bags":
+        """Describe bags that have offsets, or equal lengths."""
+        if offsets:
+            return cls(mode, count, total, None, Flat.of(offsets))
+        return cls(mode, count, total, total // larger(count, 1))
 
     def bounds(self, bag: Int) -> tuple[Int, Int]:
         """Return a bag's first position and one past its last."""
@@ -61,9 +64,9 @@ def pool_bags(
     if out.shape[0] == 1 and padding is None and table.length > 2 * part:
         count = ceil_div(table.length, part)
         parts = plan.temporary((count, table.width), kernel.out.register)
-        shares = Bags("max" if bags.mode == "max" else "sum", table.length, part)
+        shares = Bags("max" if bags.mode == "max" else "sum", count, table.length, part)
         replace(kernel, bags=shares, out=Flat.of(parts)).launch(plan, work=count, cost=table.cost)
-        whole = Bags(bags.mode, count, count)
+        whole = Bags.of(bags.mode, 1, count)
         kernel = PoolBags(Table.of(parts), whole, kernel.out, of_parts=True, rows=table.length)
     kernel.launch(plan, work=out.shape[0], cost=kernel.table.cost + out.size // 16)
 

@@ -9,7 +9,7 @@ from jitkern.generators.taps.table import Table
 from jitkern.generators.taps.winners import take_winners
 from jitkern.runtime.sizes import Dim
 from jitkern.runtime.views import ITEMSIZES
-from jitkern.vector import Builder, Int
+from jitkern.vector import Builder, Int, Vec, fma
 
 
 @dataclass(frozen=True)
@@ -35,8 +35,9 @@ class GatherRows(Kernel):
 
 @dataclass(frozen=True)
 class ScatterRows(Kernel):
-    """Adds `count` rows into a zeroed table. A work item is a `band` of its rows, so no two threads meet.
+    """Adds each bag's row of `values` into a zeroed table, at each of its indices but `padding`.
 
+    A work item is a `band` of the table, so no two threads meet.
     A byte counts each row's additions. Whenever it wraps, the row's sum moves to a queue, which is added
     after the values in the same way. So the sum of a row that is repeated often is a tree.
     """
@@ -46,8 +47,10 @@ class ScatterRows(Kernel):
     width: int
     band: Passed
     values: Passed
+    bags: Bags
     indices: Flat
-    count: Passed
+    weights: Flat | None
+    padding: Passed
 
     @property
     def _row_bytes(self) -> int:
@@ -56,7 +59,7 @@ class ScatterRows(Kernel):
     @property
     def scratch_bytes(self) -> Dim:
         """The size of the counters, and of the queue, whose entries are an index and a row."""
-        size: Dim = self.height + 4 + self.count // 255 * (8 + self._row_bytes)
+        size: Dim = self.height + 4 + self.bags.total // 255 * (8 + self._row_bytes)
         return size
 
     def emit(self, b: Builder) -> None:
@@ -67,10 +70,11 @@ class ScatterRows(Kernel):
         Flat(b.scratch + low, "int32").clear(b.int(0), (span + 3) >> 2)
         head, tail = (b.var(b.scratch + self.height + 4) for _ in range(2))
 
-        def add(index: Int, source: Int) -> None:
+        def add(index: Int, source: Int, weight: Vec | None = None) -> None:
             row, values = Flat(table.at(index * width), dtype), Flat(source, dtype)
             for column, pieces in tiles(b, width, lanes, 8):
-                sums = [row.load(column, piece) + values.load(column, piece) for piece in pieces]
+                terms = [(values.load(column, piece), row.load(column, piece)) for piece in pieces]
+                sums = [old + x if weight is None else fma(x, weight.low(x.lanes), old) for x, old in terms]
                 for piece, total in zip(pieces, sums, strict=True):
                     row.store(column, piece, total)
             additions = b.load_int(b.scratch + index, "uint8") + 1
@@ -82,10 +86,14 @@ class ScatterRows(Kernel):
                 row.clear(b.int(0), b.int(width))
                 tail.set(tail + 8 + self._row_bytes)
 
-        with b.loop(self.count) as position:
-            index = self.indices.integer(position)
-            with b.if_((index - low).below(span)):
-                add(index, self.values + position * self._row_bytes)
+        with b.loop(self.bags.count) as bag:
+            source = self.values + bag * self._row_bytes
+            with b.loop(*self.bags.bounds(bag)) as position:
+                index = self.indices.integer(position)
+                with b.if_((index - low).below(span) & (index != self.padding)):
+                    add(
+                        index, source, b.broadcast(self.weights.at(position), dtype) if self.weights else None
+                    )
         with b.while_(lambda: head < tail):
             add(b.load_int(head), head + 8)
             head.set(head + 8 + self._row_bytes)

@@ -118,7 +118,8 @@ class Fold(Part):
             vectors, weight = tap(index)
             return [add(totals[k] if totals else None, x, weight) for k, x in enumerate(vectors)]
 
-        b, totals = self.taps.b, []
+        b = self.taps.b
+        totals: list[Vec] = []
         if unrolled := known(self.taps):
             for index in range(unrolled):
                 totals = add_tap(totals, index)

@@ -31,6 +31,7 @@ class Table(Part):
     def of(cls, data: View, indices: View | None = None, scales: View | None = None) -> "Table":
         """Describe all the rows of `data` in order, or those that `indices` picks."""
         height, width, (row_step, column_step) = data.shape[0], int(data.shape[1]), data.byte_strides
+        steps: tuple[Passed, Passed]
         if width == 1 or data.strides[1] == 1:
             is_dense, ahead = data.strides[0] == width, _bytes_ahead(data, indices is not None)
             steps = Fixed(width * data.itemsize) if is_dense else row_step, Fixed(data.itemsize)
