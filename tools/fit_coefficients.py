@@ -132,11 +132,11 @@ def main() -> None:
     lines += ["SCALED_NORMAL_TAIL = \\", listed(coefficients, "float64", 4).removesuffix(",")]
     print(f"SCALED_NORMAL_TAIL: {error:.2f}")
 
-    logs = [mp.log(mp.mpf(k) / 8) for k in (8, 9, 10, 11, 12, 13, 6, 7)]
+    logs = [mp.log(mp.mpf(k) / 8, 2) for k in (8, 9, 10, 11, 12, 13, 6, 7)]
     heads = [mp.nint(value * 2**15) / 2**15 for value in logs]
     rests = [value - head for value, head in zip(logs, heads, strict=True)]
-    lines += ["# log(k / 8) for k from 6 to 13, at k mod 8: a multiple of 2^-15, and the rest."]
-    lines += ["LOG_OF_EIGHTHS = (", listed(heads, "float64", 4), listed(rests, "float64", 4), ")"]
+    lines += ["# log2(k / 8) for k from 6 to 13, at k mod 8: a multiple of 2^-15, and the rest."]
+    lines += ["LOG2_OF_EIGHTHS = (", listed(heads, "float64", 4), listed(rests, "float64", 4), ")"]
 
     # name: (f, the error's scale, pieces left to be zero, [(dtype, lanes, width, degree)])
     erf_plans = [("float32", 16, 17 / 64, 5), ("float32", 8, 17 / 32, 6)]

@@ -225,10 +225,12 @@ def test_integer_division_is_generated_and_exact(native, rng, dtype):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-def test_whole_roots_are_exact(native, dtype):
+def test_small_whole_results_are_exact(native, dtype):
     x = np.arange(-250, 250, dtype=dtype)
     np.testing.assert_array_equal(jk.cbrt(x * x * x), x)
     np.testing.assert_array_equal(jk.hypot(3 * x, 4 * x), abs(5 * x))
+    base, exponent = np.meshgrid(np.arange(-12, 13, dtype="float32"), np.arange(7, dtype="float32"))
+    np.testing.assert_array_equal(jk.power(base, exponent), base.astype(int) ** exponent.astype(int))
 
 
 @given(

@@ -49,11 +49,12 @@ def _reduce(x: Vec, headroom: int = 0, steps: int = 1) -> tuple[Vec, Vec, Vec]:
     return n, fnma(n, form.ln2[1], fnma(n, form.ln2[0], x)), biased
 
 
-def _series(x: Vec, precise: bool = False) -> tuple[float, ...]:
-    """The coefficients of e^r, for n in `steps_per_octave`; if `precise`, more of them, for a whole n."""
-    if precise:
-        return (1.0, *coefficients.EXPM1_OVER_X[x.dtype])
-    return (coefficients.EXP if steps_per_octave(x) == 1 else coefficients.NARROW_EXP)[x.dtype]
+def _series(x: Vec, steps: int, precise: bool = False) -> tuple[float, ...]:
+    """The coefficients of e^r, for n in `steps`. `precise` adds a term in float32, whose fits are tight."""
+    usual = (coefficients.EXP if steps == 1 else coefficients.NARROW_EXP)[x.dtype]
+    if precise and x.dtype == "float32":
+        return (1.0, *coefficients.EXPM1_OVER_X[x.dtype][: len(usual)])
+    return usual
 
 
 def split(
@@ -70,7 +71,7 @@ def split(
         bits = biased.as_int()
         corrections = [bits_of(t, x) - bits_of(1 + j / steps, x) for j, t in enumerate(_roots_of_two(steps))]
         power = (power.as_int() + lookup(corrections, bits, bits.dtype)).as_float()
-    return power, fnma(n, LN2, x) if rough_r else r, _series(x, precise)
+    return power, fnma(n, LN2, x) if rough_r else r, _series(x, steps, precise)
 
 
 def _clamp_to_exp_range(x: Vec) -> Vec:
@@ -78,15 +79,16 @@ def _clamp_to_exp_range(x: Vec) -> Vec:
     return clamp(x, -layout(x).underflow * LN2, (layout(x).bias + 3) * LN2)
 
 
-def combine(n: Vec, r: Vec, biased: Vec) -> Vec:
+def combine(n: Vec, r: Vec, biased: Vec, precise: bool = False) -> Vec:
     """2^n e^r, where `biased` has n in its low bits, in `steps_per_octave`."""
     steps = steps_per_octave(r)
+    series = _series(r, steps, precise)
     if steps == 1:
-        return polynomial(r, _series(r)).scalef(n, moderate=True)
+        return polynomial(r, series).scalef(n, moderate=True)
     root = lookup(_roots_of_two(steps), biased.as_int(), r.dtype)
-    near_one = fma(root * r, polynomial(r, _series(r)[1:]), root)
-    # Far out of range, r is anything. A series of even degree stays positive, so once it is kept finite,
-    # n alone decides the result. The AVX-512 instruction takes any n, and rounds it down.
+    near_one = fma(root * r, polynomial(r, series[1:]), root)
+    # Far out of range, r is anything. The usual series has an even degree and stays positive, so once it is
+    # kept finite, n alone decides the result. The AVX-512 instruction takes any n, and rounds it down.
     return near_one.min(4.0).scalef(n)
 
 
@@ -145,7 +147,7 @@ def tanh(x: Vec) -> Vec:
 def _half_exponentials(x: Vec) -> tuple[Vec, Vec]:
     """e^|x| / 2 and e^-|x| / 2."""
     n, r, _ = _reduce(_clamp_to_exp_range(abs(x)))
-    rising = polynomial(r, _series(x, precise=True), 0.5).scalef(n, moderate=True)
+    rising = polynomial(r, _series(x, 1, precise=True), 0.5).scalef(n, moderate=True)
     return rising, 0.25 / rising
 
 

@@ -6,48 +6,50 @@ from math import inf, nan
 
 from jitkern.vector import Mask, Vec, fma, fms, fnma, lookup, where
 from jitkern.vector.math import coefficients, exponential, logarithm
-from jitkern.vector.math.common import LOG2_E, layout, polynomial, unless, with_sign_of
+from jitkern.vector.math.common import LN2, LOG2_E, bits_of, layout, polynomial, unless, with_sign_of
+
+# 2 / ln 2, as a float32 and the rest
+_SLOPE, _SLOPE_REST = 2.885390043258667, 3.851925982253235e-08
 
 
-def _long_log(x: Vec) -> tuple[Vec, Vec, Vec]:
-    """log(x) as a sum of three ever smaller floats, since `power` multiplies its error many times over."""
-    form = layout(x)
+def _long_log2(x: Vec) -> tuple[Vec, Vec, Vec]:
+    """log2(x) as a sum of three ever smaller floats, since `power` multiplies its error many times over."""
+    rounder = layout(x).rounder / 8
     e, m = logarithm.split(x)
     # With c the nearest multiple of 1/8, log m = log c + 2 atanh(s), where s = (m - c) / (m + c).
-    biased = m + form.rounder / 8
-    c = biased - form.rounder / 8
+    biased = m + rounder
+    c = biased - rounder
     gap, total = m - c, m + c
     s = gap / total
-    head, rest = (
-        fma(e, ln2_word, lookup(table, biased.as_int(), x.dtype))
-        for ln2_word, table in zip(form.ln2, coefficients.LOG_OF_EIGHTHS, strict=True)
-    )
-    square = s * s
-    series = [2 / k for k in range(3, 7 if x.dtype == "float32" else 15, 2)]
-    first = fma(s, 2.0, head)
+    head, rest = (lookup(table, biased.as_int(), x.dtype) for table in coefficients.LOG2_OF_EIGHTHS)
+    head = head + e
+    first = fma(s, _SLOPE, head)
     residual = fnma(s, gap, fnma(s, c + c, gap))
-    rounding_errors = fma(residual, 2.0 / total, fma(s, 2.0, head - first))
-    return first, fma(s * square, polynomial(square, series), rest), rounding_errors
+    rounding_errors = fma(residual, _SLOPE / total, fma(s, _SLOPE, head - first))
+    series = [_SLOPE_REST, *(2 * LOG2_E / k for k in range(3, 7 if x.dtype == "float32" else 15, 2))]
+    return first, fma(s, polynomial(s * s, series), rest), rounding_errors
 
 
 def power(x: Vec, y: Vec) -> Vec:
     """x^y, with the special cases of C's `pow`."""
-    b, form = x.b, layout(x)
-    first, second, third = _long_log(abs(x))
+    form = layout(x)
+    first, second, third = _long_log2(abs(x))
     rounder = form.rounder / exponential.steps_per_octave(x)
-    biased = fma(y * LOG2_E, first + second, rounder)
-    n, product = biased - rounder, y * first
-    rest = fma(y, second + third, fms(y, first, product))
-    r = fnma(n, form.ln2[0], product) + fnma(n, form.ln2[1], rest)
-    result = b.var(exponential.combine(n, r, biased))
-    in_range = abs(n) <= form.underflow
-    with b.if_(~(in_range & (x >= 0.0)).all(), rare=True):
-        magnitude = where(in_range, result, _saturated_power(abs(x), y))
+    biased = fma(y, first + second, rounder)
+    n = biased - rounder
+    r = fma(y, second + third, fms(y, first, n)) * LN2
+    quick = exponential.combine(n, r, biased, precise=True)
+
+    def careful() -> Vec:
+        magnitude = where(abs(n) <= form.underflow, quick, _saturated_power(abs(x), y))
         is_whole = y.floor() == y
         is_odd = is_whole & ((y * 0.5).floor() != y * 0.5)
         signed = where(is_odd, with_sign_of(magnitude, x), magnitude)
-        result.set(where((x < 0.0) & (x > -inf) & ~is_whole, nan, signed))
-    return result
+        return where((x < 0.0) & (x > -inf) & ~is_whole, nan, signed)
+
+    return unless(
+        (abs(n).as_int() > bits_of(form.underflow, x)) | (x < 0.0), quick, careful
+    )  # NaN is large too
 
 
 def _saturated_power(x: Vec, y: Vec) -> Vec:
