@@ -180,13 +180,10 @@ class Program:
         runs = [
             _steps(self.code[start:stop], self.scope) for start, stop in pairwise([*starts, len(self.code)])
         ]
-        # Code with branches holds about twice as many values, so fewer runs fit the registers at once.
-        branches = any(each.form == "jump" for each in self.code[starts[0] :])
-        together = self.isa.registers // 8 if branches else len(runs)
-        del self.code[starts[0] :]
-        for first in range(0, len(runs), together):
-            for turn in zip_longest(*runs[first : first + together], fillvalue=()):
-                self.code += chain(*turn)
+        # Each run starts a little after the last, so that they do not all need the most registers at once.
+        lag = 5 * len(runs[0]) // self.isa.registers
+        staggered = [[[]] * (lag * place) + run for place, run in enumerate(runs)]
+        self.code[starts[0] :] = chain(*chain(*zip_longest(*staggered, fillvalue=[])))
 
     def derived(self, source: Value | None, key: Hashable, make: Callable[[], T]) -> T:
         """Return `make()`, a function of `source` alone, computed once and as early as `source` is."""
