@@ -45,6 +45,7 @@ LAYERS = {
     "depthwise, 3d": (jk.conv, (1, 30, 4, 5, 6), 30, 3, {"groups": 30, "padding": 1}),
     "depthwise, wide 3d": (jk.conv, (2, 7, 5, 4, 25), 7, 3, {"groups": 7, "stride": (2, 1, 2), "padding": 1}),
     "depthwise, 15x15": (jk.conv, (1, 21, 6, 7), 21, 15, {"groups": 21, "padding": 7}),
+    "few outputs": (jk.conv, (2, 9, 5, 20), 1, 3, {"padding": 1}),
     "one pixel": (jk.conv, (3, 40, 1, 1), 9, 1, {}),
     "1d": (jk.conv, (2, 5, 300), 9, 3, {"dilation": 64, "stride": 9, "padding": 20}),
     "3d": (jk.conv, (1, 4, 5, 6, 7), 17, 2, {"stride": (1, 2, 1), "padding": 1}),
@@ -286,6 +287,10 @@ def test_every_candidate(rng, attrs):
         ("depthwise, strided", np.asarray),
         ("depthwise, 3d", channels_last),
         ("up", np.asarray),
+        ("1x1", channels_last),
+        ("thin 1x1", np.asarray),
+        ("groups", channels_last),
+        ("few outputs", channels_last),
     ],
 )
 def test_gradients(native, rng, name, order):

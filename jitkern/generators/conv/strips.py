@@ -73,11 +73,14 @@ def reason_to_decline(problem: Problem) -> str | None:
         suits = x.strides[-1] == y.strides[-1] == 1 and x.shape[-1] < 2**30
     if not suits or x.dtype not in FLOATS:
         return "the memory order does not suit it"
+    return None if takes_window(problem) else "the window or its stride is too large"
+
+
+def takes_window(problem: Problem) -> bool:
+    """Tell whether the registers hold what the window needs."""
     _, _, down, across = _four_axes(problem)
     small = down.span <= MOST_SPAN and problem.taps <= MOST_TAPS and across.span <= MOST_TAPS
-    if not small or max(down.stride, across.stride) > MOST_STRIDE or min(down.dilation, down.stride) > 1:
-        return "the window or its stride is too large"
-    return None
+    return small and max(down.stride, across.stride) <= MOST_STRIDE and min(down.dilation, down.stride) == 1
 
 
 def _as_volume(problem: Problem, values: Sequence[T], missing: T) -> tuple[T, ...]:

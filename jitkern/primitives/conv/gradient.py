@@ -1,9 +1,10 @@
 """The gradients of `conv` and `conv_transpose`. That of the image is, for each, a layer of the other kind."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
+from jitkern import lazy
 from jitkern.generators.conv import strips
 from jitkern.generators.conv.depthwise import DepthwiseWeightGradient
 from jitkern.generators.conv.problem import Problem
@@ -11,15 +12,19 @@ from jitkern.generators.conv.weight_gradient import WeightGradientPlanner
 from jitkern.graph.basic import full, reduce
 from jitkern.graph.primitive import Composition, Implementation, Primitive, implements
 from jitkern.graph.tensor import Node, Tensor, apply
-from jitkern.primitives.conv.choices import implement
+from jitkern.primitives.concat import concat
+from jitkern.primitives.conv.choices import FEWEST_LANES, implement
 from jitkern.primitives.conv.forward import Conv
 from jitkern.primitives.conv.layer import Layer, as_image
 from jitkern.primitives.conv.transposed import ConvTranspose
+from jitkern.primitives.matmul import matmul
 from jitkern.primitives.shared.windows import Window, image_order, is_channels_last, window_attributes
 from jitkern.reference import conv as reference
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.sizes import product
 from jitkern.runtime.views import ITEMSIZES, Array
+
+MOST_PAIRED_INPUTS = 4  # in a group
 
 
 @dataclass(frozen=True)
@@ -83,11 +88,91 @@ def gradients(layer: Layer, node: Node, grad: Tensor, wanted: Sequence[bool]) ->
     return results
 
 
-@implements(ConvBackwardWeights)
-class Generated(Composition[ConvBackwardWeights]):
-    """A kernel sums runs of pixels, and a reduction adds the runs."""
+class Choice(Composition[ConvBackwardWeights]):
+    """One way to the gradient of a weight."""
 
     dtypes = ("float32", "float64")
+
+    @lazy.cached_property
+    def problem(self) -> Problem:
+        """The convolution, whose output is the gradient of its result."""
+        return Problem.of(self.inputs[0], self.inputs[1:], self.attrs.windows, self.attrs.groups)
+
+
+@implements(ConvBackwardWeights)
+class Pointwise(Choice):
+    """That of a 1x1 layer is a matrix product: one in all, or one for each image and group."""
+
+    family = "pointwise"
+
+    def can_use(self) -> bool | str:
+        problem, x = self.problem, self.inputs[0]
+        if problem.taps > 1 or problem.is_padded or x.size == 0:
+            return "each output pixel must read one input pixel"
+        inputs, outputs, pixels = problem.group_inputs, problem.group_outputs, product(problem.lengths[1:])
+        are_few = x.shape[0] == 1 or 16 * inputs * outputs <= pixels * (inputs + outputs)  # beside the images
+        return self._is_one_product or (are_few and inputs * outputs > 1) or "the planes or groups are small"
+
+    @property
+    def _is_one_product(self) -> bool:
+        return self.attrs.groups == 1 and is_channels_last(self.inputs[0])
+
+    def expand(self, *tensors: Any) -> Tensor:
+        (x, grad), problem = (tensor.astype(self.attrs.dtype) for tensor in tensors), self.problem
+        for index, axis in enumerate(problem.axes[1:], 2):
+            x = x.narrow(index, -axis.before, axis.outputs, axis.stride)
+        if self._is_one_product:
+            x, grad = (y.move_axis(1, -1).reshape((product(problem.lengths), y.shape[1])) for y in (x, grad))
+            return matmul(grad.transpose(), x).reshape(self.outputs[0].shape)
+        pixels = product(problem.lengths[1:])
+        x, grad = (
+            y.reshape((y.shape[0], problem.groups, y.shape[1] // problem.groups, pixels)) for y in (x, grad)
+        )
+        return _added(matmul(grad, x.move_axis(2, 3))).reshape(self.outputs[0].shape)
+
+
+@implements(ConvBackwardWeights)
+class Paired(Choice):
+    """Small groups would leave a tile idle. So each pair of their channels is taken as a depthwise layer."""
+
+    family = "depthwise"
+
+    def can_use(self) -> bool | str:
+        problem, lanes = self.problem, self.isa.vector_bytes // ITEMSIZES[self.attrs.dtype]
+        inputs, outputs = problem.group_inputs, problem.group_outputs
+        used = (
+            lanes if self._is_last else min(lanes, problem.lengths[-1])
+        )  # strips run at 2/5 of a tile's rate
+        is_small = 5 * outputs <= 2 * used and (problem.groups == 1 or inputs <= MOST_PAIRED_INPUTS)
+        return (
+            is_small and inputs * outputs > 1 and strips.takes_window(problem)
+        ) or "a tile suits it better"
+
+    @property
+    def _is_last(self) -> bool:
+        return self.attrs.groups >= FEWEST_LANES and is_channels_last(self.inputs[0])
+
+    def expand(self, *tensors: Any) -> Tensor:
+        (y,), groups, last = self.outputs, self.attrs.groups, self._is_last
+
+        def members(image: Tensor) -> list[Tensor]:
+            """Return the first channel of each group, then the second, and so on."""
+            count, image = int(image.shape[1]) // groups, image if last else image.dense()
+            channels = (image.narrow(1, first, groups, count) for first in range(count))
+            return [each.dense(image_order(y.ndim, True)) if last else each for each in channels]
+
+        inputs, outputs = members(tensors[0]) if groups > 1 else [tensors[0].dense()], members(tensors[1])
+        if groups == 1:  # then all inputs meet one output at once
+            groups = int(y.shape[1])
+            outputs = [each.broadcast_to((each.shape[0], groups, *each.shape[2:])) for each in outputs]
+        step, shape = replace(self.attrs, groups=groups), (groups, 1, *y.shape[2:])
+        parts = [apply(step, [x, grad], shape, y.dtype) for grad in outputs for x in inputs]
+        return concat(parts, 0 if self.attrs.groups == 1 else 1).reshape(y.shape)
+
+
+@implements(ConvBackwardWeights)
+class Generated(Choice):
+    """A kernel sums runs of pixels, and a reduction adds the runs."""
 
     def expand(self, *tensors: Any) -> Tensor:
         attrs, shape = self.attrs, self.outputs[0].shape
@@ -103,8 +188,11 @@ class Generated(Composition[ConvBackwardWeights]):
         else:
             count = WeightGradientPlanner(problem.merged(), self.isa, attrs.dtype).runs
             runs = apply(step, [x, grad], (count, shape[0], problem.depth), attrs.dtype)
-        sums = runs if runs.shape[0] == 1 else reduce("sum", runs, [0])
-        return sums.reshape(shape)
+        return _added(runs).reshape(shape)
+
+
+def _added(parts: Tensor) -> Tensor:
+    return parts if parts.shape[0] == 1 else reduce("sum", parts, [0])
 
 
 @dataclass(frozen=True)
