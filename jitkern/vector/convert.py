@@ -131,10 +131,19 @@ def pack(x: Vec, storage: str) -> View:
     single = x if x.dtype == "float32" else to_float32_for_narrowing(x)
     if storage == "float16":
         return x.b.emit("vcvtps2ph", vector_kind(2 * x.lanes), single, 0)
-    # The processor's own bfloat16 conversion would flush subnormals.
-    bits = single.as_int()
-    rounded = bits + 0x7FFF + (bits.shift_right_logical(16) & 1)
-    return _narrow(single.is_nan().choose(bits | 0x400000, rounded).shift_right_logical(16), "uint16")
+    return _to_bfloat16(single)
+
+
+def _to_bfloat16(x: Vec) -> View:
+    b, bits, kind = x.b, x.as_int(), vector_kind(2 * x.lanes)
+    if not (b.isa.bf16 and b.avx512):
+        rounded = bits + 0x7FFF + (bits.shift_right_logical(16) & 1)
+        return _narrow(x.is_nan().choose(bits | 0x400000, rounded).shift_right_logical(16), "uint16")
+    # The instruction would flush subnormals, so they borrow an exponent of 1 on the way.
+    subnormal = b.raw("vptestnmd", bits, bits.coerce(0x7F800000), like=b.mask([True] * x.lanes, "int32"))
+    words = b.emit("vcvtneps2bf16", kind, subnormal.choose(bits | 0x800000, bits))
+    borrowed = b.fetched(kind, b"\x80\x00" * (KIND_BYTES[kind] // 2))
+    return b.emit("vpsubw", kind, words, words, borrowed, form="tied", mask=subnormal.view)
 
 
 def to_float32_for_narrowing(x: Vec) -> Vec:

@@ -177,13 +177,14 @@ class Program:
 
         A processor looks only so far ahead, and one long dependent chain would fill all that it sees.
         """
-        runs = [
-            _steps(self.code[start:stop], self.scope) for start, stop in pairwise([*starts, len(self.code)])
-        ]
+        bounds = pairwise([*starts, len(self.code)])
+        runs = [_steps(self.code[start:stop], self.scope) for start, stop in bounds]
         # Each run starts a little after the last, so that they do not all need the most registers at once.
         lag = 5 * len(runs[0]) // self.isa.registers
         staggered = [[[]] * (lag * place) + run for place, run in enumerate(runs)]
-        self.code[starts[0] :] = chain(*chain(*zip_longest(*staggered, fillvalue=[])))
+        del self.code[starts[0] :]
+        for turn in zip_longest(*staggered, fillvalue=()):
+            self.code += chain(*turn)
 
     def derived(self, source: Value | None, key: Hashable, make: Callable[[], T]) -> T:
         """Return `make()`, a function of `source` alone, computed once and as early as `source` is."""

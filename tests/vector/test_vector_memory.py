@@ -3,6 +3,7 @@ import pytest
 from numpy.testing import assert_array_equal
 from vector_harness import DTYPES, build, each_isa, elementwise, page_between_guards, run, samples, widths
 
+from jitkern.runtime import host
 from jitkern.vector.dtypes import STORAGE
 
 pytestmark = [each_isa, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
@@ -21,6 +22,15 @@ def converted(x, storage):
         step = np.maximum(np.frexp(x.astype(np.longdouble))[1] - 8, -133)
         x = np.ldexp(np.rint(np.ldexp(x.astype(np.longdouble), -step)), step).astype(np.float32)
     return x.astype(numpy_dtype(storage))
+
+
+def test_bfloat16_is_rounded_alike_with_the_processors_own_instruction(isa):
+    own = next(each for each in host.usable_isas() if each.name == isa.name)
+    tails = np.array([0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF], np.uint32)
+    x = np.add.outer(np.arange(1 << 16, dtype=np.uint32) << 16, tails).ravel().view(np.float32)
+    for lanes in widths(isa, "float32"):
+        stored = [elementwise(each, lambda x: x, lanes, numpy_dtype("bfloat16"), x) for each in (isa, own)]
+        np.testing.assert_array_equal(*(each.view(np.uint16) for each in stored))
 
 
 @pytest.mark.parametrize("storage", STORAGE)
