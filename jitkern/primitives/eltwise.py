@@ -29,7 +29,8 @@ def _unless_bool(operation: Operation, x: Tensor) -> Tensor:
 
 
 def _unless_whole(operation: Operation, x: Tensor) -> Tensor:
-    return like_numpy(operation, x) if x.dtype in FLOATS else copy(x, None, x.view.order)
+    gives_floats = x.dtype in FLOATS or (x.dtype, operation.name) == ("bool", "round")  # as in NumPy
+    return like_numpy(operation, x) if gives_floats else copy(x, None, x.view.order)
 
 
 def _flat(g: Tensor, y: Tensor, x: Tensor) -> None:

@@ -26,8 +26,8 @@ from jitkern.vector.ir import (
     vector_kind,
 )
 from jitkern.vector.mask import Mask
-from jitkern.vector.program import V, Value
 from jitkern.vector.scalar import Int, IntLike, known
+from jitkern.vector.value import V, Value
 from jitkern.vector.vec import Vec, VecLike
 from jitkern.x86 import Isa
 

@@ -45,6 +45,11 @@ class Scope:
 
     open: bool = True
 
+    def check(self) -> None:
+        """Refuse the use of one of its values, if it is closed."""
+        if not self.open:
+            raise ValueError("a value is used after the loop or branch that made it: use b.var")
+
 
 @dataclass(eq=False, slots=True)
 class Virtual:

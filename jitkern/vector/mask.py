@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 from jitkern.vector.dtypes import INTEGER
 from jitkern.vector.ir import View
-from jitkern.vector.program import Value
 from jitkern.vector.scalar import Condition, Int, Test
+from jitkern.vector.value import Value
 
 if TYPE_CHECKING:
     from jitkern.vector.builder import Builder

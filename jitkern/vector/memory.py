@@ -11,8 +11,8 @@ from jitkern.vector.dtypes import INTEGER, STORAGE, DType, dtype_name, register_
 from jitkern.vector.ir import KIND_BYTES, Address, View, vector_kind
 from jitkern.vector.lanes import permute
 from jitkern.vector.mask import Mask
-from jitkern.vector.program import Value
 from jitkern.vector.scalar import Int, IntLike, known
+from jitkern.vector.value import Value
 from jitkern.vector.vec import Vec, VecLike, where
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from operator import eq, ge, gt, le, lt, ne
 from typing import TYPE_CHECKING, NoReturn, Union
 
 from jitkern.vector.ir import Instruction, Operand, Target, View, fits_32_bits
-from jitkern.vector.program import Ordered, Relation, reflected
+from jitkern.vector.value import Ordered, Relation, reflected
 
 if TYPE_CHECKING:
     from jitkern.vector.builder import Builder

@@ -10,8 +10,8 @@ from jitkern.vector import convert, exponents
 from jitkern.vector.dtypes import FLOAT, INTEGER, STORAGE, DType, register_name
 from jitkern.vector.ir import Operand, View, vector_kind
 from jitkern.vector.mask import Mask
-from jitkern.vector.program import Ordered, Relation, Value, reflected
 from jitkern.vector.scalar import Int
+from jitkern.vector.value import Ordered, Relation, Value, reflected
 
 if TYPE_CHECKING:
     from jitkern.vector.builder import Builder

@@ -203,7 +203,7 @@ def extremes(dtype):
 @pytest.mark.parametrize("dtype", INTEGERS)
 def test_integers_and_bools_give_what_numpy_gives(dtype):
     x = extremes(dtype)
-    for name in ("abs", "negative", "square", "sign", "sqrt", "invert", "logical_not", "isinf", "isfinite"):
+    for name in ("abs", "negative", "square", "sign", "sqrt", "invert", "logical_not", "isinf", "round"):
         assert_like_numpy(getattr(jk, name), getattr(np, name), x)
     for name in ("add", "subtract", "multiply", "divide", "maximum", "less", "bitwise_xor", "power"):
         assert_like_numpy(getattr(jk, name), getattr(np, name), x, x[::-1].copy())
