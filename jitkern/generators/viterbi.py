@@ -45,8 +45,8 @@ class Viterbi(JitCode):
         return self.padded_tags(isa) * ITEMSIZES[self.tag_storage]
 
     def scratch_bytes(self, isa: Isa) -> int:
-        """Room for the scores of two steps."""
-        return 2 * self.padded_tags(isa) * ITEMSIZES[self.dtype]
+        """Room for the scores of two steps, and for the transitions in aligned rows."""
+        return (2 + self.tags) * self.padded_tags(isa) * ITEMSIZES[self.dtype]
 
     def gen_code(self, b: Builder) -> None:
         _Decoder(self, b).decode_sequences()
@@ -66,8 +66,9 @@ class _Decoder:
         self.offsets, self.length, self.path, self.trail = rest
         self.lanes, self.size = code.lanes(b.isa), ITEMSIZES[code.dtype]
         self.trail_bytes, self.tag_size = code.trail_bytes(b.isa), ITEMSIZES[code.tag_storage]
-        self.scores = b.var(b.scratch)
-        self.next_scores = b.var(b.scratch + code.scratch_bytes(b.isa) // 2)
+        self.row_bytes = code.padded_tags(b.isa) * self.size
+        self.scores, self.next_scores = b.var(b.scratch), b.var(b.scratch + self.row_bytes)
+        self.moves = b.scratch + 2 * self.row_bytes
         # The sum of the positive parts of scores: it stays below infinity while the quick passes are right.
         self.peak = b.var(b.zeros(code.dtype, self.lanes))
 
@@ -75,8 +76,10 @@ class _Decoder:
         b, tags = self.b, self.code.tags
         # Each thread reuses the trail of its first row, which the longest of its sequences cannot outgrow.
         self.trail = self.trail + self._first_row(b.begin) * self.trail_bytes
-        with b.loop(0, tags * tags, self.lanes) as i:
-            self._watch(self._load(self.transitions + i * self.size, tags * tags - i))
+        with b.loop(tags) as source:
+            for tag, count in vectors(b, tags, self.lanes):
+                moves = self._load(self.transitions + (source * tags + tag) * self.size, count)
+                self._keep(self.moves + source * self.row_bytes, tag, moves)
         transitions_peak = self.peak + 0.0
         with b.loop(b.begin, b.end) as sequence:
             first = self._first_row(sequence)
@@ -117,7 +120,7 @@ class _Decoder:
     def _forward_in_registers(self, rows: Int, steps: Int) -> None:
         """The forward pass where one vector holds every tag. A step's latency is all that counts."""
         b, tags = self.b, self.code.tags
-        moves = [self._load(self.transitions + i * tags * self.size, tags) for i in range(tags)]
+        moves = [self._load(self.moves + i * self.row_bytes, self.lanes) for i in range(tags)]
         scores, row, trail = b.var(self._first_scores(rows, 0, tags)), b.var(rows), b.var(self.trail)
         with b.loop(1, steps):
             row.set(row + self.stride)
@@ -154,17 +157,17 @@ class _Decoder:
         """For each vector of some tags, the best score of a move into it, and the tag that it is from."""
         b, dtype, starts = self.b, self.code.dtype, range(0, count, self.lanes)
         found = [(b.var(b.full(-inf, dtype, self.lanes)), b.var(self._tag(0))) for _ in starts]
-        source, moves = b.var(self._tag(0)), b.var(self.transitions + first * self.size)
+        source, moves = b.var(self._tag(0)), b.var(self.moves + first * self.size)
         with b.loop(self.code.tags) as i:
             score = b.broadcast(self.scores + i * self.size, dtype, lanes=self.lanes)
             for start, (best, previous) in zip(starts, found, strict=True):
                 # A product with 1 moves the sum off the pipes that the comparison and maximum need.
-                candidate = fma(self._load(moves + start * self.size, count - start), 1.0, score)
+                candidate = fma(self._load(moves + start * self.size, self.lanes), 1.0, score)
                 wins = _beats(candidate, best) if careful else candidate > best
                 previous.set(where(wins, source, previous))
                 best.set(where(wins, candidate, best) if careful else candidate.max(best))
             source.set(source + 1)
-            moves.set(moves + self.code.tags * self.size)
+            moves.set(moves + self.row_bytes)
         return found
 
     def _last_tag(self) -> Int:
