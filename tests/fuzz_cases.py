@@ -168,7 +168,7 @@ def attention(d, name):
 
 @case("lstm gru rnn")
 def recurrent(d, name):
-    steps, batch, inputs, hidden = d.size(5), d.size(9), d.size(20, low=1), d.size(40, low=1)
+    steps, batch, inputs, hidden = d.size(5), d.size(9), d.size(20, low=1), d.size(70, low=1)
     width = {"lstm": 4, "gru": 3, "rnn": 1}[name] * hidden
     weight = lambda *shape: d.weight(shape, scale=0.5 / shape[1] ** 0.5)  # noqa: E731  # so errors do not grow
     own = {"bias": d.values((width,))}

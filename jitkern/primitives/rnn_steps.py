@@ -10,10 +10,10 @@ from jitkern.generators.recurrent.code import RecurrentCode
 from jitkern.generators.recurrent.product import Product
 from jitkern.generators.recurrent.site import Layout
 from jitkern.generators.recurrent.stages import Stage
-from jitkern.graph.basic import reduce
+from jitkern.graph.basic import computed_as, reduce
 from jitkern.graph.constant import stored
 from jitkern.graph.primitive import Implementation, Primitive, implements
-from jitkern.graph.tensor import Tensor, empty, record
+from jitkern.graph.tensor import Tensor, empty, is_constant, record
 from jitkern.primitives.products.narrow import LONGEST_QUANTIZED, PAIRS, QUADS
 from jitkern.primitives.products.panels import pack_panels
 from jitkern.reference.rnn import check_lengths
@@ -25,6 +25,8 @@ from jitkern.runtime.views import ITEMSIZES
 from jitkern.x86 import Isa
 
 _SHORTEST_NARROWED = 48  # below this depth, narrowing h at each step takes longer than it saves
+_MOST_USES_UNPACKED = 6  # so few rows, over all the steps, do not repay the packing of weights
+_SHORTEST_UNPACKED = 32
 _LARGEST_PART = 96  # sequences that go through the steps together, with their sums in the cache
 
 
@@ -57,14 +59,17 @@ def run_steps(
 
     The other arrays are (steps, batch, columns), (batch, columns), or (columns,) if sequences share them.
     """
-    dtype, batch = reads["h"].dtype, reads["h"].shape[-2]
+    dtype, (steps, batch, _) = reads["h"].dtype, writes["y" if "y" in writes else "d_gates"].shape
+    arrays, stages = dict(reads), list(stages)
     factors = [*weights.values(), *([reads["peephole"]] if "peephole" in reads else [])]
-    largest = [reduce("fmax", abs(w.astype(dtype)), range(w.ndim)).reshape((1,)) for w in factors]
-    arrays, stages = {**reads, "largest": sum(largest[1:], largest[0])}, list(stages)
+    if steps != 1 or len(factors) > 1 or any(isinstance(stage, Product) for stage in stages[1:]):
+        # Only then can one of the loop's results meet a weight.
+        largest = [reduce("fmax", abs(w.astype(dtype)), range(w.ndim)).reshape((1,)) for w in factors]
+        arrays["largest"] = sum(largest[1:], largest[0])
     for position, stage in enumerate(stages):
         if isinstance(stage, Product):
             product = replace(stage, single=batch == 1)
-            stages[position], packed = _pack(product, weights[stage.weights], dtype, isa)
+            stages[position], packed = _pack(product, weights[stage.weights], steps * batch, isa)
             arrays |= {name: x.reshape((-1,)) for name, x in packed.items()}
     reach = max(stage.first_column + stage.columns for stage in stages if isinstance(stage, Product))
     writes = {**writes, "sums": empty((batch, padded(reach + 15)), dtype)}  # the last gate's last vector too
@@ -77,13 +82,17 @@ def run_steps(
     record(Steps(code, descending), [*(x.dense() for x in arrays.values()), *updated], list(writes.values()))
 
 
-def _pack(product: Product, weights: Tensor, dtype: str, isa: Isa) -> tuple[Product, dict[str, Tensor]]:
+def _pack(product: Product, weights: Tensor, uses: Dim, isa: Isa) -> tuple[Product, dict[str, Tensor]]:
     """Return a product with its format chosen, and the arrays that it reads for its weights.
 
     Narrow constants use the dot-product instructions. Widening on load only pays beyond the cache.
     """
+    dtype = computed_as(weights.dtype)
     rows = weights.narrow(0, product.first_column, product.columns)
     block = rows.narrow(1, product.first_input, product.depth)
+    is_wide = min(product.columns, product.depth) >= _SHORTEST_UNPACKED
+    if is_wide and not is_constant(weights) and block.view.is_dense() and uses <= _MOST_USES_UNPACKED:
+        return replace(product, format=Format(dtype, block.dtype), is_packed=False), {product.name: block}
     narrow = stored(block) if dtype == "float32" else None
     if narrow and narrow.scales is not None and narrow.scales.shape[1] != 1:
         narrow = None

@@ -56,10 +56,11 @@ def check(kind, arrays, options, tolerance=None):
 
 @pytest.mark.parametrize(("kind", "names", "options"), VARIANTS)
 @pytest.mark.parametrize(
-    ("dtype", "batch", "hidden"), [("float32", 1, 83), ("float32", 9, 70), ("float64", 3, 7)]
+    ("dtype", "steps", "batch", "hidden"),
+    [("float32", 7, 1, 83), ("float32", 5, 9, 70), ("float64", 5, 3, 7), ("float32", 3, 2, 67)],
 )
-def test_layers(native, rng, kind, names, options, dtype, batch, hidden):
-    arrays = draw(rng, kind, names, dtype, 5, batch, hidden)
+def test_layers(native, rng, kind, names, options, dtype, steps, batch, hidden):
+    arrays = draw(rng, kind, names, dtype, steps, batch, hidden)
     check(kind, {name: guarded(x) for name, x in arrays.items()}, options)
 
 

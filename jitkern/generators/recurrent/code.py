@@ -18,7 +18,7 @@ class RecurrentCode(JitCode):
     """A work item is a part of the batch; or, `by_panels`, a panel of a product. It fails on a bad length.
 
     Arguments: the steps of the whole sequence, the batch, the step to start at, the steps to run, their
-    direction, the number of parts, and the arrays, of which "largest" bounds the weights' magnitudes.
+    direction, the number of parts, and the arrays. "largest" bounds the weights that results may meet.
     """
 
     cell: Cell
@@ -48,7 +48,7 @@ class RecurrentCode(JitCode):
             with b.loop(batch) as sequence:
                 b.fail_if(start.length(sequence).not_below(steps + 1))
         # A state that decays would otherwise spend hundreds of steps as slow subnormal numbers.
-        may_flush = (b.broadcast(start.at("largest"), self.dtype) < _HUGE).all()
+        may_flush = "largest" not in layouts or (b.broadcast(start.at("largest"), self.dtype) < _HUGE).all()
         with b.flush_to_zero(inputs=False, when=may_flush):
             for low, high in self._parts(b, batch, parts):
                 with b.loop(duration) as done:

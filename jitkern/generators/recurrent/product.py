@@ -4,10 +4,11 @@ from dataclasses import dataclass
 
 from jitkern.generators.brgemm import Format, Place, Tile, tile_shape
 from jitkern.generators.brgemm.narrow import NarrowCode
+from jitkern.generators.pieces import vectors
 from jitkern.generators.recurrent.site import Step
 from jitkern.runtime.sizes import ceil_div, round_up
 from jitkern.runtime.views import ITEMSIZES
-from jitkern.vector import Int, select
+from jitkern.vector import Int, fma, reduce_each, select
 from jitkern.x86 import Isa
 
 SUMS_IN_FLIGHT = 8  # two FMA units, four cycles each
@@ -19,7 +20,7 @@ _PLAIN = Format("float32", "float32")
 class Product:
     """`depth` elements of each row of `source`, times a block of `weights`, give `columns` of "sums".
 
-    Its packed block is the array called `name`. With int8 there are also "<name> scales", and for a
+    Its block is the array called `name`. With int8 there are also "<name> scales", and for a
     quantized source "<name> offsets": what its zero point adds to the sums.
     """
 
@@ -31,10 +32,11 @@ class Product:
     first_column: int = 0
     format: Format = _PLAIN  # until the weights are packed
     single: bool = False  # whether there is only one sequence
+    is_packed: bool = True  # or else the weights are read in place, a vector of columns at a time
 
     @property
     def name(self) -> str:
-        """That of the array of panels."""
+        """That of its array of weights."""
         return f"{self.weights} {self.first_input} {self.first_column}"
 
     @property
@@ -50,6 +52,8 @@ class Product:
     def width(self, isa: Isa) -> int:
         """Return the columns in a panel. One sequence has the registers for all of a small layer."""
         lanes = self.format.lanes(isa)
+        if not self.is_packed:
+            return lanes
         if self.single and self.columns <= isa.registers // 2 * lanes and self.weight_bytes <= SMALL:
             return round_up(self.columns, lanes)
         return tile_shape(isa, self.format, self.columns).width
@@ -67,7 +71,7 @@ class Product:
         with b.loop(begin, end) as index:
             # Going back and forth starts each step with the weights that are still in the cache.
             panel = select(step.index.has_bit(0), begin + end - 1 - index, index)
-            self._multiply(step, sources, panel, low, high)
+            (self._multiply if self.is_packed else self._dots)(step, sources, panel, low, high)
             if self.format.b == "int8":
                 self._rescale(step, sources, panel, low, high)
 
@@ -80,6 +84,20 @@ class Product:
                 b, sources.row(sequence), narrowed.row(sequence), *lengths, narrowed.row(sequence + 1) - 4
             )
         return narrowed
+
+    def _dots(self, step: Step, sources: Place, panel: Int, low: Int, high: Int) -> None:
+        b, dtype, lanes = step.b, self.format.total, self.width(step.b.isa)
+        column = (panel * lanes).min(self.columns - lanes)  # the last panel reaches back
+        weights, size = step.at(self.name, 0, column * self.depth), ITEMSIZES[self.format.b]
+        with b.loop(low, high) as sequence:
+            totals = [b.var(b.zeros(dtype)) for _ in range(lanes)]
+            for k, count in vectors(b, self.depth, lanes):
+                x = b.load(sources.row(sequence) + k * ITEMSIZES[dtype], dtype, count=count)
+                corner = weights + k * size
+                for row, total in enumerate(totals):
+                    w = b.load(corner + row * self.depth * size, self.format.b, dtype, count=count)
+                    total.set(fma(x, w, total))
+            b.store(step.at("sums", sequence, column + self.first_column), reduce_each(totals, "sum"))
 
     def _multiply(self, step: Step, sources: Place, panel: Int, low: Int, high: Int) -> None:
         b, most = step.b, tile_shape(step.b.isa, self.format, self.columns).rows
