@@ -36,7 +36,8 @@ def operands(rng, function, shape, outputs, size, groups=1, dtype="float32"):
 LAYERS = {
     "3x3": (jk.conv, (2, 19, 9, 11), 35, 3, {"padding": 1}),
     "first layer": (jk.conv, (1, 3, 30, 37), 32, 7, {"stride": 2, "padding": 3}),
-    "1x1": (jk.conv, (3, 20, 7, 7), 70, 1, {}),
+    "1x1": (jk.conv, (3, 20, 5, 7), 70, 1, {}),
+    "strided 1x1": (jk.conv, (2, 7, 15, 16), 9, 1, {"stride": 2}),
     "thin 1x1": (jk.conv, (2, 7, 11, 13), 5, 1, {}),
     "long sums": (jk.conv, (1, 170, 5, 6), 24, 3, {"padding": "same", "dilation": 2}),
     "groups": (jk.conv, (1, 24, 10, 10), 18, 3, {"groups": 6, "padding": ((0, 2), (3, 1))}),
@@ -75,8 +76,8 @@ def test_layers(native, rng, name, order):
 
 @pytest.mark.parametrize("order", ORDERS)
 @pytest.mark.parametrize("function", [jk.conv, jk.conv_transpose])
-def test_thin_pointwise_layers_are_products(native, rng, function, order):
-    x, w, b = operands(rng, function, (2, 7, 11, 13), 5, 1)
+def test_pointwise_layers_are_products(native, rng, function, order):
+    x, w, b = operands(rng, function, (2, 7, 11, 13), 40, 1)
     assert "pointwise:avx" in str(jk.explain(function, order(x), w, b)).splitlines()[0]
     assert_close(function(order(x), w, b), oracle(function, x, w, b))
 
@@ -127,17 +128,17 @@ def test_against_pytorch():
 
 
 @pytest.mark.parametrize("order", ORDERS)
-@pytest.mark.parametrize("groups", [1, 24])
-def test_bias_residual_and_post_run_in_the_kernel(native, rng, order, groups):
-    x, w, b = operands(rng, jk.conv, (2, 24, 6, 9), 24, 3, groups)
+@pytest.mark.parametrize(("size", "groups"), [(3, 1), (3, 24), (1, 1)])
+def test_bias_residual_and_post_run_in_the_kernel(native, rng, order, size, groups):
+    x, w, b = operands(rng, jk.conv, (2, 24, 6, 9), 24, size, groups)
     residual = guarded(order(rng.standard_normal(x.shape, np.float32)))
-    sums = oracle(jk.conv, x, w, b, padding=1, groups=groups) + residual
+    sums = oracle(jk.conv, x, w, b, padding="same", groups=groups) + residual
     for post, expected in (
         (jk.relu, np.maximum(sums, 0)),
         (jk.elu, np.where(sums > 0, sums, np.expm1(sums))),
     ):
         arguments = order(x), jk.constant(w), b
-        options = {"padding": 1, "groups": groups, "residual": residual, "post": post}
+        options = {"padding": "same", "groups": groups, "residual": residual, "post": post}
         assert_close(run(jk.conv, *arguments, **options), expected)
         assert len(steps(jk.conv, *arguments, **options)) == 1
 

@@ -6,8 +6,8 @@ are. A unit is the output channels of one tile. A work item is one block and one
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ from jitkern.generators.conv.move import Strided
 from jitkern.generators.conv.stage import InPlace, Stage
 from jitkern.generators.kernel import Kernel, Part, Passed
 from jitkern.runtime.sizes import round_up
-from jitkern.runtime.views import CACHE_LINE, ITEMSIZES
+from jitkern.runtime.views import ITEMSIZES
 from jitkern.vector import Builder, Int, IntLike, fma
 
 
@@ -61,7 +61,6 @@ class Products(Part):
     format: Format
     rows: int
     columns: int
-    unroll: int
     many_passes: bool
     ragged: bool  # whether some unit has fewer channels than a tile
     output: Output | None  # None leaves the sums in scratch memory
@@ -80,9 +79,11 @@ class Products(Part):
     def _pass(self, b: Builder, site: Site, start: Int, end: Int) -> None:
         raise NotImplementedError
 
-    def _entries(self, b: Builder, start: Int, end: Int) -> AbstractContextManager[Int]:
-        """Loop over the table from product `start` to `end`, `unroll` at a time."""
-        return b.loop(self.table + start * ENTRY, self.table + end * ENTRY, self.unroll * ENTRY)
+    @contextmanager
+    def _offsets(self, b: Builder, start: Int, end: Int) -> Iterator[Int]:
+        """Loop over the products from `start` to `end`, with the offset of each one's input."""
+        with b.loop(self.table + start * ENTRY, self.table + end * ENTRY, ENTRY) as entry:
+            yield b.load_int(entry)
 
     def _finish(
         self, tile: Tile, span: tuple[Int, Int], places: Sequence[Place], rows: Int, columns: Int | None
@@ -121,8 +122,7 @@ class AlongChannels(Products):
 
     by_lane: bool  # whether each output channel reads the input channel of its own number
     clamped: bool  # whether the inputs of pixels past a block's last may not be read
-    prefetched_lines: int  # of the weights, in each turn of the loop
-    prefetch_step: Passed
+    prefetch_step: Passed  # bytes of the next pass's weights to fetch with each product
     pixel_table: Passed  # the offset of each output's first input
 
     def _pass(self, b: Builder, site: Site, start: Int, end: Int) -> None:
@@ -134,13 +134,10 @@ class AlongChannels(Products):
             offsets = (b.load_int(self.pixel_table + pixel * ENTRY + row * ENTRY) for row in range(self.rows))
             rows = [site.inputs + (offset.min(last) if self.clamped else offset) for offset in offsets]
             tile, weights = Tile(b, self.format, self.rows, self.columns), b.var(panel)
-            with self._entries(b, start, end) as entry:
-                for place in range(self.unroll):
-                    offset = b.load_int(entry + place * ENTRY)
-                    self._step(tile, [row + offset for row in rows], weights + place * row_bytes)
-                    if place < self.prefetched_lines:
-                        b.prefetch(ahead + place * CACHE_LINE, 2)
-                weights.set(weights + self.unroll * row_bytes)
+            with self._offsets(b, start, end) as offset:
+                self._step(tile, [row + offset for row in rows], weights)
+                weights.set(weights + row_bytes)
+                b.prefetch(ahead, 2)
                 ahead.set(ahead + self.prefetch_step)
             places = [Place(x.address + x.steps[-1] * pixel, x.steps[-1]) for x in (site.sums, *site.targets)]
             self._finish(tile, (start, end), places, pixels - pixel, site.channels if self.ragged else None)
@@ -171,11 +168,9 @@ class AlongPixels(Products):
         with b.loop(0, length, self.columns) as column:
             tile = Tile(b, self.format, self.rows, self.columns)
             inputs, taken = site.inputs + column * itemsize, b.var(start * itemsize)
-            with self._entries(b, start, end) as entry:
-                for place in range(self.unroll):
-                    source = inputs + b.load_int(entry + place * ENTRY)
-                    tile.step([row + taken + place * itemsize for row in weights], source)
-                taken.set(taken + self.unroll * itemsize)
+            with self._offsets(b, start, end) as offset:
+                tile.step([row + taken for row in weights], inputs + offset)
+                taken.set(taken + itemsize)
             sizes = [itemsize, *(self.output.column_bytes if self.output else ())]
             images = zip((site.sums, *site.targets), sizes, strict=False)
             places = [Place(x.address + column * size, x.channel) for x, size in images]

@@ -212,24 +212,18 @@ class DirectPlanner:
         self, plan: Plan, tiling: Tiling, reading: Reading, table: View, row_step: int, direct: bool
     ) -> Products:
         depth, (_, _, rows, columns, _) = now(table.size), tiling
-        unroll = next(n for n in ((2, 3, 1) if rows * columns <= 16 * self.lanes else (1,)) if depth % n == 0)
-        passes = max(ceil_div(depth, PASS_DEPTH), 1)
-        pass_depth = round_up(ceil_div(depth, passes), 6)  # the same for any tile, so that the sums are
-        ragged = self.outputs % self.width != 0
+        passes, ragged = max(ceil_div(depth, PASS_DEPTH), 1), self.outputs % self.width != 0
         if self.along_channels and self.outputs <= self.width and direct:
             columns, ragged = self.outputs, False
         output = self.problem.output if direct else None
-        shared = self.format, rows, columns, unroll, passes > 1, ragged, output, table, depth, pass_depth
+        shared = self.format, rows, columns, passes > 1, ragged, output, table, depth, ceil_div(depth, passes)
         if not self.along_channels:
             return AlongPixels(*shared, row_step)
         pixels = blocks.offsets(list(map(range, tiling.block)), reading.steps)
-        # Between them, the tiles of one pass fetch the weights of the next, unless all stay in the cache.
-        ahead = ceil_div(unroll * self.width * self.format.column_bytes, ceil_div(len(pixels), tiling.rows))
-        all_stay = row_step * ceil_div(self.outputs, self.width) <= host.cache_sizes().l1
-        lines = 0 if all_stay else min(ceil_div(ahead, CACHE_LINE), unroll)
-        pixel_table = plan.table(np.append(pixels, [0] * tiling.rows))
+        # Between them, the tiles of one pass fetch the weights of the next.
+        ahead = min(ceil_div(self.width * self.format.column_bytes, ceil_div(len(pixels), rows)), CACHE_LINE)
         return AlongChannels(
-            *shared, self.by_lane, self.in_place, lines, min(ahead, lines * CACHE_LINE), pixel_table
+            *shared, self.by_lane, self.in_place, ahead, plan.table(np.append(pixels, [0] * rows))
         )
 
 

@@ -120,6 +120,14 @@ class Problem(NamedTuple):
         return any(axis.is_padded for axis in self.axes)
 
     @property
+    def first_taps(self) -> View:
+        """The pixel that each output reads first, if there is no padding."""
+        view = self.x
+        for index, axis in enumerate(self.axes, 1):
+            view = view.narrow(index, -axis.before, axis.outputs, axis.stride)
+        return view
+
+    @property
     def pads_by_image(self) -> bool:
         """Whether images differ in their padding. The first axis then stays the batch."""
         return self.zero is not None and self.zero.size != 1 and self.is_padded

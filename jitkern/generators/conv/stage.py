@@ -216,10 +216,7 @@ class InPlace(Part):
     @classmethod
     def of(cls, problem: Problem) -> tuple[InPlace, Reading]:
         """Plan it."""
-        view = problem.x
-        for index, axis in enumerate(problem.axes, 1):
-            view = view.narrow(index, -axis.before, axis.outputs, axis.stride)
-        corners = Strided.of(view)
+        corners = Strided.of(problem.first_taps)
         taps = offsets([axis.taps for axis in problem.axes], problem.x.byte_strides[1:])
         return cls(corners), Reading(corners.channel, corners.steps, taps, 0)
 

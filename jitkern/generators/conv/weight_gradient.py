@@ -18,11 +18,11 @@ from jitkern.generators.conv.blocks import ENTRY, Grid, Pieces, Shape, dense_ste
 from jitkern.generators.conv.estimates import CYCLES_PER_NANOSECOND, channel_tile
 from jitkern.generators.conv.move import ALONG_CHANNELS, Move, Strided, best_spacing
 from jitkern.generators.conv.problem import Problem, has_adjacent_channels, rounded
-from jitkern.generators.conv.stage import InPlace, Stage
+from jitkern.generators.conv.stage import Stage
 from jitkern.generators.kernel import Kernel, Passed
 from jitkern.runtime import host
 from jitkern.runtime.plan import Plan
-from jitkern.runtime.sizes import ceil_div, larger, now, smaller
+from jitkern.runtime.sizes import ceil_div, larger, smaller
 from jitkern.runtime.views import ITEMSIZES, View
 from jitkern.vector import Builder, Int
 from jitkern.x86 import Isa
@@ -42,7 +42,7 @@ class WeightGradient(Kernel):
     width: int
     grid: Grid  # of pixels
     items: Grid  # of runs, groups, and the input and output channels of a group
-    stage: Stage | InPlace
+    stage: Stage
     grad: Strided
     panel: Strided  # a block of `grad` in the scratch memory
     move: Move
@@ -122,13 +122,8 @@ class WeightGradientPlanner:
     def launch(self, plan: Plan, sums: View) -> None:
         """Add the kernel."""
         problem, block, dtype, (grad,) = self.problem, self.block, self.dtype, self.problem.outputs
-        crowded = now(problem.x.byte_strides[-1]) % 512 == 0  # a sum's pixels would share a few cache sets
         pixel = self.inputs if has_adjacent_channels(problem.x) else 0
-        staging, reading = (
-            InPlace.of(problem)
-            if InPlace.suits(problem, dtype) and not crowded
-            else Stage.of(plan, problem, stage.segments(problem, block), self.inputs, dtype, pixel)
-        )
+        staging, reading = Stage.of(plan, problem, stage.segments(problem, block), self.inputs, dtype, pixel)
         row_bytes = self.width * self.itemsize
         totals = reading.scratch + row_bytes * math.prod(block)
         rows = np.add.outer(blocks.offsets([range(self.inputs)], [reading.channel]), reading.taps)

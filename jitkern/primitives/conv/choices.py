@@ -33,8 +33,7 @@ from jitkern.primitives.shared.windows import image_order, is_channels_last
 from jitkern.runtime.sizes import product
 from jitkern.runtime.views import FLOATS, View
 
-MANY_OUTPUTS = 32  # with so many, the direct kernel does a 1x1 layer as fast as a matrix product
-MANY_PIXELS = 128  # in a plane, to fill the vectors of a matrix product
+MANY_PIXELS = 48  # in a plane, to fill the vectors of a matrix product
 FEWEST_VOLUME_COLUMNS = 12  # for strips of columns to be worth it in three dimensions
 FEWEST_LANES = 6  # in use, for vectors along the channels to be worth it
 EXACT_DEPTH = 2**24 // (255 * 128)  # the most products of bytes that float32 adds exactly
@@ -205,35 +204,35 @@ class Winograd(Choice):
 
 
 class Pointwise(Choice):
-    """A thin 1x1 layer, as a matrix product; or one that only scales each channel."""
+    """A 1x1 layer is a matrix product, or only scales each channel."""
 
     family = "pointwise"
 
     def can_use(self) -> bool | str:
-        attrs, (x, weight, _) = self.attrs, self.inputs
-        if self.is_empty or x.dtype != attrs.dtype:
-            return "it needs an image that is not narrow"
-        if set(attrs.size + attrs.stride) != {1} or not all(a.is_pointwise for a in self.problems[0].axes):
-            return "each output pixel must read its own input pixel alone"
+        attrs, x = self.attrs, self.inputs[0]
+        if (
+            self.has_empty_sums
+            or set(attrs.size) != {1}
+            or self.problems[0].is_padded
+            or x.dtype != attrs.dtype
+        ):
+            return "each output pixel must read one input pixel, which is not narrow"
         if attrs.groups > 1:
             return attrs.groups == attrs.inputs == attrs.outputs or "it has groups"
-        if product(x.shape[2:]) == 1 and not is_constant(Tensor(weight)):  # no packing would pay
-            return True
-        if attrs.outputs >= MANY_OUTPUTS:
-            return "there are many output channels"
-        problem = self.problems[0].merged()
+        problem, pixels = self.problems[0].merged(), product(self.outputs[0].shape[2:])
         if is_channels_last(x):
             return (len(problem.axes) == 1 and x.strides[1] == 1) or "the pixels are not evenly spaced"
-        is_flat = problem.x.strides[-1] == 1 and problem.axes[-1].length == product(x.shape[2:])
-        return (is_flat and problem.axes[-1].length >= MANY_PIXELS) or "the planes are small or cut"
+        is_flat = problem.x.strides[-1] == 1 and problem.axes[-1].length == pixels
+        is_cheap = is_flat or set(attrs.stride) != {1}  # then the few pixels that are read get copied
+        return pixels == 1 or (is_cheap and pixels >= MANY_PIXELS) or "the planes are small or cut"
 
     def sums(self, x: Tensor, weight: Tensor) -> Tensor:
-        attrs, batch, lengths = self.attrs, x.shape[0], x.shape[2:]
+        attrs, (batch, _, *lengths), last = self.attrs, self.outputs[0].shape, is_channels_last(x.view)
+        x, weight = Tensor(self.problems[0].first_taps).move_axis(0, 1), weight.astype(attrs.dtype)
         if attrs.groups > 1:
-            return x * per_channel(weight.astype(attrs.dtype), x.ndim)
-        matrix = self.matrices(weight.astype(attrs.dtype), self.phases[0], taps_first=False)
-        matrix = matrix.reshape((attrs.outputs, attrs.inputs))
-        if not is_channels_last(x.view) and product(lengths) != 1:
+            return x * per_channel(weight, x.ndim)
+        matrix = self.matrices(weight, self.phases[0], taps_first=False).reshape((attrs.outputs, -1))
+        if not last and product(lengths) != 1:
             planes = x.reshape((batch, attrs.inputs, product(lengths)))
             return matmul(matrix, planes).reshape(self.outputs[0].shape)
         pixels = x.move_axis(1, -1).reshape((batch * product(lengths), attrs.inputs))

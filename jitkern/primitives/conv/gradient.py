@@ -118,9 +118,8 @@ class Pointwise(Choice):
         return self.attrs.groups == 1 and is_channels_last(self.inputs[0])
 
     def expand(self, *tensors: Any) -> Tensor:
-        (x, grad), problem = (tensor.astype(self.attrs.dtype) for tensor in tensors), self.problem
-        for index, axis in enumerate(problem.axes[1:], 2):
-            x = x.narrow(index, -axis.before, axis.outputs, axis.stride)
+        problem, dtype = self.problem, self.attrs.dtype
+        x, grad = Tensor(problem.first_taps).move_axis(0, 1).astype(dtype), tensors[1].astype(dtype)
         if self._is_one_product:
             x, grad = (y.move_axis(1, -1).reshape((product(problem.lengths), y.shape[1])) for y in (x, grad))
             return matmul(grad.transpose(), x).reshape(self.outputs[0].shape)
