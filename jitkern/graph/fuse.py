@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from jitkern.generators.formula import Input
 from jitkern.generators.rows.statements import Flow, Load
 from jitkern.graph.basic import Reduce
-from jitkern.graph.groups import Group, Member
+from jitkern.graph.groups import MAX_STATEMENTS, Group, Member
 from jitkern.graph.loops import Fusible, Loop
 from jitkern.graph.primitive import Epilogue
 from jitkern.graph.simplify import Task
@@ -20,12 +20,15 @@ def fuse(tasks: list[Task], external: set[Buffer]) -> list[Task]:
     tasks = [task for task in tasks if not (isinstance(task, Fusible) and task.outputs[0].size == 0)]
     uses = _Uses(tasks, external)
     grouping = _Grouping(_destinations(tasks, uses))
-    for position, task in enumerate(_numbers_first(tasks, uses)):
+    on_numbers, others = _numbers_first(tasks, uses)
+    for position, task in enumerate(others):
         if isinstance(task, Fusible):
             grouping.add(Member(position, task, task.statement()))
         else:
             grouping.add_alone(task)
-    return _with_epilogues(grouping.finish(), uses)
+    members = [Member(position, task, task.statement()) for position, task in enumerate(on_numbers)]
+    first = [Group(members[i : i + MAX_STATEMENTS]) for i in range(0, len(members), MAX_STATEMENTS)]
+    return _with_epilogues([*first, *grouping.finish()], uses)
 
 
 class _Uses:
@@ -51,18 +54,18 @@ class _Uses:
         return {b for b, count in own_reads.items() if b in self.external or count < self.reads[b]}
 
 
-def _numbers_first(tasks: list[Task], uses: _Uses) -> list[Task]:
-    """Move arithmetic on the call's numbers to the front, where it becomes one kernel."""
-    early: dict[Buffer, Task] = {}
+def _numbers_first(tasks: list[Task], uses: _Uses) -> tuple[list[Fusible], list[Task]]:
+    """Pick out the arithmetic on the call's numbers, which can run as one kernel before all else."""
+    early: dict[Buffer, Fusible] = {}
     rest = []
     for task in tasks:
         settled = all(view.buffer in early or not uses.writes[view.buffer] for view in task.reads)
-        on_numbers = isinstance(task, Fusible) and not any(view.ndim for view in (*task.reads, *task.outputs))
-        if on_numbers and settled and uses.is_private(task.outputs[0].buffer):
+        on_numbers = settled and not any(view.ndim for view in (*task.reads, *task.outputs))
+        if isinstance(task, Fusible) and on_numbers and uses.is_private(task.outputs[0].buffer):
             early[task.outputs[0].buffer] = task
         else:
             rest.append(task)
-    return [*early.values(), *rest]
+    return list(early.values()), rest
 
 
 def _destinations(tasks: list[Task], uses: _Uses) -> dict[Buffer, tuple[int, ...]]:
@@ -86,14 +89,11 @@ class _Grouping:
         self._open: dict[Group, None] = {}
         self._users: defaultdict[Buffer, dict[Group, None]] = defaultdict(dict)  # open ones
         self._writer: dict[Buffer, Group] = {}
-        self._numbers: Group | None = None  # the latest group without axes
 
     def add(self, member: Member) -> None:
         """Add a map or reduction, and merge it with what it must follow where that is possible."""
         group, task = Group([member]), member.task
-        earlier: dict[Group, Buffer | None] = dict(self._conflicts(task))
-        if not member.statement.output.ndim and self._numbers in self._open:
-            earlier.setdefault(self._numbers, None)
+        earlier = self._conflicts(task)
         # A reduction goes first, since it tells the others which values belong to a row.
         for other in sorted(earlier, key=lambda other: not other.folds):
             self._forget(other)
@@ -106,8 +106,6 @@ class _Grouping:
         for buffer in group.views:
             self._users[buffer][group] = None
         self._writer |= dict.fromkeys(group.written, group)
-        if not group.guide.ndim:
-            self._numbers = group
 
     def add_alone(self, task: Task) -> None:
         """Add a task that joins no loop."""

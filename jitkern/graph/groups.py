@@ -50,19 +50,14 @@ class Group:
             if not any(map(view.same_elements, known)):
                 known.append(view)
 
-    def merged(self, other: Group, link: Buffer | None) -> Group | None:
-        """Return one group for both, which it uses up; or None. Both access `link`, if they have axes."""
-        if (
-            len(self.members) + len(other.members) > MAX_STATEMENTS
-            or len(self.folds + other.folds) > MAX_FOLDS
-        ):
+    def merged(self, other: Group, link: Buffer) -> Group | None:
+        """Return one group for both, which it uses up; or None. Both access `link`."""
+        if len(self.members + other.members) > MAX_STATEMENTS or len(self.folds + other.folds) > MAX_FOLDS:
             return None
-        if link is None and (self.guide.ndim or other.guide.ndim):
-            return None
-        if link is not None and not (link in self.views and link in other.views):
+        if link not in self.views or link not in other.views:
             return None  # a statement may ignore an input, as `argmax` over one element does
         for staying, moving in sorted([(self, other), (other, self)], key=lambda pair: -len(pair[0].members)):
-            moved = moving if link is None else moving.aligned(link, staying.views[link][0], staying.guide)
+            moved = moving.aligned(link, staying.views[link][0], staying.guide)
             if moved and staying._agrees_with(moved):
                 staying.members += moved.members
                 staying._note_views([view for views in moved.views.values() for view in views])

@@ -34,11 +34,8 @@ class Fusible(Implementation[Map | Reduce]):
             (x,) = self.inputs
             if x.size == 0 and output.size != 0:
                 return "there is nothing to reduce"
-            return (
-                attrs.operation != "argmax"
-                or x.shape[attrs.axes[0]] < LAST_POSITION
-                or "positions need 64 bits"
-            )
+            too_long = attrs.operation == "argmax" and x.shape[attrs.axes[0]] >= LAST_POSITION
+            return "positions need 64 bits" if too_long else True
         if attrs.operation.vector is None:
             return f"{attrs} has no vector form"
         on_floats = all(dtype in FLOATS for dtype in dtypes if dtype != "bool") and dtypes[-1] != "bool"
@@ -55,10 +52,8 @@ class Fusible(Implementation[Map | Reduce]):
         attrs, (output,) = self.attrs, self.outputs
         shape = output.shape if isinstance(attrs, Map) else self.inputs[0].shape
         if self._moves_bits():
-            signed = [
-                view._replace(dtype=_SIGNED.get(view.dtype, view.dtype)) for view in (*self.inputs, output)
-            ]
-            statement = Statement(COPY, (signed[1].dtype,), (signed[0],), signed[1])
+            source, output = (x._replace(dtype=_SIGNED.get(x.dtype, x.dtype)) for x in (*self.inputs, output))
+            statement = Statement(COPY, (output.dtype,), (source,), output)
         elif isinstance(attrs, Map):
             statement = Statement(attrs.operation, attrs.dtypes, self.inputs, output)
         elif shape != output.shape:

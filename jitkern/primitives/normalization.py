@@ -16,7 +16,8 @@ from jitkern.reference import normalization as reference
 from jitkern.runtime.sizes import Dim, ceil_div
 from jitkern.runtime.views import FLOATS, Array
 
-Result = Tensor | tuple[Tensor, Tensor, Tensor]
+Parts = tuple[Tensor, Tensor, Tensor]  # the result, the mean and the variance
+Result = Tensor | Parts
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,7 @@ class FromMoments(Composition[Normalize]):
             variance = average(x * x, axes)
             y = x * _inverse_deviation(variance, eps)
             return _scaled(y, weight, bias), full(variance.shape, 0, dtype), variance
-        rough = map_elements(FINITE_SHIFT, average(_sample(x, axes), axes))
+        rough = map_elements(FINITE_SHIFT, average(_sample(tensors[0], axes).astype(dtype), axes))
         deviation = x - rough
         # This corrects for the sample, and for the rounding of a mean that dwarfs the deviations.
         residue = average(deviation, axes)
@@ -89,8 +90,13 @@ class FromMoments(Composition[Normalize]):
 
 
 def _normalize(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: Tensor, axes: Sequence[int], centered: bool
-) -> tuple[Tensor, Tensor, Tensor]:
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: Tensor,
+    axes: Sequence[int],
+    centered: bool = True,
+) -> Parts:
     in_range("eps", eps, 0)
     dtype, order = _result_dtype(x, weight, bias), x.view.order
     shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
@@ -112,20 +118,22 @@ def _result(y: Tensor, mean: Tensor, variance: Tensor, shape: Sequence[Dim], ret
     return (y, mean.reshape(shape), variance.reshape(shape)) if flag("return_stats", return_stats) else y
 
 
-def _over_last_axis(x: Tensor, **parameters: Tensor | None) -> list[int]:
-    if not x.ndim:
-        raise ValueError("x must have at least 1 axis, not shape ()")
-    for name, parameter in parameters.items():
-        has_shape(name, parameter, x.shape[-1:])
-    return [x.ndim - 1]
-
-
 def _per_channel(x: Tensor, channels: Sequence[Dim], **parameters: Tensor | None) -> list[Any]:
     """Check parameters with one value a channel, and shape them to broadcast against the images."""
     for name, parameter in parameters.items():
         has_shape(name, parameter, x.shape[1:2])
     shape = [*channels, *[1] * (x.ndim - 2)]
     return [None if parameter is None else parameter.reshape(shape) for parameter in parameters.values()]
+
+
+def _over_last_axis(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: Tensor, centered: bool
+) -> Parts:
+    if not x.ndim:
+        raise ValueError("x must have at least 1 axis, not shape ()")
+    has_shape("weight", weight, x.shape[-1:])
+    has_shape("bias", bias, x.shape[-1:])
+    return _normalize(x, weight, bias, eps, [x.ndim - 1], centered)
 
 
 @public(static=["return_stats"])
@@ -140,8 +148,7 @@ def layer_norm(
 
     `return_stats` adds each row's mean and variance.
     """
-    axes = _over_last_axis(x, weight=weight, bias=bias)
-    return _result(*_normalize(x, weight, bias, eps, axes, True), x.shape[:-1], return_stats)
+    return _result(*_over_last_axis(x, weight, bias, eps, centered=True), x.shape[:-1], return_stats)
 
 
 @public(static=["return_stats"])
@@ -150,8 +157,7 @@ def rms_norm(x: Tensor, weight: Tensor | None = None, eps: Any = 1e-6, return_st
 
     `return_stats` adds, for each row, the mean that was assumed, 0, and the mean square.
     """
-    axes = _over_last_axis(x, weight=weight)
-    return _result(*_normalize(x, weight, None, eps, axes, False), x.shape[:-1], return_stats)
+    return _result(*_over_last_axis(x, weight, None, eps, centered=False), x.shape[:-1], return_stats)
 
 
 @public(static=["groups", "return_stats"])
@@ -174,7 +180,7 @@ def group_norm(
     grouping = [groups, channels // groups]
     weight, bias = _per_channel(x, grouping, weight=weight, bias=bias)
     grouped = x.reshape([x.shape[0], *grouping, *x.shape[2:]])
-    y, mean, variance = _normalize(grouped, weight, bias, eps, range(2, grouped.ndim), True)
+    y, mean, variance = _normalize(grouped, weight, bias, eps, range(2, grouped.ndim))
     return _result(y.reshape(x.shape), mean, variance, [x.shape[0], groups], return_stats)
 
 
@@ -195,12 +201,11 @@ def batch_norm(
     has_channels("x", x)
     channels = [x.shape[1]]
     if (mean is None) != (var is None):
-        raise ValueError(
-            f"mean and var must be given together, but {'var' if var is None else 'mean'} is None"
-        )
+        missing = "var" if var is None else "mean"
+        raise ValueError(f"mean and var must be given together, but {missing} is None")
     center, variance, weight, bias = _per_channel(x, channels, mean=mean, var=var, weight=weight, bias=bias)
     if center is None:
-        y, center, variance = _normalize(x, weight, bias, eps, [0, *range(2, x.ndim)], True)
+        y, center, variance = _normalize(x, weight, bias, eps, [0, *range(2, x.ndim)])
     else:
         in_range("eps", eps, 0)
         result = _result_dtype(x, mean, var, weight, bias)

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from jitkern.generators.jitcode import JitCode
 from jitkern.generators.rows.across import Across
 from jitkern.generators.rows.along import Along
-from jitkern.generators.rows.layout import Layout
 from jitkern.generators.rows.operands import Operand, Pointers
 from jitkern.generators.rows.packed import Packed
 from jitkern.generators.rows.phases import Phase
@@ -53,32 +52,22 @@ class RowsCode(JitCode):
 
     def gen_code(self, b: Builder) -> None:
         layout = LAYOUTS[self.layout](b, self)
+        memory, rows = layout.memory, layout.memory.sizes[self.outer]
+
+        def run(pointers: Pointers, begin: Int, end: Int) -> None:
+            first, stop = begin * self.item, (end * self.item).min(rows)
+            layout.run(memory.moved(pointers, self.outer, first, cached=0), stop - first)
+
         if self.outer:
-            self._with_outer_axes(b, layout)
+            items = (rows + (self.item - 1)) // self.item  # at each position of the outer axes
+            with b.loop(b.begin // items, (b.end + items - 1) // items) as line:
+                pointers, rest = memory.bases, line
+                for axis in reversed(range(1, self.outer)):
+                    rest, index = rest.divmod(memory.sizes[axis])
+                    pointers = memory.moved(pointers, axis, index)
+                done = line * items
+                run(memory.moved(pointers, 0, rest), (b.begin - done).max(0), b.end - done)
         else:
-            self._run(layout, layout.memory.bases, b.begin, b.end)
+            run(memory.bases, b.begin, b.end)
         if self.stream:
             b.fence()
-
-    def _run(self, layout: Layout, pointers: Pointers, begin: Int, end: Int) -> None:
-        first, rows = begin * self.item, layout.memory.sizes[self.outer]
-        layout.run(
-            layout.memory.moved(pointers, self.outer, first, cached=0), (end * self.item).min(rows) - first
-        )
-
-    def _with_outer_axes(self, b: Builder, layout: Layout) -> None:
-        memory = layout.memory
-        rows = memory.sizes[self.outer]
-        items = (rows + (self.item - 1)) // self.item
-        first_line, first_item = b.begin.divmod(items)
-        line, start, left = b.var(first_line), b.var(first_item), b.var(b.end - b.begin)
-        with b.while_(lambda: left > 0):
-            pointers, rest = memory.bases, line + 0
-            for axis in reversed(range(1, self.outer)):
-                rest, index = rest.divmod(memory.sizes[axis])
-                pointers = memory.moved(pointers, axis, index)
-            stop = (start + left).min(items)
-            self._run(layout, memory.moved(pointers, 0, rest), start, stop)
-            left.set(left - (stop - start))
-            line.set(line + 1)
-            start.set(0)

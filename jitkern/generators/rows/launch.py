@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from jitkern.generators.formula import Term
 from jitkern.generators.rows.kernel import RowsCode
-from jitkern.generators.rows.layout import CHEAP, COSTLY, SUM_BLOCK, UNROLL
+from jitkern.generators.rows.layout import CHEAP, COMPUTING, SUM_BLOCK, UNROLL
 from jitkern.generators.rows.nest import Axis, Nest, elements
 from jitkern.generators.rows.operands import SHORT_STEPS, STILL, STRIDED, UNIT, Operand
 from jitkern.generators.rows.phases import ports
@@ -14,7 +14,7 @@ from jitkern.generators.rows.statements import still_axes
 from jitkern.runtime import host
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.sizes import Dim, Size, ceil_div, now
-from jitkern.runtime.views import ITEMSIZES, View
+from jitkern.runtime.views import CACHE_LINE, ITEMSIZES, View
 
 FLAT_ITEM = 256  # elements of a flat map in one work item
 LONG_ROW = 8192  # elements from which the rows of a map are shared among threads
@@ -22,6 +22,7 @@ UNROLLED_INSTRUCTIONS = 250  # the size that writing out a whole row may give th
 PACKED_INSTRUCTIONS = 500
 PACKED_WIDTH, PACKED_ROWS = 20, 256  # rows share vectors if they are so narrow, and so many
 MOVING = 4  # instructions in a step that does little but move data
+COSTLY = 40  # and in one whose unrolling depends on the size of the work
 FEW_ROWS = 4  # that alternate in memory are better picked apart than left with a lane each
 LARGE_BYTES = 24 << 20  # of all operands, from which the output would leave the caches unread anyway
 STREAMED_ROW = 512  # bytes, from which a row has enough whole cache lines to write past the caches
@@ -94,41 +95,47 @@ def _lanes(plan: Plan, nest: Nest) -> int:
 
 def _unroll(plan: Plan, nest: Nest, axes: list[Axis], lane_axis: Axis, lanes: int) -> int:
     """Return how many vectors a step takes. More hide more latency, but take longer to generate."""
-    many_registers = plan.isa.vector_bytes == 64
     cost = max(phase.cost for phase in nest.passes) if lane_axis.reduced else _cost(nest)
     if any(stride not in (STILL, UNIT) for stride in lane_axis.strides):
-        return (
-            2 if cost <= CHEAP and all(_step(each, True) in range(-1, 3) for each in lane_axis.strides) else 1
-        )
-    if nest.folds and not lane_axis.reduced and cost <= MOVING:
-        wide = many_registers and lane_axis.size >= 4 * UNROLL * lanes
-        return (4 if wide else 2) * UNROLL  # going down the columns, take more of each row
+        return 2 if cost <= CHEAP and all(-1 <= stride <= 2 for stride in lane_axis.strides) else 1
+    if nest.folds and not lane_axis.reduced and cost <= MOVING:  # down the columns, take more of each row
+        return 4 * UNROLL if lane_axis.size >= 4 * UNROLL * lanes else 2 * UNROLL
     if cost <= COSTLY:
         return UNROLL
     if lane_axis.size < 32 * lanes:
         return 2 if cost <= 100 else 1
-    if cost <= 180 and many_registers and elements(axes) >= 1 << 17:
+    if cost <= 180 and plan.isa.vector_bytes == 64 and elements(axes) >= 1 << 17:
         return 2 * UNROLL
     return UNROLL if cost <= 500 else 2
 
 
+def _in_place(nest: Nest) -> bool:
+    return any(port.place in nest.written for phase in nest.phases for port in phase.loads)
+
+
 def _streams(code: RowsCode, nest: Nest) -> bool:
     """Tell whether the first output should go past the caches."""
-    last = nest.passes[-1]
-    if last.folds or not code.large:
+    if not code.large or nest.passes[-1].folds or _in_place(nest):
         return False
-    place = last.targets[0].place
-    in_place = any(port.place == place for phase in nest.phases for port in phase.loads)
-    return not in_place and code.operands[place].itemsize >= 4 and code.operands[place].steps[-1] == UNIT
+    output = code.operands[nest.passes[-1].targets[0].place]
+    return output.itemsize >= 4 and output.steps[-1] == UNIT
 
 
 def _across(code: RowsCode, nest: Nest, inner: list[Axis]) -> RowsCode:
-    if not inner:
-        return replace(code, item=FLAT_ITEM, stream=_streams(code, nest), prefetch=code.large)
-    code = replace(code, item=2 * UNROLL * code.lanes, blocked=elements(inner) > SUM_BLOCK)
-    # The processor itself follows only the widest strips down the columns.
-    narrow = code.unroll * code.lanes * nest.views[0].itemsize < 512
-    return replace(code, prefetch=True, lines_ahead=16) if code.large and narrow else code
+    vector_bytes = code.lanes * nest.views[0].itemsize
+    if inner:
+        code = replace(code, item=2 * UNROLL * code.lanes, blocked=elements(inner) > SUM_BLOCK)
+        # The processor itself follows only the widest strips down the columns.
+        return replace(code, prefetch=code.large and code.unroll * vector_bytes < 512, lines_ahead=16)
+    if (
+        code.large
+        and _in_place(nest)
+        and _cost(nest) <= COMPUTING
+        and not all(map(still_axes, nest.views[1:]))
+    ):
+        # An update of several arrays is quickest where they take turns, a cache line at a time.
+        return replace(code, item=FLAT_ITEM, unroll=min(code.unroll, CACHE_LINE // vector_bytes))
+    return replace(code, item=FLAT_ITEM, stream=_streams(code, nest), prefetch=code.large)
 
 
 def _along(code: RowsCode, nest: Nest, axes: list[Axis], total_bytes: int) -> RowsCode:
@@ -136,11 +143,10 @@ def _along(code: RowsCode, nest: Nest, axes: list[Axis], total_bytes: int) -> Ro
     cost, length, passes = _cost(nest), elements(inner), len(nest.passes)
     code = replace(code, layout="along", prefetch=total_bytes > host.cache_sizes().l1, blocked=len(inner) > 1)
     if len(inner) == 1 and width * cost <= PACKED_INSTRUCTIONS and _packs(nest, axes[-2], axes[-1], lanes):
-        return replace(code, layout="packed", width=int(width), item=lanes, stream=_streams(code, nest))
-    if code.prefetch and _has_gaps(axes):
-        code = replace(
-            code, lines_ahead=16 if now(width) <= 8 * lanes else 2 if now(width) <= 256 * lanes else 0
-        )
+        stream = _streams(code, nest) and lanes * nest.views[0].itemsize == CACHE_LINE
+        return replace(code, layout="packed", width=int(width), item=lanes, stream=stream)
+    if code.prefetch and now(width) <= 256 * lanes and _has_gaps(axes):
+        code = replace(code, lines_ahead=16 if now(width) <= 8 * lanes else 2)
     # Longer rows would push each other out of the nearest cache, and have less latency to hide.
     if nest.folds and rows != 1 and length <= (32 if passes > 1 else 64) * lanes:
         code = replace(code, tile=4 if length > 8 * lanes else lanes)
@@ -161,9 +167,9 @@ def _along(code: RowsCode, nest: Nest, axes: list[Axis], total_bytes: int) -> Ro
 
 def _has_gaps(axes: list[Axis]) -> bool:
     """Tell whether, in some view, much of the memory that follows a run of the last axis goes unused."""
-    for i, step in enumerate(axes[-1].strides):
-        strides = [abs(now(axis.strides[i])) for axis in axes[:-1] if now(axis.strides[i])]
-        if min(strides, default=0) >= 1.5 * now(step * axes[-1].size) > 0:
+    for *slower, step in zip(*(axis.strides for axis in axes), strict=True):
+        nearest = min((abs(now(stride)) for stride in slower if now(stride)), default=0)
+        if nearest >= 1.5 * now(step) * now(axes[-1].size) > 0:
             return True
     return False
 

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 SUM_BLOCK = 32  # additions to one running sum before it joins its total
 PEEL_FROM = 8  # vectors in a run, from which aligning its stores repays a partial vector
 CHEAP = 12  # instructions in a step, up to which one more copy of it is worth its code
-COSTLY = 40  # and past which it is bound by arithmetic, whatever its alignment
+COMPUTING = 80  # and past which it is bound by arithmetic, however memory is laid out
 UNROLL = 4
 PREFETCH_BYTES = 4096  # from the caches; from memory, twice as many
 
@@ -140,7 +140,7 @@ class Layout:
             return None
         if code.stream:
             return ((-pointers[output] & (CACHE_LINE - 1)) // code.operands[output].itemsize).min(length)
-        if phase.cost > COSTLY:
+        if phase.cost > COMPUTING:
             return None
         inputs = [port.place for port in phase.loads if code.operands[port.place].steps[axis] == UNIT]
         places = [*inputs, output] if len(code.phases) > 1 else [output, *inputs]

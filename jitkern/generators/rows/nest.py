@@ -43,8 +43,9 @@ class Nest(NamedTuple):
 
     @property
     def written(self) -> set[int]:
-        """The places that are stored to."""
-        return {port.place for phase in self.phases for port in phase.targets if not port.carried}
+        """The views that are stored to."""
+        targets = (port for phase in self.phases for port in phase.targets if not port.carried)
+        return {port.place for port in targets if port.place < len(self.views)}
 
     @property
     def axes(self) -> list[Axis]:
