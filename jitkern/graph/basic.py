@@ -130,10 +130,12 @@ def map_elements(
 
 
 def reduce(operation: str, x: Tensor, axes: Sequence[int], result: str | None = None) -> Tensor:
-    """Record a reduction that keeps its axes, with length 1."""
+    """Record a reduction that keeps its axes, with length 1. Of no elements, it is the neutral one."""
     axes = tuple(sorted(axis % x.ndim for axis in axes))
     shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
     result = result or ("int64" if operation == "argmax" else x.dtype)
+    if any(x.shape[axis] == 0 for axis in axes):
+        return full(shape, {"sum": 0, "prod": 1, "min": np.inf}.get(operation, -np.inf), result)
     dtype = x.dtype if operation == "argmax" else result
     return apply(Reduce(operation, axes, dtype), [x], shape, result, x.view.order)
 

@@ -124,11 +124,8 @@ class _Grouping:
         """
         (output,) = task.outputs
         axes = self._destinations.get(output.buffer)
-        if (
-            not axes
-            or not group.folds
-            or any(getattr(m.task.attrs, "axes", None) == axes for m in group.members)
-        ):
+        own = (task.attrs.axes for _, task, _ in group.members if isinstance(task.attrs, Reduce))
+        if not axes or next(own, axes) == axes:
             return False
         return all(view.size != output.size for view in task.reads if view.buffer in group.written)
 

@@ -31,10 +31,7 @@ class Fusible(Implementation[Map | Reduce]):
             if dtype not in STORAGE:
                 return f"vectors do not hold {dtype}"
         if isinstance(attrs, Reduce):
-            (x,) = self.inputs
-            if x.size == 0 and output.size != 0:
-                return "there is nothing to reduce"
-            too_long = attrs.operation == "argmax" and x.shape[attrs.axes[0]] >= LAST_POSITION
+            too_long = attrs.operation == "argmax" and self.inputs[0].shape[attrs.axes[0]] >= LAST_POSITION
             return "positions need 64 bits" if too_long else True
         if attrs.operation.vector is None:
             return f"{attrs} has no vector form"

@@ -11,7 +11,7 @@ import numpy as np
 from jitkern import lazy
 from jitkern.generators.formula import Operation
 from jitkern.graph.arguments import lift
-from jitkern.graph.basic import computed_as, float_dtype, full, map_elements, reduce, summed_as
+from jitkern.graph.basic import computed_as, float_dtype, map_elements, reduce, summed_as
 from jitkern.graph.checks import axis_index, choice, flag
 from jitkern.graph.function import public
 from jitkern.graph.primitive import Primitive
@@ -65,17 +65,9 @@ def widened(x: Tensor) -> Tensor:
     return x.astype(computed_as(float_dtype(x)))
 
 
-def fold(operation: str, x: Tensor, axes: Sequence[int], dtype: str | None = None) -> Tensor:
-    """Reduce, keeping the axes. Nothing adds up to 0, multiplies to 1, and has the maximum -inf."""
-    if count_of(x, axes) == 0:
-        shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
-        return full(shape, {"sum": 0, "prod": 1, "min": inf}.get(operation, -inf), dtype or x.dtype)
-    return reduce(operation, x, axes, dtype)
-
-
 def average(x: Tensor, axes: Sequence[int]) -> Tensor:
     """Return the mean of floats, keeping the axes."""
-    return fold("sum", x, axes) / runtime_number(count_of(x, axes))
+    return reduce("sum", x, axes) / runtime_number(count_of(x, axes))
 
 
 def _finish(result: Tensor, axes: Axes, keepdims: bool) -> Tensor:
@@ -85,11 +77,9 @@ def _finish(result: Tensor, axes: Axes, keepdims: bool) -> Tensor:
 
 
 def _accumulate(operation: str, x: Tensor, axis: AxisArgument, keepdims: bool) -> Tensor:
-    axes = axes_of(x, axis)
-    dtype = summed_as(x.dtype)
-    if dtype == "uint64" and x.dtype in ("uint8", "uint16"):  # the same bits, in a dtype that vectors hold
-        return _finish(fold(operation, x, axes, "int64").astype(dtype), axes, keepdims)
-    return _finish(fold(operation, x, axes, dtype), axes, keepdims)
+    axes, dtype = axes_of(x, axis), summed_as(x.dtype)
+    held = "int64" if x.dtype in ("uint8", "uint16") else dtype  # the same bits, in a dtype that vectors hold
+    return _finish(reduce(operation, x, axes, held).astype(dtype), axes, keepdims)
 
 
 def _nonempty_axes(name: str, x: Tensor, axis: AxisArgument) -> Axes:
@@ -122,14 +112,14 @@ def mean(x: Tensor, axis: AxisArgument = None, keepdims: bool = False) -> Tensor
 def max(x: Tensor, axis: AxisArgument = None, keepdims: bool = False) -> Tensor:
     """Return the largest element over some axes, or NaN if there is one."""
     axes = _nonempty_axes("max", x, axis)
-    return _finish(fold("max", x, axes), axes, keepdims)
+    return _finish(reduce("max", x, axes), axes, keepdims)
 
 
 @_reduction
 def min(x: Tensor, axis: AxisArgument = None, keepdims: bool = False) -> Tensor:
     """Return the smallest element over some axes, or NaN if there is one."""
     axes = _nonempty_axes("min", x, axis)
-    return _finish(fold("min", x, axes), axes, keepdims)
+    return _finish(reduce("min", x, axes), axes, keepdims)
 
 
 @_reduction
@@ -147,7 +137,7 @@ def _flat_argmax(x: Tensor) -> Tensor:
     """Where flattening would copy, find each row's first maximum, and then the first row with the largest."""
     if x.view.reshape((x.size,)) is not None or x.shape[-1] < _SHORTEST_ARGMAX_ROW:
         return reduce("argmax", x.reshape([x.size]), [0])
-    row = _flat_argmax(fold("max", x, [x.ndim - 1]))
+    row = _flat_argmax(reduce("max", x, [x.ndim - 1]))
     columns = reduce("argmax", x, [-1]).reshape([-1, 1])
     column: Tensor = lazy.load("jitkern.primitives.embedding").embedding(columns, row).reshape([1])
     return row * runtime_number(x.shape[-1]) + column
@@ -162,7 +152,7 @@ def argmin(x: Tensor, axis: int | None = None, keepdims: bool = False) -> Tensor
 
 def _variance(x: Tensor, axes: Axes, ddof: Tensor) -> Tensor:
     wide = widened(x)
-    squares = fold("sum", eltwise.square(wide - average(wide, axes)), axes)
+    squares = reduce("sum", eltwise.square(wide - average(wide, axes)), axes)
     count = runtime_number(count_of(x, axes))
     return squares / (count if ddof.within(0, 0) else binary.maximum(count - ddof, 0).astype(wide.dtype))
 
@@ -185,8 +175,8 @@ def std(x: Tensor, axis: AxisArgument = None, keepdims: bool = False, *, ddof: A
 def logsumexp(x: Tensor, axis: AxisArgument = None, keepdims: bool = False) -> Tensor:
     """Return log(sum(exp(x))) over some axes, without overflow."""
     axes, wide = axes_of(x, axis), widened(x)
-    shift = map_elements(FINITE_SHIFT, fold("fmax", wide, axes))
-    result = eltwise.log(fold("sum", eltwise.exp(wide - shift), axes)) + shift
+    shift = map_elements(FINITE_SHIFT, reduce("fmax", wide, axes))
+    result = eltwise.log(reduce("sum", eltwise.exp(wide - shift), axes)) + shift
     return _finish(result.astype(float_dtype(x)), axes, keepdims)
 
 
@@ -198,17 +188,17 @@ def norm(x: Tensor, p: Any = 2, axis: AxisArgument = None, keepdims: bool = Fals
         raise ValueError("p must be a number, not NaN, and under jit not computed or held in an array")
     axes, wide = axes_of(x, axis), widened(x)
     if p.within(2, 2):
-        result = map_elements(_ROOT, fold("sum", eltwise.square(wide), axes))
+        result = map_elements(_ROOT, reduce("sum", eltwise.square(wide), axes))
     elif p.within(1, 1) or (p.within(inf, inf) and count_of(x, axes) == 0):
-        result = fold("sum", eltwise.abs(wide), axes)
+        result = reduce("sum", eltwise.abs(wide), axes)
     elif p.within(inf, inf) or p.within(-inf, -inf):
-        result = fold("max" if p.within(0, inf) else "min", eltwise.abs(wide), axes)
+        result = reduce("max" if p.within(0, inf) else "min", eltwise.abs(wide), axes)
     elif p.within(0, 0):
-        result = fold("sum", logic.not_equal(wide, number(0)), axes, wide.dtype)
+        result = reduce("sum", logic.not_equal(wide, number(0)), axes, wide.dtype)
     else:
         literal = p.view.buffer.number
         power = (p if literal is None else runtime_number(literal)).astype(wide.dtype)
-        result = fold("sum", eltwise.abs(wide) ** power, axes) ** (1 / power)
+        result = reduce("sum", eltwise.abs(wide) ** power, axes) ** (1 / power)
     return _finish(result.astype(float_dtype(x)), axes, keepdims)
 
 

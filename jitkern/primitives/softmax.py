@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from jitkern.generators.formula import Operation
-from jitkern.graph.basic import float_dtype, map_elements
+from jitkern.graph.basic import float_dtype, map_elements, reduce
 from jitkern.graph.checks import axis_index, flag
 from jitkern.graph.function import public
 from jitkern.graph.primitive import Composition, Primitive, implements
 from jitkern.graph.tensor import Node, Tensor, apply
 from jitkern.primitives import eltwise
-from jitkern.primitives.reduction import fold, widened
+from jitkern.primitives.reduction import widened
 from jitkern.reference import normalization as reference
 from jitkern.runtime.views import Array
 from jitkern.vector import math
@@ -39,8 +39,8 @@ class Softmax(Primitive):
     def gradient(self, node: Node, grads: Sequence[Any], wanted: Sequence[bool]) -> Sequence[Any]:
         y, grad, axes = widened(node.outputs[0]), widened(grads[0]), [self.axis]
         if self.log:
-            return [grad - eltwise.exp(y) * fold("sum", grad, axes)]
-        return [y * (grad - fold("sum", grad * y, axes))]
+            return [grad - eltwise.exp(y) * reduce("sum", grad, axes)]
+        return [y * (grad - reduce("sum", grad * y, axes))]
 
     def call(self, *tensors: Any, **named: Any) -> Any:
         return (log_softmax if self.log else softmax)(*tensors, axis=self.axis, **named)
@@ -56,9 +56,9 @@ class InThreePasses(Composition[Softmax]):
 
     def expand(self, *tensors: Tensor) -> Tensor:
         x, axes = widened(tensors[0]), [self.attrs.axis]
-        shifted = x - fold("fmax", x, axes)  # a NaN that this skips still reaches the sum
+        shifted = x - reduce("fmax", x, axes)  # a NaN that this skips still reaches the sum
         powers = map_elements(_EXP, shifted)
-        total = fold("sum", powers, axes)
+        total = reduce("sum", powers, axes)
         return shifted - eltwise.log(total) if self.attrs.log else powers * eltwise.reciprocal(total)
 
 

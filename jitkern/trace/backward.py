@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from jitkern.graph.basic import assign, cast, computed_as, copy, full
+from jitkern.graph.basic import assign, cast, computed_as, copy, full, reduce
 from jitkern.graph.tensor import Node, Tensor, Viewed, current_graph, number, record
-from jitkern.primitives.reduction import fold
 from jitkern.runtime.sizes import Shape, smaller
 from jitkern.runtime.views import FLOATS
 
@@ -200,5 +199,5 @@ def _summed_to(grad: Tensor, shape: Shape) -> Tensor:
         return grad
     padded = (1,) * (grad.ndim - len(shape)) + shape
     axes = [axis for axis in range(grad.ndim) if padded[axis - grad.ndim] == 1 and grad.shape[axis] != 1]
-    total = fold("sum", grad, axes, computed_as(grad.dtype)) if axes else grad
+    total = reduce("sum", grad, axes, computed_as(grad.dtype)) if axes else grad
     return total.reshape(total.shape[max(grad.ndim - len(shape), 0) :]).broadcast_to(shape)

@@ -240,10 +240,57 @@ def test_bits_depend_on_neither_threads_nor_alignment(native, rng, shape, axis):
     assert len(results) == 1
 
 
-def test_results_that_stream_past_the_caches(native, rng, monkeypatch):
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("shape", [(9, 301), (21, 128), (300, 3)])
+def test_results_that_stream_past_the_caches(native, rng, monkeypatch, dtype, shape):
     monkeypatch.setattr("jitkern.generators.rows.launch.LARGE_BYTES", 0)
-    x = rng.standard_normal((9, 301), "float32")
-    for body, expected in ((jk.abs, abs(x)), (jk.softmax, softmax(x))):
-        out = guarded(np.zeros_like(x))
-        Function(lambda x, body=body: body(x))(guarded(x), out=out)
-        np.testing.assert_allclose(out, expected, rtol=2e-6)
+    x = rng.standard_normal(shape).astype(dtype)
+    bodies = (jk.abs, abs(x)), (jk.softmax, softmax(x)), (lambda x: x + x.narrow(0, 0, 1), x + x[0])
+    for body, expected in bodies:
+        function = Function(lambda x, body=body: body(x))
+        for at_end in (True, False):
+            out = guarded(np.zeros_like(x), at_end)
+            function(guarded(x, at_end), out=out)
+            np.testing.assert_allclose(out, expected, rtol=2e-6)
+
+
+@pytest.mark.parametrize("width", [40, 203, 600])
+def test_staggered_passes_with_any_count_of_rows(native, rng, width):
+    def program(x, column):
+        powers = jk.exp(x - reduce("max", x * column, [1]))
+        total = reduce("sum", powers, [1])
+        assign(x, powers / total + column)
+        return jk.log(total)
+
+    function = Function(program)
+    for rows in (2, 5, 17, 18, 35):
+        x, column = guarded(rng.standard_normal((rows, width))), guarded(rng.random((rows, 1)))
+        powers = np.exp(x - (x * column).max(1, keepdims=True))
+        np.testing.assert_allclose(function(x, column), np.log(powers.sum(1, keepdims=True)), rtol=1e-13)
+        np.testing.assert_allclose(x, powers / powers.sum(1, keepdims=True) + column, rtol=1e-13)
+
+
+def test_the_quick_maximum_passes_over_nan(native, rng):
+    x = np.where(rng.random((30, 200)) < 0.5, np.nan, rng.standard_normal((30, 200)))
+    result = run(Function(lambda x: reduce("fmax", x, [1])), x)
+    np.testing.assert_array_equal(result, np.nanmax(x, 1, keepdims=True))
+
+
+@pytest.mark.parametrize("step", [2, 3, 4, 5])
+def test_spaced_outputs_keep_their_gaps(native, rng, step):
+    x = guarded(rng.standard_normal(63 * step + 1, "float32"))
+    expected = np.where(np.arange(x.size) % step, x, -x)
+    jk.negative(x[::step], out=x[::step])
+    np.testing.assert_array_equal(x, expected)
+
+
+def test_a_narrow_fastest_axis_is_reduced_last(native, rng):
+    x, weight = (rng.integers(0, 99, shape).astype("float32") for shape in ((2, 70, 5, 3), (5, 1)))
+    result = run(Function(lambda x, w: x - reduce("max", x * w, [1, 3])), x, weight)
+    np.testing.assert_array_equal(result, x - (x * weight).max((1, 3), keepdims=True))
+
+
+def test_a_product_that_is_summed_down_the_columns_is_not_stored(native, rng):
+    x, weight = rng.standard_normal((200, 100)), rng.standard_normal(100)
+    gradients = jk.jit(lambda x, weight, grad: jk.vjp(jk.layer_norm, x, weight)[1](grad))
+    assert lowered_call(gradients, x, weight, x + 1).plan.arena_bytes < x.nbytes / 4

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import jitkern as jk
+from jitkern.graph.explain import lowered_call
 from jitkern.reference.normalization import normalize, softmax
 from support import assert_gradient, channels_last, guarded, implementations, run
 
@@ -80,6 +81,11 @@ def test_group_and_batch_norm(level, rng, dtype, tolerance, last, shape):
         unit = normalize(x.reshape(shape[0], groups, -1), None, None, 1e-5, (2,))[0].reshape(shape)
         np.testing.assert_allclose(grouped, unit * w[:, None, None] + b[:, None, None], **close)
     assert (y.strides, y.dtype) == (grouped.strides, grouped.dtype) == (x.strides, x.dtype)
+
+
+def test_narrow_inputs_are_not_widened_in_memory(native):
+    x = np.ones((8, 3, 20, 20), "float16")
+    assert lowered_call(jk.batch_norm, x).plan.arena_bytes < x.nbytes / 4
 
 
 def test_statistics_of_infinite_rows(level):

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import reduce
 from itertools import accumulate
 from typing import NamedTuple
 
-from jitkern.generators.rows.folds import Accumulator, accumulators, across_lanes
+from jitkern.generators.rows.folds import Totals, accumulators, across_lanes
 from jitkern.generators.rows.layout import Known, Layout, Run
 from jitkern.generators.rows.operands import Pointers, Span
-from jitkern.generators.rows.phases import Phase, Port
+from jitkern.generators.rows.phases import Phase
 from jitkern.runtime.sizes import ceil_div
 from jitkern.runtime.views import CACHE_LINE
-from jitkern.vector import Condition, Int, IntLike, Vec, permute, select
+from jitkern.vector import Condition, Int, IntLike, permute, select
 
 
 class Tile(NamedTuple):
@@ -37,9 +36,8 @@ class Along(Layout):
         if code.ragged:
             tail = self.b.derived(size, "tail", lambda: size - (code.width - self.lanes))
         self._row = Span(self.last, ceil_div(code.width, self.lanes), tail)  # if it is written out
-        self._columns = {
-            port: self.memory.read(port, pointers, self._row) for port in self.columns if code.width
-        }
+        columns = self.columns if code.width else []
+        self._columns = {port: self.memory.read(port, pointers, self._row) for port in columns}
         if code.staggered:
             self._staggered(pointers, count)
             return
@@ -55,55 +53,55 @@ class Along(Layout):
         b, code = self.b, self.code
         lags = [0, *accumulate(int(phase.on_elements) for phase in code.phases[:-1])]
         carried = sorted({port for phase in code.phases for port in phase.sources if port.carried})
-        waiting = [
-            {port: [b.var(b.zeros(port.dtype, self.lanes))] for port in carried} for _ in range(lags[-1] + 1)
-        ]
+
+        def variables() -> Known:
+            return {port: [b.var(b.zeros(port.dtype, self.lanes))] for port in carried}
+
+        def tile_at(number: Int, values: Known) -> Tile:
+            first, slot = number * code.tile, number & (code.cached_tiles - 1)
+            exists = first.below(count)
+            here = self.memory.moved(pointers, self.rows, select(exists, first, 0), slot * code.tile)
+            rows = select(exists, (count - first).min(code.tile), 0)
+            return Tile(here, Span(self.rows, 1, rows), self.scalars | values)
+
+        waiting = [variables() for _ in range(lags[-1] + 1)]  # the row values of each tile in progress
         with b.loop((count + (code.tile - 1)) // code.tile + lags[-1]) as newest:
-            tiles = []
-            for lag, values in enumerate(waiting):
-                first, cached = (
-                    (newest - lag) * code.tile,
-                    ((newest - lag) & (code.cached_tiles - 1)) * code.tile,
-                )
-                here = self.memory.moved(pointers, self.rows, select(first.below(count), first, 0), cached)
-                rows = select(first.below(count), (count - first).min(code.tile), 0)
-                tiles.append(Tile(here, Span(self.rows, 1, rows), self.scalars | values))
+            tiles = [tile_at(newest - lag, values) for lag, values in enumerate(waiting)]
             for phase, lag in zip(code.phases, lags, strict=True):
                 if not phase.on_elements:
                     self.deliver(self.evaluate(phase, *tiles[lag]), *tiles[lag])
-            passes = code.passes
-            for results, tile in zip(self._side_by_side(passes, tiles[: len(passes)]), tiles, strict=False):
+            folded = self._side_by_side(code.passes, tiles[: len(code.passes)])
+            for results, tile in zip(folded, tiles, strict=False):
                 self.deliver(results, *tile)
             for tile, values in reversed(list(zip(tiles, waiting[1:], strict=False))):
                 for port, (variable,) in values.items():
                     variable.set(tile.known[port][0])
 
-    def _side_by_side(self, passes: Sequence[Phase], tiles: Sequence[Tile]) -> list[Known]:
+    def _side_by_side(self, passes: list[Phase], tiles: list[Tile]) -> list[Known]:
         """Emit some passes, each over its own tile. Return the results of their folds."""
         b, code, size = self.b, self.code, self.b.isa.vector_bytes
-        rows = reduce(
-            Int.max, [b.int(code.tile if tile.span.tail is None else tile.span.tail) for tile in tiles]
-        )
+        rows = reduce(Int.max, map(self._rows, tiles))
         with b.loop(rows) if code.tile > 1 else nullcontext(b.int(0)) as row:
-            chains = 1 if code.width or len(code.passes) > 1 else min(code.unroll, 2)
-            totals = [accumulators(b, phase.folds, self.lanes, chains, code.blocked) for phase in passes]
+            totals = [self._totals(phase) for phase in passes]
             self._one_row(passes, tiles, totals, row)
             merged = {port: total.merged() for each in totals for port, total in each.items()}
             buffers = {port: b.buffer(size * code.tile) for port in merged}
             for port, vector in merged.items():
                 b.store(buffers[port] + row * size, vector)
 
-        def result(port: Port) -> Vec:
-            starts = range(0, size * code.tile, size)
-            return across_lanes(
-                port.fold, [b.load(buffers[port] + i, merged[port].dtype, lanes=self.lanes) for i in starts]
-            )
+        results: Known = {}
+        for port, vector in merged.items():
+            each = [
+                b.load(buffers[port] + i * size, vector.dtype, lanes=self.lanes) for i in range(code.tile)
+            ]
+            results[port] = [across_lanes(port.fold, each)]
+        return [{port: results[port] for port in phase.folds} for phase in passes]
 
-        return [{port: [result(port)] for port in phase.folds} for phase in passes]
+    def _totals(self, phase: Phase) -> Totals:
+        chains = 1 if self.code.width or len(phase.folds) > 1 else min(self.code.unroll, 2)
+        return accumulators(self.b, phase.folds, self.lanes, chains, self.code.blocked)
 
-    def _one_row(
-        self, passes: Sequence[Phase], tiles: Sequence[Tile], totals: list[dict[Port, Accumulator]], row: Int
-    ) -> None:
+    def _one_row(self, passes: list[Phase], tiles: list[Tile], totals: list[Totals], row: Int) -> None:
         every_total = [total for each in totals for total in each.values()]
         # A row that does not exist has no length, but what stands still in it is loaded all the same.
         starts = [self.memory.moved(t.pointers, self.rows, select(self._has(t, row), row, 0)) for t in tiles]
@@ -118,12 +116,13 @@ class Along(Layout):
             for total in every_total:
                 total.flush()
 
-    def _has(self, tile: Tile, row: Int) -> Condition | bool:
-        return not self.code.staggered or tile.span.tail is None or row < tile.span.tail
+    def _rows(self, tile: Tile) -> Int:
+        return self.b.int(tile.span.tail if tile.span.tail is not None else self.lanes)
 
-    def _run(
-        self, phase: Phase, tile: Tile, line: Pointers, totals: dict[Port, Accumulator], row: Int
-    ) -> Run:
+    def _has(self, tile: Tile, row: Int) -> Condition | bool:
+        return not self.code.staggered or row < self._rows(tile)
+
+    def _run(self, phase: Phase, tile: Tile, line: Pointers, totals: Totals, row: Int) -> Run:
         """Return a pass over the last axis."""
         b, last = self.b, self.last
         known = self._columns | self.hoisted(phase, line, last)

@@ -17,7 +17,7 @@ COMBINE: dict[str, Callable[[Vec, Vec], Vec]] = {
     "prod": operator.mul,
     "max": maximum,
     "min": minimum,
-    "fmax": lambda total, x: x.max(total),  # ignores NaN, in one instruction
+    "fmax": lambda total, x: x.max(total),  # ignores NaN, in one instruction, as long as `total` is none
     "argmax": minimum,  # of the candidate positions that `Argmax.merged` gives
 }
 
@@ -58,8 +58,9 @@ class Accumulator:
 
     def _take(self, vectors: Sequence[Vec], position: IntLike) -> None:
         for which, running in enumerate(self.running[: len(vectors)]):
-            share = tree(self.operation, vectors[which :: len(self.running)])
-            running.set(COMBINE[self.operation](running, share))
+            share = vectors[which :: len(self.running)]
+            for x in share if self.operation == "fmax" else [tree(self.operation, share)]:
+                running.set(COMBINE[self.operation](running, x))
 
     def flush(self) -> None:
         """End a block."""
@@ -126,9 +127,10 @@ def across_lanes(operation: str, merged: Sequence[Vec]) -> Vec:
     return results & ~_SIGN if operation == "argmax" else results
 
 
-def accumulators(
-    b: Builder, folds: Sequence[Port], lanes: int, count: int, blocked: bool = False
-) -> dict[Port, Accumulator]:
+Totals = dict[Port, Accumulator]
+
+
+def accumulators(b: Builder, folds: Sequence[Port], lanes: int, count: int, blocked: bool = False) -> Totals:
     """Start `count` running vectors for each fold."""
     kinds = {port: Argmax if port.fold == "argmax" else Accumulator for port in folds}
     return {port: kind(b, port.fold, port.dtype, lanes, count, blocked) for port, kind in kinds.items()}

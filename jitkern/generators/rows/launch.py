@@ -122,11 +122,10 @@ def _streams(code: RowsCode, nest: Nest) -> bool:
 
 
 def _across(code: RowsCode, nest: Nest, inner: list[Axis]) -> RowsCode:
-    vector_bytes = code.lanes * nest.views[0].itemsize
     if inner:
         code = replace(code, item=2 * UNROLL * code.lanes, blocked=elements(inner) > SUM_BLOCK)
         # The processor itself follows only the widest strips down the columns.
-        return replace(code, prefetch=code.large and code.unroll * vector_bytes < 512, lines_ahead=16)
+        return replace(code, prefetch=code.large and code.unroll < 4 * UNROLL, lines_ahead=16)
     if (
         code.large
         and _in_place(nest)
@@ -134,7 +133,8 @@ def _across(code: RowsCode, nest: Nest, inner: list[Axis]) -> RowsCode:
         and not all(map(still_axes, nest.views[1:]))
     ):
         # An update of several arrays is quickest where they take turns, a cache line at a time.
-        return replace(code, item=FLAT_ITEM, unroll=min(code.unroll, CACHE_LINE // vector_bytes))
+        vectors = CACHE_LINE // (code.lanes * nest.views[0].itemsize)
+        return replace(code, item=FLAT_ITEM, unroll=min(code.unroll, vectors))
     return replace(code, item=FLAT_ITEM, stream=_streams(code, nest), prefetch=code.large)
 
 

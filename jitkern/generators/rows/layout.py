@@ -145,6 +145,8 @@ class Layout:
         inputs = [port.place for port in phase.loads if code.operands[port.place].steps[axis] == UNIT]
         places = [*inputs, output] if len(code.phases) > 1 else [output, *inputs]
         place = max(places, key=lambda place: code.operands[place].itemsize)
+        if code.operands[place].cache:  # which is aligned already
+            return None
         head = -pointers[place] // code.operands[place].itemsize & (self.lanes - 1)
         return select(length >= PEEL_FROM * self.lanes, head, 0)
 

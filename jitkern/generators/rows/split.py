@@ -78,11 +78,9 @@ def _cut(nest: Nest) -> Cut | None:
 
 def _alternate(positions: Axis, rows: Axis) -> bool:
     """Tell whether a few rows alternate in memory, so that several of their positions can share a vector."""
-    if not positions.reduced or rows.size >= NARROW or rows.size % 32 == 0:
+    if not positions.reduced or positions.size < 4 * INTERLEAVED or rows.size >= NARROW:
         return False
-    return positions.size >= 4 * INTERLEAVED and all(
-        positions.strides[i] == 0 for i in rows.breaks(positions)
-    )
+    return rows.size % 32 != 0 and all(positions.strides[i] == 0 for i in rows.breaks(positions))
 
 
 def _phase_by_phase(plan: Plan, nest: Nest) -> None:
@@ -148,10 +146,8 @@ def _widened(plan: Plan, nest: Nest) -> Nest:
     if len(axes) < 3 or axes[-1].reduced or axes[-2].reduced or axes[-1].size >= NARROW:
         return nest
     apart = axes[-1].breaks(axes[-2])
-    shape = (
-        *(axis.size if any(axis.strides[i] for i in apart) else 1 for axis in axes[:-2]),
-        *views[0].shape[-2:],
-    )
+    slower = [axis.size if any(axis.strides[i] for i in apart) else 1 for axis in axes[:-2]]
+    shape = (*slower, axes[-2].size, axes[-1].size)
     is_small = product(shape[-2:]) <= WIDEST_TILED and 8 * len(apart) * product(shape) <= elements(axes)
     if not is_small or nest.written.intersection(apart):
         return nest
