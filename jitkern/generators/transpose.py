@@ -194,9 +194,8 @@ def _tile(rows: Axis, columns: Axis, source: View, target: View, most: int) -> t
 def _transposing(source: View, target: View, axes: Sequence[Axis], isa: Isa) -> Transpose:
     """Return the copy of the matrices whose rows and columns are the last two of `axes`."""
     (rows, columns), size = axes[-2:], target.size * target.itemsize
-    dtypes = source.dtype, target.dtype
-    if source.dtype == target.dtype:  # move the bits, so that every NaN keeps its payload
-        dtypes = f"int{8 * source.itemsize}", f"int{8 * source.itemsize}"
+    bits = f"int{8 * source.itemsize}"  # which move if nothing converts, so that every NaN keeps its payload
+    reads, writes = (bits, bits) if source.dtype == target.dtype else (source.dtype, target.dtype)
     most = isa.vector_bytes // max(source.itemsize, target.itemsize, 4)
     tile, is_large = _tile(rows, columns, source, target, most), size >= _LARGE_BYTES
     is_tuned = is_large and tile == (most, most, most, "")
@@ -220,7 +219,7 @@ def _transposing(source: View, target: View, axes: Sequence[Axis], isa: Isa) -> 
     column_block = strip * max(1, elements // (height * strip))
     matrices = max(1, elements // (height * min(column_block, now(columns.extent))))
     blocks = blocked(axes, matrices, row_block, column_block)
-    return Transpose((target, source), blocks, stream, strip, *dtypes, *tile, (stores, loads))
+    return Transpose((target, source), blocks, stream, strip, reads, writes, *tile, aligns=(stores, loads))
 
 
 def _as_matrices(axes: list[Axis], target_step: Dim, source_step: Dim) -> list[Axis] | None:

@@ -77,6 +77,20 @@ def test_narrow_constants_are_read_as_stored(level, rng, storage, width, mode):
     np.testing.assert_array_equal(run(jk.embedding, table, indices), rounded[indices], strict=True)
 
 
+@pytest.mark.parametrize(("width", "mode"), [(32, "sum"), (64, "max"), (448, "mean")])
+def test_where_a_table_starts_in_a_cache_line_changes_no_bit(native, rng, width, mode):
+    table, indices = rng.standard_normal((9, width), np.float32), rng.integers(9, size=300)
+    offsets, results = [0, 7, 7, 300], set()
+    for spare in (0, 1, 4, 15):
+        moved = guarded(np.append(table, np.full(spare, np.nan, np.float32)))[: table.size].reshape(9, width)
+        out = guarded(np.empty((3, width), np.float32))
+        assert_close(
+            jk.embedding_bag(moved, indices, offsets, mode, out=out), oracle(table, indices, offsets, mode)
+        )
+        results.add(out.tobytes())
+    assert len(results) == 1
+
+
 def test_every_candidate(rng):
     table, indices = rng.random((9, 20)), np.array([1, 8, 3, 3])
     for kernel in jk.candidates(jk.EmbeddingBag(20, "mean", "float64", padding_idx=8)):

@@ -4,12 +4,12 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from jitkern.generators.kernel import Kernel, Part, Passed
-from jitkern.generators.taps.columns import Flat, Piece, tiles
+from jitkern.generators.taps.columns import Flat, Piece, tiles, whole_lines
 from jitkern.generators.taps.sums import combine, identity, in_blocks, stack_for
 from jitkern.generators.taps.table import Table
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.sizes import Dim, ceil_div, larger
-from jitkern.runtime.views import View
+from jitkern.runtime.views import CACHE_LINE, View
 from jitkern.vector import Builder, Int, Vec, fma, maximum, permute, reduce_each, where
 
 MODES = ("sum", "mean", "sqrt", "max")
@@ -58,9 +58,11 @@ def pool_bags(
     """Add the steps that pool each bag into a row of `out`, leaving out the index `padding`."""
     if out.size == 0:
         return
+    if plan.isa.vector_bytes == CACHE_LINE:
+        table = table.by_lines(Flat.of(out).register)
     factors = Flat.of(weights) if weights else None
     kernel = PoolBags(table, bags, Flat.of(out), factors, padding is not None, padding)
-    part = max(SHARE_ELEMENTS // table.width, CHAIN)
+    part = max(SHARE_ELEMENTS // table.width, 4096 if table.reads == "column" else CHAIN)
     if out.shape[0] == 1 and padding is None and table.length > 2 * part:
         count = ceil_div(table.length, part)
         parts = plan.temporary((count, table.width), kernel.out.register)
@@ -94,11 +96,14 @@ class PoolBags(Kernel):
             return
         lanes = table.lanes(lanes)
         most = 8 if lanes == 1 else 26 if b.avx512 else 16
-        stack = stack_for(b, min(ceil_div(table.width, lanes), most))
-        with b.loop(b.begin, b.end) as bag:
-            start, stop = self.bags.bounds(bag)
-            for column, pieces in tiles(b, table.width, lanes, most):
-                self._pool_tile(bag, start, stop, column, pieces, stack)
+        stack = stack_for(b, min(ceil_div(table.width, lanes), most) + 1)
+        for early in table.line_offsets(b):
+            with b.loop(b.begin, b.end) as bag:
+                start, stop = self.bags.bounds(bag)
+                for column, pieces in tiles(b, table.width, lanes, most):
+                    if early is not None:
+                        column, pieces = column - early, whole_lines(pieces, early, self.out.dtype)
+                    self._pool_tile(bag, start, stop, column, pieces, stack)
 
     def _pool_tile(
         self, bag: Int, start: Int, stop: Int, column: Int | int, pieces: list[Piece], stack: Int
@@ -143,7 +148,8 @@ class _Tile:
     def pool(self, start: Int, stop: Int, stack: Int) -> list[Vec]:
         """Return the totals of the rows from `start` to `stop`."""
         totals = self.new_totals()
-        ways = max(4 // len(totals), 1)  # independent chains, to hide the latency of an addition
+        # Independent chains hide the latency of an addition. Their number must not depend on alignment.
+        ways = max(4 // (len(totals) - (self.pieces[-1].mask is not None)), 1)
         block = CHAIN * ways * self.rows
         for first, end in [(start, stop)] if self.is_max else in_blocks(totals, start, stop, block, stack):
             self.add_rows(totals, first, end, ways)
@@ -162,16 +168,14 @@ class _Tile:
             for chain in others:
                 for total, other in zip(totals, chain, strict=True):
                     total.set(self.combine(total, other))
-        with b.loop(start, stop, rows) as position:
-            if rows == 1:
-                self.add_row(totals, position)
-                return
-            row = self.address + position * self.table.row_step
-            count = (stop - position).min(rows) * (self.pieces[0].width // rows)
-            for total, piece in zip(totals, self.pieces, strict=True):
-                total.set(self.combine(total, self.table.load(row, piece, self.dtype, count, self.identity)))
+        # The last rows take two masked vectors at a time, so that short bags mispredict fewer branches.
+        vectors = min(ways, 2) if rows > 1 else 1
+        with b.loop(start, stop, vectors * rows) as position:
+            for first in (position + k * rows for k in range(vectors)):
+                elements = (stop - first).min(rows) * (self.pieces[0].width // rows)
+                self.add_row(totals, first, elements if rows > 1 else None)
 
-    def add_row(self, totals: list[Vec], position: Int) -> None:
+    def add_row(self, totals: list[Vec], position: Int, elements: Int | None = None) -> None:
         b, kernel, table = self.b, self.kernel, self.table
         table.prefetch(position, self.address, self.pieces)
         index = table.index(position)
@@ -183,7 +187,7 @@ class _Tile:
                     factor = x if factor is None else factor * x
             row = self.address + index * table.row_step
             for total, piece in zip(totals, self.pieces, strict=True):
-                x = table.load(row, piece, self.dtype)
+                x = table.load(row, piece, self.dtype, elements, self.identity)
                 if factor is None:
                     total.set(self.combine(total, x))
                 else:

@@ -8,7 +8,7 @@ from jitkern.generators.kernel import Part, Passed
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.sizes import ceil_div, next_power_of_two
 from jitkern.runtime.views import ITEMSIZES, Array, View, numpy_dtype
-from jitkern.vector import Builder, Int, IntLike, Vec
+from jitkern.vector import Builder, Int, IntLike, Mask, Vec
 from jitkern.vector.dtypes import STORAGE
 
 
@@ -18,6 +18,7 @@ class Piece(NamedTuple):
     column: int
     width: int
     lanes: int
+    mask: Mask | None = None  # the lanes in use, if those are not the first
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,8 @@ class Flat(Part):
 
     def store(self, tile: IntLike, piece: Piece, x: Vec) -> None:
         """Write a piece of the tile that starts at a position."""
-        x.b.store(self.at(tile) + piece.column * ITEMSIZES[self.dtype], x, self.dtype, count=piece.width)
+        address = self.at(tile) + piece.column * ITEMSIZES[self.dtype]
+        x.b.store(address, x, self.dtype, count=piece.width, mask=piece.mask)
 
     def clear(self, start: Int, stop: Int) -> None:
         """Zero the elements from `start` to `stop`."""
@@ -76,6 +78,13 @@ def pieces_of(width: int, lanes: int) -> list[Piece]:
         size = next_power_of_two(rest)
         pieces.append(Piece(width - size, size, size) if pieces else Piece(0, rest, size))
     return pieces
+
+
+def whole_lines(pieces: list[Piece], early: Int, dtype: str) -> list[Piece]:
+    """Return the pieces for a tile of whole vectors that is taken to start so many columns `early`."""
+    (first, *others), before = pieces, early.b.first(early, dtype)
+    last = first._replace(column=len(pieces) * first.lanes, mask=before)
+    return [first._replace(mask=~before), *others, last]
 
 
 def tiles(b: Builder, width: int, lanes: int, most: int) -> Iterator[tuple[Int | int, list[Piece]]]:

@@ -1,12 +1,13 @@
 """Reading the rows of a table, in order or by index."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 from jitkern.generators.kernel import Fixed, Part, Passed
 from jitkern.generators.taps.columns import Flat, Piece
 from jitkern.runtime.sizes import Dim, now
 from jitkern.runtime.views import CACHE_LINE, ITEMSIZES, View
-from jitkern.vector import Int, IntLike, Vec
+from jitkern.vector import Builder, Int, IntLike, Vec
 
 MOST_ROWS_AHEAD = 96
 
@@ -26,6 +27,7 @@ class Table(Part):
     bytes_ahead: int  # how far prefetching runs before the reads
     indices: Flat | None
     scales: Flat | None  # a factor for each row
+    in_lines: bool = False  # whether rows are read a cache line at a time, wherever in one they start
 
     @classmethod
     def of(cls, data: View, indices: View | None = None, scales: View | None = None) -> "Table":
@@ -33,16 +35,28 @@ class Table(Part):
         height, width, (row_step, column_step) = data.shape[0], int(data.shape[1]), data.byte_strides
         steps: tuple[Passed, Passed]
         if width == 1 or data.strides[1] == 1:
-            is_dense, ahead = data.strides[0] == width, _bytes_ahead(data, indices is not None)
+            is_dense = data.strides[0] == width
             steps = Fixed(width * data.itemsize) if is_dense else row_step, Fixed(data.itemsize)
             reads = "dense" if is_dense and not indices else "row"
         elif not indices and data.strides[0] == 1:
-            reads, ahead, steps = "column", 0, (Fixed(data.itemsize), column_step)
+            reads, steps = "column", (Fixed(data.itemsize), column_step)
         else:
-            reads, ahead, steps = "element", 0, (row_step, column_step)
+            reads, steps = "element", (row_step, column_step)
+        ahead = _bytes_ahead(data, reads, indices is not None)
         length, picks = (indices.size, Flat.of(indices)) if indices else (height, None)
         factors = Flat.of(scales) if scales else None
-        return cls(data, height, *steps, length, width, data.dtype, reads, ahead, picks, factors)
+        row_step, column_step = steps
+        return cls(
+            data, height, row_step, column_step, length, width, data.dtype, reads, ahead, picks, factors
+        )
+
+    def by_lines(self, dtype: str) -> "Table":
+        """Return the table, set to be read in whole lines if it is small: split loads are then the limit."""
+        row_bytes = self.width * ITEMSIZES[self.dtype]
+        alike = self.row_step == Fixed(row_bytes) and row_bytes % CACHE_LINE == 0 and row_bytes > CACHE_LINE
+        if not (self.indices and alike and self.dtype == dtype and now(self.height) * row_bytes <= 1 << 19):
+            return self
+        return replace(self, in_lines=True, bytes_ahead=0)
 
     @property
     def cost(self) -> Dim:
@@ -56,6 +70,15 @@ class Table(Part):
             return 1
         return most // 2 if self.width < most and most * ITEMSIZES[self.dtype] == CACHE_LINE else most
 
+    def line_offsets(self, b: Builder) -> Iterator[Int | None]:
+        """Generate a body for rows that all start so many columns into a line, and one for any (None)."""
+        early = self.data % CACHE_LINE // ITEMSIZES[self.dtype]
+        if self.in_lines:
+            with b.if_(early != 0):
+                yield early
+                b.return_if(True)
+        yield None
+
     def index(self, position: Int) -> Int:
         """Return the index at a position. It is checked again, as another thread may have changed it."""
         if not self.indices:
@@ -67,11 +90,18 @@ class Table(Part):
     def load(self, row: Int, piece: Piece, dtype: str, count: IntLike | None = None, fill: float = 0) -> Vec:
         """Read a piece, or its first `count` elements, of the tile that starts at the address `row`."""
         address, count = row + piece.column * self.column_step, piece.width if count is None else count
+        if piece.mask is not None:
+            return row.b.load(address, self.dtype, dtype, mask=piece.mask)
         return row.b.load(address, self.dtype, dtype, lanes=piece.lanes, count=count, fill=fill)
 
     def prefetch(self, position: Int, tile: Int, pieces: list[Piece]) -> None:
         """Start fetching the same tile of a row that is read soon."""
         if not self.bytes_ahead:
+            return
+        if self.reads == "column":
+            below = tile + position * self.row_step + self.bytes_ahead
+            for piece in pieces:
+                tile.b.prefetch(below + piece.column * self.column_step)
             return
         size = (pieces[-1].column + pieces[-1].width) * ITEMSIZES[self.dtype]
         distance = max(self.bytes_ahead // min(size, self.width * ITEMSIZES[self.dtype]), 2)
@@ -87,10 +117,12 @@ class Table(Part):
             tile.b.prefetch(self.scales.at(index))
 
 
-def _bytes_ahead(data: View, indexed: bool) -> int:
+def _bytes_ahead(data: View, reads: str, indexed: bool) -> int:
     """Return enough to cover the latency of where a table probably lies: memory, or one of the caches."""
     row_bytes = now(data.shape[1]) * data.itemsize
     size = now(data.shape[0]) * row_bytes
+    if reads in ("column", "element"):
+        return 512 if reads == "column" and size > 2 << 20 else 0
     if not indexed:  # the processor foresees very long rows in the caches by itself
         return 3072 if size > (8 << 20 if row_bytes > 8192 else 1 << 20) else 0
     if size > 1 << 20 and row_bytes < 2048:
