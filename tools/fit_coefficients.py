@@ -109,10 +109,10 @@ def scaled_tail(t: Any) -> Any:
     return mp.ncdf(-a) * (a + 5) * mp.exp(a * a / 2)
 
 
-def listed(values: Sequence[float], dtype: str, indent: int) -> str:
-    """The shortest text that reads back as `values`."""
+def listed(values: Sequence[float], dtype: str, start: str) -> str:
+    """The shortest text that reads back as `values`, after `start`."""
     text = "(" + ", ".join(str(np.dtype(dtype).type(value)) for value in values) + "),"
-    return textwrap.fill(text, 108, initial_indent=" " * indent, subsequent_indent=" " * (indent + 1))
+    return textwrap.fill(text, 110, initial_indent=start, subsequent_indent=" " * (len(start) + 1))
 
 
 def main() -> None:
@@ -123,20 +123,20 @@ def main() -> None:
         for dtype, degree in zip(DTYPES, degrees, strict=True):
             share = 0.5 if (name, dtype) == ("NARROW_EXP", "float32") else 1  # its table is twice as fine
             coefficients, error = fit(f, low * share, high * share, [1], degree, dtype, f)
-            lines += [f'    "{dtype}":', listed(coefficients, dtype, 8)]
+            lines.append(listed(coefficients, dtype, f'    "{dtype}": '))
             print(f"{name} {dtype}: {error:.2f}")
         lines.append("}")
 
     coefficients, error = fit(scaled_tail, -1, 0.78, [], 21, "float64", scaled_tail)
     lines += ["# The normal tail at a, times (a + 5) exp(a^2 / 2), in t = (a - 5) / (a + 5), for float64."]
-    lines += ["SCALED_NORMAL_TAIL = \\", listed(coefficients, "float64", 4).removesuffix(",")]
+    lines += ["SCALED_NORMAL_TAIL = \\", listed(coefficients, "float64", "    ").removesuffix(",")]
     print(f"SCALED_NORMAL_TAIL: {error:.2f}")
 
     logs = [mp.log(mp.mpf(k) / 8, 2) for k in (8, 9, 10, 11, 12, 13, 6, 7)]
     heads = [mp.nint(value * 2**15) / 2**15 for value in logs]
     rests = [value - head for value, head in zip(logs, heads, strict=True)]
     lines += ["# log2(k / 8) for k from 6 to 13, at k mod 8: a multiple of 2^-15, and the rest."]
-    lines += ["LOG2_OF_EIGHTHS = (", listed(heads, "float64", 4), listed(rests, "float64", 4), ")"]
+    lines += ["LOG2_OF_EIGHTHS = (", *(listed(each, "float64", "    ") for each in (heads, rests)), ")"]
 
     # name: (f, the error's scale, pieces left to be zero, [(dtype, lanes, width, degree)])
     erf_plans = [("float32", 16, 17 / 64, 5), ("float32", 8, 17 / 32, 6)]
@@ -152,7 +152,7 @@ def main() -> None:
         for dtype, lanes, width, degree in plans:
             pieces, error = fit_pieces(f, lanes - zeros, width, degree, dtype, scale)
             lines.append(f'    ("{dtype}", {lanes}): ({width}, [')
-            lines += [listed(piece, dtype, 8) for piece in pieces + [[0.0] * (degree + 1)] * zeros]
+            lines += [listed(piece, dtype, " " * 8) for piece in pieces + [[0.0] * (degree + 1)] * zeros]
             lines.append("    ]),")
             print(f"{name} {dtype} x {lanes}: {error:.2f}")
         lines.append("}")

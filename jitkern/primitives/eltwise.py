@@ -21,6 +21,8 @@ from jitkern.vector import Vec, math
 
 
 def _sign(x: Vec) -> Vec:
+    if not x.is_float:
+        return x.max(-1).min(1)
     return vector.where(x > 0, 1, vector.where(x < 0, -1, operator.abs(x)))
 
 

@@ -13,7 +13,7 @@ from jitkern.runtime.sizes import round_up
 from jitkern.vector import memory as access
 from jitkern.vector.assemble import assemble
 from jitkern.vector.control import Control
-from jitkern.vector.dtypes import INTEGER, STORAGE, DType, encode, register_name, storage_name
+from jitkern.vector.dtypes import INTEGER, STORAGE, DType, encode, lane_size, register_name
 from jitkern.vector.ir import (
     ARGUMENTS,
     FRAME_HEADER,
@@ -58,10 +58,8 @@ class Builder(Control):
         if self.scope is not self.outermost or not self.scope.open:
             raise ValueError("b.finish must be called once, outside every loop and branch")
         self.scope.open = False
-        values = (self.begin, self.end, self.scratch)
-        parameters = {
-            each.view.virtual: index for each, index in zip(values, _PARAMETER_REGISTERS, strict=True)
-        }
+        virtuals = [each.view.virtual for each in (self.begin, self.end, self.scratch)]
+        parameters = dict(zip(virtuals, _PARAMETER_REGISTERS, strict=True))
         stack_used = FRAME_HEADER + self._buffer_bytes if self._buffer_bytes or self._sets_mxcsr else 0
         return assemble(self.isa, self.code, parameters, self._exits, stack_used)
 
@@ -74,8 +72,8 @@ class Builder(Control):
         return [self.arg(position) for position in range(count)]
 
     def lanes(self, dtype: DType) -> int:
-        """Return the lanes in a full vector; narrow dtypes count as the 32 bits they are computed in."""
-        return self.isa.vector_bytes // max(STORAGE[storage_name(dtype)][0], 4)
+        """Return the lanes in a full vector."""
+        return self.isa.vector_bytes // lane_size(dtype)
 
     def lane_count(self, dtype: str, lanes: int | None) -> int:
         """Return `lanes`, checked, or by default those of a full vector."""
@@ -137,7 +135,7 @@ class Builder(Control):
 
     def mask(self, flags: Sequence[bool], dtype: DType) -> Mask:
         """Return a constant mask for vectors of `dtype`."""
-        size = max(STORAGE[storage_name(dtype)][0], 4)
+        size = lane_size(dtype)
         if self.avx512:
             bits = sum(1 << lane for lane, flag in enumerate(flags) if flag)
             view = self.fetched("k", bits.to_bytes(2, "little"))
@@ -147,7 +145,7 @@ class Builder(Control):
 
     def first(self, count: IntLike, dtype: DType, lanes: int | None = None) -> Mask:
         """Return the mask of the lanes below `count`, which may be any 32-bit number."""
-        integer = INTEGER[max(STORAGE[storage_name(dtype)][0], 4)]
+        integer = INTEGER[lane_size(dtype)]
         width, number = self.lane_count(integer, lanes), known(count)
         if number is not None:
             return self.mask([lane < number for lane in range(width)], integer)

@@ -74,6 +74,11 @@ def register_name(dtype: DType) -> str:
     return name
 
 
+def lane_size(dtype: DType) -> int:
+    """Return the bytes of a lane. Narrow dtypes count as the 32 bits that they are computed in."""
+    return max(STORAGE[storage_name(dtype)][0], 4)
+
+
 def encode(numbers: Sequence[Any], dtype: str) -> bytes:
     """Return the bytes of lanes. Integers wrap, so that bit patterns can be written unsigned."""
     size = STORAGE[dtype][0]

@@ -67,13 +67,11 @@ def _shuffle_words(x: Vec, y: Vec, words: tuple[int, ...]) -> View:
         return b.emit("vblendmps", kind, x, y, mask=b.mask([word >= count for word in words], "int32").view)
     if b.avx512:
         return b.emit("vpermt2ps", kind, x, b.vector(words, "int32"), y, form="tied", memory=True)
-    from_x = _shuffle_words(x, x, tuple(word if word < count else place for place, word in enumerate(words)))
-    from_y = _shuffle_words(
-        y, y, tuple(place if word < count else word - count for place, word in enumerate(words))
-    )
-    return b.emit(
-        "vblendps", kind, from_x, from_y, _immediate([word >= count for word in words], 1), memory=True
-    )
+    from_y = [word >= count for word in words]
+    of_x = tuple(place if from_y[place] else word for place, word in enumerate(words))
+    of_y = tuple(word - count if from_y[place] else place for place, word in enumerate(words))
+    moved = _shuffle_words(x, x, of_x), _shuffle_words(y, y, of_y)
+    return b.emit("vblendps", kind, *moved, _immediate(from_y, 1), memory=True)
 
 
 @lru_cache(maxsize=1024)
@@ -136,9 +134,12 @@ def lookup(values: Sequence[float], indices: Vec, dtype: DType) -> Vec:
     b, lanes, name = indices.b, indices.lanes, register_name(dtype)
     length = next_power_of_two(len(values))
     table = [*values, *[0] * (length - len(values))]
-    if length > 4 * lanes:
+    if length > 4 * b.lanes(name):
         return b.gather(b.table(np.array(table, name)), indices & (length - 1), name)
     order = _as_indices(indices, STORAGE[name][0], lanes)
+    if lanes < (wide := min(length, b.lanes(name))):  # a wider register holds more of the table
+        widened = order.at(View(order.view.virtual, vector_kind(wide * order.itemsize)), lanes=wide)
+        return lookup(table, widened, name).low(lanes)
     if length <= lanes:
         return permute(b.vector(table * (lanes // length), name), order)
     low, high = table[: length // 2], table[length // 2 :]
@@ -223,9 +224,7 @@ def transpose(rows: Sequence[Vec]) -> list[Vec]:
     for start in range(0, lanes, side):  # transpose the small square in every block
         group = list(rows[start : start + side])
         for _ in range(side.bit_length() - 1):
-            group = [
-                each for x, y in zip(group, group[side // 2 :], strict=False) for each in _zip(x, y, side)
-            ][:side]
+            group = [each for i in range(side // 2) for each in _zip(group[i], group[i + side // 2], side)]
         squares.append(group)
     columns = list(rows)
     for column in range(side):  # then transpose the blocks

@@ -1,7 +1,7 @@
 """Collects instructions, labels and constants, and lays them out as position-independent code."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 from jitkern.x86 import peachpy_adapter
@@ -28,8 +28,7 @@ class _Reference(NamedTuple):
     block: int
     end: int
     field: int
-    target: Label
-    disp: int
+    memory: Mem
 
 
 class Assembler:
@@ -54,13 +53,7 @@ class Assembler:
     def __getattr__(self, name: str) -> Callable[..., None]:
         if not name.isupper():
             raise AttributeError(f"'Assembler' object has no attribute {name!r}")
-        mnemonic = name.replace("_", " ")  # as in REP_MOVSB
-
-        def instruction(self: Assembler, *operands: Operand) -> None:
-            self.emit(mnemonic, *operands)
-
-        setattr(Assembler, name, instruction)  # later uses skip this slow path
-        return instruction.__get__(self)  # type: ignore[no-any-return]
+        return partial(self.emit, name.replace("_", " "))  # as in REP_MOVSB
 
     def emit(self, name: str, *operands: Operand) -> None:
         """Append one instruction."""
@@ -72,7 +65,7 @@ class Assembler:
             if type(operand) is Masked:
                 operand = operand.operand
             if type(operand) is Mem and type(operand.base) is Label:
-                return self._emit_reference(name, operands, position, operand, operand.base)
+                return self._emit_reference(name, operands, position, operand)
             if type(operand) is Label:
                 return self._emit_branch(name, operands, operand)
         self._block += self._encoder.encode(name, operands)
@@ -115,9 +108,10 @@ class Assembler:
             code += _TRAP * (-len(code) % align)
             self._offsets[label] = len(code)
             code += data
-        for block_index, offset, field, target, disp in self._references:
+        for block_index, offset, field, memory in self._references:
+            assert isinstance(memory.base, Label)
             end = starts[block_index] + offset
-            distance = self.offset(target) + disp - end
+            distance = self.offset(memory.base) + int(memory.disp) - end
             code[end - field : end - field + 4] = distance.to_bytes(4, "little", signed=True)
         return bytes(code)
 
@@ -137,9 +131,7 @@ class Assembler:
             raise ValueError(f"{name} cannot take a label; its contents are Mem(size, label)")
         self._add_gap(_Branch(name, target))
 
-    def _emit_reference(
-        self, name: str, operands: tuple[Operand, ...], position: int, memory: Mem, target: Label
-    ) -> None:
+    def _emit_reference(self, name: str, operands: tuple[Operand, ...], position: int, memory: Mem) -> None:
         """Encode with a placeholder for the label, so that all labels share one memo entry."""
         stand_in: Operand = _stand_in(memory.size, memory.index, memory.broadcast)
         if type(masked := operands[position]) is Masked:
@@ -148,9 +140,7 @@ class Assembler:
         code = self._memo.get((name, operands)) or self._encoder.encode(name, operands)
         self._block += code
         field = len(code) - code.index(_PLACEHOLDER_BYTES)
-        self._references.append(
-            _Reference(len(self._gaps), len(self._block), field, target, int(memory.disp))
-        )
+        self._references.append(_Reference(len(self._gaps), len(self._block), field, memory))
 
     def _lay_out(self) -> list[int]:
         """Return each block's offset. Branches start short, and grow until all reach their targets."""
@@ -182,9 +172,8 @@ class Assembler:
         # The distance is a branch's last field: one byte in the two-byte form, else four.
         example, width = (0, 1) if size < 5 else (_PLACEHOLDER, 4)
         distance = self._offsets[gap.target] - end
-        return peachpy_adapter.branch(gap.name, example)[:-width] + distance.to_bytes(
-            width, "little", signed=True
-        )
+        opcode = peachpy_adapter.branch(gap.name, example)[:-width]
+        return opcode + distance.to_bytes(width, "little", signed=True)
 
 
 @cache

@@ -9,20 +9,15 @@ from typing import Any
 from jitkern.x86 import forms, peachpy_adapter
 from jitkern.x86.fields import fields_of
 from jitkern.x86.isa import Isa
-from jitkern.x86.operands import REGISTER_BYTES, VECTOR_KINDS, Label, Masked, Mem, Operand, Reg
+from jitkern.x86.operands import REGISTER_BYTES, VECTOR_KINDS, Label, Masked, Mem, Operand, Reg, unmasked
 from jitkern.x86.registers import k0, rsp
 
 _MEMO_ENTRIES = 1 << 15
 # The values at which an immediate may start to need another encoding.
-_IMMEDIATE_EDGES = sorted(
-    {0, 1, 2, 3, 4, 16}
-    | {
-        edge
-        for bits in (8, 16, 32, 64)
-        for edge in (-(2 ** (bits - 1)), 2 ** (bits - 1), 2**bits - 128, 2**bits)
-    }
-    | {2**64 - 2**31}
-)
+_EDGES_OF_WIDTHS = {
+    edge for bits in (8, 16, 32, 64) for edge in (-(2 ** (bits - 1)), 2 ** (bits - 1), 2**bits - 128, 2**bits)
+}
+_IMMEDIATE_EDGES = sorted({0, 1, 2, 3, 4, 16, 2**64 - 2**31, *_EDGES_OF_WIDTHS})
 
 
 class Encoder:
@@ -144,7 +139,7 @@ def _check_gather_or_scatter(operands: tuple[Operand, ...]) -> None:
     first = operands[0]
     if len(operands) < 3 and not (isinstance(first, Masked) and first.mask != k0):
         raise ValueError("it needs a mask other than k0")
-    bare = [operand.operand if isinstance(operand, Masked) else operand for operand in operands]
+    bare = [unmasked(operand) for operand in operands]
     if isinstance(bare[0], Reg):
         registers = [operand.index if isinstance(operand, Mem) else operand for operand in bare]
         if len({register.index for register in registers if isinstance(register, Reg)}) < len(registers):

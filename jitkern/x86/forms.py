@@ -10,7 +10,7 @@ from typing import Any
 from jitkern.x86 import peachpy_adapter
 from jitkern.x86.fields import fields_of
 from jitkern.x86.isa import Isa
-from jitkern.x86.operands import VECTOR_KINDS, Label, Masked, Mem, Operand, Reg
+from jitkern.x86.operands import VECTOR_KINDS, Label, Masked, Mem, Operand, Reg, unmasked
 from jitkern.x86.peachpy_adapter import Encoding
 from jitkern.x86.registers import rax
 
@@ -63,18 +63,15 @@ def _from_peachpy(isa: Isa, name: str, examples: Sequence[Operand]) -> Encoding:
 
 def _check_sizes(name: str, operands: Sequence[Operand]) -> None:
     """Refuse what PeachPy would silently encode with another size or sign."""
-    for operand in map(_unmasked, operands):
+    for operand in map(unmasked, operands):
         if isinstance(operand, Mem) and not operand.size and not name.startswith(_UNSIZED):
             raise ValueError("the memory operand needs a size")
     if name in _SIGN_EXTENDING and operands and isinstance(immediate := operands[-1], int):
         target = operands[0]
         is_64_bit = not isinstance(target, Reg | Mem) or target.size == 8
         takes_64_bits = name == "MOV" and isinstance(target, Reg)
-        if (
-            is_64_bit
-            and not takes_64_bits
-            and not (-(2**31) <= immediate < 2**31 or immediate >= 2**64 - 2**31)
-        ):
+        extends = -(2**31) <= immediate < 2**31 or immediate >= 2**64 - 2**31
+        if is_64_bit and not takes_64_bits and not extends:
             raise ValueError("the immediate must fit in 32 signed bits")
 
 
@@ -111,7 +108,7 @@ def _newer_instruction(isa: Isa, name: str, examples: list[Operand]) -> Encoding
 
 def _with_wide_destination(operands: list[Operand]) -> list[Operand]:
     """Give a narrowing conversion's destination the width of its source."""
-    match [_unmasked(operand) for operand in operands]:
+    match [unmasked(operand) for operand in operands]:
         case [Reg(kind), Reg() | Mem() as source]:
             source_bytes = source.size * (source.broadcast or 1) if isinstance(source, Mem) else source.size
             if source_bytes in (16, 32, 64) and kind == ("ymm" if source_bytes == 64 else "xmm"):
@@ -129,7 +126,3 @@ def _with_opcode(encoding: Encoding, pp: int, opcode: int) -> Encoding:
         return code
 
     return encode
-
-
-def _unmasked(operand: Operand) -> Operand:
-    return operand.operand if isinstance(operand, Masked) else operand

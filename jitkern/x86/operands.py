@@ -54,3 +54,8 @@ class Masked(NamedTuple):
 
 
 Operand: TypeAlias = Reg | Mem | Masked | Label | int
+
+
+def unmasked(operand: Operand) -> Operand:
+    """Return an operand without its write mask."""
+    return operand.operand if isinstance(operand, Masked) else operand

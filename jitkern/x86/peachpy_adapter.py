@@ -40,13 +40,11 @@ def _translate(operand: Operand, mask: Any = None) -> Any:
     """Return PeachPy's object for an operand."""
     registers = load("peachpy.x86_64.registers")
     if isinstance(operand, Masked):
-        return _translate(
-            operand.operand, registers.RegisterMask(peachpy_register(operand.mask), operand.zero)
-        )
+        mask = registers.RegisterMask(peachpy_register(operand.mask), operand.zero)
+        return _translate(operand.operand, mask)
     if isinstance(operand, Reg):
-        return (
-            registers.MaskedRegister(peachpy_register(operand), mask) if mask else peachpy_register(operand)
-        )
+        register = peachpy_register(operand)
+        return registers.MaskedRegister(register, mask) if mask else register
     if isinstance(operand, Mem):
         # Its constructor is passed over, as it imports PeachPy's whole Function pipeline.
         memory = object.__new__(load("peachpy.x86_64.operand").MemoryOperand)

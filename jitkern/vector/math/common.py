@@ -4,10 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 
-import numpy as np
-
 from jitkern.vector import Mask, Vec, fma, fnma, lookup, raw_max, raw_min, where
-from jitkern.vector.dtypes import LAYOUTS, Layout
+from jitkern.vector.dtypes import LAYOUTS, Layout, encode
 
 LN2 = 0.6931471805599453
 LOG2_E = 1.4426950408889634
@@ -20,9 +18,9 @@ def layout(x: Vec) -> Layout:
     return LAYOUTS[x.dtype]
 
 
-def bits_of(value: float, like: Vec) -> int:
-    """The bit pattern of `value` in the dtype of `like`."""
-    return int(np.array(value, like.dtype).view(f"i{like.itemsize}"))
+def bits_of(value: float, dtype: str) -> int:
+    """The bit pattern of a float that is not negative."""
+    return int.from_bytes(encode([value], dtype), "little")
 
 
 def clamp(x: Vec, low: float, high: float) -> Vec:
@@ -44,11 +42,6 @@ def unless(unusual: Mask, quick: Vec, careful: Callable[[], Vec]) -> Vec:
     with quick.b.if_(unusual.any(), rare=True):
         result.set(where(unusual, careful(), result))
     return result
-
-
-def power_of_two(biased_exponent: Vec) -> Vec:
-    """The float whose exponent field is the low bits of `biased_exponent`, a sum with `Layout.rounder`."""
-    return biased_exponent << layout(biased_exponent).fraction_bits
 
 
 def polynomial(x: Vec, coefficients: Sequence[float], factor: float = 1.0) -> Vec:

@@ -2,20 +2,12 @@
 
 from __future__ import annotations
 
+from functools import cache
 from math import log2
 
 from jitkern.vector import Vec, fma, fms, fnma, lookup, raw_max, where
 from jitkern.vector.math import coefficients
-from jitkern.vector.math.common import (
-    LN2,
-    LOG2_E,
-    bits_of,
-    clamp,
-    layout,
-    polynomial,
-    power_of_two,
-    with_sign_of,
-)
+from jitkern.vector.math.common import LN2, LOG2_E, bits_of, clamp, layout, polynomial, with_sign_of
 
 
 def steps_per_octave(x: Vec) -> int:
@@ -23,8 +15,17 @@ def steps_per_octave(x: Vec) -> int:
     return 2 * x.b.lanes(x.dtype) if x.b.avx512 else 1
 
 
+@cache
 def _roots_of_two(steps: int) -> list[float]:
     return [2 ** (j / steps) for j in range(steps)]
+
+
+@cache
+def _corrections(steps: int, dtype: str) -> list[int]:
+    """What to add to the bits of 1 + j / steps to make them those of 2^(j / steps)."""
+    return [
+        bits_of(root, dtype) - bits_of(1 + j / steps, dtype) for j, root in enumerate(_roots_of_two(steps))
+    ]
 
 
 def subnormal_headroom(x: Vec) -> int:
@@ -69,8 +70,7 @@ def split(
     power = biased << (layout(x).fraction_bits - int(log2(steps)))
     if steps > 1:  # That is 2^floor(n) (1 + j / steps), whose fraction a table corrects.
         bits = biased.as_int()
-        corrections = [bits_of(t, x) - bits_of(1 + j / steps, x) for j, t in enumerate(_roots_of_two(steps))]
-        power = (power.as_int() + lookup(corrections, bits, bits.dtype)).as_float()
+        power = (power.as_int() + lookup(_corrections(steps, x.dtype), bits, bits.dtype)).as_float()
     return power, fnma(n, LN2, x) if rough_r else r, _series(x, steps, precise)
 
 
@@ -121,7 +121,7 @@ def expm1(x: Vec) -> Vec:
     x = clamp(x, -(form.fraction_bits + 3) * LN2, (form.bias + 1.25) * LN2)
     half_power, r, _ = split(x, headroom=-1, precise=True)
     # The result is 2^(n-1) (2 expm1(r) - (2^(1-n) - 2)), in which no factor overflows before the product.
-    inverse = ((bits_of(2.0**8, x) - half_power.as_int()) + bits_of(1.0, x)).as_float()  # 2^(9-n)
+    inverse = ((bits_of(2.0**8, x.dtype) - half_power.as_int()) + bits_of(1.0, x.dtype)).as_float()  # 2^(9-n)
     doubled = polynomial(r, coefficients.EXPM1_OVER_X[x.dtype], 2.0)
     return fms(r, doubled, fms(inverse, 2.0**-8, 2.0)) * half_power
 
@@ -140,7 +140,7 @@ def tanh(x: Vec) -> Vec:
     r = fnma(biased - rounder, LN2 / 2, x)
     square = r * r
     s = fma(square, polynomial(square, coefficients.X_OVER_TANH[x.dtype][1:]), r) + 1.0
-    half_power = power_of_two(biased)
+    half_power = biased << form.fraction_bits
     return fnma(0.5 - half_power, s, r) / fms(half_power + 0.5, s, r)  # This order keeps the sign of -0.
 
 

@@ -21,10 +21,11 @@ def is_unusual(x: Vec, margin: int = 1) -> Mask:
 def _split_normal(x: Vec) -> tuple[Vec, Vec]:
     """`split` for a positive normal `x`. For any other, the results are finite."""
     form = layout(x)
-    moved = x.as_int() + (bits_of(1.0, x) - bits_of(_LOWEST, x))
-    field = moved.shift_right_logical(form.fraction_bits) | bits_of(form.rounder, x)
+    lowest = bits_of(_LOWEST, x.dtype)
+    moved = x.as_int() + (bits_of(1.0, x.dtype) - lowest)
+    field = moved.shift_right_logical(form.fraction_bits).as_float() | form.rounder
     fraction = moved & ((1 << form.fraction_bits) - 1)
-    return field.as_float() - (form.rounder + form.bias), (fraction + bits_of(_LOWEST, x)).as_float()
+    return field - (form.rounder + form.bias), (fraction + lowest).as_float()
 
 
 def split(x: Vec) -> tuple[Vec, Vec]:
@@ -78,7 +79,8 @@ def log1p(x: Vec) -> Vec:
     rounded = x + 1.0
     # The scale is 2^-e, for the e that `split` would find.
     fraction = (1 << form.fraction_bits) - 1
-    scale = (bits_of(1.0, x) + bits_of(_LOWEST, x) + fraction - rounded.as_int()).as_float() & ~fraction
+    mirror = bits_of(1.0, x.dtype) + bits_of(_LOWEST, x.dtype) + fraction
+    scale = (mirror - rounded.as_int()).as_float() & ~fraction
     minus_e = scale.shift_right_logical(form.fraction_bits) | form.rounder
     f = fms(x, scale, 1.0 - scale)  # This is m - 1, with the low bits of x that rounding 1 + x has lost.
     s = f / fma(f, 0.5, 1.0)  # Twice the usual s, which would drop the last bit of a subnormal.

@@ -47,9 +47,8 @@ def power(x: Vec, y: Vec) -> Vec:
         signed = where(is_odd, with_sign_of(magnitude, x), magnitude)
         return where((x < 0.0) & (x > -inf) & ~is_whole, nan, signed)
 
-    return unless(
-        (abs(n).as_int() > bits_of(form.underflow, x)) | (x < 0.0), quick, careful
-    )  # NaN is large too
+    out_of_range = abs(n).as_int() > bits_of(form.underflow, x.dtype)  # As an integer, NaN is large too.
+    return unless(out_of_range | (x < 0.0), quick, careful)
 
 
 def _saturated_power(x: Vec, y: Vec) -> Vec:
