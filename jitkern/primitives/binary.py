@@ -151,7 +151,8 @@ _SHORTCUTS: dict[float, tuple[Callable[[Vec], Vec], int]] = {
 def _shortcut(exponent: float) -> Operation:
     function, cost = _SHORTCUTS[exponent]
     reference = (lambda x, _: np.sqrt(x)) if exponent == 0.5 else np.power  # as NumPy's ** treats -inf and -0
-    return Operation(f"power {exponent}", reference, lambda x, _: function(x), _power_derivative, cost, True)
+    name = f"power {exponent}"
+    return Operation(name, reference, lambda x, _: function(x), _power_derivative, cost, integers=True)
 
 
 def _quick_exponent(y: Tensor) -> float | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from itertools import chain, pairwise, zip_longest
+from itertools import chain, pairwise, repeat, zip_longest
 from typing import Any
 
 from jitkern.vector.ir import BANKS, Address, Form, Instruction, Operand, Origin, Scope, View, Virtual
@@ -104,7 +104,7 @@ class Program:
         runs = [_steps(self.code[start:stop], self.scope) for start, stop in bounds]
         # Each run starts a little after the last, so that they do not all need the most registers at once.
         lag = 5 * len(runs[0]) // self.isa.registers
-        staggered = [[[]] * (lag * place) + run for place, run in enumerate(runs)]
+        staggered = [chain(repeat((), lag * place), run) for place, run in enumerate(runs)]
         del self.code[starts[0] :]
         for turn in zip_longest(*staggered, fillvalue=()):
             self.code += chain(*turn)
