@@ -26,9 +26,10 @@ def conv_transpose(x: Array, weight: Array, windows: Windows, groups: int, lengt
     # What falls outside the result is added to a spare pixel past its end.
     y = np.zeros((len(x), groups, weight.shape[2], *(n + 1 for n in lengths)), np.result_type(x, weight))
     for tap in np.ndindex(weight.shape[3:]):
-        targets = np.ix_(*_positions(tap, windows, x.shape[3:], lengths))
-        y[(..., *targets)] += np.einsum("ngc...,gck->ngk...", x, weight[(..., *tap)])
-    y = y[(..., *map(slice, lengths))]
+        targets: Any = (..., *np.ix_(*_positions(tap, windows, x.shape[3:], lengths)))
+        y[targets] += np.einsum("ngc...,gck->ngk...", x, weight[(..., *tap)])
+    inside: Any = (..., *map(slice, lengths))
+    y = y[inside]
     return y.reshape(len(x), groups * weight.shape[2], *lengths)
 
 

@@ -106,7 +106,7 @@ class Grid(Part):
         return cls(tuple(lengths), block, tuple(map(ceil_div, lengths, block)))
 
     @property
-    def size(self) -> Dim:
+    def size(self) -> Passed:
         """The number of blocks."""
         return product(self.counts)
 

@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 
 from jitkern.generators.brgemm import Output
-from jitkern.generators.conv.move import Strided, positions, runs_of, walk
+from jitkern.generators.conv.move import Strided, positions
 from jitkern.generators.conv.problem import Axis, Problem
 from jitkern.generators.kernel import Kernel, Passed
 from jitkern.runtime.plan import Plan
@@ -22,12 +22,14 @@ from jitkern.vector import Builder, Int, Vec, fma
 class Repair(Kernel):
     """A work item is an output channel."""
 
-    dtypes: tuple[str, str, str]  # of the image, the weight and the sums
+    x_dtype: str
+    weight_dtype: str
+    dtype: str
     output: Output
     axes: tuple[Axis, ...]
     x: Strided
     targets: tuple[Strided, ...]
-    weight: Strided  # by input channel; then by output channel of a group, and along each axis
+    weight: Strided  # by input channel. Its output channels take the place of the batch, which has one tap
     weight_sum: Passed
     group_inputs: Passed
     group_outputs: Passed
@@ -36,45 +38,38 @@ class Repair(Kernel):
     def add_to(cls, plan: Plan, layer: Problem, weight: View, weight_sum: View) -> None:
         """Add the kernel, for a `layer` with the transposed windows. A finite `weight_sum` skips it."""
         images = Strided.of(layer.x), tuple(map(Strided.of, layer.outputs)), Strided.of(weight)
-        dtypes, channels = (
-            (layer.x.dtype, weight.dtype, weight_sum.dtype),
-            (layer.group_inputs, layer.group_outputs),
+        dtypes = layer.x.dtype, weight.dtype, weight_sum.dtype
+        kernel = cls(
+            *dtypes, layer.output, layer.axes, *images, weight_sum, layer.group_inputs, layer.group_outputs
         )
-        kernel = cls(dtypes, layer.output, layer.axes, *images, weight_sum, *channels)
         kernel.launch(plan, work=layer.outputs[0].shape[0], cost=0)
 
     def emit(self, b: Builder) -> None:
-        _, storage, dtype = self.dtypes
-        b.return_if((b.load(self.weight_sum, dtype, lanes=1) * 0 == 0).all())
+        b.return_if((b.load(self.weight_sum, self.dtype, lanes=1) * 0 == 0).all())
         with b.loop(b.begin, b.end) as channel:
             group, own = channel.divmod(self.group_outputs)
-            first = group * self.group_inputs
-            weight, check = self.weight.at(first, [own]), b.var(b.zeros(dtype, 1))
-            runs = runs_of(
-                [self.group_inputs, *(axis.size for axis in self.axes[1:])],
-                [weight.channel, *weight.steps[1:]],
-            )
-            with walk(b, runs, [weight.address]) as (address,):
-                check.set(fma(b.load(address, storage, dtype, lanes=1), 0, check))
+            x, weight = self.x.at(group * self.group_inputs), self.weight.at(group * self.group_inputs, [own])
+            check = b.var(b.zeros(self.dtype, 1))
+            with b.loop(self.group_inputs) as index, positions(b, [axis.size for axis in self.axes]) as tap:
+                check.set(fma(self._load(b, weight.at(index, tap), self.weight_dtype), 0, check))
             with b.if_(check.is_nan().any()), positions(b, [axis.outputs for axis in self.axes]) as position:
-                total = self._sum(b, self.x.at(first), weight, position)
+                total = self._sum(b, x, weight, position)
                 self.output.store(b, [total], [y.at(channel, position).address for y in self.targets], [None])
 
     def _sum(self, b: Builder, x: Strided, weight: Strided, position: list[Int]) -> Vec:
-        """Return one output. The first axis is the batch, whose one tap stands for the weight's output."""
-        total, taps, pixel = b.var(b.zeros(self.dtypes[2], 1)), [], []
+        """Return one output."""
+        total, tap, pixel = b.var(b.zeros(self.dtype, 1)), [], []
         with ExitStack() as nest:
             for axis, place in zip(self.axes, position, strict=True):
-                taps.append(nest.enter_context(b.loop(axis.size)))
-                reach = place + axis.before - taps[-1] * axis.dilation
+                tap.append(nest.enter_context(b.loop(axis.size)))
+                reach = place + axis.before - tap[-1] * axis.dilation
                 pixel.append(reach // axis.stride)
                 nest.enter_context(b.if_((reach % axis.stride == 0) & pixel[-1].below(axis.length)))
-            starts = x.at(0, pixel).address, weight.at(0, taps).address
-            with walk(b, runs_of([self.group_inputs], [x.channel], [weight.channel]), starts) as addresses:
+            with b.loop(self.group_inputs) as index:
                 b.break_if(total.is_nan().any())  # nothing can change it
-                left, right = (
-                    b.load(at, storage, total.dtype, lanes=1)
-                    for at, storage in zip(addresses, self.dtypes, strict=False)
-                )
-                total.set(fma(left, right, total))
+                factor = self._load(b, weight.at(index, tap), self.weight_dtype)
+                total.set(fma(self._load(b, x.at(index, pixel), self.x_dtype), factor, total))
         return total
+
+    def _load(self, b: Builder, element: Strided, storage: str) -> Vec:
+        return b.load(element.address, storage, self.dtype, lanes=1)

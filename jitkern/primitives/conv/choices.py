@@ -1,6 +1,7 @@
 """The list of `conv` and `conv_transpose`. Each entry prepares the weights, and records a step that sums."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -9,7 +10,7 @@ import numpy as np
 from jitkern import lazy
 from jitkern.generators.brgemm import Format
 from jitkern.generators.brgemm.narrow import ZERO_POINT
-from jitkern.generators.conv import strips
+from jitkern.generators.conv import depthwise, strips
 from jitkern.generators.conv.direct_plan import DirectPlanner
 from jitkern.generators.conv.problem import Problem
 from jitkern.generators.conv.winograd_plan import WinogradPlanner, best_patch
@@ -18,7 +19,7 @@ from jitkern.graph.constant import Stored, stored
 from jitkern.graph.primitive import Composition, implements
 from jitkern.graph.tensor import Tensor, apply, current_graph, is_constant
 from jitkern.primitives.conv.layer import Layer, Phase, as_image, per_channel
-from jitkern.primitives.conv.sums import DepthwiseSums, DirectSums, Sums, WinogradSums
+from jitkern.primitives.conv.sums import Sums
 from jitkern.primitives.matmul import matmul
 from jitkern.primitives.pad import pad
 from jitkern.primitives.products.narrow import (
@@ -30,6 +31,7 @@ from jitkern.primitives.products.narrow import (
 )
 from jitkern.primitives.products.panels import pack_panels
 from jitkern.primitives.shared.windows import image_order, is_channels_last
+from jitkern.runtime.plan import Plan
 from jitkern.runtime.sizes import product
 from jitkern.runtime.views import FLOATS, View
 
@@ -85,12 +87,12 @@ class Choice(Composition[Layer]):
         """Return the result without its bias."""
         raise NotImplementedError
 
-    def record(self, step: Sums, x: Tensor, weight: Tensor, *others: Tensor | None) -> Tensor:
+    def record(self, title: str, launch: Callable[..., None], x: Tensor, w: Tensor, *others: Any) -> Tensor:
         """Record the step that sums."""
-        (y,), total = self.outputs, step.format.total
-        is_cut = self.attrs.is_transposed and any(each.is_padded for each in self.problems)
-        weight_sum = reduce("sum", weight, range(x.ndim), total) if is_cut and total != "int32" else None
-        repair = (None, None) if weight_sum is None else (weight, weight_sum)
+        (y,), total = self.outputs, "int32" if x.dtype == "uint8" else self.attrs.dtype
+        is_cut = total in FLOATS and self.attrs.is_transposed and any(p.is_padded for p in self.problems)
+        repair = (w, reduce("sum", w, range(w.ndim), total)) if is_cut else (None, None)
+        step = Sums(self.attrs, self.phases, total, title, launch)
         return apply(step, [x, *repair, *others], y.shape, total, y.order)
 
     def by_tap(self, weight: Tensor) -> Tensor:
@@ -110,36 +112,23 @@ class Choice(Composition[Layer]):
 
     def direct(self, x: Tensor, weight: Tensor, planner: DirectPlanner, zero: Tensor | None = None) -> Tensor:
         """Record the direct kernel. `zero` is the byte that pads an image of bytes, if it is not 0."""
-        format = planner.format
+        format, along_channels = planner.format, planner.along_channels
         taps_first = format.group > 1 or weight.view.order[-1] <= 1
 
         def prepared(phase: Phase) -> Tensor:
             w = self.matrices(weight, phase, taps_first, format.group)
-            if not planner.along_channels:
+            if not along_channels:
                 return w.astype(format.a).dense()
             w = w.move_axis(1, 2) if planner.by_lane else w  # whose groups are the outputs of one
             return pack_panels(w.move_axis(2, 3), format, planner.width)
 
-        weights = [None if phase.is_empty else prepared(phase) for phase in self.phases]
-        step = DirectSums(self.attrs, self.phases, format, planner.along_channels, taps_first)
-        return self.record(step, x, weight, zero, *weights)
+        def launch(plan: Plan, problem: Problem, w: View | None) -> None:
+            DirectPlanner(problem.merged(), plan.isa, format, along_channels).launch(plan, w, taps_first)
 
-    def centred_bytes(
-        self, x: Tensor, weight: Tensor, zero_point: Tensor | None = None
-    ) -> tuple[Tensor, Tensor | None]:
-        """Return the int32 sums of an image less its zero point; and its scales, if floats were quantized."""
-        order = image_order(x.ndim, is_channels_last(x.view))
-        pixels = x.transpose(order)
-        rows = pixels.reshape((x.shape[0], product(x.shape[1:])))
-        values, *by_image = narrow_rows(rows, QUADS) if x.dtype != "uint8" else [rows]
-        image = values.narrow(1, 0, rows.shape[1]).reshape(pixels.shape).transpose(np.argsort(order).tolist())
-        if by_image:
-            scales, zero = (each.reshape((x.shape[0], *[1] * (x.ndim - 1))) for each in by_image)
-        else:
-            scales, zero = None, Tensor(View.of(np.array(0 if x.dtype == "uint8" else ZERO_POINT, np.int32)))
-            zero = zero if zero_point is None else zero + zero_point
-        shift = per_channel(reduce("sum", weight, range(1, x.ndim), "int32"), x.ndim)
-        return self.direct(image, weight, self.planner(QUADS, True), zero) - shift * zero, scales
+        axis = "channels" if along_channels else "pixels"
+        title = f"direct convolution of {format.a}, with vectors along the {axis}"
+        weights = [None if phase.is_empty else prepared(phase) for phase in self.phases]
+        return self.record(title, launch, x, weight, zero, *weights)
 
 
 class Depthwise(Choice):
@@ -160,7 +149,7 @@ class Depthwise(Choice):
         order = (0, 2, 3, 1) if self.problems[0].stores_channels else None
         weight = weight.astype(self.attrs.dtype)
         filters = [self.matrices(weight, phase, taps_first=False).dense(order) for phase in self.phases]
-        return self.record(DepthwiseSums(self.attrs, self.phases, self.format), x, weight, None, *filters)
+        return self.record("depthwise convolution", depthwise.Depthwise.add_to, x, weight, None, *filters)
 
 
 class Winograd(Choice):
@@ -199,8 +188,12 @@ class Winograd(Choice):
             panels = pack_panels(matrices.move_axis(2, 3), self.format, planner.width)
             plain = panels.reshape((phase.repeats, planner.panels, -1, inputs * planner.width))
             prepared += [matmul(Tensor(View.of(planner.weight_matrix())), plain).dense(), plain]
-        step = WinogradSums(self.attrs, self.phases, self.format, patch)
-        return self.record(step, as_image(x, dtype), weight, None, *prepared)
+
+        def launch(plan: Plan, problem: Problem, *weights: View) -> None:
+            WinogradPlanner(problem.merged(), plan.isa, dtype, patch).launch(plan, *weights)
+
+        title = f"Winograd convolution in patches of {'x'.join(map(str, patch))}"
+        return self.record(title, launch, as_image(x, dtype), weight, None, *prepared)
 
 
 class Pointwise(Choice):
@@ -210,13 +203,10 @@ class Pointwise(Choice):
 
     def can_use(self) -> bool | str:
         attrs, x = self.attrs, self.inputs[0]
-        if (
-            self.has_empty_sums
-            or set(attrs.size) != {1}
-            or self.problems[0].is_padded
-            or x.dtype != attrs.dtype
-        ):
-            return "each output pixel must read one input pixel, which is not narrow"
+        if self.has_empty_sums or set(attrs.size) != {1} or self.problems[0].is_padded:
+            return "each output pixel must read one input pixel"
+        if x.dtype != attrs.dtype:
+            return "the image is narrow"
         if attrs.groups > 1:
             return attrs.groups == attrs.inputs == attrs.outputs or "it has groups"
         problem, pixels = self.problems[0].merged(), product(self.outputs[0].shape[2:])
@@ -251,7 +241,28 @@ class Direct(Choice):
         return self.direct(as_image(x, self.attrs.dtype), self.by_tap(weight), planner)
 
 
-class Narrow(Choice):
+class DotProducts(Choice):
+    """What the entries that use the CPU's dot products share."""
+
+    def centred_bytes(
+        self, x: Tensor, weight: Tensor, zero_point: Tensor | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        """Return the int32 sums of an image less its zero point; and its scales, if floats were quantized."""
+        order = image_order(x.ndim, is_channels_last(x.view))
+        pixels = x.transpose(order)
+        rows = pixels.reshape((x.shape[0], product(x.shape[1:])))
+        values, *by_image = narrow_rows(rows, QUADS) if x.dtype != "uint8" else [rows]
+        image = values.narrow(1, 0, rows.shape[1]).reshape(pixels.shape).transpose(np.argsort(order).tolist())
+        if by_image:
+            scales, zero = (each.reshape((x.shape[0], *[1] * (x.ndim - 1))) for each in by_image)
+        else:
+            scales, zero = None, Tensor(View.of(np.array(0 if x.dtype == "uint8" else ZERO_POINT, np.int32)))
+            zero = zero if zero_point is None else zero + zero_point
+        shift = per_channel(reduce("sum", weight, range(1, x.ndim), "int32"), x.ndim)
+        return self.direct(image, weight, self.planner(QUADS, True), zero) - shift * zero, scales
+
+
+class Narrow(DotProducts):
     """Floats by a bfloat16 or int8 weight, on the CPU's dot products. The image is rounded to match."""
 
     family = "narrow"
@@ -290,7 +301,7 @@ class Narrow(Choice):
         return total.astype("float32") * image_scales * per_channel(scales, x.ndim)
 
 
-class Bytes(Choice):
+class Bytes(DotProducts):
     """uint8 or int8 by int8, exactly. Groups that would leave most of a dot product idle go as floats."""
 
     dtypes = ("int32",)

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from jitkern.graph.checks import has_shape
 from jitkern.graph.function import public
 from jitkern.graph.tensor import Tensor
 from jitkern.primitives.conv.choices import implement
@@ -20,10 +19,6 @@ from jitkern.runtime.views import Array
 class Conv(Layer):
     """A convolution from `inputs` to `outputs` channels, for images of any size."""
 
-    @property
-    def weight_shape(self) -> tuple[int, ...]:
-        return (self.outputs, self.inputs // self.groups, *self.size)
-
     def reference(self, *arrays: Any) -> Array:
         x, weight, bias = arrays
         lengths = [int(window.output_length(n)) for window, n in zip(self.windows, x.shape[2:], strict=True)]
@@ -36,8 +31,7 @@ class Conv(Layer):
         return weight.reshape((1, self.groups, self.outputs // self.groups, *self.weight_shape[1:]))
 
     def call(self, x: Tensor, weight: Tensor, bias: Tensor | None = None, **named: Any) -> Any:
-        has_shape("weight", weight, self.weight_shape)
-        return conv(x, weight, bias, **self.options, **named)
+        return conv(x, weight, bias, **self.options(weight), **named)
 
 
 @public(static=["stride", "padding", "dilation", "groups", "post"])

@@ -123,10 +123,8 @@ class Pointwise(Choice):
         if self._is_one_product:
             x, grad = (y.move_axis(1, -1).reshape((product(problem.lengths), y.shape[1])) for y in (x, grad))
             return matmul(grad.transpose(), x).reshape(self.outputs[0].shape)
-        pixels = product(problem.lengths[1:])
-        x, grad = (
-            y.reshape((y.shape[0], problem.groups, y.shape[1] // problem.groups, pixels)) for y in (x, grad)
-        )
+        groups, pixels = problem.groups, product(problem.lengths[1:])
+        x, grad = (y.reshape((y.shape[0], groups, y.shape[1] // groups, pixels)) for y in (x, grad))
         return _added(matmul(grad, x.move_axis(2, 3))).reshape(self.outputs[0].shape)
 
 
@@ -139,13 +137,10 @@ class Paired(Choice):
     def can_use(self) -> bool | str:
         problem, lanes = self.problem, self.isa.vector_bytes // ITEMSIZES[self.attrs.dtype]
         inputs, outputs = problem.group_inputs, problem.group_outputs
-        used = (
-            lanes if self._is_last else min(lanes, problem.lengths[-1])
-        )  # strips run at 2/5 of a tile's rate
-        is_small = 5 * outputs <= 2 * used and (problem.groups == 1 or inputs <= MOST_PAIRED_INPUTS)
-        return (
-            is_small and inputs * outputs > 1 and strips.takes_window(problem)
-        ) or "a tile suits it better"
+        used = lanes if self._is_last else min(lanes, problem.lengths[-1])
+        is_faster = 5 * outputs <= 2 * used  # a strip does 2/5 of the products that a tile does in its time
+        is_small = inputs * outputs > 1 and (problem.groups == 1 or inputs <= MOST_PAIRED_INPUTS)
+        return (is_faster and is_small and strips.takes_window(problem)) or "a tile suits it better"
 
     @property
     def _is_last(self) -> bool:

@@ -89,11 +89,12 @@ class Layer(Primitive):
     @property
     def weight_shape(self) -> tuple[int, ...]:
         """The shape of the weight."""
-        raise NotImplementedError
+        whole, part = (self.inputs, self.outputs) if self.is_transposed else (self.outputs, self.inputs)
+        return (whole, part // self.groups, *self.size)
 
-    @property
-    def options(self) -> dict[str, Any]:
-        """The keywords of the public function."""
+    def options(self, weight: Tensor) -> dict[str, Any]:
+        """Check the weight that a kernel object is given, and return the keywords of the public function."""
+        has_shape("weight", weight, self.weight_shape)
         return {name: getattr(self, name) for name in ("stride", "padding", "dilation", "groups")}
 
     def phases(self, lengths: Shape) -> list[Phase]:
@@ -116,9 +117,7 @@ class Layer(Primitive):
         return gradients
 
     def example(self) -> tuple[Array | float, ...]:
-        lengths = [
-            (size - 1) * dilation + 16 for size, dilation in zip(self.size, self.dilation, strict=True)
-        ]
+        lengths = [(size - 1) * apart + 16 for size, apart in zip(self.size, self.dilation, strict=True)]
         shapes = (1, self.inputs, *lengths), self.weight_shape, (self.outputs,)
         return tuple(self.example_array(*shape) for shape in shapes)
 

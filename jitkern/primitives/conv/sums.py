@@ -1,14 +1,11 @@
 """The step of a convolution that sums: a kernel for each phase, with the maps that follow as its epilogue."""
 
+from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from jitkern.generators.brgemm import Format
-from jitkern.generators.conv.depthwise import Depthwise
-from jitkern.generators.conv.direct_plan import DirectPlanner
 from jitkern.generators.conv.problem import Problem
 from jitkern.generators.conv.repair import Repair
-from jitkern.generators.conv.winograd_plan import WinogradPlanner
 from jitkern.graph.primitive import Epilogue, Implementation, Primitive, implements
 from jitkern.primitives.conv.layer import Layer, Phase
 from jitkern.runtime.plan import Plan
@@ -26,54 +23,15 @@ class Sums(Primitive):
 
     layer: Layer
     phases: tuple[Phase, ...]
-    format: Format
-
-    def launch(self, plan: Plan, problem: Problem, *weights: View) -> None:
-        """Add the kernel for one convolution."""
-        raise NotImplementedError
-
-
-@dataclass(frozen=True)
-class DirectSums(Sums):
-    """Register tiles over staged blocks."""
-
-    along_channels: bool
-    taps_first: bool
-
-    def launch(self, plan: Plan, problem: Problem, *weights: View) -> None:
-        planner = DirectPlanner(problem.merged(), plan.isa, self.format, self.along_channels)
-        planner.launch(plan, weights[0], self.taps_first)
+    total: str
+    title: str  # of the algorithm
+    launch: Callable[..., None] = field(compare=False)  # takes the plan, one problem and its weights
 
     def __str__(self) -> str:
-        axis = "channels" if self.along_channels else "pixels"
-        return f"direct convolution of {self.format.a}, with vectors along the {axis}"
+        return self.title
 
 
-@dataclass(frozen=True)
-class WinogradSums(Sums):
-    """A phase has transformed weights, and plain ones."""
-
-    patch: tuple[int, ...]
-
-    def launch(self, plan: Plan, problem: Problem, *weights: View) -> None:
-        WinogradPlanner(problem.merged(), plan.isa, self.format.total, self.patch).launch(plan, *weights)
-
-    def __str__(self) -> str:
-        return f"Winograd convolution in patches of {'x'.join(map(str, self.patch))}"
-
-
-@dataclass(frozen=True)
-class DepthwiseSums(Sums):
-    """Slides down strips of the image."""
-
-    def launch(self, plan: Plan, problem: Problem, *weights: View) -> None:
-        Depthwise.add_to(plan, problem, *weights)
-
-    def __str__(self) -> str:
-        return "depthwise convolution"
-
-
-@implements(DirectSums, WinogradSums, DepthwiseSums)
+@implements(Sums)
 class Generated(Implementation[Sums]):
     """Launches the kernels."""
 
@@ -85,8 +43,7 @@ class Generated(Implementation[Sums]):
     def accepts(self, epilogue: Epilogue, output: View) -> bool:
         problems = (self._problem(phase, output, epilogue) for phase in self.attrs.phases)
         forms = (form for problem in problems for form in (problem, problem.merged()))
-        total = self.attrs.format.total
-        return output.same_layout(self.outputs[0]) and all(form.can_finish(total) for form in forms)
+        return output.same_layout(self.outputs[0]) and all(x.can_finish(self.attrs.total) for x in forms)
 
     def lower(self, plan: Plan) -> None:
         (_, weight, weight_sum, zero, *prepared), (y,), phases = self.inputs, self.outputs, self.attrs.phases

@@ -10,7 +10,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from jitkern.graph.checks import has_shape
 from jitkern.graph.function import public
 from jitkern.graph.tensor import Tensor
 from jitkern.primitives.conv.choices import implement
@@ -35,10 +34,6 @@ class ConvTranspose(Layer):
         super().__post_init__()
         extra = per_axis("output_padding", self.output_padding, len(self.size), 0)
         object.__setattr__(self, "output_padding", extra)
-
-    @property
-    def weight_shape(self) -> tuple[int, ...]:
-        return (self.inputs, self.outputs // self.groups, *self.size)
 
     def lengths(self, inputs: Shape) -> list[Dim]:
         """Return the spatial lengths of the result."""
@@ -72,8 +67,9 @@ class ConvTranspose(Layer):
         return Tensor(stacked).reshape((phase.repeats, *view.shape))
 
     def call(self, x: Tensor, weight: Tensor, bias: Tensor | None = None, **named: Any) -> Any:
-        has_shape("weight", weight, self.weight_shape)
-        return conv_transpose(x, weight, bias, **self.options, output_padding=self.output_padding, **named)
+        return conv_transpose(
+            x, weight, bias, output_padding=self.output_padding, **self.options(weight), **named
+        )
 
 
 def _runs(window: Window, length: Dim, merge: bool) -> list[tuple[int, int]]:
