@@ -119,7 +119,7 @@ class GeneratedAddRows(Implementation[AddRows]):
             values=values,
             bags=Bags.of("sum", count, indices.size, offsets),
             indices=Flat.of(indices),
-            weights=Flat.of(weights) if weights else None,
+            weights=Flat.of(weights),
             padding=-1 if padding is None else padding,
         )
         cost = table.size // 32 + indices.size * width // 12

@@ -14,6 +14,28 @@ from jitkern.runtime.sizes import ceil_div
 from jitkern.runtime.views import Array
 
 
+@public(static=["block"])
+def to_blocked(x: Tensor, block: int) -> Tensor:
+    """Return (N, C, *spatial) as (N, ceil(C / block), *spatial, block), with zeros past the last channel."""
+    has_channels("x", x)
+    attrs, (batch, channels, *spatial) = ToBlocked(block, x.dtype), x.shape
+    return apply(attrs, [x], (batch, ceil_div(channels, attrs.block), *spatial, attrs.block), x.dtype)
+
+
+@public(static=["channels"])
+def from_blocked(x: Tensor, channels: int) -> Tensor:
+    """Return (N, blocks, *spatial, block) as (N, channels, *spatial), in C order."""
+    channels = integer("channels", channels, 0)
+    if x.ndim < 3 or x.shape[-1] == 0:
+        raise ValueError(f"x must have the axes (N, blocks, ..., block), not shape {x.shape}")
+    batch, blocks, *spatial, block = x.shape
+    if ceil_div(channels, block) != blocks:
+        raise ValueError(
+            f"channels must reach into the last of {blocks} blocks of {block}, not be {channels}"
+        )
+    return apply(FromBlocked(channels, x.dtype), [x], (batch, channels, *spatial), x.dtype)
+
+
 @dataclass(frozen=True)
 class ToBlocked(Primitive):
     """From (N, C, *spatial) to (N, C / block, *spatial, block), with zeros past the last channel."""
@@ -91,26 +113,3 @@ class Unblocked(Composition[FromBlocked]):
     def expand(self, *tensors: Tensor) -> None:
         for plain, blocked in _same_channels(Tensor(self.outputs[0]), tensors[0]):
             assign(plain, blocked)
-
-
-@public(static=["block"])
-def to_blocked(x: Tensor, block: int) -> Tensor:
-    """Return (N, C, *spatial) as (N, ceil(C / block), *spatial, block), with zeros past the last channel."""
-    block = integer("block", block, 1)
-    has_channels("x", x)
-    batch, channels, *spatial = x.shape
-    return apply(ToBlocked(block, x.dtype), [x], (batch, ceil_div(channels, block), *spatial, block), x.dtype)
-
-
-@public(static=["channels"])
-def from_blocked(x: Tensor, channels: int) -> Tensor:
-    """Return (N, blocks, *spatial, block) as (N, channels, *spatial), in C order."""
-    channels = integer("channels", channels, 0)
-    if x.ndim < 3 or x.shape[-1] == 0:
-        raise ValueError(f"x must have the axes (N, blocks, ..., block), not shape {x.shape}")
-    batch, blocks, *spatial, block = x.shape
-    if ceil_div(channels, block) != blocks:
-        raise ValueError(
-            f"channels must reach into the last of {blocks} blocks of {block}, not be {channels}"
-        )
-    return apply(FromBlocked(channels, x.dtype), [x], (batch, channels, *spatial), x.dtype)

@@ -21,6 +21,31 @@ _MOST_SOURCES = 12
 _LONGEST_ROW = 1 << 18  # bytes; threads share whole rows
 
 
+@public(static=["axis"], sequences=["arrays"])
+def concat(arrays: Sequence[Tensor], axis: int | None = 0) -> Tensor:
+    """Join arrays along `axis`, or flattened if it is None. The result has their memory order."""
+    if isinstance(arrays, Tensor):
+        raise TypeError(f"arrays must be a list or tuple of arrays, not one array of shape {arrays.shape}")
+    if not arrays:
+        raise ValueError("arrays is empty: there is nothing to concatenate")
+    if axis is None:
+        arrays, axis = [x.reshape([x.size]) for x in arrays], 0
+    first = arrays[0]
+    if first.ndim == 0:
+        raise ValueError("arrays[0] has no axes, so it cannot be concatenated")
+    axis = axis_index("axis", axis, first.ndim)
+    before, after = first.shape[:axis], first.shape[axis + 1 :]
+    for index, x in enumerate(arrays):
+        if x.ndim != first.ndim or x.shape[:axis] != before or x.shape[axis + 1 :] != after:
+            raise ValueError(
+                f"arrays[{index}] has shape {x.shape}, which must match {first.shape} but for axis {axis}"
+            )
+    shape = (*before, sum(x.shape[axis] for x in arrays), *after)
+    telling = next((x for x in arrays if x.shape[axis] > 1), first)  # an axis of length 1 shows no order
+    dtype = promote(*arrays)
+    return apply(Concat(axis, dtype), arrays, shape, dtype, telling.view.order)
+
+
 @dataclass(frozen=True)
 class Concat(Primitive):
     """Any number of arrays, joined along `axis` into one of `dtype`."""
@@ -84,28 +109,3 @@ class Copied(Composition[Concat]):
     def expand(self, *tensors: Tensor) -> None:
         for part, x in _parts(Tensor(self.outputs[0]), tensors, self.attrs.axis):
             assign(part, x)
-
-
-@public(static=["axis"], sequences=["arrays"])
-def concat(arrays: Sequence[Tensor], axis: int | None = 0) -> Tensor:
-    """Join arrays along `axis`, or flattened if it is None. The result has their memory order."""
-    if isinstance(arrays, Tensor):
-        raise TypeError(f"arrays must be a list or tuple of arrays, not one array of shape {arrays.shape}")
-    if not arrays:
-        raise ValueError("arrays is empty: there is nothing to concatenate")
-    if axis is None:
-        arrays, axis = [x.reshape([x.size]) for x in arrays], 0
-    first = arrays[0]
-    if first.ndim == 0:
-        raise ValueError("arrays[0] has no axes, so it cannot be concatenated")
-    axis = axis_index("axis", axis, first.ndim)
-    before, after = first.shape[:axis], first.shape[axis + 1 :]
-    for index, x in enumerate(arrays):
-        if x.ndim != first.ndim or x.shape[:axis] != before or x.shape[axis + 1 :] != after:
-            raise ValueError(
-                f"arrays[{index}] has shape {x.shape}, which must match {first.shape} but for axis {axis}"
-            )
-    shape = (*before, sum(x.shape[axis] for x in arrays), *after)
-    telling = next((x for x in arrays if x.shape[axis] > 1), first)  # an axis of length 1 shows no order
-    dtype = promote(*arrays)
-    return apply(Concat(axis, dtype), arrays, shape, dtype, telling.view.order)

@@ -19,6 +19,17 @@ from jitkern.runtime.views import INTEGERS, Array
 Widths = tuple[tuple[int, int], ...]
 
 
+@public(static=["widths"])
+def pad(x: Tensor, widths: Any, value: Tensor = 0) -> Tensor:  # type: ignore[assignment]
+    """Surround `x` with `value`. `widths` is an integer, a (before, after) pair, or a pair per axis."""
+    pairs = _width_pairs(widths, x.ndim)
+    has_ndim("value", value, 0)
+    if x.dtype in INTEGERS:
+        in_range("value", value, np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
+    shape = [before + size + after for (before, after), size in zip(pairs, x.shape, strict=True)]
+    return apply(Pad(pairs, x.dtype), [x, value], shape, x.dtype, x.view.order)
+
+
 @dataclass(frozen=True)
 class Pad(Primitive):
     """A border of one value, with (before, after) `widths` for each axis."""
@@ -89,14 +100,3 @@ def _width_pairs(widths: Any, ndim: int) -> Widths:
     except ValueError:
         raise ValueError(f"widths must be an integer, a pair, or {ndim} pairs, not {widths!r}") from None
     return tuple((integer("widths", before, 0), integer("widths", after, 0)) for before, after in pairs)
-
-
-@public(static=["widths"])
-def pad(x: Tensor, widths: Any, value: Tensor = 0) -> Tensor:  # type: ignore[assignment]
-    """Surround `x` with `value`. `widths` is an integer, a (before, after) pair, or a pair per axis."""
-    pairs = _width_pairs(widths, x.ndim)
-    has_ndim("value", value, 0)
-    if x.dtype in INTEGERS:
-        in_range("value", value, np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
-    shape = [before + size + after for (before, after), size in zip(pairs, x.shape, strict=True)]
-    return apply(Pad(pairs, x.dtype), [x, value], shape, x.dtype, x.view.order)

@@ -180,7 +180,7 @@ class GeneratedMaxPoolGradient(Implementation[MaxPoolGradient]):
 
     def lower(self, plan: Plan) -> None:
         (x, y, grad), (out,) = self.inputs, self.outputs
-        planes = as_planes(x, is_channels_last(x))
+        planes = as_planes(x)
         if planes is None or x.size == 0:
             return
         *lengths, length, channels = shape = tuple(map(int, planes.shape[1:]))

@@ -18,7 +18,7 @@ from jitkern.graph.tensor import Node, Tensor, apply, broadcast_shapes, number
 from jitkern.reference import movement
 from jitkern.runtime.sizes import Dim, Size
 from jitkern.runtime.views import FLOATS, HALF_FLOATS, INTEGERS, Array, numpy_dtype
-from jitkern.vector import Vec, convert
+from jitkern.vector import convert
 from jitkern.vector.dtypes import STORAGE
 
 ORDERS = ("C", "F", "channels_last")
@@ -33,15 +33,48 @@ ROUND_TO_ODD = Operation(
 
 @cache
 def _saturation(dtype: str) -> Operation:
-    def vector(x: Vec) -> Vec:
-        return convert.saturate(x, dtype)
+    vector = (lambda x: convert.saturate(x, dtype)) if dtype in STORAGE else None
+    name = f"saturate_{dtype}"
+    return Operation(name, lambda x: movement.saturate(x, dtype), vector, cost=5, integers=True)
 
-    def reference(x: Array) -> Array:
-        return movement.saturate(x, dtype)
 
-    return Operation(
-        f"saturate_{dtype}", reference, vector if dtype in STORAGE else None, cost=5, integers=True
-    )
+@public(static=["dtype", "order"])
+def reorder(
+    x: Tensor,
+    *,
+    dtype: Any = None,
+    order: str = "C",
+    scale: Tensor | None = None,
+    zero_point: Tensor | None = None,
+) -> Tensor:
+    """Return a dense copy of `x` as `dtype`, in `order`: "C", "F" or "channels_last".
+
+    Conversion rounds to nearest even. Integers saturate, and NaN becomes 0 in them. With `scale` or
+    `zero_point`, which broadcast to `x`, floats are quantized as `round(x / scale) + zero_point`, and
+    integers are dequantized (to float32 by default) as `(x - zero_point) * scale`.
+    """
+    scaled = scale is not None or zero_point is not None
+    default = "float32" if scaled and x.dtype in INTEGERS else x.dtype
+    target = default if dtype is None else dtype_argument("dtype", dtype)
+    attrs = Reorder(x.dtype, target, order)
+    if scaled:
+        scale = number(1) if scale is None else scale
+        zero_point = number(0) if zero_point is None else zero_point
+        _check_quantizing(x, target, scale, zero_point)
+    return apply(attrs, [x, scale, zero_point], x.shape, target, _axes_in(order, x))
+
+
+@public()
+def copy(x: Tensor) -> Tensor:
+    """Return a dense copy of `x`, in its own memory order."""
+    return basic.copy(x, None, x.view.order)
+
+
+@public(static=["shape"])
+def broadcast_to(x: Tensor, shape: Dim | Sequence[Dim]) -> Tensor:
+    """Return `x` repeated to fill `shape`, as a dense and writable array in C order."""
+    sizes = shape if isinstance(shape, Sequence) else [shape]
+    return basic.copy(x.broadcast_to([n if isinstance(n, Size) else integer("shape", n, 0) for n in sizes]))
 
 
 @dataclass(frozen=True)
@@ -119,42 +152,3 @@ def _check_quantizing(x: Tensor, target: str, scale: Tensor, zero_point: Tensor)
             raise ValueError(f"{name} has shape {tensor.shape}, which does not broadcast to {x.shape}")
     if scale.within(math.ulp(0.0), sys.float_info.max) is False:
         raise ValueError(f"scale must be positive and finite, not {scale.value_now}")
-
-
-@public(static=["dtype", "order"])
-def reorder(
-    x: Tensor,
-    *,
-    dtype: Any = None,
-    order: str = "C",
-    scale: Tensor | None = None,
-    zero_point: Tensor | None = None,
-) -> Tensor:
-    """Return a dense copy of `x` as `dtype`, in `order`: "C", "F" or "channels_last".
-
-    Conversion rounds to nearest even. Integers saturate, and NaN becomes 0 in them. With `scale` or
-    `zero_point`, which broadcast to `x`, floats are quantized as `round(x / scale) + zero_point`, and
-    integers are dequantized (to float32 by default) as `(x - zero_point) * scale`.
-    """
-    scaled = scale is not None or zero_point is not None
-    default = "float32" if scaled and x.dtype in INTEGERS else x.dtype
-    target = default if dtype is None else dtype_argument("dtype", dtype)
-    attrs = Reorder(x.dtype, target, order)
-    if scaled:
-        scale = number(1) if scale is None else scale
-        zero_point = number(0) if zero_point is None else zero_point
-        _check_quantizing(x, target, scale, zero_point)
-    return apply(attrs, [x, scale, zero_point], x.shape, target, _axes_in(order, x))
-
-
-@public()
-def copy(x: Tensor) -> Tensor:
-    """Return a dense copy of `x`, in its own memory order."""
-    return basic.copy(x, None, x.view.order)
-
-
-@public(static=["shape"])
-def broadcast_to(x: Tensor, shape: Dim | Sequence[Dim]) -> Tensor:
-    """Return `x` repeated to fill `shape`, as a dense and writable array in C order."""
-    sizes = shape if isinstance(shape, Sequence) else [shape]
-    return basic.copy(x.broadcast_to([n if isinstance(n, Size) else integer("shape", n, 0) for n in sizes]))

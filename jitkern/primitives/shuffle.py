@@ -13,6 +13,16 @@ from jitkern.reference import movement
 from jitkern.runtime.views import Array
 
 
+@public(static=["groups"])
+def channel_shuffle(x: Tensor, groups: int) -> Tensor:
+    """Split the channels of (N, C, *spatial) into `groups`, and take one from each group in turn."""
+    groups = integer("groups", groups, 1)
+    has_channels("x", x)
+    if x.shape[1] % groups:
+        raise ValueError(f"groups must divide the {x.shape[1]} channels, not be {groups}")
+    return apply(ChannelShuffle(groups, x.dtype), [x], x.shape, x.dtype, x.view.order)
+
+
 @dataclass(frozen=True)
 class ChannelShuffle(Primitive):
     """The channels of `groups` equal groups, dealt out in turn."""
@@ -47,13 +57,3 @@ class Transposed(Composition[ChannelShuffle]):
         batch, channels, *spatial = x.shape
         target = Tensor(self.outputs[0]).reshape([batch, channels // groups, groups, *spatial])
         assign(target, x.reshape([batch, groups, channels // groups, *spatial]).move_axis(1, 2))
-
-
-@public(static=["groups"])
-def channel_shuffle(x: Tensor, groups: int) -> Tensor:
-    """Split the channels of (N, C, *spatial) into `groups`, and take one from each group in turn."""
-    groups = integer("groups", groups, 1)
-    has_channels("x", x)
-    if x.shape[1] % groups:
-        raise ValueError(f"groups must divide the {x.shape[1]} channels, not be {groups}")
-    return apply(ChannelShuffle(groups, x.dtype), [x], x.shape, x.dtype, x.view.order)

@@ -30,9 +30,7 @@ class Bags(Part):
     @classmethod
     def of(cls, mode: str, count: Dim, total: Dim, offsets: View | None = None) -> "Bags":
         """Describe bags that have offsets, or equal lengths."""
-        if offsets:
-            return cls(mode, count, total, None, Flat.of(offsets))
-        return cls(mode, count, total, total // larger(count, 1))
+        return cls(mode, count, total, None if offsets else total // larger(count, 1), Flat.of(offsets))
 
     def bounds(self, bag: Int) -> tuple[Int, Int]:
         """Return a bag's first position and one past its last."""
@@ -60,8 +58,7 @@ def pool_bags(
         return
     if plan.isa.vector_bytes == CACHE_LINE:
         table = table.by_lines(Flat.of(out).register)
-    factors = Flat.of(weights) if weights else None
-    kernel = PoolBags(table, bags, Flat.of(out), factors, padding is not None, padding)
+    kernel = PoolBags(table, bags, Flat.of(out), Flat.of(weights), padding is not None, padding)
     part = max(SHARE_ELEMENTS // table.width, 4096 if table.reads == "column" else CHAIN)
     if out.shape[0] == 1 and padding is None and table.length > 2 * part:
         count = ceil_div(table.length, part)
@@ -92,7 +89,7 @@ class PoolBags(Kernel):
             stack = stack_for(b, lanes)
             for column, pieces in tiles(b, table.width, lanes, 1):
                 with b.loop(b.begin, b.end) as bag:
-                    self._pool_tile(bag, *self.bags.bounds(bag), column, pieces, stack)
+                    _Tile(b, self, column, pieces).pool(bag, *self.bags.bounds(bag), stack)
             return
         lanes = table.lanes(lanes)
         most = 8 if lanes == 1 else 26 if b.avx512 else 16
@@ -103,50 +100,41 @@ class PoolBags(Kernel):
                 for column, pieces in tiles(b, table.width, lanes, most):
                     if early is not None:
                         column, pieces = column - early, whole_lines(pieces, early, self.out.dtype)
-                    self._pool_tile(bag, start, stop, column, pieces, stack)
-
-    def _pool_tile(
-        self, bag: Int, start: Int, stop: Int, column: Int | int, pieces: list[Piece], stack: Int
-    ) -> None:
-        b, is_max = bag.b, self.bags.mode == "max"
-        count = b.var(stop - start) if self.padded else stop - start
-        tile = _Tile(self, self.table.data + column * self.table.column_step, pieces, count)
-        totals = self.bags.averaged(tile.pool(start, stop, stack), self.rows if self.of_parts else count)
-        first = bag * self.table.width + column
-        for piece, total in zip(pieces, totals, strict=True):
-            self.out.store(first, piece, total)
-        with b.if_(is_max and count == 0, rare=True):
-            for piece in pieces:
-                self.out.store(first, piece, b.zeros(self.out.register, piece.lanes))
+                    _Tile(b, self, column, pieces).pool(bag, start, stop, stack)
 
 
 class _Tile:
-    """Some columns of one bag. Where rows lie end to end and are narrow, a vector holds several of them."""
+    """Some columns of one bag. A vector holds several `rows` if they lie end to end, or down a column."""
 
-    def __init__(self, kernel: PoolBags, address: Int, pieces: list[Piece], count: Int) -> None:
-        self.b, self.kernel, self.table, self.address, self.count = (
-            address.b,
-            kernel,
-            kernel.table,
-            address,
-            count,
-        )
-        self.dtype, self.is_max = kernel.out.register, kernel.bags.mode == "max"
-        self.identity, self.combine = identity(kernel.bags.mode), partial(combine, kernel.bags.mode)
-        self.results = pieces
-        lanes, width = self.b.lanes(self.dtype), self.table.width
+    def __init__(self, b: Builder, kernel: PoolBags, column: Int | int, results: list[Piece]) -> None:
+        self.b, self.kernel, self.column, self.results = b, kernel, column, results
+        self.table, self.dtype, mode = kernel.table, kernel.out.register, kernel.bags.mode
+        self.identity, self.combine, self.is_max = identity(mode), partial(combine, mode), mode == "max"
+        self.address = self.table.data + column * self.table.column_step
+        lanes, width = b.lanes(self.dtype), self.table.width
         if self.table.reads == "column":
-            self.rows, self.pieces = lanes, [Piece(column, lanes, lanes) for column in range(pieces[0].width)]
+            self.rows, self.pieces = lanes, [Piece(each, lanes, lanes) for each in range(results[0].width)]
         elif self.table.reads == "dense" and lanes >= 2 * width:
             self.rows, self.pieces = lanes // width, [Piece(0, lanes // width * width, lanes)]
         else:
-            self.rows, self.pieces = 1, pieces
+            self.rows, self.pieces = 1, results
+
+    def pool(self, bag: Int, start: Int, stop: Int, stack: Int) -> None:
+        """Store the result for the rows from `start` to `stop`."""
+        b, kernel = self.b, self.kernel
+        self.count = b.var(stop - start) if kernel.padded else stop - start
+        totals, count = self.totals(start, stop, stack), kernel.rows if kernel.of_parts else self.count
+        first = bag * self.table.width + self.column
+        for piece, total in zip(self.results, kernel.bags.averaged(totals, count), strict=True):
+            kernel.out.store(first, piece, total)
+        with b.if_(self.is_max and count == 0, rare=True):
+            for piece in self.results:
+                kernel.out.store(first, piece, b.zeros(self.dtype, piece.lanes))
 
     def new_totals(self) -> list[Vec]:
         return [self.b.var(self.b.full(self.identity, self.dtype, piece.lanes)) for piece in self.pieces]
 
-    def pool(self, start: Int, stop: Int, stack: Int) -> list[Vec]:
-        """Return the totals of the rows from `start` to `stop`."""
+    def totals(self, start: Int, stop: Int, stack: Int) -> list[Vec]:
         totals = self.new_totals()
         # Independent chains hide the latency of an addition. Their number must not depend on alignment.
         ways = max(4 // (len(totals) - (self.pieces[-1].mask is not None)), 1)
@@ -203,7 +191,6 @@ class _Tile:
         while rows > 1:
             moving, rows = rows // 2, rows - rows // 2
             merged = self.combine(total, permute(total, [(k + rows * width) % lanes for k in range(lanes)]))
-            total = (
-                merged if moving == rows else where(self.b.first(moving * width, self.dtype), merged, total)
-            )
+            has_partner = self.b.first(moving * width, self.dtype)
+            total = merged if moving == rows else where(has_partner, merged, total)
         return total

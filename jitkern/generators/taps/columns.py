@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jitkern.generators.kernel import Part, Passed
 from jitkern.runtime.plan import Plan
@@ -28,10 +28,10 @@ class Flat(Part):
     address: Passed
     dtype: str
 
-    @classmethod
-    def of(cls, view: View) -> "Flat":
-        """Describe a view."""
-        return cls(view, view.dtype)
+    @staticmethod
+    def of(view: View | None) -> Any:
+        """Describe a view, if there is one."""
+        return view and Flat(view, view.dtype)
 
     @classmethod
     def table(cls, plan: Plan, array: Array, dtype: str) -> "Flat":

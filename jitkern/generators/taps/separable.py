@@ -49,9 +49,8 @@ def combine_taps(
     def fold(taps: int, weights: Array | None) -> Fold:
         per_tap = weights is not None and weights.shape[1] == taps
         factors = None if weights is None else Flat.table(plan, weights, register)
-        return Fold(
-            operation, register, Fixed(taps) if taps <= UNROLLED else taps, taps > CHAIN, factors, per_tap
-        )
+        count = Fixed(taps) if taps <= UNROLLED else taps
+        return Fold(operation, register, count, taps > CHAIN, factors, per_tap)
 
     offsets, weights = row_tables(axes[:-1], lengths, [int(step) for step in x.strides[1:-2]])
     (plane_rows, row_taps), width = offsets.shape, length * channels

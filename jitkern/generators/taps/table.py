@@ -32,22 +32,20 @@ class Table(Part):
     @classmethod
     def of(cls, data: View, indices: View | None = None, scales: View | None = None) -> "Table":
         """Describe all the rows of `data` in order, or those that `indices` picks."""
-        height, width, (row_step, column_step) = data.shape[0], int(data.shape[1]), data.byte_strides
-        steps: tuple[Passed, Passed]
+        height, width, dtype = data.shape[0], int(data.shape[1]), data.dtype
+        down: Passed = data.byte_strides[0]
+        along: Passed = data.byte_strides[1]
         if width == 1 or data.strides[1] == 1:
-            is_dense = data.strides[0] == width
-            steps = Fixed(width * data.itemsize) if is_dense else row_step, Fixed(data.itemsize)
-            reads = "dense" if is_dense and not indices else "row"
+            reads, along = "row", Fixed(data.itemsize)
+            if data.strides[0] == width:
+                reads, down = "row" if indices else "dense", Fixed(width * data.itemsize)
         elif not indices and data.strides[0] == 1:
-            reads, steps = "column", (Fixed(data.itemsize), column_step)
+            reads, down = "column", Fixed(data.itemsize)
         else:
-            reads, steps = "element", (row_step, column_step)
-        ahead = _bytes_ahead(data, reads, indices is not None)
-        length, picks = (indices.size, Flat.of(indices)) if indices else (height, None)
-        factors = Flat.of(scales) if scales else None
-        row_step, column_step = steps
+            reads = "element"
+        ahead, length = _bytes_ahead(data, reads, bool(indices)), indices.size if indices else height
         return cls(
-            data, height, row_step, column_step, length, width, data.dtype, reads, ahead, picks, factors
+            data, height, down, along, length, width, dtype, reads, ahead, Flat.of(indices), Flat.of(scales)
         )
 
     def by_lines(self, dtype: str) -> "Table":

@@ -62,28 +62,18 @@ class RouteToWinners(Kernel):
             with plane.b.if_(offset != OUTSIDE):
                 yield plane + offset
 
-    def _column_taps(self, b: Builder) -> Iterator[Int | int]:
-        if self.size <= 3:
-            yield from range(self.size)
-        else:
-            with b.loop(self.size) as tap:
-                yield tap
-
     def _route_channels(self, plane: Int, entries: Int, window: Int, first: Int) -> None:
         """Route one window, with channels in the lanes."""
-        b, out = plane.b, self.out
+        b, out, stop = plane.b, self.out, first + self.size * self.dilation
         for channel, pieces in tiles(b, self.channels, b.lanes(out.dtype), 2):
             maxima = [self.y.load(window + channel, piece) for piece in pieces]
             shares = [b.var(self.grad.load(window + channel, piece)) for piece in pieces]
             for row in self._input_rows(plane, entries):
-                for tap in self._column_taps(b):
-                    column = first + tap * self.dilation
-                    with b.if_(column.below(self.length)):
-                        here = row + column * self.channels + channel
-                        totals = [out.load(here, piece) for piece in pieces]
-                        for piece, largest, share, total in zip(pieces, maxima, shares, totals, strict=True):
-                            won = take_winners(share, self.x.load(here, piece), largest)
-                            out.store(here, piece, total + won)
+                with b.loop(first, stop, self.dilation) as column, b.if_(column.below(self.length)):
+                    here = row + column * self.channels + channel
+                    totals = [out.load(here, piece) for piece in pieces]
+                    for piece, largest, share, total in zip(pieces, maxima, shares, totals, strict=True):
+                        out.store(here, piece, total + take_winners(share, self.x.load(here, piece), largest))
 
     def _route_windows(
         self, plane: Int, entries: Int, window: Int, first: Int, count: Int, lanes: int

@@ -44,9 +44,10 @@ class Separable(Primitive):
         return x
 
     def gradient(self, node: Node, grads: Sequence[Any], wanted: Sequence[bool]) -> Sequence[Any]:
-        (x,) = node.inputs
-        grad = transposed(self, grads[0], x)
-        return (grad * x * 2 if self.operation == "squares" else grad,)
+        (x,), (grad,) = node.inputs, grads
+        lengths, order = tuple(map(int, x.shape[2:])), image_order(x.ndim, is_channels_last(x.view))
+        of_taps = apply_separable(Transposed(self, lengths, grad.dtype), grad.dense(order), lengths)
+        return (of_taps * x * 2 if self.operation == "squares" else of_taps,)
 
 
 @dataclass(frozen=True)
@@ -65,28 +66,22 @@ class Transposed(Separable):
 
 def apply_separable(attrs: Separable, x: Tensor, lengths: Sequence[Dim], dtype: str | None = None) -> Tensor:
     """Record a kind on an image. The result has the image's memory order, and these spatial lengths."""
-    last = is_channels_last(x.view)
-    order = image_order(x.ndim, last)
-    if as_planes(x.view, last) is None:
+    order = image_order(x.ndim, is_channels_last(x.view))
+    if as_planes(x.view) is None:
         x = copy(x, None, order)
     return apply(attrs, [x], (*x.shape[:2], *lengths), dtype or x.dtype, order)
 
 
-def transposed(attrs: Separable, grad: Tensor, x: Tensor) -> Tensor:
-    """Return the gradient of the taps of `x`, in its memory order."""
-    lengths, order = tuple(map(int, x.shape[2:])), image_order(x.ndim, is_channels_last(x.view))
-    return apply_separable(Transposed(attrs, lengths, grad.dtype), grad.dense(order), lengths)
-
-
-def as_planes(image: View, channels_last: bool) -> View | None:
+def as_planes(image: View) -> View | None:
     """Return an image as (planes, *spatial, channels of a pixel), if its rows have no gaps.
 
     Where the planes of a channels-first batch are not evenly spaced, its channels are one more spatial axis.
     """
     batch, channels, *spatial = image.shape
-    ordered = image.transpose(image_order(image.ndim, channels_last))
-    planes = ordered if channels_last else image.reshape((batch * channels, *spatial, 1))
-    planes = planes or image.reshape((*image.shape, 1))
+    if is_channels_last(image):
+        planes: View | None = image.transpose(image_order(image.ndim, True))
+    else:
+        planes = image.reshape((batch * channels, *spatial, 1)) or image.reshape((*image.shape, 1))
     if planes is None or not planes._replace(shape=planes.shape[-2:], strides=planes.strides[-2:]).is_dense():
         return None
     return planes
@@ -105,13 +100,9 @@ class GeneratedSeparable(Implementation[Separable]):
 
     dtypes = (*FLOATS, "int8", "uint8", "int16", "uint16")  # float32 holds these integers exactly
 
-    @property
-    def channels_last(self) -> bool:
-        """Whether the image, and so the result, has whole pixels side by side."""
-        return is_channels_last(self.inputs[0])
-
     def _flat(self, view: View) -> View | None:
-        return view.transpose(image_order(view.ndim, self.channels_last)).reshape((view.size,))
+        """Return a view with one axis, in the memory order of the image."""
+        return view.transpose(image_order(view.ndim, is_channels_last(self.inputs[0]))).reshape((view.size,))
 
     def accepts(self, epilogue: Epilogue, output: View) -> bool:
         flat = [self._flat(view) for view in (output, *epilogue.operands)]
@@ -122,8 +113,7 @@ class GeneratedSeparable(Implementation[Separable]):
 
     def lower(self, plan: Plan) -> None:
         (x,), (y,) = self.inputs, self.outputs
-        planes, flat = as_planes(x, self.channels_last), [self._flat(view) for view in (y, *self.reads[1:])]
-        out, *operands = filter(None, flat)
+        planes, (out, *operands) = as_planes(x), filter(None, map(self._flat, (y, *self.reads[1:])))
         assert planes is not None
         if y.size != 0:
             axes = self.attrs.taps(tuple(map(int, x.shape[2:])))
