@@ -72,9 +72,11 @@ def reduce(
     """One reduction. The values have a mean of one, so that sums do not cancel and products stay finite."""
     in_numpy, torch_name, operator = FUNCTIONS[name]
     x = data.normal(*shape, scale=1e-4 if name == "prod" else 1) + 1
-    x = laid_out(data, (abs(x) * 20 if "int" in stored else x).astype(numpy_dtype(stored or x.dtype)), layout)
+    x = abs(x) * 20 if "int" in stored else x / 256 if stored == "float16" else x  # whose sums must fit it
+    x = laid_out(data, x.astype(numpy_dtype(stored or x.dtype)), layout)
     options: dict[str, Any] = {"axis": axis} | ({"keepdims": True} if keepdims else {})
-    in_torch = {"dim": axis, "keepdim": keepdims} | ({"correction": 0} if name in ("var", "std") else {})
+    axes = axis if axis is not None or "arg" in name else tuple(range(x.ndim))
+    in_torch = {"dim": axes, "keepdim": keepdims} | ({"correction": 0} if name in ("var", "std") else {})
     if p is not None:
         options, in_torch, operator = options | {"p": p}, in_torch | {"ord": p}, ""
     if gradient:
@@ -87,8 +89,7 @@ def reduce(
     rivals += [peers.numpy(in_numpy, x, **options)] if in_numpy else []
     if operator and not stored and layout in ("", "F"):
         if "arg" not in name:
-            axes = np.arange(x.ndim) if axis is None else np.atleast_1d(axis)
-            rivals += onnx(f"y = {operator}(x, axes)", {"x": x}, axes=axes)
+            rivals += onnx(f"y = {operator}(x, axes)", {"x": x}, axes=np.atleast_1d(axes))
         elif axis is not None:
             rivals += onnx(f"y = {operator}<axis={axis}>(x)", {"x": x})
     tolerance = 2e-2 if "16" in stored or name == "prod" else None

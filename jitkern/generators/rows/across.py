@@ -28,15 +28,11 @@ class Across(Layout):
         self.sweep([Run(step, sum(phase.cost for phase in phases), count, head)], rows)
 
     def on_elements(self, phase: Phase, pointers: Pointers, span: Span, known: Known) -> Known:
-        last, totals = (
-            self.last,
-            accumulators(self.b, phase.folds, self.lanes, span.vectors, self.code.blocked),
-        )
-        with (
-            self.nested([pointers]) as (line,),
-            self.in_blocks(self.memory.sizes[last], 1, list(totals.values())) as position,
-        ):
-            here = self.memory.moved(line, last, position)
-            for port, vectors in self.evaluate(phase, here, span, known).items():
-                totals[port].add(vectors, position)
+        totals = accumulators(self.b, phase.folds, self.lanes, span.vectors, self.code.blocked)
+        with self.nested([pointers]) as (line,):
+            fixed = known | self.hoisted(phase, line, self.last, span)
+            with self.in_blocks(self.memory.sizes[self.last], 1, list(totals.values())) as position:
+                here = self.memory.moved(line, self.last, position)
+                for port, vectors in self.evaluate(phase, here, span, fixed).items():
+                    totals[port].add(vectors, position)
         return {port: total.results() for port, total in totals.items()}

@@ -132,8 +132,8 @@ def _across(code: RowsCode, nest: Nest, inner: list[Axis]) -> RowsCode:
         and _cost(nest) <= COMPUTING
         and not all(map(still_axes, nest.views[1:]))
     ):
-        # An update of several arrays is quickest where they take turns, a cache line at a time.
-        vectors = CACHE_LINE // (code.lanes * nest.views[0].itemsize)
+        # An update of several arrays is quickest where they take turns, two cache lines at a time.
+        vectors = 2 * CACHE_LINE // (code.lanes * nest.views[0].itemsize)
         return replace(code, item=FLAT_ITEM, unroll=min(code.unroll, vectors))
     return replace(code, item=FLAT_ITEM, stream=_streams(code, nest), prefetch=code.large)
 

@@ -80,10 +80,10 @@ class Layout:
             else:
                 self.memory.write(port, pointers, span, vectors)
 
-    def hoisted(self, phase: Phase, pointers: Pointers, axis: int) -> Known:
-        """Load the operands that stand still along an axis."""
+    def hoisted(self, phase: Phase, pointers: Pointers, axis: int, span: Span | None = None) -> Known:
+        """Load the operands that stand still along an axis: a span of another axis, or else one element."""
         still = [port for port in phase.loads if self.code.operands[port.place].steps[axis] == STILL]
-        return {port: self.memory.read(port, pointers, Span(axis)) for port in still} | self.scalars
+        return {port: self.memory.read(port, pointers, span or Span(axis)) for port in still} | self.scalars
 
     def evaluate(self, phase: Phase, pointers: Pointers, span: Span, known: Known) -> Known:
         """Evaluate and store a phase on each vector of a span. Return the results that are not stored."""
