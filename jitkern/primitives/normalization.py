@@ -9,7 +9,7 @@ from jitkern.graph.checks import flag, has_channels, has_shape, in_range, intege
 from jitkern.graph.constant import result_dtype
 from jitkern.graph.function import public
 from jitkern.graph.primitive import Composition, Primitive, implements
-from jitkern.graph.tensor import Node, Tensor, empty, number, record, runtime_number
+from jitkern.graph.tensor import Node, Tensor, broadcast_shapes, empty, number, record, runtime_number
 from jitkern.primitives import binary, eltwise
 from jitkern.primitives.reduction import FINITE_SHIFT, average, count_of
 from jitkern.reference import normalization as reference
@@ -85,7 +85,11 @@ class FromMoments(Composition[Normalize]):
         residue = average(deviation, axes)
         variance = binary.maximum(average(deviation * deviation, axes) - residue * residue, 0)
         scale = _inverse_deviation(variance, eps)
-        y = _scaled(_scaled(deviation, scale, -residue * scale), weight, bias)
+        if weight is not None and broadcast_shapes(weight.shape, scale.shape) == scale.shape:  # batch norm
+            # The residue stays out of the shift, where an infinite weight would swamp each deviation's sign.
+            y = _scaled(x - rough - residue, _scaled(scale, weight, None), bias)
+        else:
+            y = _scaled(_scaled(deviation, scale, -residue * scale), weight, bias)
         return y, rough + residue, variance
 
 

@@ -15,6 +15,9 @@ class Across(Layout):
     def run(self, pointers: Pointers, count: Int) -> None:
         phases, rows = self.code.phases, self.rows
         flat = rows == self.last
+        if self.code.width:
+            self._in_strips(pointers, count)
+            return
         fixed = self.hoisted(phases[0], pointers, rows) if flat else {}
 
         def step(position: IntLike, span: Span) -> None:
@@ -26,6 +29,14 @@ class Across(Layout):
 
         head = self.head(phases[0], pointers, rows, count) if flat else None
         self.sweep([Run(step, sum(phase.cost for phase in phases), count, head)], rows)
+
+    def _in_strips(self, pointers: Pointers, count: Int) -> None:
+        """Take `width` rows at a time. The last strip overlaps the one before, and repeats its results."""
+        code, size = self.code, self.memory.sizes[self.rows]
+        span = Span(self.rows, code.unroll, size - (code.width - self.lanes) if code.ragged else None)
+        with self.b.loop(0, count, code.width) as first:
+            start = 0 if code.ragged else first.min(count - code.width)
+            self.tile(self.memory.moved(pointers, self.rows, start, cached=0), span)
 
     def on_elements(self, phase: Phase, pointers: Pointers, span: Span, known: Known) -> Known:
         totals = accumulators(self.b, phase.folds, self.lanes, span.vectors, self.code.blocked)

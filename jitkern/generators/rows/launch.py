@@ -41,7 +41,10 @@ def launch(plan: Plan, nest: Nest) -> None:
     large = total_bytes >= LARGE_BYTES * min(plan.threads, 2)  # one core can saturate streaming stores
     code = RowsCode(nest.phases, operands, "across", _lanes(plan, nest), len(kept) - 1, large=large)
     code = replace(code, unroll=_unroll(plan, nest, axes, lane_axis, code.lanes))
-    code = _along(code, nest, axes, total_bytes) if along else _across(code, nest, inner)
+    if along:
+        code = _along(code, nest, axes, total_bytes)
+    else:
+        code = _down_columns(code, nest, lane_axis.size, elements(inner)) if inner else _flat(code, nest)
 
     arguments: list[View | Dim] = [axis.size for axis in axes]
     for i, (view, operand) in enumerate(zip(nest.views, operands, strict=True)):
@@ -99,7 +102,7 @@ def _unroll(plan: Plan, nest: Nest, axes: list[Axis], lane_axis: Axis, lanes: in
     if any(stride not in (STILL, UNIT) for stride in lane_axis.strides):
         return 2 if cost <= CHEAP and all(-1 <= stride <= 2 for stride in lane_axis.strides) else 1
     if nest.folds and not lane_axis.reduced and cost <= MOVING:  # down the columns, take more of each row
-        return 4 * UNROLL if lane_axis.size >= 4 * UNROLL * lanes else 2 * UNROLL
+        return 16 if plan.isa.vector_bytes == 64 else 10
     if cost <= COSTLY:
         return UNROLL
     if lane_axis.size < 32 * lanes:
@@ -121,21 +124,24 @@ def _streams(code: RowsCode, nest: Nest) -> bool:
     return output.itemsize >= 4 and output.steps[-1] == UNIT
 
 
-def _across(code: RowsCode, nest: Nest, inner: list[Axis]) -> RowsCode:
-    if inner:
-        code = replace(code, item=2 * UNROLL * code.lanes, blocked=elements(inner) > SUM_BLOCK)
-        # The processor itself follows only the widest strips down the columns.
-        return replace(code, prefetch=code.large and code.unroll < 4 * UNROLL, lines_ahead=16)
-    if (
-        code.large
-        and _in_place(nest)
-        and _cost(nest) <= COMPUTING
-        and not all(map(still_axes, nest.views[1:]))
-    ):
-        # An update of several arrays is quickest where they take turns, two cache lines at a time.
+def _flat(code: RowsCode, nest: Nest) -> RowsCode:
+    is_update = _in_place(nest) and not all(map(still_axes, nest.views[1:]))
+    if code.large and is_update and _cost(nest) <= COMPUTING:
+        # Several arrays that change in place are quickest if they take turns, two cache lines at a time.
         vectors = 2 * CACHE_LINE // (code.lanes * nest.views[0].itemsize)
         return replace(code, item=FLAT_ITEM, unroll=min(code.unroll, vectors))
     return replace(code, item=FLAT_ITEM, stream=_streams(code, nest), prefetch=code.large)
+
+
+def _down_columns(code: RowsCode, nest: Nest, rows: Dim, length: Dim) -> RowsCode:
+    if not _in_place(nest):  # strips of one width, since a narrow one waits for each load; at best, only one
+        vectors = ceil_div(rows, code.lanes)
+        strips = 1 if vectors < 2 * code.unroll else ceil_div(vectors, code.unroll)
+        unroll = int(ceil_div(vectors, strips))
+        code = replace(code, unroll=unroll, width=unroll * code.lanes, ragged=rows < unroll * code.lanes)
+    code = replace(code, item=code.unroll * code.lanes, blocked=length > SUM_BLOCK)
+    # The processor itself follows only the widest strips down the columns.
+    return replace(code, prefetch=code.large and code.unroll < 16, lines_ahead=16)
 
 
 def _along(code: RowsCode, nest: Nest, axes: list[Axis], total_bytes: int) -> RowsCode:

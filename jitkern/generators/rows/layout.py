@@ -153,8 +153,9 @@ class Layout:
     def sweep(self, runs: Sequence[Run], axis: int, totals: Sequence[Accumulator] = ()) -> None:
         """Cover some runs. Their unrolled steps take turns in one loop; each has its own head and rest."""
         b, lanes, unroll = self.b, self.lanes, self.code.unroll
+        whole = unroll * lanes
         starts = [b.int(0) if run.head is None else run.head for run in runs]
-        unrolled = [(run.length - start) & -(unroll * lanes) for run, start in zip(runs, starts, strict=True)]
+        unrolled = [(run.length - start) // whole * whole for run, start in zip(runs, starts, strict=True)]
 
         def whole_vectors(run: Run, position: Int, vectors: int) -> None:
             run.step(position, Span(axis, vectors, stream=self.code.stream and run.head is not None))
@@ -166,7 +167,7 @@ class Layout:
         for run in runs:
             if run.head is not None:
                 partial_vectors(run, 0, run.head, self.code.stream)
-        with self.in_blocks(reduce(Int.max, unrolled), unroll * lanes, totals) as position:
+        with self.in_blocks(reduce(Int.max, unrolled), whole, totals) as position:
             for run, start, length in zip(runs, starts, unrolled, strict=True):
                 with b.if_(len(runs) == 1 or position < length):
                     whole_vectors(run, start + position, unroll)
