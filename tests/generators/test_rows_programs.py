@@ -8,7 +8,7 @@ from jitkern.graph.basic import assign, copy, reduce
 from jitkern.graph.explain import lowered_call
 from jitkern.graph.function import Function
 from jitkern.reference.normalization import normalize, softmax
-from support import guarded, implementations, run
+from support import guarded, implementations, run, threads
 
 
 def laid_out(rng, array):
@@ -229,14 +229,11 @@ def test_hundreds_of_terms(native, rng):
     ("shape", "axis"), [((300_000,), 0), ((30_000, 7), 0), ((999, 301), 0), ((999, 301), 1)]
 )
 def test_bits_depend_on_neither_threads_nor_alignment(native, rng, shape, axis):
-    x, threads, results = rng.standard_normal(shape, "float32"), jk.get_num_threads(), set()
-    try:
-        for count in (1, 2, 3):
-            jk.set_num_threads(count)
+    x, results = rng.standard_normal(shape, "float32"), set()
+    for count in (1, 2, 3):
+        with threads(count):
             moved = np.concatenate([np.zeros(count, "float32"), x.ravel()])[count:].reshape(shape)
             results.add(jk.sum(moved, axis).tobytes() + jk.softmax(moved, axis).tobytes())
-    finally:
-        jk.set_num_threads(threads)
     assert len(results) == 1
 
 
@@ -268,6 +265,16 @@ def test_staggered_passes_with_any_count_of_rows(native, rng, width):
         powers = np.exp(x - (x * column).max(1, keepdims=True))
         np.testing.assert_allclose(function(x, column), np.log(powers.sum(1, keepdims=True)), rtol=1e-13)
         np.testing.assert_allclose(x, powers / powers.sum(1, keepdims=True) + column, rtol=1e-13)
+
+
+@pytest.mark.parametrize("width", [7, 130, 333, 600])
+def test_strips_of_columns_overlap_unless_in_place(native, rng, width):
+    x = guarded(rng.standard_normal((90, width), "float32"))
+    expected = softmax(x, 0)
+    with threads(3):
+        np.testing.assert_array_equal(run(jk.max, x, 0), x.max(0))
+        np.testing.assert_allclose(run(jk.softmax, x, 0), expected, rtol=2e-6)
+        np.testing.assert_allclose(jk.softmax(x, 0, out=x), expected, rtol=2e-6)
 
 
 def test_the_quick_maximum_passes_over_nan(native, rng):

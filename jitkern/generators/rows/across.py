@@ -13,11 +13,11 @@ class Across(Layout):
     """Each lane holds a row, so folds work lane by lane. Without inner axes, this is a flat map."""
 
     def run(self, pointers: Pointers, count: Int) -> None:
-        phases, rows = self.code.phases, self.rows
-        flat = rows == self.last
         if self.code.width:
             self._in_strips(pointers, count)
             return
+        phases, rows = self.code.phases, self.rows
+        flat = rows == self.last
         fixed = self.hoisted(phases[0], pointers, rows) if flat else {}
 
         def step(position: IntLike, span: Span) -> None:

@@ -26,7 +26,7 @@ class RowsCode(JitCode):
     lanes: int
     outer: int
     item: int = 1
-    width: int = 0  # the length of the last axis, if it is part of the code
+    width: int = 0  # of a row that is written out, or of a strip of rows across the lanes
     ragged: bool = False  # whether `width` is rounded up to whole vectors, and the true one is an argument
     tile: int = 1  # rows whose passes alternate, along the lanes
     staggered: bool = False  # whether the passes over different tiles share one loop
@@ -35,8 +35,8 @@ class RowsCode(JitCode):
     large: bool = False  # whether the operands overflow the caches
     stream: bool = False  # whether the first output goes past them
     realign: bool = False  # whether inputs are loaded as whole cache lines, and shifted into place
-    prefetch: bool = False  # whether operands are fetched ahead of their use
-    lines_ahead: int = 0  # how far, where the lanes' axis leaves gaps in memory; if 0, by a fixed distance
+    prefetch: int = 0  # how many bytes ahead of their use operands are fetched, if at all
+    lines_ahead: int = 0  # or instead how many runs, where the lanes' axis leaves gaps in memory
 
     @property
     def passes(self) -> list[Phase]:

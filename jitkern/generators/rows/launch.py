@@ -25,6 +25,7 @@ MOVING = 4  # instructions in a step that does little but move data
 COSTLY = 40  # and in one whose unrolling depends on the size of the work
 FEW_ROWS = 4  # that alternate in memory are better picked apart than left with a lane each
 LARGE_BYTES = 24 << 20  # of all operands, from which the output would leave the caches unread anyway
+NEAR, FAR = 4096, 8192  # bytes by which to prefetch from the outer caches, and from memory
 STREAMED_ROW = 512  # bytes, from which a row has enough whole cache lines to write past the caches
 
 
@@ -130,24 +131,28 @@ def _flat(code: RowsCode, nest: Nest) -> RowsCode:
         # Several arrays that change in place are quickest if they take turns, two cache lines at a time.
         vectors = 2 * CACHE_LINE // (code.lanes * nest.views[0].itemsize)
         return replace(code, item=FLAT_ITEM, unroll=min(code.unroll, vectors))
-    return replace(code, item=FLAT_ITEM, stream=_streams(code, nest), prefetch=code.large)
+    return replace(code, item=FLAT_ITEM, stream=_streams(code, nest), prefetch=FAR if code.large else 0)
 
 
 def _down_columns(code: RowsCode, nest: Nest, rows: Dim, length: Dim) -> RowsCode:
-    if not _in_place(nest):  # strips of one width, since a narrow one waits for each load; at best, only one
-        vectors = ceil_div(rows, code.lanes)
-        strips = 1 if vectors < 2 * code.unroll else ceil_div(vectors, code.unroll)
+    vectors = ceil_div(rows, code.lanes)
+    strips = 1 if vectors < 2 * code.unroll else ceil_div(vectors, code.unroll)  # one reads memory in order
+    if not _in_place(nest):  # make them equally wide, since a narrow one waits for each load
         unroll = int(ceil_div(vectors, strips))
         code = replace(code, unroll=unroll, width=unroll * code.lanes, ragged=rows < unroll * code.lanes)
     code = replace(code, item=code.unroll * code.lanes, blocked=length > SUM_BLOCK)
-    # The processor itself follows only the widest strips down the columns.
-    return replace(code, prefetch=code.large and code.unroll < 16, lines_ahead=16)
+    if not code.large:
+        return code
+    if strips != 1 and code.item * nest.views[0].itemsize < 512:
+        return replace(code, prefetch=512)  # memory serves longer runs better: fetch the next strips
+    return replace(code, prefetch=FAR, lines_ahead=16)
 
 
 def _along(code: RowsCode, nest: Nest, axes: list[Axis], total_bytes: int) -> RowsCode:
     lanes, rows, inner, width = code.lanes, axes[code.outer].size, axes[code.outer + 1 :], axes[-1].size
     cost, length, passes = _cost(nest), elements(inner), len(nest.passes)
-    code = replace(code, layout="along", prefetch=total_bytes > host.cache_sizes().l1, blocked=len(inner) > 1)
+    prefetch = FAR if code.large else NEAR if total_bytes > host.cache_sizes().l1 else 0
+    code = replace(code, layout="along", prefetch=prefetch, blocked=len(inner) > 1)
     if len(inner) == 1 and width * cost <= PACKED_INSTRUCTIONS and _packs(nest, axes[-2], axes[-1], lanes):
         stream = _streams(code, nest) and lanes * nest.views[0].itemsize == CACHE_LINE
         return replace(code, layout="packed", width=int(width), item=lanes, stream=stream)
@@ -161,7 +166,7 @@ def _along(code: RowsCode, nest: Nest, axes: list[Axis], total_bytes: int) -> Ro
     if rows == 1 or width > min(max(UNROLLED_INSTRUCTIONS // cost, 2), 8) * lanes:
         stream = _streams(code, nest) and width * nest.views[0].itemsize >= STREAMED_ROW
         blocked = code.blocked or length > SUM_BLOCK * code.unroll * lanes
-        realign = stream or (code.prefetch and not nest.folds and cost <= MOVING)
+        realign = stream or (prefetch > 0 and not nest.folds and cost <= MOVING)
         return replace(code, blocked=blocked, stream=stream, realign=realign)
     if not nest.folds:
         # A load waits for any earlier store whose vector overlaps its own, even in lanes that are masked off.

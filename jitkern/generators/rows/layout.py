@@ -27,7 +27,6 @@ PEEL_FROM = 8  # vectors in a run, from which aligning its stores repays a parti
 CHEAP = 12  # instructions in a step, up to which one more copy of it is worth its code
 COMPUTING = 80  # and past which it is bound by arithmetic, however memory is laid out
 UNROLL = 4
-PREFETCH_BYTES = 4096  # from the caches; from memory, twice as many
 
 Known: TypeAlias = dict[Port, list[Vec]]  # values in registers: a span's vectors, or one for all of them
 
@@ -121,7 +120,7 @@ class Layout:
         if code.lines_ahead:
             ahead = self.memory.moved(pointers, self.last - (span.axis == self.last), code.lines_ahead)
         else:
-            ahead = [pointer + PREFETCH_BYTES * (2 if code.large else 1) for pointer in pointers]
+            ahead = [pointer + code.prefetch for pointer in pointers]
         for place in sorted({port.place for port in wanted} - earlier):
             operand = code.operands[place]
             repeats = operand.steps[self.rows] == STILL != code.operands[0].steps[self.rows]
