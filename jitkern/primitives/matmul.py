@@ -92,7 +92,7 @@ def record_matmul(a: Tensor, b: Tensor, dtype: str) -> Tensor:
         batch = broadcast_shapes(left.shape[:-2], right.shape[:-2])
     except ValueError:
         raise ValueError(f"the leading axes of a {a.shape} and b {b.shape} do not broadcast") from None
-    result = apply(MatMul(fixed(n), fixed(k), dtype), [left, right], (*batch, m, n), dtype)
+    result = apply(MatMul(_attribute(n), _attribute(k), dtype), [left, right], (*batch, m, n), dtype)
     if a.ndim > 1 and b.ndim > 1:
         return result
     return result.reshape((*batch, *[m] * (a.ndim > 1), *[n] * (b.ndim > 1)))
@@ -151,7 +151,7 @@ def _parameter(name: str, value: Tensor, shape: Shape, dtype: str) -> Tensor:
     return value.astype(dtype)
 
 
-def fixed(length: Dim) -> int | None:
+def _attribute(length: Dim) -> int | None:
     """Return a length as an attribute: None if it is read at run time."""
     return None if isinstance(length, Size) else length
 

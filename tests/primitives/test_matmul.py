@@ -6,13 +6,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jitkern as jk
-from support import assert_gradient, guarded, implementations, isa_level, run
+from support import assert_gradient, guarded, implementations, isa_level, run, steps
 
 # Each reaches another path: tails, few rows, dot products, swapped operands, several blocks and groups.
 SHAPES = [
     (1, 1, 1), (3, 3, 3), (23, 23, 23), (13, 70, 600), (1, 300, 100), (37, 1, 50), (50, 3, 70),
     (5, 41, 130), (1, 1, 777), (131, 290, 530), (30, 17, 1), (2, 3, 40_000), (70, 18, 200), (16, 70, 140),
-    (9, 300, 600), (60, 65, 100), (100, 150, 7), (75, 15, 600),
+    (9, 300, 600), (60, 65, 100), (100, 150, 7), (75, 15, 600), (611, 20, 33), (2, 500, 300), (24, 16, 512),
 ]  # fmt: skip
 
 
@@ -76,6 +76,27 @@ def test_any_batches_and_strides(data):
     a, b = operand(m, k), operand(k, n)
     with isa_level(data.draw(st.sampled_from(["avx2", jk.isa()]))):
         np.testing.assert_array_equal(run(jk.matmul, a, b), a @ b)
+
+
+@pytest.mark.parametrize(
+    ("shape", "order", "forms"),
+    [
+        ((300, 300, 300), "C", ["tiles"]),
+        ((1000, 3, 500), "F", ["dot products"]),
+        ((2, 1000, 500), "F", ["dot products"]),
+        ((5000, 3, 3), "C", ["short rows"]),
+    ],
+)
+def test_the_form_suits_the_shape(native, shape, order, forms):
+    m, n, k = shape
+    a, b = np.ones((m, k), "float32"), np.ones((k, n), "float32", order)
+    assert [step.partition(" in ")[2] for step in steps(jk.matmul, a, b) if "product" in step] == forms
+
+
+@pytest.mark.parametrize("shapes", [((3, 2100), (2100, 2100)), ((1100, 9, 30), (1100, 30, 40))])
+def test_operands_that_are_fetched_ahead(native, rng, shapes):
+    a, b = (guarded(rng.integers(-3, 4, shape, "int8").astype("float32")) for shape in shapes)
+    np.testing.assert_array_equal(run(jk.matmul, a, b), a @ b)
 
 
 @pytest.mark.parametrize(("n", "order"), [(3, "C"), (35, "C"), (35, "F")])

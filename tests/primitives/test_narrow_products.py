@@ -100,11 +100,17 @@ def test_an_unsupported_dtype_is_refused():
 
 
 @pytest.mark.parametrize(
-    ("dtype", "wrap"), [("uint8", np.asarray), ("int8", jk.constant), ("uint8", np.asfortranarray)]
+    ("dtype", "wrap", "order", "k"),
+    [
+        ("uint8", np.asarray, "C", 2051),
+        ("int8", jk.constant, "C", 2051),
+        ("uint8", np.asarray, "F", 2051),
+        ("int8", np.asarray, "F", 2052),
+    ],
 )
-def test_bytes_multiply_exactly(extension, rng, dtype, wrap):
-    a = guarded(rng.integers(256, size=(2, 11, 2051)).astype(dtype))
-    b = guarded(rng.integers(256, size=(2051, 37)).astype("int8"))
+def test_bytes_multiply_exactly(extension, rng, dtype, wrap, order, k):
+    a = guarded(rng.integers(256, size=(2, 11, k)).astype(dtype))
+    b = guarded(rng.integers(256, size=(k, 37)).astype("int8", order=order))
     result = run(jk.matmul, a, wrap(b))
     assert result.dtype == np.int32
     np.testing.assert_array_equal(result, a.astype("int64") @ b.astype("int64"))

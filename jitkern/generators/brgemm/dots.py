@@ -30,11 +30,14 @@ def launch_dots(plan: Plan, operands: Operands) -> None:
     tiles = ceil_div(m, rows) if by_rows else ceil_div(n, columns)
     ways = INDEPENDENT_SUMS if m * n == 1 else 4 if m * n == 2 else 2 if m * n <= 4 else 1
     cost = m * n * (k // lanes + 8) // 4 + 1
-    whole = cost < SMALL_PRODUCT
+    streamed, shared = (operands.a, operands.b) if by_rows else (operands.b, operands.a)
+    # A copy that was just made lies in one core's cache, from which another would have to fetch it.
+    is_fresh = not shared.buffer.is_argument and shared.buffer.data is None and operands.count == 1
+    whole = cost < SMALL_PRODUCT + (shared.size * shared.itemsize // 16 if is_fresh else 0)
     cut = Cut(Fixed(1) if tiles == 1 else tiles)
     # Fetching ahead pays for an operand that is read just once, from beyond the second-level cache.
-    streamed, is_once = (operands.a, n == columns) if by_rows else (operands.b, m == rows)
-    distant = is_once and not whole and streamed.size * streamed.itemsize > host.cache_sizes().l2
+    is_once = n == columns if by_rows else m == rows
+    distant = is_once and not whole and streamed.size * streamed.itemsize > 2 * host.cache_sizes().l2
     problem = operands.problem(exact_rows=m == rows)
     code = DotsCode(problem, operands.output, cut, whole, format, rows, columns, ways, by_rows, distant)
     code.launch(plan, work=operands.count * (1 if whole else tiles), cost=operands.count * cost)
@@ -46,10 +49,11 @@ def _best_tile(isa: Isa, operands: Operands, lanes: int) -> tuple[int, int]:
 
     def cycles(tile: tuple[int, int]) -> float:
         rows, columns = tile
-        step = max(rows * columns / 2, 4) + (rows + columns) / 2  # multiply-adds or their latency, and loads
+        loads = rows + columns
+        step = max(rows * columns / 2, loads, 4) + loads / 4  # 4 is the latency of a multiply-add
         each = vectors * step + rows * (1.5 * columns + 3) + 4
         streams = rows == m or columns == n  # so the other operand is read just once
-        return ceil_div(m, rows) * ceil_div(n, columns) * each * (0.9 if streams else 1)
+        return ceil_div(m, rows) * ceil_div(n, columns) * each * (0.85 if streams else 1)
 
     widest = min(lanes, 12 if n <= 12 else 8)
     tiles = itertools.product(range(1, smaller(operands.m, 6) + 1), range(1, smaller(operands.n, widest) + 1))
@@ -90,10 +94,9 @@ class DotsCode(ProductKernel):
 
     def _sums(self, rows: Sequence[Int], columns: Sequence[Int]) -> list[list[Vec]]:
         """Return, for each row and column, a vector whose lanes add up to their dot product."""
-        depth, total = self.problem.k, self.format.total
-        b, lanes = depth.b, depth.b.lanes(total)
+        b, depth, total = rows[0].b, self.problem.k, self.format.total
+        lanes = b.lanes(total)
         copies = [[[b.var(b.zeros(total)) for _ in columns] for _ in rows] for _ in range(self.ways)]
-
         streams = [] if not self.distant else rows if self.by_rows else columns
         streamed_bytes = ITEMSIZES[self.format.a if self.by_rows else self.format.b]
         lead = select(depth * streamed_bytes < 2 * LEAD, depth * streamed_bytes * len(streams), LEAD)

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 
 from jitkern.generators.brgemm.output import Place
@@ -10,7 +10,7 @@ from jitkern.generators.brgemm.problem import steps
 from jitkern.generators.brgemm.tile import Format
 from jitkern.generators.jitcode import JitCode
 from jitkern.runtime.views import ITEMSIZES
-from jitkern.vector import Builder, Int, IntLike, Vec, select, transpose, where
+from jitkern.vector import Builder, Int, Vec, select, transpose, where
 
 
 @dataclass(frozen=True)
@@ -28,17 +28,21 @@ class Packing:
         """The bytes in one row of a panel, which holds a group of steps of k."""
         return self.width * self.format.column_bytes
 
-    def pack(self, b: Builder, source: Place, target: Int, depth: IntLike, columns: Int) -> None:
+    @property
+    def is_plain_copy(self) -> bool:
+        """Whether a row of a panel is a row of the source, so that a tile can pack what it loads."""
+        return not self.transposed and self.format.group == 1
+
+    def pack(self, b: Builder, source: Place, target: Int, depth: Int, columns: Int) -> None:
         """Fill one panel from `columns` columns at `source`, whose stride is the one that is not 1."""
-        if self.transposed and self.whole_groups and self.format.group > 1 and self.format.column_bytes == 4:
-            as_lanes = Packing(
-                "float32", Format("float32", "float32"), self.width, True, True
-            )  # only bits move
-            as_lanes._transpose(b, source, target, b.int(depth) // self.format.group, columns)
-        elif self.transposed:
-            self._transpose(b, source, target, b.int(depth), columns)
+        if not self.transposed:
+            self._copy(b, source, target, depth, columns)
+        elif self.whole_groups and self.format.group > 1 and self.format.column_bytes == 4:
+            # Each group fills a lane already, so it moves as the bits of one float32 would.
+            lanes = replace(self, dtype="float32", format=Format("float32", "float32"))
+            lanes._transpose(b, source, target, depth // self.format.group, columns)
         else:
-            self._copy(b, source, target, b.int(depth), columns)
+            self._transpose(b, source, target, depth, columns)
 
     def _copy(self, b: Builder, source: Place, target: Int, depth: Int, columns: Int) -> None:
         group, lanes = self.format.group, self.format.lanes(b.isa)

@@ -70,10 +70,8 @@ def tile_shape(isa: Isa, format: Format, columns: int | None = None, rows: int |
     Given `rows`, it is as wide as leaves room for that many.
     """
     lanes = format.lanes(isa)
-    widened = (format.group == 4 and not isa.vnni) or (
-        format.a == "bfloat16" and format.group == 2 and not isa.bf16
-    )
-    free, for_b = (isa.registers - 4, 2) if widened else (isa.registers - 2, 1)
+    is_native = format.group == 1 or {"bfloat16": isa.bf16, "int16": True, "uint8": isa.vnni}[format.a]
+    free, for_b = (isa.registers - 2, 1) if is_native else (isa.registers - 4, 2)
     vectors = isa.registers // 8 if rows is None else max((free + 1) // (rows + for_b), 1)
     if columns is not None:
         needed = max(ceil_div(columns, lanes), 1)
@@ -179,17 +177,14 @@ class Tile:
                 address = start + index * self.b.isa.vector_bytes
                 total.set(total + self.b.load(address, self.format.total, count=count))
 
-    def store(self, output: Output, places: Sequence[Place], rows: Int | None = None) -> None:
-        """Apply the epilogue and store: all rows, or the first `rows`.
-
-        `places` has the tile's corner in the output, and then in each operand of the epilogue.
-        """
-        if rows is None and output.is_short:
+    def store(self, output: Output, places: Sequence[Place]) -> None:
+        """Apply the epilogue and store. `places` has the tile's corner in the output, and in each operand."""
+        if output.is_short:
             for row, totals in enumerate(self.totals):
                 output.store(self.b, totals, [place.row(row) for place in places], self.counts)
         else:
-            rows_stored = len(self.totals) if rows is None else rows
-            output.store_staged(self.b, self.stage(), self.format.total, places, rows_stored, self.counts)
+            rows = len(self.totals)
+            output.store_staged(self.b, self.stage(), self.format.total, places, rows, self.counts)
 
     def stage(self, first_row: int = 0) -> Place:
         """Put the sums on the stack, so that one loop can finish all the rows."""
@@ -206,13 +201,13 @@ def _repeat(count: Int, unroll: int, body: Callable[[int], None]) -> None:
     if number is not None and number < 2 * unroll:
         body(number)
         return
-    with b.loop(count // unroll if number is None else number // unroll, 0, -1):
+    with b.loop(count // unroll, 0, -1):
         body(unroll)
-    if number is None and unroll > 1:
+    if number is not None:
+        body(number % unroll)
+    elif unroll > 1:
         with b.loop(count % unroll, 0, -1):
             body(1)
-    elif number is not None and number % unroll:
-        body(number % unroll)
 
 
 def staging_place(b: Builder, vectors: int) -> Place:

@@ -1,6 +1,7 @@
 """The general product. A block of B stays in the second-level cache while the rows of A pass over it."""
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -42,7 +43,7 @@ class TiledCode(ProductKernel):
     @property
     def packs_in_first_tile(self) -> bool:
         """Whether the first tile to use a panel packs it, which hides the copy behind arithmetic."""
-        return self.packing is not None and not self.packing.transposed and self.format.group == 1
+        return self.packing is not None and self.packing.is_plain_copy
 
     @property
     def has_partials_apart(self) -> bool:
@@ -50,10 +51,8 @@ class TiledCode(ProductKernel):
         return not self.one_block and ITEMSIZES[self.output.dtype] < ITEMSIZES[self.format.total]
 
     def emit(self, b: Builder) -> None:
-        with (
-            self.runs(b, PARTIAL_TILES if self.has_partials_apart else None) as run,
-            steps(b, 0, *((1, 1) if self.one_block else (self.problem.k, self.depth))) as start,
-        ):
+        blocks = nullcontext(b.int(0)) if self.one_block else b.loop(0, self.problem.k, self.depth)
+        with self.runs(b, PARTIAL_TILES if self.has_partials_apart else None) as run, blocks as start:
             _Block(self, run, start).emit()
 
 
@@ -86,13 +85,6 @@ class _Block:
             origin = self.free - self.first_column * code.depth * size
             self.panels = _Lines(origin, code.depth * size, self.b.int(code.width * size))
             self.free += code.columns * code.depth * size
-        if code.distant:
-            to_next_group, step_bytes = code.columns * right.column - start * right.row, right.row
-            self.to_next_block = select(start + self.depth >= k, to_next_group, self.depth * right.row)
-            if code.packing and code.packing.transposed:  # the next group's columns, a part with each block
-                step_bytes *= code.width
-                self.to_next_block = to_next_group + start * step_bytes
-            self.share = (step_bytes * code.format.group - 1) // (run.stop - run.first) + 1  # of each tile
 
     def emit(self) -> None:
         b, code = self.b, self.code
@@ -113,28 +105,39 @@ class _Block:
         b, source = self.b, self.source
         with steps(b, self.first_column, self.end_column, packing.width) as column:
             corner = Place(source.at(column), source.line if packing.transposed else source.step)
-            columns = (
-                (self.end_column - column).min(packing.width) if self.code.tail else b.int(packing.width)
-            )
-            packing.pack(b, corner, self.panels.at(column), self.depth, columns)
+            left = self.end_column - column if self.code.tail else b.int(packing.width)
+            packing.pack(b, corner, self.panels.at(column), self.depth, left.min(packing.width))
 
     def _prefetch(self, row: Int, column: Int) -> Prefetch:
         """Return what a tile fetches of a distant B, for those that follow it."""
-        b, code, source, start = self.b, self.code, self.source, self.source.at(column)
-        row_bytes = code.width * code.format.column_bytes
+        b, code, source, run = self.b, self.code, self.source, self.run
+        here, row_bytes = source.at(column), code.width * code.format.column_bytes
         lines = ceil_div(row_bytes, CACHE_LINE)
-        if code.prepacked and known(code.cut.tiles) == 1:
-            return Prefetch(b.var(start + PANEL_LEAD), row_bytes, lines, level=1)
-        if not code.prepacked and not code.packing:  # a lone tile: the next panel, or else the next block
-            ahead, level = (row_bytes, 1) if code.heights[0] <= 2 else (self.depth * source.step, 2)
-            return Prefetch(b.var(start + ahead), source.step, lines, level)
-        # The tiles of a run share out the columns that the next block has in the place of these.
-        tile = (row * (2**32 // code.heights[0] + 1) >> 32) - self.run.first  # a division, by multiplying
-        if not code.packs_in_first_tile:  # one stretch of memory
-            first = start + self.to_next_block + tile * self.share * (self.depth // code.format.group)
-            return Prefetch(b.var(first), self.share, ceil_div(lines, 2))
-        advance = select(2 * tile > lines, 0, source.step)  # two lines of each row
-        return Prefetch(b.var(start + self.to_next_block + 2 * tile * CACHE_LINE), advance, 2)
+        if known(code.cut.tiles) == 1 and not code.packing and not code.whole:
+            if code.prepacked:
+                return Prefetch(b.var(here + PANEL_LEAD), row_bytes, lines, level=1)
+            if code.heights[0] <= 2:  # the next panel
+                return Prefetch(b.var(here + row_bytes), source.step, lines, level=1)
+            return Prefetch(b.var(here + self.depth * source.step), source.step, lines)
+
+        # The tiles of a run share out what takes the place of this panel next.
+        tile = (row * (2**32 // code.heights[0] + 1) >> 32) - run.first  # a division, by multiplying
+        next_group = here + code.columns * source.line - self.start * source.step
+        if code.whole:  # the next product's B
+            step_bytes = self.n * ITEMSIZES[code.packing.dtype if code.packing else code.format.b]
+            following = here + code.problem.matrices[1].batch[-1]
+        elif code.packing and code.packing.transposed:  # with each block, a part of the next group
+            step_bytes = source.step * code.width
+            following = next_group + self.start * step_bytes
+        else:
+            step_bytes, is_last = source.step, self.start + self.depth >= code.problem.k
+            following = select(is_last, next_group, here + self.depth * source.step)
+            if not code.prepacked:  # no one stretch of memory: two lines of each row
+                advance = select(2 * tile > lines, 0, step_bytes)
+                return Prefetch(b.var(following + 2 * tile * CACHE_LINE), advance, 2)
+        advance = (step_bytes * code.format.group - 1) // (run.stop - run.first) + 1
+        first = following + tile * advance * (self.depth // code.format.group)
+        return Prefetch(b.var(first), advance, 1 if code.whole else ceil_div(lines, 2))
 
     def _panels(self) -> Iterator[tuple[Int, int, Int | None]]:
         """Yield each panel's first column, its most columns, and any run-time count of them."""
@@ -161,15 +164,14 @@ class _Block:
     def _tile(self, row: Int, column: Int, columns: int, count: Int | None) -> None:
         b, code = self.b, self.code
         direct = code.one_block and code.output.is_short
+        prefetch = self._prefetch(row, column) if code.distant else None
         cases = (*code.heights, 0) if code.packs_in_first_tile else code.heights
         for case in b.switch(self._height(row), cases) if len(cases) > 1 else cases:
             height = case or code.heights[0]
             top = row.min(self.m - height)  # a last tile reaches back, so as not to pass the end
             format = Format(code.format.a, code.packing.dtype) if code.packing and not case else code.format
             tile = Tile(b, format, height, columns, count)
-            self._accumulate(
-                tile, top, column, self._prefetch(row, column) if code.distant else None, not case
-            )
+            self._accumulate(tile, top, column, prefetch, packs=not case)
             if direct:
                 tile.store(code.output, code.places(self.run, top, column))
             else:
@@ -203,23 +205,22 @@ class _Block:
         rows = (self.m - row).min(code.heights[0])
         staged = staged._replace(address=staged.row(code.heights[0] - rows))
         places = code.places(self.run, row, column)
-        if code.one_block:
-            code.output.store_staged(b, staged, total, places, rows, counts)
-            return
         partials = self._partials(row, column) if code.has_partials_apart else places[0]
-        with b.if_(self.start > 0), each_row(b, [staged, partials], rows) as (target, source):
-            for index, limit in enumerate(counts):
-                at = index * b.isa.vector_bytes
-                b.store(target + at, b.load(target + at, total) + b.load(source + at, total, count=limit))
-        with b.if_(self.start + self.depth < code.problem.k):
-            Output(total).store_staged(b, staged, total, [partials], rows, counts)
-        with b.else_():
+        if not code.one_block:
+            with b.if_(self.start > 0), each_row(b, [staged, partials], rows) as (target, source):
+                for index, limit in enumerate(counts):
+                    at = index * b.isa.vector_bytes
+                    b.store(target + at, b.load(target + at, total) + b.load(source + at, total, count=limit))
+        is_last: Condition | bool = True  # or need not be told apart, as no epilogue follows
+        if not code.one_block and code.output != Output(total):
+            with b.if_(self.start + self.depth < code.problem.k):
+                Output(total).store_staged(b, staged, total, [partials], rows, counts)
+            is_last = self.start + self.depth >= code.problem.k
+        with b.if_(is_last):
             code.output.store_staged(b, staged, total, places, rows, counts)
 
     def _partials(self, row: Int, column: Int) -> Place:
         """Return a tile's place in the scratch memory that follows the packed block."""
         size = ITEMSIZES[self.code.format.total]
-        stride = self.code.columns * size
-        return Place(
-            self.free + (row - self.first_row) * stride + (column - self.first_column) * size, stride
-        )
+        index = (row - self.first_row) * self.code.columns + column - self.first_column
+        return Place(self.free + index * size, self.code.columns * size)

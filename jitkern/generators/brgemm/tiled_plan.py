@@ -10,7 +10,7 @@ from jitkern.generators.kernel import Fixed
 from jitkern.runtime import host
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.sizes import Dim, Size, ceil_div, larger, now, round_up, smaller
-from jitkern.runtime.views import ITEMSIZES
+from jitkern.runtime.views import CACHE_LINE, ITEMSIZES
 
 BLOCK_STEPS = 512  # the most multiply-adds that one register sums before a fresh sum starts
 ALIASING_STRIDE = 2048  # rows that are a multiple of so many bytes apart crowd into few cache sets
@@ -26,6 +26,7 @@ class Tiling:
         self.plan, self.operands, self.format, self.prepacked = plan, operands, format, panel is not None
         self.m, self.n, self.k = m, n, k = operands.m, operands.n, operands.k
         self.caches, self.lanes = host.cache_sizes(), format.lanes(plan.isa)
+        self.threads = ceil_div(plan.threads, operands.count)  # for each product
         self.b_bytes = k * n * operands.b.itemsize
         self.tallest = plan.isa.registers // 2 - 2  # the rows of a tile that is two vectors wide
 
@@ -33,7 +34,8 @@ class Tiling:
         self.packing = None if self.prepacked else self._packing()
         self.in_place = not self.prepacked and not self.packing  # so no panel sets the width
         if not isinstance(m, Size) and not isinstance(k, Size):  # so one register reaches every row
-            if self.width == self.lanes and format.group == 1:
+            crowded = operands.a.byte_strides[-2] % ALIASING_STRIDE == 0
+            if self.width == self.lanes and format.group == 1 and not crowded:
                 rows = plan.isa.registers * 3 // 4  # loads bound so narrow a tile; more rows share those of B
             elif self.in_place and m <= self.tallest:
                 rows = self.tallest
@@ -47,10 +49,15 @@ class Tiling:
         m, n, k, operands, format = self.m, self.n, self.k, self.operands, self.format
         most = self._most_steps()
         depth = round_up(k if k <= most else ceil_div(k, ceil_div(k, most)), 16)
-        # In nanoseconds. Reading B costs as much as a few more rows.
-        cost = ceil_div(n, self.lanes) * (m + 3) * (k // format.group + 4) // 8 + 1
+        # In nanoseconds. Reading B costs as much as a few more rows, and packing it apart as several.
+        rows = m + (8 * format.group if self.packing and not self.packing.is_plain_copy else 3)
+        cost = ceil_div(n, self.lanes) * rows * (k // format.group + 4) // 8 + 1
         whole = k <= most and cost < SMALL_PRODUCT and self.b_bytes <= self.caches.l2 // 4
-        columns, cut, work = (round_up(n, self.width), Cut(Fixed(1)), 1) if whole else self._cut(depth)
+        columns = round_up(n, self.width) if whole else self._group_columns(depth)
+        bands = larger(smaller(m // BAND_ROWS, self.threads), 1) if self.prepacked and not whole else 1
+        tiles, groups = ceil_div(m, self.heights[0] * bands), ceil_div(n, columns)
+        cut = Cut(Fixed(1), groups) if self.one_tile else Cut(tiles, groups, bands)
+        work = 1 if whole else tiles * groups * bands
 
         sums = self.heights[0] * self.width // self.lanes
         has_full_panels, tail = self._tail()
@@ -69,7 +76,7 @@ class Tiling:
             heights=self.heights,
             packing=self.packing,
             prepacked=self.prepacked,
-            distant=self._is_distant(),
+            distant=self._is_distant(whole),
             ways=min(max(self.plan.isa.registers // 2 // sums, 1), 4) if self.one_tile and k >= 32 else 1,
             mirrored=self._is_mirrored(),
         )
@@ -101,7 +108,8 @@ class Tiling:
             lowest = ceil_div(INDEPENDENT_SUMS, self.width // self.lanes)
             return (most, *range(most - 2, lowest - 1, -2))
         height = ceil_div(self.m, ceil_div(self.m, most))
-        return (height, self.m % height) if self.m % height else (height,)
+        rest = self.m % height  # among many tiles, one that reaches back costs less than its own code would
+        return (height, rest) if rest and self.m < 100 * (height - rest) else (height,)
 
     def _tail(self) -> tuple[bool, int]:
         """Return whether there are full panels, and the most columns of the one that follows them."""
@@ -115,50 +123,37 @@ class Tiling:
 
     def _most_steps(self) -> int:
         """Return the most steps of k in a block."""
-        by_rows = not self.prepacked and self.operands.b.strides[-1] == 1 and self.format.group == 1
-        if (
-            by_rows
-            and self.m <= 32
-            and self.n > 256
-            and self.b_bytes > self.caches.l2 // (4 if self.m == 1 else 2)
-        ):
-            # Reading B is most of the work, and the processor fetches ahead along only so many rows.
-            if self.m <= 14 and self.b_bytes >= self.caches.l3 // 2:
-                return 16 if self.m == 1 else 32
-            return 32 if self.m <= 2 else 128
-        return BLOCK_STEPS * self.format.group
+        m, size, group = self.m, self.b_bytes, self.format.group
+        by_rows = not self.prepacked and self.operands.b.strides[-1] == 1 and group == 1
+        if not by_rows or m > 32 or self.n <= 256 or size <= self.caches.l2 // (4 if m == 1 else 2):
+            return BLOCK_STEPS * group
+        # Reading B is most of the work, and the processor fetches ahead along only so many rows.
+        if m <= 14 and size >= self.caches.l3 // 2:
+            return 16 if m == 1 else 32
+        return 32 if m <= 2 else 128
 
-    def _is_distant(self) -> bool:
+    def _is_distant(self, whole: bool) -> bool:
         """Tell whether B comes from so far that it is worth fetching ahead."""
-        l2 = self.caches.l2
+        size, l2, l3, b = self.b_bytes, self.caches.l2, self.caches.l3, self.operands.b
+        if whole:
+            return b.ndim > 2 and b.strides[-3] != 0 and size >= 2048 and size * self.operands.count > l3 // 8
         if self.in_place:
-            return (
-                self.one_tile
-                and self.n > 256
-                and self.b_bytes >= (l2 if self.m <= 2 else self.caches.l3 // 2)
-            )
-        if self.packing and not self.packing.transposed and self.format.group > 1:
-            return False
-        return self.m != 1 and self.b_bytes > (l2 // 4 if self.prepacked and not self.one_tile else l2)
+            near = l3 // 2 if self.m > 2 else 4 * l2 if self.plan.isa.vector_bytes == CACHE_LINE else l2
+            return self.one_tile and self.n > 256 and size >= near
+        if self.packing:
+            return (self.packing.transposed or self.packing.is_plain_copy) and size > l2
+        return self.m != 1 and size > (l2 if self.one_tile else l2 // 4)
 
-    def _cut(self, depth: Dim) -> tuple[Dim, Cut, Dim]:
-        """Return the columns of a group, the cut, and its number of work items."""
+    def _group_columns(self, depth: Dim) -> Dim:
+        """Return how many columns of B the rows of A pass over at a time."""
         m, n, a, width, l2 = self.m, self.n, self.operands.a, self.width, self.caches.l2
-        threads = ceil_div(self.plan.threads, self.operands.count)  # for each product
         streams = self.one_tile and self.in_place  # so B is read once, best in long stretches
         if not streams and depth >= 64 and m * depth * a.itemsize <= l2 // 2 and a.strides[-1] == 1:
-            columns: Dim = width  # A stays in the cache, and B passes through it, one panel ahead
-        else:
-            room = l2 // 4 if self.prepacked else l2 // 2  # the next block needs room too, if it is fetched
-            panels = larger(room // (depth * width * ITEMSIZES[self.format.b]), 1)
-            groups = ceil_div(n, smaller(panels, MOST_COLUMNS // width) * width)
-            columns = ceil_div(n, larger(groups, ceil_div(threads, ceil_div(m, 128))) * width) * width
-        groups = ceil_div(n, columns)
-        if self.one_tile:
-            return columns, Cut(Fixed(1), groups), groups
-        bands = larger(smaller(m // BAND_ROWS, threads), 1) if self.prepacked else 1
-        tiles = ceil_div(m, self.heights[0] * bands)
-        return columns, Cut(tiles, groups, bands), tiles * groups * bands
+            return width  # A stays in the cache, and B passes through it, one panel ahead
+        room = l2 // 4 if self.prepacked else l2 // 2  # the next block needs room too, if it is fetched
+        panels = larger(room // (depth * width * ITEMSIZES[self.format.b]), 1)
+        groups = ceil_div(n, smaller(panels, MOST_COLUMNS // width) * width)
+        return ceil_div(n, larger(groups, ceil_div(self.threads, ceil_div(m, 128))) * width) * width
 
     def _is_mirrored(self) -> bool:
         """Tell whether to compute half of C, should A and B turn out to be one matrix."""

@@ -42,9 +42,7 @@ def _product(a: Tensor, b: Tensor, total: str, isa: Isa) -> Tensor:
     is_tiny = b.ndim == 2 and larger(n, k) <= lanes // 2 and k <= 5 * n
     if is_tiny and m >= 64 and a.dtype == total and a.view.is_dense():
         return record_short_rows(a, b.astype(total))
-    forms = list(_forms(a, b, lanes))
-    best = forms[0] if len(forms) == 1 else min(forms, key=lambda form: form.cost(total, lanes))
-    return best.record(total, isa)
+    return min(_forms(a, b, lanes), key=lambda form: form.cost(total, lanes)).record(total, isa)
 
 
 def _forms(a: Tensor, b: Tensor, lanes: int) -> Iterator["Form"]:
@@ -71,29 +69,35 @@ class Form(NamedTuple):
     dotted: Dim  # the last columns, which go by dot products and not by tiles
     swapped: bool = False
 
+    @property
+    def is_packed_once(self) -> bool:
+        """Whether work on `b` is done before the first call, and not in each."""
+        return is_constant(self.b) and not self.swapped
+
     def cost(self, total: str, lanes: int) -> Dim:
         """Estimate the time, in multiply-adds of vectors. The factors are fitted to measurements."""
         a, b, dotted = self.a, self.b, self.dotted
         (m, k), n, passes = a.shape[-2:], b.shape[-1], product(broadcast_shapes(a.shape[:-2], b.shape[:-2]))
-        rows, depth, is_packed = passes * m, ceil_div(k, lanes), is_constant(b) and not self.swapped
+        rows, depth, is_packed = passes * m, ceil_div(k, lanes), self.is_packed_once
         if b.ndim == 2 and a.view.reshape((rows, k)):
             passes = 1
         cost: Dim = 0
         copies = [rows * n] if self.swapped and m != 1 and n != 1 else []
         if dotted != n:
             vectors = ceil_div(n - dotted, lanes)
-            cost += larger(2 * vectors, 3) * (rows + passes) * (k + 2) // 2  # one vector waits on its loads
+            waits = rows // 6 + 2 * passes if vectors == 1 else 0  # on loads, and on its own sums
+            cost += (vectors * (rows + passes) + waits) * (k + 4)
             if not is_packed and not adjacent(b, -1):
-                cost += passes * vectors * depth * (7 * lanes)
-        if dotted != 0:
-            cost += (2 * rows + passes) * (dotted + 1) * (9 * depth + 24) // 16
+                cost += passes * vectors * depth * (6 * lanes)
+        if dotted != 0:  # each ends in a sum across lanes
+            cost += (rows + passes) * (dotted * (8 * depth + 14) // 7 + depth // 3 + 6)
             copies += [] if adjacent(a, -1) else [a.size]
             copies += [] if adjacent(b, -2) or is_packed else [product(b.shape[:-1]) * dotted]
-        if 0 < dotted < n:  # another kernel, and another pass over A and C
-            cost += 130 + rows * (depth + 4)
+        if 0 < dotted < n:  # another kernel, and another pass over A
+            cost += 100 + rows * depth
         if a.dtype not in (total, *HALF_FLOATS):
             copies.append(a.size)
-        return cost + sum(130 + size * (12 if size <= LARGEST_TEMPORARY else 32) // lanes for size in copies)
+        return cost + sum(120 + size * (11 if size <= LARGEST_TEMPORARY else 48) // lanes for size in copies)
 
     def record(self, total: str, isa: Isa) -> Tensor:
         """Add the product to the graph."""
@@ -103,7 +107,6 @@ class Form(NamedTuple):
         if b.dtype not in (total, "float32", "int8", *HALF_FLOATS):
             b = b.astype(total)
         rows = product(a.shape[:-1]) if b.ndim == 2 else a.shape[-2]
-        is_packed_once = is_constant(b) and not self.swapped
-        widened = not is_packed_once and (rows > 12 or not adjacent(b, -1))  # by packing it on the way
+        widened = not self.is_packed_once and (rows > 12 or not adjacent(b, -1))  # by packing it on the way
         format = Format(a.dtype, total if widened else b.dtype)
         return record_product(a, b, format, isa, self.dotted, self.swapped)
