@@ -111,7 +111,8 @@ class Pointwise(Choice):
             return "each output pixel must read one input pixel"
         inputs, outputs, pixels = problem.group_inputs, problem.group_outputs, product(problem.lengths[1:])
         are_few = x.shape[0] == 1 or 16 * inputs * outputs <= pixels * (inputs + outputs)  # beside the images
-        return self._is_one_product or (are_few and inputs * outputs > 1) or "the planes or groups are small"
+        is_scaling = inputs * outputs == 1 and is_channels_last(x)  # which strips read where it is
+        return self._is_one_product or (are_few and not is_scaling) or "the planes or groups are small"
 
     @property
     def _is_one_product(self) -> bool:
