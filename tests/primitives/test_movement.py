@@ -42,6 +42,16 @@ def test_a_permutation_is_one_transposing_kernel(native):
     assert str(jk.explain(jk.reorder, x, order="channels_last")).count("Transpose") == 1
 
 
+def test_swapped_pixels_and_narrow_elements_move_as_runs_of_bytes(native):
+    for x in (
+        counting((40, 50, 4)).swapaxes(0, 1),
+        counting((1001,), "uint8"),
+        counting((5, 301), "float16")[::-2, 1:],
+    ):
+        assert "Splice" in str(jk.explain(jk.reorder, x))
+        assert_same(run(jk.reorder, x), x)
+
+
 def test_reorder_in_place(level):
     x = counting((20, 20))
     expected = x.T.copy()

@@ -118,7 +118,7 @@ def column_steps(
     row = (taps.first[:, None] * channels + np.arange(channels)).ravel()
     sources = (np.arange(group)[:, None] * pitch + row).ravel()
     reach = (taps.size - 1) * taps.dilation * channels
-    spare = reach if reach <= lanes // 4 else 0
+    spare = reach if reach <= lanes // 4 else 0  # a few lanes are worth giving up, to share loads
     for advance in range(lanes, 0, -1):  # as many outputs as two vectors hold the sources of
         elements = np.arange(0, len(sources), advance)[:, None] + np.arange(lanes).clip(max=advance - 1)
         elements = elements.clip(max=len(sources) - 1)
@@ -133,5 +133,7 @@ def column_steps(
     found = steps(group, "outputs", advance, starts)
     if not np.array_equal(picks, elements - elements[:, :1]):
         table, vectors = Flat.table(plan, picks, f"int{8 * size}"), int(picks.max() + spare) // lanes + 1
-        found = replace(found, picks=table, vectors=vectors, shares_loads=spare > 0)
+        found = replace(
+            found, picks=table, vectors=vectors, shares_loads=bool(picks.max() + reach < vectors * lanes)
+        )
     return found, weights

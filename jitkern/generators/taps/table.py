@@ -49,12 +49,13 @@ class Table(Part):
         )
 
     def by_lines(self, dtype: str) -> "Table":
-        """Return the table, set to be read in whole lines if it is small: split loads are then the limit."""
+        """Return the table, set to be read in whole lines if it is small and much picked from."""
         row_bytes = self.width * ITEMSIZES[self.dtype]
         alike = self.row_step == Fixed(row_bytes) and row_bytes % CACHE_LINE == 0 and row_bytes > CACHE_LINE
-        if not (self.indices and alike and self.dtype == dtype and now(self.height) * row_bytes <= 1 << 19):
-            return self
-        return replace(self, in_lines=True, bytes_ahead=0)
+        repays = self.indices and now(self.length) >= 256 and now(self.height) * row_bytes <= 1 << 19
+        return (
+            replace(self, in_lines=True, bytes_ahead=0) if alike and repays and self.dtype == dtype else self
+        )
 
     @property
     def cost(self) -> Dim:
@@ -123,6 +124,6 @@ def _bytes_ahead(data: View, reads: str, indexed: bool) -> int:
         return 512 if reads == "column" and size > 2 << 20 else 0
     if not indexed:  # the processor foresees very long rows in the caches by itself
         return 3072 if size > (8 << 20 if row_bytes > 8192 else 1 << 20) else 0
-    if size > 1 << 20 and row_bytes < 2048:
+    if size > 1 << 20 and row_bytes < 20 * CACHE_LINE:
         return 12288 if size > 16 << 20 else 6144
     return 3072 if size > 64 << 10 and row_bytes >= 4 * CACHE_LINE else 0
