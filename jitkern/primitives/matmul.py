@@ -88,10 +88,7 @@ def record_matmul(a: Tensor, b: Tensor, dtype: str) -> Tensor:
     (m, k), (depth, n) = left.shape[-2:], right.shape[-2:]
     if k != depth:
         raise ValueError(f"a of shape {a.shape} and b of shape {b.shape} do not match: {k} is not {depth}")
-    try:
-        batch = broadcast_shapes(left.shape[:-2], right.shape[:-2])
-    except ValueError:
-        raise ValueError(f"the leading axes of a {a.shape} and b {b.shape} do not broadcast") from None
+    batch = broadcast_shapes(left.shape[:-2], right.shape[:-2])
     result = apply(MatMul(_attribute(n), _attribute(k), dtype), [left, right], (*batch, m, n), dtype)
     if a.ndim > 1 and b.ndim > 1:
         return result

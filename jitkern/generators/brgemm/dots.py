@@ -88,9 +88,10 @@ class DotsCode(ProductKernel):
         columns = Place(run.starts[1] + column * right.column, right.column)
         totals = self._sums([*map(rows.row, range(self.rows))], [*map(columns.row, range(self.columns))])
         places = self.places(run, row, column)
-        count = None if self.columns == b.lanes(self.format.total) else self.columns
         for index, vectors in enumerate(totals):
-            self.output.store(b, [reduce_each(vectors, "sum")], [x.row(index) for x in places], [count])
+            self.output.store(
+                b, [reduce_each(vectors, "sum")], [x.row(index) for x in places], [self.columns]
+            )
 
     def _sums(self, rows: Sequence[Int], columns: Sequence[Int]) -> list[list[Vec]]:
         """Return, for each row and column, a vector whose lanes add up to their dot product."""

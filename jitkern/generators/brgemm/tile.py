@@ -216,9 +216,6 @@ def staging_place(b: Builder, vectors: int) -> Place:
     return Place(memory, vectors * b.isa.vector_bytes)
 
 
-def vector_counts(columns: int, lanes: int, count: Int | None = None) -> list[IntLike | None]:
-    """Return how many lanes of each vector are columns, with None for all."""
-    starts = range(0, columns, lanes)
-    if count is not None:
-        return [count - start for start in starts]
-    return [columns - start if columns - start < lanes else None for start in starts]
+def vector_counts(columns: int, lanes: int, count: Int | None = None) -> list[IntLike]:
+    """Return how many columns are left at the start of each vector."""
+    return [(columns if count is None else count) - start for start in range(0, columns, lanes)]
