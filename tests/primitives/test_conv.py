@@ -303,11 +303,11 @@ def test_gradients(native, rng, name, order):
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "int8"])
-@pytest.mark.parametrize("isa", ["avx512", "avx2"])
-def test_bytes_are_exact(rng, isa, dtype):
+@pytest.mark.parametrize(("isa", "outputs"), [("avx512", 18), ("avx2", 18), ("avx2", 4)])
+def test_bytes_are_exact(rng, isa, outputs, dtype):
     x = channels_last(rng.integers(0, 256, (2, 14, 6, 7)).astype(dtype))
-    w = rng.choice(np.array([-128, 127], np.int8), (10, 7, 3, 3))
-    scales, zero_points = rng.random(10), rng.integers(-3, 3, 10)
+    w = rng.choice(np.array([-128, 127], np.int8), (outputs, 7, 3, 3))
+    scales, zero_points = rng.random(outputs), rng.integers(-3, 3, outputs)
     with isa_level(isa):
         total = run(jk.conv, guarded(x), guarded(w), padding=1, groups=2)
         scaled = run(jk.quantized_conv, x, w, 0.5, scales, 100, zero_points, padding=1, groups=2)

@@ -19,6 +19,7 @@ from jitkern.vector import Builder, Int, Vec, fma, reduce, where
 
 # By their age, which is the steps since each was started, and their side among the strips abreast.
 Sums = dict[tuple[int, int], Vec]
+Weights = dict[tuple[int, int, int], Vec]  # by their plane and row of the window, and their column
 
 
 @dataclass(frozen=True)
@@ -43,15 +44,16 @@ class Depthwise(Kernel):
         with self.strips.bands(b) as band:
             self.strips.for_strips(b, band, partial(self._slide, b, self._weights(b, band)))
 
-    def _weights(self, b: Builder, band: Band) -> list[Vec]:
-        dtype, taps, itemsize = self.strips.dtype, self.strips.taps, ITEMSIZES[self.strips.dtype]
-        if not self.strips.along_channels:
-            start = self.weights + band.channel * (taps * itemsize)
-            return [b.broadcast(start + tap * itemsize, dtype) for tap in range(taps)]
-        start, step = self.weights + band.channel * itemsize, self.strips.channels * itemsize
-        return [b.load(start + step * tap, dtype, count=band.lanes) for tap in range(taps)]
+    def _weights(self, b: Builder, band: Band) -> Weights:
+        strips, dtype, itemsize = self.strips, self.strips.dtype, ITEMSIZES[self.strips.dtype]
+        taps = enumerate(product(range(strips.deep.size), range(strips.down.size), strips.across.taps))
+        if not strips.along_channels:
+            start = self.weights + band.channel * (strips.taps * itemsize)
+            return {tap: b.broadcast(start + index * itemsize, dtype) for index, tap in taps}
+        start, step = self.weights + band.channel * itemsize, strips.channels * itemsize
+        return {tap: b.load(start + step * index, dtype, count=band.lanes) for index, tap in taps}
 
-    def _slide(self, b: Builder, weights: Sequence[Vec], strip: Strip) -> None:
+    def _slide(self, b: Builder, weights: Weights, strip: Strip) -> None:
         band, strips, down, across = strip.band, self.strips, self.strips.down, self.strips.across
         # A step reads `stride` rows, and its last completes an output. So the first step may have some spare.
         spare = -down.span % down.stride
@@ -63,16 +65,12 @@ class Depthwise(Kernel):
             """Start a sum in each strip, and return them with the older ones."""
             sums = {(age + 1, side): total for (age, side), total in older.items()}
             for place in range(down.stride):
-                taps = [
-                    (tap, age) for tap, (age, at) in enumerate(schedule) if at == place and age <= most_age
-                ]
+                ages = {tap: age for tap, (age, at) in enumerate(schedule) if at == place and age <= most_age}
                 for plane in range(strips.deep.size):
-                    for at, x in strips.read(b, strip, plane, row + place, source):
-                        for side, (tap, age) in product(range(strips.abreast), taps):
-                            if (own := at - side * across.stride) in across.taps:
-                                weight = weights[
-                                    (plane * down.size + tap) * across.size + across.taps.index(own)
-                                ]
+                    for column, x in strips.read(b, strip, plane, row + place, source):
+                        for side, (tap, age) in product(range(strips.abreast), ages.items()):
+                            weight = weights.get((plane, tap, column - side * across.stride))
+                            if weight is not None:
                                 total = sums.get((age, side))
                                 sums[age, side] = x * weight if total is None else fma(x, weight, total)
                 source.set(source + strips.x.steps[2])

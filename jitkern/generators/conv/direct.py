@@ -19,7 +19,7 @@ from jitkern.generators.conv.stage import InPlace, Stage
 from jitkern.generators.kernel import Kernel, Part, Passed
 from jitkern.runtime.sizes import round_up
 from jitkern.runtime.views import ITEMSIZES
-from jitkern.vector import Builder, Int, IntLike, fma
+from jitkern.vector import Builder, Int, fma
 
 
 class Share(NamedTuple):
@@ -110,9 +110,8 @@ class Products(Part):
             with b.if_((rows >= self.rows) & (columns is None or columns >= self.columns)):
                 tile.store(output, places)
         with b.else_() if output.is_short else nullcontext():
-            counts = vector_counts(
-                self.columns, tile.lanes, None if columns is None else columns.min(self.columns)
-            )
+            count = None if columns is None else columns.min(self.columns)
+            counts = vector_counts(self.columns, tile.lanes, count)
             output.store_staged(b, tile.stage(), self.format.total, places, rows.min(self.rows), counts)
 
 
@@ -161,9 +160,7 @@ class AlongPixels(Products):
         itemsize = ITEMSIZES[self.format.total]
         last = Strided(0, 0, site.sums.steps).at(0, [count - 1 for count in site.block.counts]).address
         length = last // itemsize + 1
-        rows: list[IntLike] = [
-            (site.channels - 1).min(row) if self.ragged else row for row in range(self.rows)
-        ]
+        rows = [(site.channels - 1).min(row) if self.ragged else b.int(row) for row in range(self.rows)]
         weights = [site.weights + self.row_step * row for row in rows]
         with b.loop(0, length, self.columns) as column:
             tile = Tile(b, self.format, self.rows, self.columns)
@@ -193,10 +190,8 @@ class Direct(Kernel):
     def emit(self, b: Builder) -> None:
         zeros, inputs = b.var(-1), b.var(0)
         with self.items.blocks(b, b.begin, b.end) as ((*origin, number), (*counts, _)):
-            block, share = (
-                Block(origin, counts),
-                Share(*table_row(b, self.share_table, number, len(Share._fields))),
-            )
+            block = Block(origin, counts)
+            share = Share(*table_row(b, self.share_table, number, len(Share._fields)))
             with b.if_((share.follows == 0) | (inputs == 0)):
                 inputs.set(self.stage.load(b, block.origin, share.first_input, share.inputs, zeros))
             self._units(b, block, share, inputs)

@@ -52,14 +52,10 @@ class DirectPlanner:
         self.tiles = self._tiles()
         self.width = self.tiles[0][1 if along_channels else 0]  # the channels in a unit
         # A share is several small groups, where that fills the vectors of a copy, or a part of a large one.
-        mixed = adjacent or problem.stores_channels
-        self.share_groups = min(
-            problem.groups, ceil_div(self.lanes, min(self.inputs, self.outputs)) if mixed else 1
-        )
-        whole = math.lcm(self.width, self.lanes if problem.stores_channels else 1)
-        self.part = (
-            self.outputs if self.share_groups > 1 else min(round_up(SHARE_CHANNELS, whole), self.outputs)
-        )
+        filling = ceil_div(self.lanes, min(self.inputs, self.outputs))
+        self.share_groups = min(problem.groups, filling) if adjacent or problem.stores_channels else 1
+        part = round_up(SHARE_CHANNELS, math.lcm(self.width, self.lanes if problem.stores_channels else 1))
+        self.part = self.outputs if self.share_groups > 1 else min(part, self.outputs)
         self.shares = ceil_div(problem.groups, self.share_groups) * ceil_div(self.outputs, self.part)
 
     def _tiles(self) -> list[tuple[int, int]]:
@@ -119,9 +115,8 @@ class DirectPlanner:
         """Return the cycles of a block apart from its copy and its tiles."""
         problem, outputs = self.problem, self.outputs * self.problem.groups
         weights = outputs * self.depth * self.itemsize
-        cycles = estimates.ITEM * self.shares + weights / (
-            24 if weights > host.cache_sizes().l2 // 2 else 256
-        )
+        bytes_per_cycle = 24 if weights > host.cache_sizes().l2 // 2 else 256
+        cycles = estimates.ITEM * self.shares + weights / bytes_per_cycle
         if self._stores_directly(block, layout):
             return cycles
         row = math.prod(block[-flat_axes(problem.outputs, block) :]) if self.along_channels else block[-1]
@@ -177,11 +172,8 @@ class DirectPlanner:
         unit_step = row_step if self.along_channels else row_step * self.width
         firsts = range(0, self.problem.groups, self.share_groups)
         for first, start in itertools.product(firsts, range(0, self.outputs, self.part)):
-            groups, end = (
-                min(self.share_groups, self.problem.groups - first),
-                min(start + self.part, self.outputs),
-            )
-            known = len(units)
+            groups = min(self.share_groups, self.problem.groups - first)
+            end, known = min(start + self.part, self.outputs), len(units)
             for group, at in itertools.product(range(groups), range(start, end, self.width)):
                 read = at if self.by_lane else group * self.inputs
                 weights = (first + group) * group_step + at // self.width * unit_step
@@ -198,14 +190,10 @@ class DirectPlanner:
             pitch = odd_lines(channels * self.itemsize)
             sums = Strided(reading.scratch, self.itemsize, dense_steps(tiling.block, pitch))
             return sums, sums.address + pitch * (math.prod(tiling.block) + tiling.rows + self.lanes)
-        tile_bytes, reach = (
-            tiling.columns * self.itemsize,
-            _reach(tiling.block, list(map(now, reading.steps))),
-        )
+        tile_bytes = tiling.columns * self.itemsize
+        reach = _reach(tiling.block, list(map(now, reading.steps)))
         plane = odd_lines(round_up(reach + self.itemsize, tile_bytes))
-        start = reading.scratch + round_up(
-            tile_bytes, CACHE_LINE
-        )  # the last tile reads past the staged block
+        start = reading.scratch + round_up(tile_bytes, CACHE_LINE)  # the last tile reads past the copy
         return Strided(start, plane, reading.steps), start + plane * (channels + self.lanes + 1)
 
     def _products(
@@ -222,9 +210,8 @@ class DirectPlanner:
         pixels = blocks.offsets(list(map(range, tiling.block)), reading.steps)
         # Between them, the tiles of one pass fetch the weights of the next.
         ahead = min(ceil_div(self.width * self.format.column_bytes, ceil_div(len(pixels), rows)), CACHE_LINE)
-        return AlongChannels(
-            *shared, self.by_lane, self.in_place, ahead, plan.table(np.append(pixels, [0] * rows))
-        )
+        pixel_table = plan.table(np.append(pixels, [0] * rows))
+        return AlongChannels(*shared, self.by_lane, self.in_place, ahead, pixel_table)
 
 
 def _reach(shape: Sequence[int], steps: Sequence[int]) -> int:

@@ -38,9 +38,8 @@ class Axis(Part):
     @property
     def is_padded(self) -> bool:
         """Whether some window reaches outside the image."""
-        return bool(
-            self.before > 0 or (self.outputs - 1) * self.stride + self.span > self.before + self.length
-        )
+        end = (self.outputs - 1) * self.stride + self.span - self.before
+        return bool(self.before > 0 or end > self.length)
 
     @property
     def is_pointwise(self) -> bool:
@@ -102,9 +101,8 @@ class Problem(NamedTuple):
         """Return a dense problem that stands for all whose batch and sequence length are about the same."""
         axes = list(self.axes)
         for index, axis in enumerate(axes if len(axes) == 2 else axes[:1]):
-            axes[index] = replace(
-                axis, length=rounded(axis.outputs) * axis.stride, outputs=rounded(axis.outputs)
-            )
+            outputs = rounded(axis.outputs)
+            axes[index] = replace(axis, length=outputs * axis.stride, outputs=outputs)
         shapes = (self.x, [axis.length for axis in axes]), (self.outputs[0], [axis.outputs for axis in axes])
         x, y = (View.new((int(view.shape[0]), *shape), view.dtype, view.order) for view, shape in shapes)
         return Problem(x, (y,), tuple(axes), self.groups, None)
@@ -160,10 +158,8 @@ class Problem(NamedTuple):
     @property
     def output(self) -> Output:
         """The epilogue and the store."""
-        y, *operands = self.outputs
-        return Output.of(
-            y, (self.formula, operands) if self.formula else None, 0 if self.stores_channels else -1
-        )
+        (y, *operands), axis = self.outputs, 0 if self.stores_channels else -1
+        return Output.of(y, (self.formula, operands) if self.formula else None, axis)
 
     def can_finish(self, total: str) -> bool:
         """Tell whether sums of dtype `total` can go through the epilogue to the result."""

@@ -39,9 +39,8 @@ class Repair(Kernel):
         """Add the kernel, for a `layer` with the transposed windows. A finite `weight_sum` skips it."""
         images = Strided.of(layer.x), tuple(map(Strided.of, layer.outputs)), Strided.of(weight)
         dtypes = layer.x.dtype, weight.dtype, weight_sum.dtype
-        kernel = cls(
-            *dtypes, layer.output, layer.axes, *images, weight_sum, layer.group_inputs, layer.group_outputs
-        )
+        channels = layer.group_inputs, layer.group_outputs
+        kernel = cls(*dtypes, layer.output, layer.axes, *images, weight_sum, *channels)
         kernel.launch(plan, work=layer.outputs[0].shape[0], cost=0)
 
     def emit(self, b: Builder) -> None:

@@ -99,20 +99,16 @@ def work_items(problem: Problem, lanes: int) -> Grid:
     batch, deep, down, across = _four_axes(problem)
     height = rounded(down.outputs) if len(problem.axes) == 2 else down.outputs
     width, channels = typical(across.outputs), problem.groups
-    crowded = (
-        int(_as_volume(problem, problem.x.byte_strides[1:], 0)[2]) % 2048 == 0
-    )  # rows share a few sets of the cache
+    _, _, row_bytes, _ = _as_volume(problem, problem.x.byte_strides[1:], 0)
+    crowded = row_bytes % 2048 == 0  # then all rows share a few sets of the cache
     tallest = max(BAND_ROWS, 8 * (down.span - 1) // down.stride)  # a band's last rows start sums in vain
     rows = ceil_div(height, ceil_div(height, tallest // 2 if crowded else tallest))
     if problem.stores_channels:
         most = BAND_COLUMNS if channels > 2 * lanes else BAND_COLUMNS // 4
         block = channels, rows, round_up(ceil_div(width, ceil_div(width, most)), MOST_ABREAST)
     else:
-        block = (
-            1 if rows < height else ceil_div(ITEM_VECTORS, rows * ceil_div(width, lanes)),
-            rows,
-            ITEM_VECTORS * lanes,
-        )
+        several = 1 if rows < height else ceil_div(ITEM_VECTORS, rows * ceil_div(width, lanes))
+        block = several, rows, ITEM_VECTORS * lanes
     return Grid.of((batch.outputs, deep.outputs, channels, down.outputs, across.outputs), (1, 1, *block))
 
 
@@ -181,10 +177,8 @@ class Strips(Part):
             image, plane, first, row, left = origin
             front, top = plane * deep.stride - deep.before, row * down.stride - down.before
             heights = [select((front + at).below(deep.length), down.length, 0) for at in deep.taps]
-            x, targets = (
-                self.x.at(0, [image, front, top]),
-                [y.at(0, [image, plane, row]) for y in self.targets],
-            )
+            x = self.x.at(0, [image, front, top])
+            targets = [y.at(0, [image, plane, row]) for y in self.targets]
             with b.loop(first, first + channels, lanes if self.along_channels else 1) as channel:
                 used = (self.channels - channel).min(lanes) if self.along_channels else None
                 source, own = x.at(channel).address, [y.at(channel) for y in targets]
