@@ -56,9 +56,7 @@ class Splice(BlockCopy):
     """A work item is a block of rows."""
 
     sizes: Passed  # of each run, in bytes
-    fills: (
-        Passed  # for each run, the element that it repeats; or nothing, if it copies the next of the arrays
-    )
+    fills: Passed  # for each run, the element that it repeats; nothing if it copies the next array
     itemsize: int
 
     def written_bytes(self) -> Dim:

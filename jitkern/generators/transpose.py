@@ -33,12 +33,10 @@ Steps: TypeAlias = tuple[Int, Int]  # a stride, and three times that
 _TARGET, _SOURCE = range(2)  # the order of pointers and strides
 _LARGE_BYTES = 1 << 19  # a smaller copy ignores its strides, so that one plan serves every length
 _ALIGN_FROM = 256  # elements in a line
-_LONGEST_RUN, _RUNS_AT_ONCE = (
-    128,
-    16,
-)  # for matrices whose elements are runs of bytes; more open lines would clash
+_LONGEST_RUN = 128  # bytes, for matrices whose elements are runs
+_RUNS_AT_ONCE = 16  # more open lines would clash in the first cache
 _PREFETCH_AHEAD = 4 * CACHE_LINE
-_CONFLICTING_STRIDE = 2048  # lines at multiples of this fall in one or two sets of the first cache
+_CONFLICTING_STRIDE = 2048  # lines near multiples of this fall in a few sets of the first cache
 
 
 @dataclass(frozen=True)
@@ -208,8 +206,10 @@ def _transposing(source: View, target: View, axes: Sequence[Axis], isa: Isa) -> 
     stores &= not stream or most * target.itemsize == CACHE_LINE  # a streamed line must be written at once
     if stream and not stores and most > 8:  # shorter bursts of stores overlap better with the loads
         tile = 8, 8, 8, ""
+    apart = columns.strides[_TARGET] if is_large else now(columns.strides[_TARGET])
+    slack = 0 if stream else CACHE_LINE // 2
     # The cache lines of a source row in one strip, and the rows in one work item.
-    if is_large and columns.strides[_TARGET] % _CONFLICTING_STRIDE == 0:
+    if abs(apart) > CACHE_LINE and (apart + slack) % _CONFLICTING_STRIDE <= 2 * slack:
         lines, most_rows = 2 if stream else 1, 1024
     else:  # streaming leaves no target line open, so the source can be read along its rows
         lines, most_rows = (128, 64) if stream else (2, 1024)
