@@ -24,15 +24,13 @@ def conv_transpose(x: Array, weight: Array, windows: Windows, groups: int, lengt
     """Return the sum of a window of (C, K / groups, *window) around each pixel, with these output lengths."""
     x, weight = _split(_widened(x), 1, groups), _split(_widened(weight), 0, groups)
     # What falls outside the result is added to a spare pixel past its end.
-    y: Array = np.zeros(
-        (len(x), groups, weight.shape[2], *(n + 1 for n in lengths)), np.result_type(x, weight)
-    )
+    y = np.zeros((len(x), groups, weight.shape[2], *(n + 1 for n in lengths)), np.result_type(x, weight))
     for tap in np.ndindex(weight.shape[3:]):
         targets: Any = (..., *np.ix_(*_positions(tap, windows, x.shape[3:], lengths)))
         y[targets] += np.einsum("ngc...,gck->ngk...", x, weight[(..., *tap)])
     inside: Any = (..., *map(slice, lengths))
-    y = y[inside]
-    return y.reshape(len(x), groups * weight.shape[2], *lengths)
+    result: Array = y[inside]
+    return result.reshape(len(x), groups * weight.shape[2], *lengths)
 
 
 def conv_backward_weights(x: Array, grad: Array, windows: Windows, groups: int) -> Array:

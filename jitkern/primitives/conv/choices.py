@@ -38,6 +38,7 @@ from jitkern.runtime.views import FLOATS, View
 MANY_PIXELS = 48  # in a plane, to fill the vectors of a matrix product
 FEWEST_VOLUME_COLUMNS = 12  # for strips of columns to be worth it in three dimensions
 FEWEST_LANES = 6  # in use, for vectors along the channels to be worth it
+FEWEST_INPUTS = 3  # in a group, for dot products to be worth it
 EXACT_DEPTH = 2**24 // (255 * 128)  # the most products of bytes that float32 adds exactly
 PACKING_CYCLES = 0.4  # for each weight
 
@@ -286,7 +287,10 @@ class Narrow(DotProducts):
         attrs = self.attrs
         if self.is_empty or self.inputs[0].dtype not in FLOATS or self.weight is None:
             return "the weight is not narrow, or the CPU lacks its dot product"
-        if attrs.outputs < FEWEST_NARROW_OUTPUTS * attrs.groups or attrs.inputs < 3 * attrs.groups:
+        if (
+            attrs.outputs < FEWEST_NARROW_OUTPUTS * attrs.groups
+            or attrs.inputs < FEWEST_INPUTS * attrs.groups
+        ):
             return "there are too few channels"
         winograd = Winograd(attrs, self.inputs, self.outputs, self.isa)
         format = PAIRS if self.weight.scales is None else QUADS
@@ -304,7 +308,7 @@ class Narrow(DotProducts):
 class Bytes(DotProducts):
     """uint8 or int8 by int8, exactly. Groups that would leave most of a dot product idle go as floats."""
 
-    dtypes = ("int32",)
+    dtypes: ClassVar[tuple[str, ...]] = ("int32",)
 
     def can_use(self) -> bool | str:
         x, weight, _ = self.inputs
@@ -314,10 +318,11 @@ class Bytes(DotProducts):
     def sums(self, x: Tensor, weight: Tensor, zero_point: Tensor | None = None) -> Tensor:
         attrs, (y,) = self.attrs, self.outputs
         depth = attrs.inputs // attrs.groups * math.prod(attrs.size)
-        if attrs.outputs < FEWEST_LANES * attrs.groups and depth <= EXACT_DEPTH:
+        is_thin = attrs.outputs < FEWEST_LANES * attrs.groups or attrs.inputs < FEWEST_INPUTS * attrs.groups
+        if is_thin and depth <= EXACT_DEPTH:
             image = x.astype("float32") - (0 if zero_point is None else zero_point.astype("float32"))
             floats = [image, weight.astype("float32"), None]
-            return apply(replace(attrs, dtype="float32"), floats, y.shape, "float32", y.order).astype("int32")
+            return apply(replace(attrs, dtype="float32"), floats, y.shape, "float32", y.order).astype(y.dtype)
         if x.dtype == "uint8" and zero_point is None:
             return self.direct(x, weight, self.planner(QUADS, True))
         return self.centred_bytes(x, weight, zero_point)[0]

@@ -32,6 +32,8 @@ class CentredConv(Conv):
 class Centred(Bytes):
     """Pads with the zero point, and takes its share out of the sums."""
 
+    dtypes = ("int32", "float32")
+
     def expand(self, *tensors: Any) -> Tensor:
         x, weight, zero_point = tensors
         return super().expand(x, weight, None) if self.is_empty else self.sums(x, weight, zero_point)
@@ -65,6 +67,8 @@ def quantized_conv(
     if not are_bytes(x, weight):
         raise TypeError(f"x must be uint8 or int8 and weight int8, not {x.dtype} and {weight.dtype}")
     attributes = checked_attributes(Conv, x, weight, None, groups)
+    if weight_zero_point is None:  # the sums are rounded next, so those taken as floats can stay so
+        attributes["dtype"] = "float32"
     windows = parse_windows(x, weight.shape[2:], stride, padding, dilation)
     layer, lengths = CentredConv(**attributes, **window_attributes(windows)), output_lengths(x, windows)
     has_shape("bias", bias, (layer.outputs,))
