@@ -69,12 +69,13 @@ def resample(
         *onnx(nodes, {"x": x}, sizes=shape[:2] + size),
     ]
     written = math.prod(shape[:2] + size) * x.itemsize
+    longest = max(shape[2:])  # The peers round coordinates to float32, so their error grows with this.
     return Work(
         lambda: Call(jk.resample, x, size=size, mode=mode, align_corners=corners),
         rivals,
         read=min(x.nbytes, written),
         written=written,
-        tolerance=1e-3 if max(shape[2:]) > 500 else None,  # The peers round their coordinates to float32.
+        tolerance=3e-7 * longest if longest > 300 and x.itemsize == 4 else None,
     )
 
 
