@@ -75,7 +75,7 @@ def resample(
         rivals,
         read=min(x.nbytes, written),
         written=written,
-        tolerance=3e-7 * longest if longest > 300 and x.itemsize == 4 else None,
+        tolerance=3e-7 * longest if longest > 300 else None,
     )
 
 
