@@ -108,16 +108,15 @@ class Loop(Implementation[Fused]):
         if is_used or output.buffer not in self.kept or still_axes(output):
             return None
         for view in (view for statement in self.statements for view in statement.inputs):
-            if (
-                view.buffer in written
-                or still_axes(view)
-                or (view.order[-1:] == output.order[-1:] and not only_copies)
-            ):
+            if view.buffer in written or still_axes(view):
                 continue
-            # Only these conversions of a transposing copy are those of `astype`.
-            converts = output.dtype in ("float32", "float64") or (
-                view.dtype == "float32" and output.dtype in FLOATS
-            )
-            if view.dtype == output.dtype or (only_copies and converts):
+            if view.dtype == output.dtype and (only_copies or view.order[-1:] != output.order[-1:]):
+                return view
+            if only_copies and _converts_alike(view.dtype, output.dtype):
                 return view
         return None
+
+
+def _converts_alike(source: str, target: str) -> bool:
+    """Tell whether a transposing copy converts as `astype` does."""
+    return target in ("float32", "float64") or (source == "float32" and target in FLOATS)

@@ -94,12 +94,7 @@ class FromMoments(Composition[Normalize]):
 
 
 def _normalize(
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    eps: Tensor,
-    axes: Sequence[int],
-    centered: bool = True,
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: Tensor, axes: Sequence[int], centered: bool
 ) -> Parts:
     in_range("eps", eps, 0)
     dtype, order = _result_dtype(x, weight, bias), x.view.order
@@ -184,7 +179,7 @@ def group_norm(
     grouping = [groups, channels // groups]
     weight, bias = _per_channel(x, grouping, weight=weight, bias=bias)
     grouped = x.reshape([x.shape[0], *grouping, *x.shape[2:]])
-    y, mean, variance = _normalize(grouped, weight, bias, eps, range(2, grouped.ndim))
+    y, mean, variance = _normalize(grouped, weight, bias, eps, range(2, grouped.ndim), True)
     return _result(y.reshape(x.shape), mean, variance, [x.shape[0], groups], return_stats)
 
 
@@ -209,7 +204,7 @@ def batch_norm(
         raise ValueError(f"mean and var must be given together, but {missing} is None")
     center, variance, weight, bias = _per_channel(x, channels, mean=mean, var=var, weight=weight, bias=bias)
     if center is None:
-        y, center, variance = _normalize(x, weight, bias, eps, [0, *range(2, x.ndim)])
+        y, center, variance = _normalize(x, weight, bias, eps, [0, *range(2, x.ndim)], True)
     else:
         in_range("eps", eps, 0)
         result = _result_dtype(x, mean, var, weight, bias)

@@ -174,6 +174,22 @@ def test_narrow_values_round_and_wrap_within_a_chain(native, rng):
     np.testing.assert_array_equal(run(Function(lambda x: (x * x) > x), small), small * small > small)
 
 
+@pytest.mark.parametrize("dtype", ["bool", "uint8", "int8", "uint16", "int16"])
+def test_small_elements_share_lanes(native, rng, dtype):
+    names = "minimum maximum bitwise_and bitwise_or bitwise_xor logical_and logical_or logical_xor add"
+    names += " equal not_equal less less_equal greater greater_equal" + " subtract" * (dtype != "bool")
+    x, y = (guarded(rng.choice(np.uint8([0, 0, 1, 2, 127, 128, 255]), 700).view(dtype)) for _ in range(2))
+
+    def program(library, x, y, name):
+        function = getattr(library, name)
+        return function(x, y), function(library.invert(library.where(y, x, y)), True), function(abs(x), y)
+
+    for name in names.split():
+        results = run(Function(lambda x, y: program(jk, x, y, name)), x, y)  # noqa: B023
+        for result, expected in zip(results, program(np, x, y, name), strict=True):
+            np.testing.assert_array_equal(result, expected, strict=True)
+
+
 def test_chains_fuse_through_reshapes_and_reductions(native, rng):
     def program(x, scale):
         total = jk.sum(jk.exp(x * (scale + 1)).reshape([6, 4, 50]), axis=2)

@@ -31,7 +31,7 @@ class Across(Layout):
         self.sweep([Run(step, sum(phase.cost for phase in phases), count, head)], rows)
 
     def _in_strips(self, pointers: Pointers, count: Int) -> None:
-        """Take `width` rows at a time. The last strip overlaps the one before, and repeats its results."""
+        """Take `width` rows at a time. The last strip overlaps the one before, and stores the same bits."""
         code, size = self.code, self.memory.sizes[self.rows]
         span = Span(self.rows, code.unroll, size - (code.width - self.lanes) if code.ragged else None)
         with self.b.loop(0, count, code.width) as first:

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 from jitkern.generators.rows.folds import Accumulator
 from jitkern.generators.rows.operands import STILL, UNIT, Operands, Pointers, Span
 from jitkern.generators.rows.phases import Phase, Port
+from jitkern.generators.rows.words import evaluate_words, word_size
 from jitkern.runtime.sizes import ceil_div
 from jitkern.runtime.views import CACHE_LINE
 from jitkern.vector import Builder, Int, IntLike, Vec, select
@@ -45,7 +46,9 @@ class Layout:
 
     def __init__(self, b: Builder, code: RowsCode) -> None:
         self.b, self.code, self.lanes = b, code, code.lanes
-        self.memory = Operands(b, code.operands, code.lanes, code.realign)
+        # Zeros in idle lanes would send functions such as power down their rare, slow branch.
+        fill = int(len(code.phases) == 1 and code.phases[0].formula.cost >= 8)
+        self.memory = Operands(b, code.operands, code.lanes, code.realign, fill)
         self.rows, self.last = code.outer, len(self.memory.sizes) - 1  # axes
         self.scalars: Known = {}
         self.columns: list[Port] = []  # these differ along the last axis alone, as a bias does
@@ -87,6 +90,8 @@ class Layout:
     def evaluate(self, phase: Phase, pointers: Pointers, span: Span, known: Known) -> Known:
         """Evaluate and store a phase on each vector of a span. Return the results that are not stored."""
         self.prefetch(phase, pointers, span)
+        if self._in_words(phase, pointers, span):
+            return {}
         sources = [
             known.get(port) or self.memory.read(port, pointers, span, masks=True) for port in phase.sources
         ]
@@ -98,6 +103,20 @@ class Layout:
                 self.memory.write(port, pointers, span, values)
                 span = span._replace(stream=False)  # only the first output is aligned for it
         return kept
+
+    def _in_words(self, phase: Phase, pointers: Pointers, span: Span) -> bool:
+        """Run a span of small elements without widening them, if that is possible."""
+        b, operands, size = self.b, self.code.operands, self.b.isa.vector_bytes
+        length = word_size(phase, operands, span.axis) * span.vectors * self.lanes
+        if not length or length % size or span.tail is not None or self.lanes != b.lanes("int32"):
+            return False
+        dtypes = ["" if port in self.scalars else operands[port.place].dtype for port in phase.sources]
+        for i in range(0, length, size):
+            sources = [self.scalars.get(p) or [b.load(pointers[p.place] + i, "int32")] for p in phase.sources]
+            results = evaluate_words(b, phase.formula, [x for (x,) in sources], dtypes)
+            for port, x in zip(phase.targets, results, strict=True):
+                b.store(pointers[port.place] + i, x)
+        return True
 
     def computed(self, phase: Phase, sources: Sequence[Sequence[Vec]], count: int) -> list[list[Any]]:
         """Return the results for each of `count` vectors. As many as registers allow go side by side."""

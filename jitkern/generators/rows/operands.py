@@ -43,8 +43,9 @@ class Span(NamedTuple):
 class Operands:
     """Reads the arguments: the length of each axis, then each operand's address and strides in bytes."""
 
-    def __init__(self, b: Builder, operands: Sequence[Operand], lanes: int, realign: bool) -> None:
-        self.b, self.operands, self.lanes, self._realign = b, operands, lanes, realign
+    def __init__(self, b: Builder, operands: Sequence[Operand], lanes: int, realign: bool, fill: int) -> None:
+        self.b, self.operands, self.lanes = b, operands, lanes
+        self._realign, self._fill = realign, fill  # the second is what lanes past a tail hold
         arguments = map(b.arg, itertools.count())
         self.sizes = [next(arguments) for _ in operands[0].steps]
         self.bases: Pointers = []
@@ -66,9 +67,8 @@ class Operands:
         storage, step, stride = operand.dtype, operand.steps[span.axis], self._strides[port.place][span.axis]
         whole_lines = step == UNIT and operand.itemsize * lanes == CACHE_LINE and span.tail is None
         if self._realign and whole_lines and span.vectors > 1:
-            return [
-                x.astype(port.dtype) for x in self._realigned(pointers[port.place], storage, span.vectors)
-            ]
+            vectors = self._realigned(pointers[port.place], storage, span.vectors)
+            return [x.astype(port.dtype) for x in vectors]
 
         def load(address: Int, count: IntLike | None) -> Vec | Mask:
             if step == STILL:
@@ -80,7 +80,7 @@ class Operands:
                 address = self._staging()
             if masks and storage == "bool":
                 return b.load_mask(address, port.dtype, lanes=lanes, count=count)
-            return b.load(address, storage, port.dtype, lanes=lanes, count=count)
+            return b.load(address, storage, port.dtype, lanes=lanes, count=count, fill=self._fill)
 
         return list(itertools.starmap(load, self._places(port, pointers, span)))
 
@@ -97,12 +97,8 @@ class Operands:
         stream = span.stream and span.vectors * self.lanes * operand.itemsize % CACHE_LINE == 0
         for (address, count), value in zip(self._places(port, pointers, span), values, strict=True):
             x = self.vector(value, port.dtype) if isinstance(value, Mask) else value
-            if (
-                step in (2, 3, 4)
-                and count is None
-                and x.lanes <= self.b.lanes(operand.dtype)
-                and self.b.avx512
-            ):
+            can_mask = self.b.avx512 and count is None and x.lanes <= self.b.lanes(operand.dtype)
+            if step in (2, 3, 4) and can_mask:
                 self._store_spaced(address, x, operand, step)
             elif not is_dense:
                 self._store(self._staging(), x, operand.dtype, None, False)
@@ -120,10 +116,9 @@ class Operands:
 
     def _places(self, port: Port, pointers: Pointers, span: Span) -> list[tuple[Int, IntLike | None]]:
         """Return the address of each vector of a span, and its count of lanes if it is not whole."""
-        stride, counts = self.b.int(self._strides[port.place][span.axis]), [None] * (span.vectors - 1)
-        return [
-            (pointers[port.place] + stride * (i * self.lanes), n) for i, n in enumerate([*counts, span.tail])
-        ]
+        step = self.b.int(self._strides[port.place][span.axis]) * self.lanes
+        counts = [*[None] * (span.vectors - 1), span.tail]
+        return [(pointers[port.place] + step * i, count) for i, count in enumerate(counts)]
 
     def _store(self, address: Int, x: Vec, storage: str, count: IntLike | None, stream: bool) -> None:
         b = self.b
@@ -160,14 +155,15 @@ class Operands:
         """Load `count` spaced elements, in ways that beat the processor's own gather."""
         b, lanes, storage, size = self.b, self.lanes, operand.dtype, operand.itemsize
         if step == -1:
-            backwards = b.load(address - (count - 1) * size, storage, lanes=lanes, count=count)
+            start = address - (count - 1) * size
+            backwards = b.load(start, storage, lanes=lanes, count=count, fill=self._fill)
             return permute(backwards, [(count - 1 - lane) % lanes for lane in range(lanes)])
         if step is not None and count == lanes:
             # The gap after the last element may be unreadable and a masked load is slow, so stop short of it.
             starts = [*range(0, (step - 1) * lanes, lanes), (step - 1) * (lanes - 1)]
             *dense, end = (b.load(address + i * size, storage, lanes=lanes) for i in starts)
             return deinterleave(*dense, permute(end, [(lane + step - 1) % lanes for lane in range(lanes)]))[0]
-        parts = [b.zeros(register_dtype(storage), 1)] * lanes
+        parts = [b.full(self._fill, register_dtype(storage), 1)] * lanes
         for lane in range(count):
             parts[lane], address = b.load(address, storage, lanes=1), address + stride
         while len(parts) > 1:

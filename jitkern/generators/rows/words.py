@@ -1,0 +1,105 @@
+"""Simple maps on bools and small integers, with several elements in each 32-bit lane."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from jitkern.generators.formula import Formula, Input, Literal, Term
+from jitkern.generators.rows.operands import STILL, UNIT, Operand
+from jitkern.generators.rows.phases import Phase
+from jitkern.vector import Builder, Vec, where
+
+_SIZES = {"bool": 1, "uint8": 1, "int8": 1, "uint16": 2, "int16": 2}
+
+
+class _Type(NamedTuple):
+    """Arithmetic on vectors whose lanes are full of one dtype."""
+
+    b: Builder
+    dtype: str
+
+    def full(self, value: int | Vec) -> Vec:
+        """Return the low bits of a number, or of each lane, in every element."""
+        low, ones = (0xFF, 0x01010101) if _SIZES[self.dtype] == 1 else (0xFFFF, 0x00010001)
+        if isinstance(value, int):
+            return self.b.full((value & low) * ones, "int32")
+        return self.b.derived(value, low, lambda: (value & low) * ones)
+
+    def do(self, name: str, *operands: Vec) -> Vec:
+        """Emit the instruction for "add", "sub", "min" or "max"."""
+        sign = "" if name in ("add", "sub") else "s" if self.dtype[0] == "i" else "u"
+        return self.b.raw(f"vp{name}{sign}{'bw'[_SIZES[self.dtype] - 1]}", *operands, like=operands[0])
+
+    def truth(self, x: Vec) -> Vec:
+        """Return 1 for each byte that is not 0."""
+        return _Type(self.b, "bool").do("min", x, self.full(1))
+
+
+# By the names of the operations, each as a function of its last operand's `_Type` and the operands.
+_BY_NAMES: dict[str, Callable[..., Vec]] = {
+    "add": lambda t, x, y: t.do("add", x, y),
+    "subtract": lambda t, x, y: t.do("sub", x, y),
+    "negative": lambda t, x: t.do("sub", t.full(0), x),
+    "abs": lambda t, x: t.do("max", x, t.do("sub", t.full(0), x)) if t.dtype[0] == "i" else x,
+    "minimum,clip above": lambda t, x, y: t.do("min", x, y),
+    "maximum,clip below": lambda t, x, y: t.do("max", x, y),
+    "bitwise_and,logical_and": lambda t, x, y: x & y,
+    "bitwise_or,logical_or": lambda t, x, y: x | y,
+    "bitwise_xor,logical_xor": lambda t, x, y: x ^ y,
+    "invert,logical_not": lambda t, x: x ^ t.full(1 if t.dtype == "bool" else -1),
+    "not_equal": lambda t, x, y: t.truth(x ^ y),
+    "equal": lambda t, x, y: t.truth(x ^ y) ^ t.full(1),
+    "less": lambda t, x, y: t.truth(t.do("max", x, y) ^ x),
+    "greater": lambda t, x, y: t.truth(t.do("max", x, y) ^ y),
+    "less_equal": lambda t, x, y: t.truth(t.do("max", x, y) ^ y) ^ t.full(1),
+    "greater_equal": lambda t, x, y: t.truth(t.do("max", x, y) ^ x) ^ t.full(1),
+    "where": lambda t, chosen, x, y: y ^ ((x ^ y) & t.do("sub", t.full(0), chosen)),
+    "copy": lambda t, x: x,
+}
+_OPERATIONS = {name: function for names, function in _BY_NAMES.items() for name in names.split(",")}
+
+
+def word_size(phase: Phase, operands: Sequence[Operand], axis: int) -> int:
+    """Return the bytes of each element of a map that `evaluate_words` can do along an axis; or else 0."""
+    if any(port.carried or port.fold or port.dtype != "int32" for port in phase.sources + phase.targets):
+        return 0
+    arrays = [operands[port.place] for port in phase.stores]
+    arrays += [operands[port.place] for port in phase.loads if set(operands[port.place].steps) != {STILL}]
+    terms = [term for term in phase.formula.terms if isinstance(term, Term) and not _wraps(term)]
+    dtypes = [*(x.dtype for x in arrays), *(dtype for term in terms for dtype in term.dtypes)]
+    sizes = {_SIZES.get(dtype, 0) for dtype in dtypes}
+    is_simple = all(term.operation.name in _OPERATIONS for term in terms)
+    return sizes.pop() if len(sizes) == 1 and is_simple and all(x.steps[axis] == UNIT for x in arrays) else 0
+
+
+def _wraps(term: Term) -> bool:
+    return term.operation.name.startswith("wrap to")
+
+
+def evaluate_words(b: Builder, formula: Formula, inputs: Sequence[Vec], dtypes: Sequence[str]) -> list[Vec]:
+    """Emit a formula on vectors that hold `dtypes` as memory does. The dtype of a single number is ""."""
+    values: list[Any] = []
+    numbers: set[int] = set()  # the values that are not yet spread over the elements
+
+    def operand(index: int, kind: _Type) -> Vec:
+        x = values[index]
+        if index in numbers and kind.dtype == "bool":
+            x = where(x != 0, b.full(1, "int32"), 0) if isinstance(x, Vec) else bool(x)
+        x = kind.full(x) if index in numbers else x
+        return kind.truth(x) if kind.dtype == "bool" else x
+
+    for term in formula.terms:
+        if isinstance(term, Literal) or (isinstance(term, Input) and not dtypes[term.position]):
+            numbers.add(len(values))
+        if isinstance(term, Literal):
+            values.append(term.value)
+        elif isinstance(term, Input):
+            x = inputs[term.position]
+            values.append(_Type(b, "bool").truth(x) if dtypes[term.position] == "bool" else x)
+        elif _wraps(term):
+            values.append(values[term.operands[0]])
+        else:
+            operands = map(operand, term.operands, (_Type(b, dtype) for dtype in term.dtypes))
+            values.append(_OPERATIONS[term.operation.name](_Type(b, term.dtypes[-1]), *operands))
+    return [values[index] for index in formula.results]
