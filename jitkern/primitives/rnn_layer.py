@@ -145,7 +145,11 @@ class _Layer:
         weights = {"w_hh": given.w_hh, "projection": given.projection}
         weights = {name: w.transpose() if backward else w for name, w in weights.items() if w is not None}
         stages = (backward_stages if backward else forward_stages)(self.cell, self.hidden, self.projected)
-        run_steps(isa, self.cell, stages, weights, reads, writes, self.attrs.reverse != backward)
+        gated = given.h0 if self.cell.kind == "gru" else given.c0
+        first_states = [] if gated is None else [gated]
+        run_steps(
+            isa, self.cell, stages, weights, reads, writes, self.attrs.reverse != backward, first_states
+        )
 
 
 @implements(Recurrence)

@@ -54,16 +54,18 @@ def run_steps(
     reads: Mapping[str, Tensor],
     writes: Mapping[str, Tensor],
     descending: bool,
+    first_states: Sequence[Tensor],
 ) -> None:
-    """Record the time loop. `weights` are (columns, depth).
+    """Record the time loop. `weights` are (columns, depth). Of `first_states`, only the magnitude is read.
 
     The other arrays are (steps, batch, columns), (batch, columns), or (columns,) if sequences share them.
     """
     dtype, (steps, batch, _) = reads["h"].dtype, writes["y" if "y" in writes else "d_gates"].shape
     arrays, stages = dict(reads), list(stages)
     factors = [*weights.values(), *([reads["peephole"]] if "peephole" in reads else [])]
-    if steps != 1 or len(factors) > 1 or any(isinstance(stage, Product) for stage in stages[1:]):
-        # Only then can one of the loop's results meet a weight.
+    if steps == 1 and len(factors) == 1 and not any(isinstance(stage, Product) for stage in stages[1:]):
+        factors = []  # none of the loop's results meets a weight
+    if factors := [*factors, *first_states]:
         largest = [reduce("fmax", abs(w.astype(dtype)), range(w.ndim)).reshape((1,)) for w in factors]
         arrays["largest"] = sum(largest[1:], largest[0])
     for position, stage in enumerate(stages):

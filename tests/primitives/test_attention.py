@@ -123,6 +123,13 @@ def test_a_subnormal_query_meets_an_infinite_key(level, rng):
         assert np.isfinite(check(q, k, v)).all()
 
 
+@pytest.mark.parametrize(("dtype", "gap"), [("float32", 95), ("float64", 720)])
+def test_a_subnormal_weight_meets_an_infinite_value(level, dtype, gap):
+    k, v = np.array([[0], [-gap]], dtype), np.array([[1], [np.inf]], dtype)
+    for queries in (1, 40):
+        assert (run(jk.attention, np.ones((queries, 1), dtype), k, v) == np.inf).all()
+
+
 def test_deep_heads(native, rng):
     check(*draw(rng, "float32", 3, 1, 1, 70, 577, 300))
 

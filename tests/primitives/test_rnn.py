@@ -134,6 +134,15 @@ def test_a_subnormal_state_meets_a_huge_weight(level, weight):
     np.testing.assert_allclose(y[:, 0, 2:], np.tanh([[1e-40 * weight, np.inf], [1e-40 * weight] * 2]), 1e-4)
 
 
+@pytest.mark.parametrize("first", [np.inf, 1e38])
+@pytest.mark.parametrize("steps", [1, 2])
+def test_a_subnormal_gate_meets_a_huge_first_state(level, steps, first):
+    x, w_ih = np.zeros((steps, 1, 1), np.float32), np.float32([[0], [-88], [0], [0]])
+    x[0] = 1
+    *_, c = jk.lstm(x, w_ih, w_ih * 0, c0=np.float32([[first]]))
+    np.testing.assert_allclose(c, first * np.exp(-88) * 0.5 ** (steps - 1), 1e-4)
+
+
 def test_a_subnormal_cell_state_meets_an_infinite_peephole(level):
     x, w, peephole = (
         np.zeros((2, 1, 1), np.float32),

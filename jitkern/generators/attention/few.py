@@ -17,7 +17,8 @@ UNROLLED = 8  # vectors of a row
 class FewQueries:
     """`rows` queries, a power of two, from `first` on. A vector holds a few keys' scores for each of them.
 
-    One `careful` query never touches the values of hidden keys. Otherwise they are multiplied by zero.
+    One `careful` query never touches the values of hidden keys, and keeps subnormal weights. Otherwise
+    the values of both are multiplied by zero.
     """
 
     def __init__(self, head: Head, first: Int, rows: int, careful: bool = False) -> None:
@@ -45,7 +46,7 @@ class FewQueries:
         b, head = self.b, self.head
         self._start()
         softmax = RunningSoftmax(head)
-        for first, count in head.key_blocks(self.first, self.end, self.key_block):
+        for first, count in head.key_blocks(self.first, self.end, self.key_block, flush=not self.careful):
             if head.mask:
                 self._stage_mask(first, count)
             largest = self._score(first, count, softmax.largest)

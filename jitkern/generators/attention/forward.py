@@ -40,11 +40,10 @@ class Forward(Kernel):
             with b.else_():
                 if self.rows:
                     watched.set(FewQueries(head, first, self.rows).attend())
-            if problem.causal or head.mask:
-                end = select(is_block, self.blocked.min(first + width), first + self.rows)
-                is_suspect = watched.is_nan().any()  # it may have come from zero times a hidden value
-                with b.if_(is_suspect, rare=True), b.loop(first, end.min(problem.queries)) as query:
-                    FewQueries(head, query, 1, careful=True).attend()
+            end = select(is_block, self.blocked.min(first + width), first + self.rows)
+            # A NaN may be infinity times the zero weight of a hidden key, or of a very unlikely one.
+            with b.if_(watched.is_nan().any(), rare=True), b.loop(first, end.min(problem.queries)) as query:
+                FewQueries(head, query, 1, careful=True).attend()
 
 
 def _attend(block: QueryBlock) -> Vec:

@@ -89,12 +89,12 @@ class Head:
         fraction = self.b.raw("vreduceps", x, _TO_NEAREST, like=x)  # 0 for minus infinity
         return polynomial(fraction, coefficients.EXP2[x.dtype]).scalef(x - fraction)
 
-    def key_blocks(self, low: Int, high: Int, size: int) -> Iterator[tuple[Int, Int]]:
+    def key_blocks(self, low: Int, high: Int, size: int, flush: bool = True) -> Iterator[tuple[Int, Int]]:
         """Loop over the blocks of keys that the queries from `low` to `high` see, as first key and count."""
         b, problem = self.b, self.problem
         end = problem.keys.min(high + problem.diagonal) if problem.causal else problem.keys
         # The weights of unlikely keys would otherwise be slow subnormal numbers.
-        with b.flush_to_zero(inputs=False), b.loop(0, end, size) as first:
+        with b.flush_to_zero(inputs=False, when=flush), b.loop(0, end, size) as first:
             stop = end.min(first + size)
             if problem.mask_per_key:
                 stop = self._last_seen(low if problem.mask_per_query else high - 1, high, first, stop)

@@ -18,7 +18,7 @@ class RecurrentCode(JitCode):
     """A work item is a part of the batch; or, `by_panels`, a panel of a product. It fails on a bad length.
 
     Arguments: the steps of the whole sequence, the batch, the step to start at, the steps to run, their
-    direction, the number of parts, and the arrays. "largest" bounds the weights that results may meet.
+    direction, the number of parts, and the arrays. "largest" bounds the factors that results may meet.
     """
 
     cell: Cell
