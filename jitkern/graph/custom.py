@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar, copy_context
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
 
@@ -16,6 +17,9 @@ from jitkern.runtime.plan import Argument, Plan
 from jitkern.runtime.sizes import Dim
 from jitkern.vector import Builder
 from jitkern.x86 import Assembler, Isa
+
+MAX_NESTING = 16  # each level holds a frame of the entry stub, so the stack would end before Python's limit
+_nesting = ContextVar("nesting", default=0)
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,18 @@ class Kind(Primitive):
                 raise TypeError(f"argument {position} must be {dtype}, not {tensor.dtype}")
         inputs = [tensor.astype(dtype).dense() for tensor, dtype in zip(tensors, dtypes, strict=True)]
         return apply(self, inputs, *self.result(*inputs))
+
+    def reference_step(self) -> Callable[..., Any]:
+        """A user's reference may keep or change its arrays, and call kernels in turn."""
+
+        def step(*arrays: Any) -> Any:
+            if _nesting.get() >= MAX_NESTING:
+                raise RecursionError(f"the reference of {self} is called inside {MAX_NESTING} others")
+            context = copy_context()
+            context.run(_nesting.set, _nesting.get() + 1)
+            return context.run(self.reference, *map(np.copy, arrays))
+
+        return step
 
 
 class JitCode(Implementation[Any]):

@@ -47,6 +47,10 @@ class Primitive:
         """Compute the outputs with NumPy: an array or a tuple. An in-place kind updates, and returns None."""
         raise NotImplementedError(f"{type(self).__name__} has no reference")
 
+    def reference_step(self) -> Callable[..., Any]:
+        """Return what a plan calls for the reference, with arrays that are only valid during that call."""
+        return self.reference
+
     def gradient(self, node: Node, grads: Sequence[Tensor | None], wanted: Sequence[bool]) -> Sequence[Any]:
         """Return a gradient, or None, for each input, given those of the outputs."""
         raise TypeError(f"{self} has no gradient")
@@ -142,7 +146,7 @@ class Reference(Implementation[Primitive]):
 
     def lower(self, plan: Plan) -> None:
         hash(self.attrs)  # pins any run-time size among them, of which the reference sees today's value
-        plan.steps.append(Callback(self.attrs.reference, self.inputs, self.outputs))
+        plan.steps.append(Callback(self.attrs.reference_step(), self.inputs, self.outputs))
 
 
 ImplementationType = TypeVar("ImplementationType", bound=type[Implementation[Any]])

@@ -1,5 +1,6 @@
 """A step of a plan that calls back into Python: a reference, or the explanation of a kernel's failure."""
 
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from jitkern.runtime.views import Array, View, numpy_dtype
 
 
 class Callback(NamedTuple):
-    """A Python function of arrays, whose results are stored in `outputs`."""
+    """A Python function of arrays, whose results are stored in `outputs`. It must not keep the arrays."""
 
     function: Callable[..., Any]
     inputs: tuple[View | None, ...]
@@ -37,7 +38,12 @@ class Callback(NamedTuple):
 
     def run_from_stub(self, address: int, count: int) -> None:
         """Call the function, given where the entry stub has gathered those values."""
-        self.run(ffi.unpack(ffi.cast("int64_t *", address), count))
+        try:
+            self.run(ffi.unpack(ffi.cast("int64_t *", address), count))
+        except BaseException as error:
+            # The stub now frees the arrays' memory, so a debugger must not find them.
+            traceback.clear_frames(error.__traceback__)
+            raise
 
 
 def _next_array(view: View, words: Iterator[int]) -> Array:

@@ -149,6 +149,42 @@ def test_a_step_on_the_reference_leaves_the_rest_of_a_plan_on_the_stub():
     assert not calls and sys.getrefcount(x) == before
 
 
+def test_a_reference_may_keep_its_arrays_and_call_kernels():
+    seen, depth = [], [0]
+
+    @dataclass(frozen=True)
+    class Nested(jk.Kind):
+        def example(self):
+            return (np.ones(3),)
+
+        def reference(self, x):
+            seen.append(x)
+            return function(x) if x[0] < depth[0] else x
+
+    nested = jk.kernel(Nested())
+    function = jk.jit(lambda x: nested(x + 1))
+    for first in range(3):
+        function(np.full(3, float(first)))
+    assert [x[0] for x in seen] == [1, 2, 3]
+    depth[0] = 5
+    assert function(np.zeros(3)).tolist() == [5] * 3
+    depth[0] = np.inf
+    with pytest.raises(RecursionError):
+        function(np.zeros(3))
+
+
+def test_a_traceback_holds_no_array_on_freed_memory(monkeypatch):
+    def interrupt(x, *args, **options):
+        raise KeyboardInterrupt
+
+    x, reference = np.ones((4, 2)), jk.candidates(jk.CrfDecode(2, "float64"))[-1]
+    warm(reference, x, x[:2])
+    monkeypatch.setattr("jitkern.reference.crf.crf_decode", interrupt)
+    with pytest.raises(KeyboardInterrupt) as raised:
+        reference(x, x[:2])
+    assert not raised.traceback[-1].locals
+
+
 def test_a_plan_for_one_array_twice_is_not_used_for_two():
     x, y = np.arange(4.0), np.ones(4)
     warm(jk.multiply, x, x)
