@@ -40,7 +40,7 @@ def convert(name: str, value: Any) -> Array:
         raise TypeError(f"{name} is a masked array: fill it, or pass its data")
     try:
         return _converter(type(value))(value)
-    except (ValueError, RuntimeError, BufferError) as error:
+    except (TypeError, ValueError, RuntimeError, BufferError) as error:
         kind = ValueError if isinstance(error, ValueError) else TypeError
         raise kind(f"{name} cannot be read as an array: {error}") from error
 

@@ -1,23 +1,25 @@
 """Rows stored in an array, or added to it, at places that index arrays give."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from jitkern.generators.jitcode import JitCode
+from jitkern.generators.kernel import Kernel, Passed
+from jitkern.generators.pieces import vectors
 from jitkern.graph.basic import copy, full
 from jitkern.graph.constant import Constant
 from jitkern.graph.primitive import Implementation, Primitive, implements
-from jitkern.graph.tensor import Node, Tensor, number, record
+from jitkern.graph.tensor import Node, Tensor, broadcast_shapes, record
 from jitkern.primitives.binary import where
 from jitkern.primitives.embedding import embedding
 from jitkern.primitives.logic import equal
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.sizes import product
 from jitkern.runtime.views import ITEMSIZES
-from jitkern.vector import Builder
+from jitkern.vector import Builder, Int
 
 _BITS = {1: "uint8", 2: "uint16", 4: "int32", 8: "int64"}  # by item size: these keep every bit
 
@@ -25,11 +27,11 @@ _BITS = {1: "uint8", 2: "uint16", 4: "int32", 8: "int64"}  # by item size: these
 def put(x: Tensor, indices: Sequence[Tensor], rows: Tensor, adds: bool = False) -> None:
     """Do `x[indices] = rows` in place, or `np.add.at`. The last axis of `x` is dense, and is not indexed.
 
-    The indices are checked int64, one array for each other axis.
+    The indices are checked int64, one array for each other axis. They broadcast, and the rows to them.
     """
-    shape = rows.shape[:-1]
-    rows = copy(rows, x.dtype) if rows.view.buffer is x.view.buffer else rows.astype(x.dtype).dense()
-    record(Put(adds, x.dtype), [x, rows, *(each.broadcast_to(shape).dense() for each in indices)], [x])
+    are_dense = rows.shape[-1] == 1 or rows.view.strides[-1] == 1
+    is_ready = are_dense and rows.dtype == x.dtype and rows.view.buffer is not x.view.buffer
+    record(Put(adds, x.dtype), [x, rows if is_ready else copy(rows, x.dtype), *indices], [x])
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,7 @@ class Put(Primitive):
             last_turns = full((table.shape[0], 1), 0, "int64")
             put(last_turns, [place], turns)
             of_rows = where(equal(embedding(last_turns, place), turns), of_rows, 0)
-            put(table, [place], number(0).broadcast_to(rows.shape))
+            put(table, [place], full(rows.shape[-1:], 0, table.dtype))
         return table.reshape(x.shape), of_rows
 
 
@@ -71,38 +73,44 @@ class GeneratedPut(Implementation[Put]):
 
     def lower(self, plan: Plan) -> None:
         x, rows, *indices = self.inputs
+        shape = broadcast_shapes(*(each.shape for each in indices))
+        sources = [rows.broadcast_to((*shape, x.shape[-1])), *(each.broadcast_to(shape) for each in indices)]
+        steps = tuple(tuple(view.byte_strides[axis] for view in sources) for axis in range(len(shape)))
         storage = x.dtype if self.attrs.adds else _BITS[x.itemsize]
         if x.size:
-            code = PutRows(len(indices), int(x.shape[-1]), storage, self.attrs.adds)
-            plan.launch(code, [x, rows, indices[0].size, *indices, *x.byte_strides[:-1]])
+            cost = product(shape) * (2 + x.shape[-1] // 16)
+            layout = x, x.byte_strides[:-1], tuple(sources), shape, steps
+            PutRows(int(x.shape[-1]), storage, self.attrs.adds, *layout).launch(plan, work=1, cost=cost)
 
 
 @dataclass(frozen=True)
-class PutRows(JitCode):
-    """Arguments: the array, the dense rows, their count, each axis's indices, each axis's stride."""
+class PutRows(Kernel):
+    """Walks the rows and the indices together, in C order."""
 
-    axes: int
     width: int
     storage: str
     adds: bool
+    x: Passed
+    strides: Passed  # of the indexed axes
+    sources: Passed  # the rows, and each axis's indices
+    lengths: Passed  # of the loops
+    steps: Passed  # of each loop, through each source
 
-    def gen_code(self, b: Builder) -> None:
-        x, rows, count, *rest = b.args(3 + 2 * self.axes)
+    def emit(self, b: Builder) -> None:
+        sources = self.sources
+        with ExitStack() as loops:
+            for length, steps in zip(self.lengths, self.steps, strict=True):
+                turn = loops.enter_context(b.loop(length))
+                sources = [source + turn * step for source, step in zip(sources, steps, strict=True)]
+            row, *indices = sources
+            offsets = (b.load_int(at) * stride for at, stride in zip(indices, self.strides, strict=True))
+            self._put_row(b, row, sum(offsets, self.x))
+
+    def _put_row(self, b: Builder, source: Int, target: Int) -> None:
         size = ITEMSIZES[self.storage]
         lanes = min(b.lanes(self.storage), 1 << (self.width.bit_length() - 1))
-        whole = self.width - self.width % lanes
-        with b.loop(count) as row:
-            source, target = rows + row * (self.width * size), x
-            for indices, stride in zip(rest[: self.axes], rest[self.axes :], strict=True):
-                target += b.load_int(indices + row * 8) * stride
-
-            def move(column: Any, taken: int | None = None) -> None:
-                value = b.load(source + column * size, self.storage, lanes=lanes, count=taken)
-                if self.adds:
-                    value += b.load(target + column * size, self.storage, lanes=lanes, count=taken)
-                b.store(target + column * size, value, self.storage, count=taken)
-
-            with b.loop(0, whole, lanes) as column:
-                move(column)
-            if whole < self.width:
-                move(whole, self.width - whole)
+        for column, count in vectors(b, self.width, lanes):
+            value = b.load(source + column * size, self.storage, lanes=lanes, count=count)
+            if self.adds:
+                value += b.load(target + column * size, self.storage, lanes=lanes, count=count)
+            b.store(target + column * size, value, self.storage, count=count)

@@ -119,6 +119,8 @@ class Captures:
         elif hasattr(type(value), "__array__") or isinstance(value, array.array | bytearray | memoryview):
             if not steps or steps[0] not in _HARMLESS:
                 self.changeable.append((f"the captured array {name!r}", value))
+            if steps[:1] == ((ATTRIBUTE, "base"),):
+                self._pending.append((name, getattr(value, "base", None), ()))
         elif not (steps and self._take_step(name, value, steps)):
             self._let_loose(name, value)
             self._add_paths(steps)
@@ -218,7 +220,7 @@ def owner_of(array: Array) -> Array:
 
 
 def _digest(array: Array) -> Fixed:
-    return Fixed(bytes, xxhash.xxh3_128_digest(array.ravel("K").view(np.uint8).data))
+    return Fixed(tuple, (array.strides, xxhash.xxh3_128_digest(array.ravel("K").view(np.uint8).data)))
 
 
 def _parts(value: Any) -> Iterable[Any]:

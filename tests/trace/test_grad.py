@@ -188,6 +188,14 @@ def test_grad_alone_reads_captured_arrays_in_every_call(level):
         jk.jit(lambda w: gradient(w))(weight)
 
 
+def test_grad_alone_sees_the_base_of_a_captured_view():
+    view = np.ones(6)[:3]
+    gradient = jk.grad(lambda w: w @ view.base[3:])
+    for value in (1.0, 2.0, 3.0):
+        view.base[3:] = value
+        assert gradient(np.ones(3)).tolist() == [value] * 3
+
+
 def test_grad_alone_follows_a_source_of_batches():
     data, rows, counter = np.eye(3), iter(range(3)), [0]
 

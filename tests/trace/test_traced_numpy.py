@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jitkern as jk
+from jitkern.graph.explain import lowered_call
 from jitkern.trace.numpy_api.functions import FUNCTIONS
 from support import guarded, implementations
 
@@ -105,6 +106,15 @@ def test_updates_through_index_arrays(level, rng, dtype):
     assert_array_equal(ours, theirs)
     if level != "reference" and ours.itemsize >= 4:
         assert "reference" not in implementations(compiled, ours, i, 0)
+
+
+@pytest.mark.parametrize(
+    "update", ["x[i] = 1", "x[:, i] = x[0]", "x[i[:, None], i] = 1", "np.add.at(x.T, i, 1)"]
+)
+def test_an_update_through_indices_repeats_nothing_in_memory(native, update):
+    x, i = np.zeros((500, 500), np.float32), np.arange(500)
+    function = jk.jit(lambda x, i: exec(update, {"np": np, "x": x, "i": i}))
+    assert lowered_call(function, x, i).plan.arena_bytes < x.nbytes / 20
 
 
 def test_a_run_time_number_picks_a_view(rng):

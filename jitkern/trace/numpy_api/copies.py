@@ -112,7 +112,9 @@ def pad(a: Tensor, pad_width: Any, mode: str = "constant", *, constant_values: A
     if mode not in ("edge", "reflect", "symmetric", "wrap"):
         raise unsupported(f"np.pad with mode {mode!r}")
     for axis, (before, after) in enumerate(np.broadcast_to(pad_width, (a.ndim, 2))):
-        sources = np.pad(np.arange(int(a.shape[axis])), (before, after), mode)  # type: ignore[call-overload]
+        length, reach = int(a.shape[axis]), max(before, after) + 1
+        ends = np.r_[: min(reach, length), max(reach, length - reach) : length]  # all that a mode can repeat
+        sources = np.pad(ends, (before, after), mode)  # type: ignore[call-overload]
         head, _, tail = np.split(sources, [before, len(sources) - after])
         a = jk.concat([along(a, axis, head.tolist()), a, along(a, axis, tail.tolist())], axis)
     return a
@@ -128,14 +130,19 @@ def take_along_axis(a: Tensor, indices: Tensor, axis: int | None = -1) -> Tensor
     return indexing.read(a, tuple(indices if i == axis else positions(a.shape, i) for i in range(a.ndim)))
 
 
+def _above_diagonal(a: Tensor, k: int) -> Any:
+    if not a.ndim:
+        raise ValueError("the operand of np.tril or np.triu must have an axis, not shape ()")
+    shape = a.shape * 2 if a.ndim == 1 else a.shape
+    return positions(shape, -1) > positions(shape, -2) + k
+
+
 def tril(a: Tensor, k: int = 0) -> Any:
-    a = a.broadcast_to(a.shape * 2) if a.ndim == 1 else a
-    return jk.where(positions(a.shape, -1) <= positions(a.shape, -2) + k, a, False)
+    return jk.where(_above_diagonal(a, k), False, a)
 
 
 def triu(a: Tensor, k: int = 0) -> Any:
-    a = a.broadcast_to(a.shape * 2) if a.ndim == 1 else a
-    return jk.where(positions(a.shape, -1) >= positions(a.shape, -2) + k, a, False)
+    return jk.where(_above_diagonal(a, k - 1), a, False)
 
 
 def diag(a: Tensor, k: int = 0) -> Tensor:

@@ -8,7 +8,7 @@ import numpy as np
 from jitkern import lazy
 from jitkern.graph.arguments import lift
 from jitkern.graph.basic import assign, copy
-from jitkern.graph.checks import axis_index
+from jitkern.graph.checks import axis_index, broadcasts_to
 from jitkern.graph.constant import Constant
 from jitkern.graph.tensor import Tensor, broadcast_shapes
 from jitkern.primitives.shared.define import check_integers
@@ -69,7 +69,7 @@ def write(x: Tensor, key: Any, value: Any) -> None:
     if arrays:
         _scatter(target, arrays, position, value, adds=False)
     elif not value.view.same_elements(target.view):  # as it is after `x[key] += y`
-        assign(target, value if value.weak and not value.ndim else _fitted(value, target.shape))
+        assign(target, _fitted(value, target.shape) if value.ndim else value)
 
 
 def add_at(x: Tensor, key: Any, value: Any) -> None:
@@ -86,9 +86,11 @@ def add_at(x: Tensor, key: Any, value: Any) -> None:
 
 
 def _fitted(value: Tensor, shape: Shape) -> Tensor:
-    while value.ndim > len(shape) and value.shape[0] == 1:
-        value = value.reshape(value.shape[1:])
-    return value.broadcast_to(shape)
+    """Return a value that is stored in an array of this shape, with as many axes."""
+    fitted = ((1,) * len(shape) + value.shape)[value.ndim :]
+    if product(fitted) != value.size or not broadcasts_to(fitted, shape):
+        raise ValueError(f"cannot broadcast shape {value.shape} to {shape}")
+    return value.reshape(fitted)
 
 
 def _gather(x: Tensor, arrays: dict[int, Tensor], position: int) -> Tensor:
@@ -126,7 +128,8 @@ def _scatter(x: Tensor, arrays: dict[int, Tensor], position: int, value: Tensor,
     while leading - 1 not in arrays and x.view.strides[leading - 1] == product(x.shape[leading:]):
         leading -= 1
     width = product(x.shape[leading:])
-    rows = value.reshape((*shape[: len(picked) + leading - len(arrays)], width))
+    outer = value.shape[: len(picked) + leading - len(arrays)]
+    rows = value.broadcast_to((*outer, *x.shape[leading:])).reshape((*outer, width))
     indices = list(_with_leading_axes(x, _checked(x, arrays), leading).values())
     lazy.load("jitkern.primitives.put").put(x.reshape((*x.shape[:leading], width)), indices, rows, adds)
 
