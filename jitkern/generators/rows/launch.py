@@ -135,6 +135,7 @@ def _flat(code: RowsCode, nest: Nest) -> RowsCode:
 
 
 def _down_columns(code: RowsCode, nest: Nest, rows: Dim, length: Dim) -> RowsCode:
+    code = replace(code, lanes=_fewest_lanes(rows, code.lanes))
     vectors = ceil_div(rows, code.lanes)
     strips = 1 if vectors < 2 * code.unroll else ceil_div(vectors, code.unroll)  # one reads memory in order
     if not _in_place(nest):  # make them equally wide, since a narrow one waits for each load
@@ -168,12 +169,15 @@ def _along(code: RowsCode, nest: Nest, axes: list[Axis], total_bytes: int) -> Ro
         blocked = code.blocked or length > SUM_BLOCK * code.unroll * lanes
         realign = stream or (prefetch > 0 and not nest.folds and cost <= MOVING)
         return replace(code, blocked=blocked, stream=stream, realign=realign)
-    if not nest.folds:
-        # A load waits for any earlier store whose vector overlaps its own, even in lanes that are masked off.
-        lanes = next((fewer for fewer in (4, 8) if fewer < lanes and width <= fewer), lanes)
+    lanes = lanes if nest.folds else _fewest_lanes(width, lanes)
     if isinstance(width, Size):
         return replace(code, lanes=lanes, width=int(ceil_div(width, lanes)) * lanes, ragged=True)
     return replace(code, lanes=lanes, width=width)
+
+
+def _fewest_lanes(count: Dim, lanes: int) -> int:
+    """Return enough lanes for a count. Even masked off, more straddle cache lines and wait for stores."""
+    return next((fewer for fewer in (4, 8) if fewer < lanes and count <= fewer), lanes)
 
 
 def _has_gaps(axes: list[Axis]) -> bool:
