@@ -90,7 +90,7 @@ class Form(NamedTuple):
             if not is_packed and not adjacent(b, -1):
                 cost += passes * vectors * depth * (6 * lanes)
         if dotted != 0:  # each ends in a sum across lanes
-            sevenths = 10 if depth > 64 and smaller(rows, dotted) > 6 else 8  # so many long rows overflow L1
+            sevenths = 10 if depth > 64 and smaller(rows, dotted) > 8 else 8  # so many long rows overflow L1
             cost += (rows + passes) * (dotted * (sevenths * depth + 14) // 7 + depth // 3 + 6)
             copies += [] if adjacent(a, -1) else [a.size]
             copies += [] if adjacent(b, -2) or is_packed else [product(b.shape[:-1]) * dotted]
