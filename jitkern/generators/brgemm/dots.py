@@ -57,7 +57,7 @@ def _best_tile(isa: Isa, operands: Operands, lanes: int) -> tuple[int, int]:
 
     widest = min(lanes, 12 if n <= 12 else 8)
     tiles = itertools.product(range(1, smaller(operands.m, 6) + 1), range(1, smaller(operands.n, widest) + 1))
-    return min((x for x in tiles if x[0] * (x[1] + 1) <= isa.registers - 2), key=cycles)
+    return min((x for x in tiles if x[0] * (x[1] + 1) < isa.registers), key=cycles)
 
 
 @dataclass(frozen=True)

@@ -73,6 +73,8 @@ def tile_shape(isa: Isa, format: Format, columns: int | None = None, rows: int |
     is_native = format.group == 1 or {"bfloat16": isa.bf16, "int16": True, "uint8": isa.vnni}[format.a]
     free, for_b = (isa.registers - 2, 1) if is_native else (isa.registers - 4, 2)
     vectors = isa.registers // 8 if rows is None else max((free + 1) // (rows + for_b), 1)
+    if rows == 1:  # each vector of B is used once, straight from memory
+        vectors, for_b = max(vectors, 12), 0
     if columns is not None:
         needed = max(ceil_div(columns, lanes), 1)
         panels = ceil_div(needed, vectors)
@@ -92,14 +94,13 @@ class Prefetch(NamedTuple):
 class Tile:
     """Sums in registers, which start at zero. `totals[row][vector]` are variables.
 
-    `columns` need not fill the last vector. Where it is only known at run time, pass the most that there can
-    be, and the real number as `count`.
+    `columns` need not fill the last vector. In place of a number it may be the `vector_counts`.
     """
 
-    def __init__(self, b: Builder, format: Format, rows: int, columns: int, count: Int | None = None) -> None:
+    def __init__(self, b: Builder, format: Format, rows: int, columns: int | list[IntLike]) -> None:
         self.b, self.format = b, format
         self.lanes = format.lanes(b.isa)
-        self.counts = vector_counts(columns, self.lanes, count)
+        self.counts = columns if isinstance(columns, list) else vector_counts(columns, self.lanes)
         self.totals = [[b.var(b.zeros(format.total)) for _ in self.counts] for _ in range(rows)]
 
     def accumulate(

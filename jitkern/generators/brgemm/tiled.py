@@ -13,13 +13,20 @@ from jitkern.generators.brgemm.tile import Format, Prefetch, Tile, staging_place
 from jitkern.generators.kernel import Passed
 from jitkern.runtime.sizes import ceil_div
 from jitkern.runtime.views import CACHE_LINE, ITEMSIZES
-from jitkern.vector import Builder, Int, select
+from jitkern.vector import Builder, Int, IntLike, select
 from jitkern.vector.scalar import Condition, known
 
 # A product whose C is too narrow to hold partial sums keeps them in scratch memory, for so many tiles.
 PARTIAL_TILES = 64
 SHORT_DEPTH = 9  # the most steps of k that are written out, as a loop's own cost would show
 PANEL_LEAD = 2048  # how many bytes ahead a lone tile fetches its panel
+
+
+class Tail(NamedTuple):
+    """Bounds on the columns of a last, narrower panel. They differ where n is read at run time."""
+
+    least: int
+    most: int
 
 
 @dataclass(frozen=True)
@@ -32,7 +39,7 @@ class TiledCode(ProductKernel):
     columns: Passed  # in a group: whole panels
     width: int  # of a panel
     has_full_panels: bool
-    tail: int  # the columns of a last, narrower panel; where n is read at run time, the most that it has
+    tail: Tail
     heights: tuple[int, ...]  # of the tiles, falling; the lower ones are for the last rows
     packing: Packing | None  # how each block of B is copied to scratch memory; None reads it in place
     prepacked: bool  # whether B is in panels already
@@ -91,9 +98,9 @@ class _Block:
         if code.packing and not code.packs_in_first_tile:
             self._pack(code.packing)
         with steps(b, self.first_row, self.end_row, code.heights[0]) as row:
-            for column, columns, count in self._panels():
-                with b.if_(self._is_needed(row, column + columns)):
-                    self._tile(row, column, columns, count)
+            for column, counts in self._panels():
+                with b.if_(self._is_needed(row, column + code.width)):
+                    self._tile(row, column, counts)
 
     def _is_needed(self, row: Int, end_column: Int) -> Condition | bool:
         if not self.code.mirrored:
@@ -105,7 +112,7 @@ class _Block:
         b, source = self.b, self.source
         with steps(b, self.first_column, self.end_column, packing.width) as column:
             corner = Place(source.at(column), source.line if packing.transposed else source.step)
-            left = self.end_column - column if self.code.tail else b.int(packing.width)
+            left = self.end_column - column if self.code.tail.most else b.int(packing.width)
             packing.pack(b, corner, self.panels.at(column), self.depth, left.min(packing.width))
 
     def _prefetch(self, row: Int, column: Int) -> Prefetch:
@@ -139,19 +146,18 @@ class _Block:
         first = following + tile * advance * (self.depth // code.format.group)
         return Prefetch(b.var(first), advance, 1 if code.whole else ceil_div(lines, 2))
 
-    def _panels(self) -> Iterator[tuple[Int, int, Int | None]]:
-        """Yield each panel's first column, its most columns, and any run-time count of them."""
-        b, code, n = self.b, self.code, self.n
-        last, count = n - code.tail, None
+    def _panels(self) -> Iterator[tuple[Int, list[IntLike]]]:
+        """Yield each panel's first column, and its `vector_counts`."""
+        b, code, n, (least, most) = self.b, self.code, self.n, self.code.tail
+        last, lanes = n - most, code.format.lanes(b.isa)
         if known(n) is None:  # the last panel is never empty, and always counted
             last = (n - 1) // code.width * code.width if code.has_full_panels else b.int(0)
-            count = n - last
         if code.has_full_panels:
             with steps(b, self.first_column, self.end_column.min(last), code.width) as column:
-                yield column, code.width, None
-        if code.tail:
+                yield column, vector_counts(code.width, lanes)
+        if most:
             with b.if_(code.whole or self.end_column == n):
-                yield last, code.tail, count
+                yield last, [lanes if at + lanes <= least else n - last - at for at in range(0, most, lanes)]
 
     def _height(self, row: Int) -> Int:
         """Return the least height that covers the rows that are left; or 0 for a full tile that packs."""
@@ -161,7 +167,7 @@ class _Block:
             height = select(left <= lower, lower, height)
         return select(row == self.first_row, 0, height) if self.code.packs_in_first_tile else height
 
-    def _tile(self, row: Int, column: Int, columns: int, count: Int | None) -> None:
+    def _tile(self, row: Int, column: Int, counts: list[IntLike]) -> None:
         b, code = self.b, self.code
         direct = code.one_block and code.output.is_short
         prefetch = self._prefetch(row, column) if code.distant else None
@@ -170,14 +176,14 @@ class _Block:
             height = case or code.heights[0]
             top = row.min(self.m - height)  # a last tile reaches back, so as not to pass the end
             format = Format(code.format.a, code.packing.dtype) if code.packing and not case else code.format
-            tile = Tile(b, format, height, columns, count)
+            tile = Tile(b, format, height, counts)
             self._accumulate(tile, top, column, prefetch, packs=not case)
             if direct:
                 tile.store(code.output, code.places(self.run, top, column))
             else:
                 tile.stage(code.heights[0] - height)
         if not direct:
-            self._finish(row, column, columns, count)
+            self._finish(row, column, counts)
 
     def _accumulate(self, tile: Tile, row: Int, column: Int, prefetch: Prefetch | None, packs: bool) -> None:
         code, group = self.code, self.code.format.group
@@ -197,10 +203,9 @@ class _Block:
             copy_to=Place(self.panels.at(column), self.panels.step) if packs else None,
         )
 
-    def _finish(self, row: Int, column: Int, columns: int, count: Int | None) -> None:
+    def _finish(self, row: Int, column: Int, counts: list[IntLike]) -> None:
         """Take a staged tile to the partial sums, or through the epilogue after the last block."""
         b, code, total = self.b, self.code, self.code.format.total
-        counts = vector_counts(columns, code.format.lanes(b.isa), count)
         staged = staging_place(b, len(counts))
         rows = (self.m - row).min(code.heights[0])
         staged = staged._replace(address=staged.row(code.heights[0] - rows))

@@ -5,7 +5,7 @@ from jitkern.generators.brgemm.output import Output
 from jitkern.generators.brgemm.pack import Packing
 from jitkern.generators.brgemm.problem import SMALL_PRODUCT, Cut, Operands, fixed
 from jitkern.generators.brgemm.tile import INDEPENDENT_SUMS, Format, tile_shape
-from jitkern.generators.brgemm.tiled import PARTIAL_TILES, TiledCode
+from jitkern.generators.brgemm.tiled import PARTIAL_TILES, Tail, TiledCode
 from jitkern.generators.kernel import Fixed
 from jitkern.runtime import host
 from jitkern.runtime.plan import Plan
@@ -111,15 +111,15 @@ class Tiling:
         rest = self.m % height  # among many tiles, one that reaches back costs less than its own code would
         return (height, rest) if rest and self.m < 100 * (height - rest) else (height,)
 
-    def _tail(self) -> tuple[bool, int]:
-        """Return whether there are full panels, and the most columns of the one that follows them."""
+    def _tail(self) -> tuple[bool, Tail]:
+        """Return whether there are full panels, and what is known of the one that follows them."""
         n, width = self.n, self.width
         if not isinstance(n, Size) and not self.operands.swapped:
-            return n >= width, n % width
+            return n >= width, Tail(n % width, n % width)
         if n > 4 * width:  # too small a part of the work to be worth a variant
-            return True, width
+            return True, Tail(0, width)
         before, vectors = divmod(int(ceil_div(n, self.lanes)) - 1, width // self.lanes)
-        return before > 0, (vectors + 1) * self.lanes
+        return before > 0, Tail(vectors * self.lanes, (vectors + 1) * self.lanes)
 
     def _most_steps(self) -> int:
         """Return the most steps of k in a block."""
