@@ -100,7 +100,7 @@ class DotsCode(ProductKernel):
         copies = [[[b.var(b.zeros(total)) for _ in columns] for _ in rows] for _ in range(self.ways)]
         streams = [] if not self.distant else rows if self.by_rows else columns
         streamed_bytes = ITEMSIZES[self.format.a if self.by_rows else self.format.b]
-        lead = select(depth * streamed_bytes < 2 * LEAD, depth * streamed_bytes * len(streams), LEAD)
+        lead = select(depth * streamed_bytes < 4 * LEAD, depth * streamed_bytes * len(streams), LEAD)
 
         def step(totals: list[list[Vec]], at: Int, count: IntLike | None = None) -> None:
             def load(start: Int, storage: str) -> Vec:

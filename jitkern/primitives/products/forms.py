@@ -9,7 +9,7 @@ from jitkern.graph.basic import reduce
 from jitkern.graph.tensor import Tensor, broadcast_shapes, is_constant
 from jitkern.primitives.products.steps import adjacent, record_product, record_short_rows, transposed
 from jitkern.runtime.sizes import Dim, ceil_div, larger, product, smaller
-from jitkern.runtime.views import HALF_FLOATS
+from jitkern.runtime.views import HALF_FLOATS, ITEMSIZES
 from jitkern.x86 import Isa
 
 LARGEST_TEMPORARY = 1 << 18  # the elements of a copy that only buys speed
@@ -42,7 +42,7 @@ def _product(a: Tensor, b: Tensor, total: str, isa: Isa) -> Tensor:
     is_tiny = b.ndim == 2 and larger(n, k) <= lanes // 2 and k <= 5 * n
     if is_tiny and m >= 64 and a.dtype == total and a.view.is_dense():
         return record_short_rows(a, b.astype(total))
-    return min(_forms(a, b, lanes), key=lambda form: form.cost(total, lanes)).record(total, isa)
+    return min(_forms(a, b, lanes), key=lambda form: form.cost(total, isa)).record(total, isa)
 
 
 def _forms(a: Tensor, b: Tensor, lanes: int) -> Iterator["Form"]:
@@ -74,9 +74,9 @@ class Form(NamedTuple):
         """Whether work on `b` is done before the first call, and not in each."""
         return is_constant(self.b) and not self.swapped
 
-    def cost(self, total: str, lanes: int) -> Dim:
+    def cost(self, total: str, isa: Isa) -> Dim:
         """Estimate the time, in multiply-adds of vectors. The factors are fitted to measurements."""
-        a, b, dotted = self.a, self.b, self.dotted
+        a, b, dotted, lanes = self.a, self.b, self.dotted, Format(total, total).lanes(isa)
         (m, k), n, passes = a.shape[-2:], b.shape[-1], product(broadcast_shapes(a.shape[:-2], b.shape[:-2]))
         rows, depth, is_packed = passes * m, ceil_div(k, lanes), self.is_packed_once
         if b.ndim == 2 and a.view.reshape((rows, k)):
@@ -85,17 +85,21 @@ class Form(NamedTuple):
         copies = [rows * n] if self.swapped and m != 1 and n != 1 else []
         if dotted != n:
             vectors = ceil_div(n - dotted, lanes)
-            waits = rows // 6 + 2 * passes if vectors == 1 else 0  # on loads, and on its own sums
+            # A panel of one vector waits on its loads and on its own sums. With AVX2, a panel has at most two.
+            has_lone_vector = vectors == 1 or (isa.registers <= 16 and vectors % 2 == 1)
+            waits = (
+                rows // (6 if vectors == 1 and adjacent(a, -1) else 3) + 2 * passes if has_lone_vector else 0
+            )
             cost += (vectors * (rows + passes) + waits) * (k + 4)
             if not is_packed and not adjacent(b, -1):
                 cost += passes * vectors * depth * (6 * lanes)
         if dotted != 0:  # each ends in a sum across lanes
-            sevenths = 10 if depth > 64 and smaller(rows, dotted) > 8 else 8  # so many long rows overflow L1
+            sevenths = 10 if k * ITEMSIZES[total] > 4096 and smaller(rows, dotted) > 8 else 8  # beyond L1
             cost += (rows + passes) * (dotted * (sevenths * depth + 14) // 7 + depth // 3 + 6)
             copies += [] if adjacent(a, -1) else [a.size]
             copies += [] if adjacent(b, -2) or is_packed else [product(b.shape[:-1]) * dotted]
         if 0 < dotted < n:  # another kernel, and another pass over A
-            cost += 100 + rows * depth
+            cost += 100 + rows * depth // 2
         if a.dtype not in (total, *HALF_FLOATS):
             copies.append(a.size)
         return cost + sum(120 + size * (11 if size <= LARGEST_TEMPORARY else 48) // lanes for size in copies)
