@@ -43,7 +43,7 @@ class TiledCode(ProductKernel):
     heights: tuple[int, ...]  # of the tiles, falling; the lower ones are for the last rows
     packing: Packing | None  # how each block of B is copied to scratch memory; None reads it in place
     prepacked: bool  # whether B is in panels already
-    distant: bool  # whether B is expected to come from beyond the second-level cache
+    distant: bool  # whether to prefetch, as an operand comes from beyond the second-level cache
     ways: int  # see `Tile.accumulate`
     mirrored: bool  # whether `MirrorCode` follows, so that tiles below the diagonal may be left out
 
@@ -116,10 +116,12 @@ class _Block:
             packing.pack(b, corner, self.panels.at(column), self.depth, left.min(packing.width))
 
     def _prefetch(self, row: Int, column: Int) -> Prefetch:
-        """Return what a tile fetches of a distant B, for those that follow it."""
+        """Return what a tile fetches for those that follow it: the rows of a transposed A, or else B."""
         b, code, source, run = self.b, self.code, self.source, self.run
         here, row_bytes = source.at(column), code.width * code.format.column_bytes
         lines = ceil_div(row_bytes, CACHE_LINE)
+        if known(self.rows.step) is None and known(code.cut.tiles) != 1 and not code.whole:
+            return Prefetch(b.var(self.rows.at(row) + CACHE_LINE), self.rows.step * code.format.group)
         if known(code.cut.tiles) == 1 and not code.packing and not code.whole:
             if code.prepacked:
                 return Prefetch(b.var(here + PANEL_LEAD), row_bytes, lines, level=1)

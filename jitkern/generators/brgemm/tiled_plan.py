@@ -29,6 +29,8 @@ class Tiling:
         self.threads = ceil_div(plan.threads, operands.count)  # for each product
         self.b_bytes = k * n * operands.b.itemsize
         self.tallest = plan.isa.registers // 2 - 2  # the rows of a tile that is two vectors wide
+        # Each step of k then takes a cache line of its own.
+        self.walks_across_a = operands.a.strides[-1] != 1 and k != 1 and m > self.tallest
 
         rows, self.width = tile_shape(plan.isa, format, panel or now(n))
         self.packing = None if self.prepacked else self._packing()
@@ -89,11 +91,13 @@ class Tiling:
 
     def _packing(self) -> Packing | None:
         """Return how to pack B on the way, or None if it is better read where it is."""
-        a, b, format = self.operands.a, self.operands.b, self.format
+        b, format = self.operands.b, self.format
         transposed, stride = self.n != 1 and b.strides[-1] != 1, abs(b.byte_strides[-2])
         if self.m <= self.tallest:
             room = self.k * stride
-        elif stride % ALIASING_STRIDE == 0 or (a.strides[-1] != 1 and smaller(self.m, self.n) > 2 * FEW_ROWS):
+        elif stride % ALIASING_STRIDE == 0 or (
+            self.walks_across_a and smaller(self.m, self.n) > 2 * FEW_ROWS
+        ):
             room = self.caches.l1 // 2
         else:
             room = self.caches.l2 * 4 if self.m <= FEW_ROWS else self.caches.l2 // 2
@@ -126,17 +130,19 @@ class Tiling:
         m, size, group = self.m, self.b_bytes, self.format.group
         by_rows = not self.prepacked and self.operands.b.strides[-1] == 1 and group == 1
         if not by_rows or m > 32 or self.n <= 256 or size <= self.caches.l2 // (4 if m == 1 else 2):
-            return BLOCK_STEPS * group
+            return BLOCK_STEPS // 2 if self.walks_across_a else BLOCK_STEPS * group
         # Reading B is most of the work, and the processor fetches ahead along only so many rows.
         if m <= 14 and size >= self.caches.l3 // 2:
             return 16 if m == 1 else 32
         return 32 if m <= 2 else 128
 
     def _is_distant(self, whole: bool) -> bool:
-        """Tell whether B comes from so far that it is worth fetching ahead."""
+        """Tell whether an operand comes from so far that it is worth fetching ahead."""
         size, l2, l3, b = self.b_bytes, self.caches.l2, self.caches.l3, self.operands.b
         if whole:
             return b.ndim > 2 and b.strides[-3] != 0 and size >= 2048 and size * self.operands.count > l3 // 8
+        if self.walks_across_a:
+            return self.m * self.k * self.operands.a.itemsize > 8 * l2 and not self.one_tile
         if self.in_place:
             near = l3 // 2 if self.m > 2 else 4 * l2 if self.plan.isa.vector_bytes == CACHE_LINE else l2
             return self.one_tile and self.n > 256 and size >= near
