@@ -47,9 +47,13 @@ def _product(a: Tensor, b: Tensor, total: str, isa: Isa) -> Tensor:
 
 def _forms(a: Tensor, b: Tensor, lanes: int) -> Iterator["Form"]:
     """Yield the forms that stand a chance. Each costs a plan with run-time sizes some arithmetic."""
-    m, n, is_plain = a.shape[-2], b.shape[-1], not is_constant(b)
+    (m, k), n, is_plain = a.shape[-2:], b.shape[-1], not is_constant(b)
     yield Form(a, b, dotted=0)
-    if n <= MOST_DOTTED or (is_plain and m <= MOST_DOTTED):
+    if k < 2 * lanes and 2 * n > lanes and adjacent(a, -1) and (adjacent(b, -1) or not is_plain):
+        return
+    if n == 1 and m > 4 and adjacent(a, -1):  # so that many results share a vector
+        yield Form(transposed(b), transposed(a), dotted=m, swapped=True)
+    elif n <= MOST_DOTTED or (is_plain and m <= MOST_DOTTED):
         yield Form(a, b, dotted=n)
     # Summing every element alike keeps a symmetric product exactly so.
     if lanes < n < 32 * lanes and n % lanes != 0 and m >= 16 and not may_be_symmetric(a.view, b.view):
@@ -57,8 +61,6 @@ def _forms(a: Tensor, b: Tensor, lanes: int) -> Iterator["Form"]:
     # Swapping fills the vectors of a narrow C, or transposes a small A and C in place of a large B.
     if (adjacent(a, -2) and n < 8 * lanes) or (is_plain and not adjacent(b, -1) and m < n):
         yield Form(transposed(b), transposed(a), dotted=0, swapped=True)
-    if n == 1 and adjacent(a, -1):
-        yield Form(transposed(b), transposed(a), dotted=m, swapped=True)
 
 
 class Form(NamedTuple):
@@ -77,31 +79,29 @@ class Form(NamedTuple):
     def cost(self, total: str, isa: Isa) -> Dim:
         """Estimate the time, in multiply-adds of vectors. The factors are fitted to measurements."""
         a, b, dotted, lanes = self.a, self.b, self.dotted, Format(total, total).lanes(isa)
-        (m, k), n, passes = a.shape[-2:], b.shape[-1], product(broadcast_shapes(a.shape[:-2], b.shape[:-2]))
-        rows, depth, is_packed = passes * m, ceil_div(k, lanes), self.is_packed_once
-        if b.ndim == 2 and a.view.reshape((rows, k)):
-            passes = 1
+        (m, k), n, count = a.shape[-2:], b.shape[-1], product(broadcast_shapes(a.shape[:-2], b.shape[:-2]))
+        rows, depth = count * m, ceil_div(k, lanes)
+        passes = 1 if b.ndim == 2 and a.view.reshape((rows, k)) else count  # over a B; each costs as a row
         cost: Dim = 0
-        copies = [rows * n] if self.swapped and m != 1 and n != 1 else []
+        copies = [] if a.dtype in (total, *HALF_FLOATS) else [a.size]
+        if self.swapped and m != 1 and n != 1:
+            copies.append(rows * n)
         if dotted != n:
             vectors = ceil_div(n - dotted, lanes)
-            # A panel of one vector waits on its loads and on its own sums. With AVX2, a panel has at most two.
-            has_lone_vector = vectors == 1 or (isa.registers <= 16 and vectors % 2 == 1)
-            waits = (
-                rows // (6 if vectors == 1 and adjacent(a, -1) else 3) + 2 * passes if has_lone_vector else 0
-            )
-            cost += (vectors * (rows + passes) + waits) * (k + 4)
-            if not is_packed and not adjacent(b, -1):
+            cost += vectors * (rows + passes) * (k + 4)
+            # A panel of one vector waits on its loads and its own sums. AVX2 panels have one or two.
+            if vectors == 1 or (isa.registers <= 16 and vectors % 2 == 1):
+                cost += (rows // (6 if vectors == 1 and adjacent(a, -1) else 3) + 2 * passes) * (k + 4)
+            if not self.is_packed_once and not adjacent(b, -1):
                 cost += passes * vectors * depth * (6 * lanes)
-        if dotted != 0:  # each ends in a sum across lanes
-            sevenths = 10 if k * ITEMSIZES[total] > 4096 and smaller(rows, dotted) > 8 else 8  # beyond L1
-            cost += (rows + passes) * (dotted * (sevenths * depth + 14) // 7 + depth // 3 + 6)
+        if dotted != 0:
+            beyond_l1 = k * ITEMSIZES[total] > 4096 and smaller(rows, dotted) > 8
+            each = depth * (10 if beyond_l1 else 8) + 14  # in sevenths, with the sum across lanes
+            cost += (rows + passes) * (dotted * each // 7 + depth // 3 + 6)
             copies += [] if adjacent(a, -1) else [a.size]
-            copies += [] if adjacent(b, -2) or is_packed else [product(b.shape[:-1]) * dotted]
+            copies += [] if adjacent(b, -2) or self.is_packed_once else [product(b.shape[:-1]) * dotted]
         if 0 < dotted < n:  # another kernel, and another pass over A
             cost += 100 + rows * depth // 2
-        if a.dtype not in (total, *HALF_FLOATS):
-            copies.append(a.size)
         return cost + sum(120 + size * (11 if size <= LARGEST_TEMPORARY else 48) // lanes for size in copies)
 
     def record(self, total: str, isa: Isa) -> Tensor:
