@@ -20,7 +20,11 @@ FUNCTIONS: dict[str, tuple[Any, str, str]] = {
     "max": (np.maximum.reduce, "amax", "ReduceMax"),
     "argmax": (np.ndarray.argmax, "argmax", "ArgMax"),
     "logsumexp": (None, "logsumexp", "ReduceLogSumExp"),
-    "norm": (None, "linalg.vector_norm", "ReduceL2"),
+    "norm": (
+        lambda x, p=2, **options: np.linalg.vector_norm(x, ord=p, **options),
+        "linalg.vector_norm",
+        "ReduceL2",
+    ),
     "min": (np.minimum.reduce, "amin", "ReduceMin"),
     "argmin": (np.ndarray.argmin, "argmin", "ArgMin"),
     "prod": (np.multiply.reduce, "", "ReduceProd"),
@@ -92,7 +96,10 @@ def reduce(
             rivals += onnx(f"y = {operator}(x, axes)", {"x": x}, axes=np.atleast_1d(axes))
         elif axis is not None:
             rivals += onnx(f"y = {operator}<axis={axis}>(x)", {"x": x})
-    tolerance = 2e-2 if "16" in stored or name == "prod" else None
+    # The peers' own long products, and PyTorch's long norms, are this far from the true values.
+    tolerance = (
+        2e-2 if "16" in stored or name == "prod" else 1e-3 if name == "norm" and x.itemsize == 4 else None
+    )
     return Work(lambda: Call(getattr(jk, name), x, **options), rivals, read=x.nbytes, tolerance=tolerance)
 
 
