@@ -5,7 +5,9 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from jitkern.runtime import fork
-from jitkern.runtime.cache import Code, CodeKey, code_cache
+from jitkern.runtime.cache import code_cache
+from jitkern.runtime.code import Code
+from jitkern.runtime.key import CodeKey
 from jitkern.vector import Builder
 from jitkern.x86 import Isa
 

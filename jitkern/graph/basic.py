@@ -99,10 +99,10 @@ def _promote(kinds: tuple[tuple[str, bool], ...]) -> str:
         if common != "float16":
             return common
         return "float32" if "float16" in strong else "bfloat16"
-    return dtype_name(np.result_type(*(stand_in(dtype, weak) for dtype, weak in kinds)))
+    return dtype_name(np.result_type(*(promotes_as(dtype, weak) for dtype, weak in kinds)))
 
 
-def stand_in(dtype: str, weak: bool) -> Any:
+def promotes_as(dtype: str, weak: bool) -> Any:
     """Return what `np.result_type` takes for a tensor: its dtype, or a Python number if it is weak."""
     return numpy_dtype(dtype).type(0).item() if weak else numpy_dtype(dtype)
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
 
@@ -55,6 +56,15 @@ def dtype_argument(name: str, value: Any) -> str:
     if result not in ITEMSIZES:
         raise TypeError(f"{name} must be a float, integer or bool dtype, not {value!r}")
     return result
+
+
+class Check(partial[Any]):
+    """In the annotation of a `Primitive`'s field: a function from its name and value to what is stored."""
+
+
+Count = Annotated[int, Check(integer, low=0)]
+Positive = Annotated[int, Check(integer, low=1)]
+Flag = Annotated[bool, Check(flag)]
 
 
 def has_ndim(name: str, tensor: Tensor, *allowed: int) -> None:

@@ -12,7 +12,9 @@ import numpy as np
 from jitkern.graph import plans, primitive
 from jitkern.graph.primitive import Implementation, Primitive
 from jitkern.graph.tensor import Tensor, apply
-from jitkern.runtime.cache import Code, CodeKey, code_cache
+from jitkern.runtime.cache import code_cache
+from jitkern.runtime.code import Code
+from jitkern.runtime.key import CodeKey
 from jitkern.runtime.plan import Argument, Plan
 from jitkern.runtime.sizes import Dim
 from jitkern.vector import Builder

@@ -18,8 +18,9 @@ from jitkern.graph.lower import candidates as implementations_of
 from jitkern.graph.primitive import Primitive, Reference
 from jitkern.graph.tensor import Node, Tensor, current_graph
 from jitkern.runtime import entry, host
-from jitkern.runtime.cache import Code, CodeKey
 from jitkern.runtime.callback import Callback
+from jitkern.runtime.code import Code
+from jitkern.runtime.key import CodeKey
 from jitkern.runtime.plan import Launch, leaf_steps
 from jitkern.x86 import REFERENCE
 

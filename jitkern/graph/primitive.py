@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, TypeVar
 import numpy as np
 
 from jitkern.generators.formula import Formula
-from jitkern.graph.checks import dtype_argument, integer
+from jitkern.graph.checks import Check, dtype_argument, integer
 from jitkern.runtime import host
 from jitkern.runtime.callback import Callback
 from jitkern.runtime.plan import Plan
@@ -32,12 +32,14 @@ class Primitive:
     checks_data: ClassVar[bool] = False  # whether it can refuse data, and so runs before updates in place
 
     def __post_init__(self) -> None:
-        """Accept any spelling of a dtype and lists for tuples, and hold integer fields to their type."""
+        """Accept any spelling of a dtype and lists for tuples, and check integers and annotated fields."""
         kind: type = type(self)
         for name, annotation in _field_types(kind):
             value = getattr(self, name)
             if name == "dtype" and value is not None:
                 object.__setattr__(self, name, dtype_argument(name, value))
+            elif isinstance(check := getattr(annotation, "__metadata__", [None])[0], Check):
+                object.__setattr__(self, name, check(name, value))
             elif annotation in (int, "int") and not isinstance(value, Size):
                 object.__setattr__(self, name, integer(name, value))
             elif isinstance(value, list):

@@ -26,7 +26,8 @@ def cache_clear() -> None:
 
 def set_cache_limit(entries: int | None = None, code_bytes: int | None = None) -> None:
     """Bound the cache. The least recently used code goes first; `entries` bounds the plans too."""
-    code_cache.set_limit(entries, code_bytes)
+    given = {"entries": entries, "code_bytes": code_bytes}
+    code_cache.set_limit(**{name: integer(name, x, 0) for name, x in given.items() if x is not None})
     plans.clear()
 
 

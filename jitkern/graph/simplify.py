@@ -13,8 +13,8 @@ import xxhash
 from jitkern.generators.formula import COPY
 from jitkern.graph.basic import Map
 from jitkern.graph.primitive import Implementation, Primitive
-from jitkern.runtime.cache import CodeKey
 from jitkern.runtime.execute import Execution
+from jitkern.runtime.key import CodeKey
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.sizes import Size, now
 from jitkern.runtime.views import Array, Buffer, View, aligned_bytes

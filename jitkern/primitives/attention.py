@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
 
 from jitkern.generators.formula import Operation
 from jitkern.graph.basic import computed_as, copy, float_dtype, full, map_elements, reduce
-from jitkern.graph.checks import broadcasts_to, choice, flag, has_ndim, integer
+from jitkern.graph.checks import Check, Count, broadcasts_to, choice, flag, has_ndim
 from jitkern.graph.function import public
 from jitkern.graph.primitive import Composition, Implementation, Primitive, implements
 from jitkern.graph.tensor import Node, Tensor, apply, broadcast_shapes, empty, record, runtime_number
@@ -32,19 +32,21 @@ _FINITE = Operation(
 )
 
 
+def _causal(name: str, value: Any) -> bool | str:
+    """Return False, True (for "top_left" too) or "bottom_right"."""
+    if isinstance(value, str):
+        return True if choice(name, value, ("top_left", "bottom_right")) == "top_left" else value
+    return flag(name, value)
+
+
 @dataclass(frozen=True)
 class Attention(Primitive):
     """Heads whose queries and keys are `depth` long. In `training` it also gives the softmax's statistics."""
 
-    depth: int
+    depth: Count
     dtype: str = "float32"
-    causal: bool | str = False
+    causal: Annotated[bool | str, Check(_causal)] = False
     training: bool = False
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        integer("depth", self.depth, 0)
-        object.__setattr__(self, "causal", _causal(self.causal))
 
     def reference(self, *arrays: Any) -> Any:
         q, k, v, mask, scale = _widened(arrays[:5], self.dtype)
@@ -156,13 +158,6 @@ def attention(
 def _readable(x: Tensor) -> Tensor:
     """Return `x`, or a copy if the elements of its rows are apart."""
     return x if int(x.shape[-1]) == 1 or x.view.strides[-1] == 1 else copy(x)
-
-
-def _causal(value: Any) -> bool | str:
-    """Return False, True (for "top_left" too) or "bottom_right"."""
-    if isinstance(value, str):
-        return True if choice("causal", value, ("top_left", "bottom_right")) == "top_left" else value
-    return flag("causal", value)
 
 
 def _check(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Shape:

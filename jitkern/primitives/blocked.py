@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from jitkern.graph.basic import assign
-from jitkern.graph.checks import has_channels, integer
+from jitkern.graph.checks import Count, Positive, has_channels, integer
 from jitkern.graph.function import public
 from jitkern.graph.primitive import Composition, Primitive, implements
 from jitkern.graph.tensor import Node, Tensor, apply, number
@@ -40,12 +40,8 @@ def from_blocked(x: Tensor, channels: int) -> Tensor:
 class ToBlocked(Primitive):
     """From (N, C, *spatial) to (N, C / block, *spatial, block), with zeros past the last channel."""
 
-    block: int
+    block: Positive
     dtype: str = "float32"
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        integer("block", self.block, 1)
 
     def reference(self, *arrays: Array) -> Array:
         return movement.to_blocked(arrays[0], self.block)
@@ -64,12 +60,8 @@ class ToBlocked(Primitive):
 class FromBlocked(Primitive):
     """From (N, C / block, *spatial, block) to (N, `channels`, *spatial)."""
 
-    channels: int
+    channels: Count
     dtype: str = "float32"
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        integer("channels", self.channels, 0)
 
     def reference(self, *arrays: Array) -> Array:
         return movement.from_blocked(arrays[0], self.channels)

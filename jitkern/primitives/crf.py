@@ -7,7 +7,7 @@ import numpy as np
 
 from jitkern.generators.viterbi import Viterbi
 from jitkern.graph.basic import computed_as, float_dtype
-from jitkern.graph.checks import has_ndim, has_shape, integer
+from jitkern.graph.checks import Positive, has_ndim, has_shape
 from jitkern.graph.function import public
 from jitkern.graph.primitive import Implementation, Primitive, implements
 from jitkern.graph.tensor import Tensor, apply
@@ -21,12 +21,8 @@ from jitkern.runtime.views import FLOATS, Array
 class CrfDecode(Primitive):
     """The attributes of `crf_decode`. Its kernel is called as that is."""
 
-    tags: int
+    tags: Positive
     dtype: str = "float32"
-
-    def __post_init__(self) -> None:
-        integer("tags", self.tags, 1)
-        super().__post_init__()
 
     def reference(self, *arrays: Any) -> Any:
         emissions, transitions, start, end, offsets = arrays

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from jitkern.generators.taps.bags import MODES, Bags, pool_bags
+from jitkern.generators.taps.bags import Bags, pool_bags
 from jitkern.generators.taps.columns import Flat
 from jitkern.generators.taps.moves import GatherRows
 from jitkern.generators.taps.table import Table
 from jitkern.graph.basic import computed_as, reduce
-from jitkern.graph.checks import choice, has_ndim, has_shape, integer
+from jitkern.graph.checks import Count, has_ndim, has_shape, integer
 from jitkern.graph.constant import result_dtype, stored
 from jitkern.graph.function import public
 from jitkern.graph.primitive import Implementation, Primitive, implements
@@ -20,7 +20,7 @@ from jitkern.primitives.bag_gradients import rows_gradient, table_gradient
 from jitkern.primitives.binary import maximum, where
 from jitkern.primitives.eltwise import sqrt
 from jitkern.primitives.logic import not_equal
-from jitkern.primitives.seq_pool import pooled_dtype
+from jitkern.primitives.seq_pool import Mode, pooled_dtype
 from jitkern.primitives.shared.indices import check_indices, check_offsets
 from jitkern.reference import bags
 from jitkern.runtime import host
@@ -29,7 +29,7 @@ from jitkern.runtime.sizes import now, product
 from jitkern.runtime.views import FLOATS, Array
 
 # Rows that are only copied move as these, by item size, and keep every bit.
-_BITS = {1: "uint8", 2: "uint16", 4: "float32", 8: "float64"}
+COPIED_AS = {1: "uint8", 2: "uint16", 4: "float32", 8: "float64"}
 
 
 @public()
@@ -122,15 +122,10 @@ class Embedding(Primitive):
 class EmbeddingBag(Primitive):
     """The attributes of `embedding_bag`."""
 
-    width: int
-    mode: str = "sum"
+    width: Count
+    mode: Mode = "sum"
     dtype: str = "float32"
     padding_idx: int | None = None
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        integer("width", self.width, low=0)
-        choice("mode", self.mode, MODES)
 
     def reference(self, *arrays: Any) -> Array:
         table, scales, indices, offsets, weights = arrays
@@ -174,7 +169,7 @@ class GeneratedEmbedding(Implementation[Embedding]):
     def lower(self, plan: Plan) -> None:
         (data, scales, indices), (y,) = self.inputs, self.outputs
         if data.dtype == y.dtype:
-            data, y = (view._replace(dtype=_BITS[y.itemsize]) for view in (data, y))
+            data, y = (view._replace(dtype=COPIED_AS[y.itemsize]) for view in (data, y))
         table = Table.of(data, indices, scales)
         if table.width * data.itemsize > 2048 and now(y.size) < 1 << 20:
             table = replace(table, bytes_ahead=0)  # the processor foresees a few long rows by itself

@@ -9,7 +9,7 @@ import numpy as np
 from jitkern import vector
 from jitkern.generators.sparse_update import MAX_POSITIONS, LinkRepeats, Positions, Table, UpdateRows
 from jitkern.graph.basic import assign, computed_as, copy, promote
-from jitkern.graph.checks import flag, has_shape, in_range
+from jitkern.graph.checks import Flag, has_shape, in_range
 from jitkern.graph.function import public
 from jitkern.graph.primitive import Implementation, Primitive, implements
 from jitkern.graph.tensor import Tensor, apply, record
@@ -179,12 +179,8 @@ class _GeneratedSparseUpdate(Implementation[SparseUpdate]):
 class Sgd(Primitive):
     """The attributes of `sgd`. Its kernel is called as that is."""
 
-    sparse: bool = False
+    sparse: Flag = False
     dtype: str = "float32"
-
-    def __post_init__(self) -> None:
-        flag("sparse", self.sparse)
-        super().__post_init__()
 
     def call(self, *tensors: Any, **named: Any) -> Any:
         return sgd(*tensors, **named)
@@ -197,12 +193,8 @@ class Sgd(Primitive):
 class Adam(Primitive):
     """The attributes of `adam`, or of `adamw` if `decay` is set. Its kernel is called as those are."""
 
-    decay: bool = False
+    decay: Flag = False
     dtype: str = "float32"
-
-    def __post_init__(self) -> None:
-        flag("decay", self.decay)
-        super().__post_init__()
 
     def call(self, param: Any, grad: Any, m: Any, v: Any, step: Any, **named: Any) -> Any:
         return (adamw if self.decay else adam)(param, grad, m, v, step=step, **named)

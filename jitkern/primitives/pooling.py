@@ -1,8 +1,8 @@
 """Max and average pooling over images."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from jitkern.generators.taps.axes import Taps, row_tables, window_taps
 from jitkern.generators.taps.columns import Flat
 from jitkern.generators.taps.winners import RouteToWinners
 from jitkern.graph.basic import computed_as, float_dtype, reduce
-from jitkern.graph.checks import choice, flag
+from jitkern.graph.checks import Check, Flag, choice
 from jitkern.graph.function import public
 from jitkern.graph.primitive import Composition, Implementation, Primitive, implements
 from jitkern.graph.tensor import Node, Tensor, apply, runtime_number
@@ -69,15 +69,9 @@ def _pool(given: "Pool", x: Tensor) -> Tensor:
     if any(max(window.before, window.after) > window.span // 2 for window in windows):
         spans = tuple(window.span for window in windows)
         raise ValueError(f"padding must be at most half of the window, {spans}, not {given.padding}")
-    if choice("mode", given.mode, ("max", "avg")) == "avg":
+    if given.mode == "avg":
         x = x.astype(float_dtype(x))
-    attrs = Pool(
-        given.mode,
-        **window_attributes(windows),
-        ceil_mode=flag("ceil_mode", given.ceil_mode),
-        count_include_pad=flag("count_include_pad", given.count_include_pad),
-        dtype=x.dtype,
-    )
+    attrs = replace(given, **window_attributes(windows), dtype=x.dtype)
     return apply_separable(attrs, x, output_lengths(x, windows, attrs.ceil_mode))
 
 
@@ -86,13 +80,13 @@ class Pool(Separable):
     """The attributes of `max_pool` and `avg_pool`, with `mode` "max" or "avg" and a `size` for each axis."""
 
     takes_any_order: ClassVar[bool] = True
-    mode: str
+    mode: Annotated[str, Check(choice, choices=("max", "avg"))]
     size: Any
     stride: Any = None
     padding: Any = 0
     dilation: Any = 1
-    ceil_mode: bool = False
-    count_include_pad: bool = True
+    ceil_mode: Flag = False
+    count_include_pad: Flag = True
     dtype: str = "float32"
 
     @property

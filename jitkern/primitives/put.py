@@ -14,14 +14,12 @@ from jitkern.graph.constant import Constant
 from jitkern.graph.primitive import Implementation, Primitive, implements
 from jitkern.graph.tensor import Node, Tensor, broadcast_shapes, record
 from jitkern.primitives.binary import where
-from jitkern.primitives.embedding import embedding
+from jitkern.primitives.embedding import COPIED_AS, embedding
 from jitkern.primitives.logic import equal
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.sizes import product
 from jitkern.runtime.views import ITEMSIZES
 from jitkern.vector import Builder, Int
-
-_BITS = {1: "uint8", 2: "uint16", 4: "int32", 8: "int64"}  # by item size: these keep every bit
 
 
 def put(x: Tensor, indices: Sequence[Tensor], rows: Tensor, adds: bool = False) -> None:
@@ -76,7 +74,7 @@ class GeneratedPut(Implementation[Put]):
         shape = broadcast_shapes(*(each.shape for each in indices))
         sources = [rows.broadcast_to((*shape, x.shape[-1])), *(each.broadcast_to(shape) for each in indices)]
         steps = tuple(tuple(view.byte_strides[axis] for view in sources) for axis in range(len(shape)))
-        storage = x.dtype if self.attrs.adds else _BITS[x.itemsize]
+        storage = x.dtype if self.attrs.adds else COPIED_AS[x.itemsize]
         if x.size:
             cost = product(shape) * (2 + x.shape[-1] // 16)
             layout = x, x.byte_strides[:-1], tuple(sources), shape, steps

@@ -5,13 +5,13 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 
 from jitkern.generators.formula import Operation
 from jitkern.graph import basic
-from jitkern.graph.checks import choice, dtype_argument, integer
+from jitkern.graph.checks import Check, choice, dtype_argument, integer
 from jitkern.graph.function import public
 from jitkern.graph.primitive import Composition, Primitive, implements
 from jitkern.graph.tensor import Node, Tensor, apply, broadcast_shapes, number
@@ -21,7 +21,6 @@ from jitkern.runtime.views import FLOATS, HALF_FLOATS, INTEGERS, Array, numpy_dt
 from jitkern.vector import convert
 from jitkern.vector.dtypes import STORAGE
 
-ORDERS = ("C", "F", "channels_last")
 _PAST_FLOAT32 = {"float64", "int32", "uint32", "int64", "uint64"}  # the dtypes that it cannot hold
 
 QUANTIZE = Operation("quantize", movement.quantize, lambda x, scale, zero: (x / scale).round() + zero, cost=6)
@@ -79,15 +78,14 @@ def broadcast_to(x: Tensor, shape: Dim | Sequence[Dim]) -> Tensor:
 
 @dataclass(frozen=True)
 class Reorder(Primitive):
-    """A dense copy of `dtype` elements as `target` (by default the same), in an order of `ORDERS`."""
+    """A dense copy of `dtype` elements as `target` (by default the same), in a memory order."""
 
     dtype: str = "float32"
     target: str | None = None
-    order: str = "C"
+    order: Annotated[str, Check(choice, choices=("C", "F", "channels_last"))] = "C"
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        choice("order", self.order, ORDERS)
         target = self.dtype if self.target is None else dtype_argument("target", self.target)
         object.__setattr__(self, "target", target)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from jitkern.generators.recurrent.cells import Cell
 from jitkern.graph.basic import computed_as
-from jitkern.graph.checks import flag, has_ndim, has_shape, integer
+from jitkern.graph.checks import Count, Flag, Positive, has_ndim, has_shape
 from jitkern.graph.constant import result_dtype
 from jitkern.graph.function import public
 from jitkern.graph.primitive import Primitive
@@ -22,10 +22,10 @@ class Rnn(Primitive):
     """A layer of `kind` "lstm", "gru" or "rnn". Its kernel takes the arrays that this function takes."""
 
     kind: str
-    inputs: int
-    hidden: int
+    inputs: Count
+    hidden: Positive
     dtype: str = "float32"
-    reverse: bool = False
+    reverse: Flag = False
     activations: tuple[str, ...] | None = None
     gate_order: str | None = None
     linear_before_reset: bool = True
@@ -36,9 +36,7 @@ class Rnn(Primitive):
         cell = make_cell(
             self.kind, self.activations, self.gate_order, self.linear_before_reset, self.update_selects
         )
-        integer("inputs", self.inputs, 0)
-        integer("hidden", self.hidden, 1)
-        for name, value in (vars(cell) | {"reverse": flag("reverse", self.reverse)}).items():
+        for name, value in vars(cell).items():
             object.__setattr__(self, name, value)
 
     @property
@@ -152,7 +150,7 @@ def _layer(cell: Cell, given: Operands, reverse: bool) -> tuple[Tensor, ...]:
     steps, batch, _ = given.x.shape
     shapes = [(steps, batch, width), (batch, width), (batch, hidden)][: 1 + len(cell.states)]
     results = [empty(shape, wide) for shape in shapes]
-    record(Recurrence(cell, flag("reverse", reverse), wide), Operands(**floats, lengths=lengths), results)
+    record(Recurrence(cell, reverse, wide), Operands(**floats, lengths=lengths), results)
     return tuple(result.astype(dtype) for result in results)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from jitkern.generators.recurrent.cells import Cell
 from jitkern.generators.recurrent.stages import backward_stages, forward_stages
 from jitkern.graph.basic import assign, reduce
+from jitkern.graph.checks import Flag
 from jitkern.graph.primitive import Composition, Primitive, implements
 from jitkern.graph.tensor import Node, Tensor, empty, number, record
 from jitkern.primitives.binary import where
@@ -48,7 +49,7 @@ class Recurrence(Primitive):
     """Gives y and the last states. In `training`, the arrays that the gradient needs follow."""
 
     cell: Cell
-    reverse: bool
+    reverse: Flag
     dtype: str
     training: bool = False
 

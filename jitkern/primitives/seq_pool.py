@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 
 from jitkern.generators.taps.bags import MODES, Bags, pool_bags
 from jitkern.generators.taps.table import Table
 from jitkern.graph.basic import summed_as
-from jitkern.graph.checks import choice, has_ndim, integer
+from jitkern.graph.checks import Check, Count, choice, has_ndim
 from jitkern.graph.function import public
 from jitkern.graph.primitive import Implementation, Primitive, implements
 from jitkern.graph.tensor import Node, Tensor, apply
@@ -18,6 +18,8 @@ from jitkern.primitives.shared.indices import check_offsets
 from jitkern.reference import bags
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.views import FLOATS, Array
+
+Mode = Annotated[str, Check(choice, choices=MODES)]
 
 
 @public(static=["mode"])
@@ -48,14 +50,9 @@ def pooled_dtype(dtype: str, mode: str) -> str:
 class SeqPool(Primitive):
     """The attributes of `seq_pool`. The height is not among them: one kernel serves every length."""
 
-    width: int
-    mode: str = "sum"
+    width: Count
+    mode: Mode = "sum"
     dtype: str = "float32"
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        integer("width", self.width, low=0)
-        choice("mode", self.mode, MODES)
 
     def reference(self, *arrays: Any) -> Array:
         x, offsets = arrays

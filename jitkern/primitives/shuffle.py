@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from jitkern.graph.basic import assign
-from jitkern.graph.checks import has_channels, integer
+from jitkern.graph.checks import Positive, has_channels
 from jitkern.graph.function import public
 from jitkern.graph.primitive import Composition, Primitive, implements
 from jitkern.graph.tensor import Node, Tensor, apply
@@ -16,11 +16,11 @@ from jitkern.runtime.views import Array
 @public(static=["groups"])
 def channel_shuffle(x: Tensor, groups: int) -> Tensor:
     """Split the channels of (N, C, *spatial) into `groups`, and take one from each group in turn."""
-    groups = integer("groups", groups, 1)
+    attrs = ChannelShuffle(groups, x.dtype)
     has_channels("x", x)
-    if x.shape[1] % groups:
+    if x.shape[1] % attrs.groups:
         raise ValueError(f"groups must divide the {x.shape[1]} channels, not be {groups}")
-    return apply(ChannelShuffle(groups, x.dtype), [x], x.shape, x.dtype, x.view.order)
+    return apply(attrs, [x], x.shape, x.dtype, x.view.order)
 
 
 @dataclass(frozen=True)
@@ -28,12 +28,8 @@ class ChannelShuffle(Primitive):
     """The channels of `groups` equal groups, dealt out in turn."""
 
     takes_any_order: ClassVar[bool] = True
-    groups: int
+    groups: Positive
     dtype: str = "float32"
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        integer("groups", self.groups, 1)
 
     def reference(self, *arrays: Array) -> Array:
         return movement.channel_shuffle(arrays[0], self.groups)

@@ -1,6 +1,5 @@
 """The cache of generated code, by key."""
 
-import operator
 import threading
 from collections import OrderedDict
 from collections.abc import Callable
@@ -10,8 +9,6 @@ from jitkern.runtime import fork
 from jitkern.runtime.code import Code
 from jitkern.runtime.key import CodeKey
 from jitkern.x86 import REFERENCE
-
-__all__ = ["CacheInfo", "CacheLimit", "Code", "CodeCache", "CodeKey", "code_cache", "map_code"]
 
 
 class CacheInfo(NamedTuple):
@@ -74,10 +71,8 @@ class CodeCache:
             self._evict(CacheLimit(0, 0))
             self._hits = self._misses = 0
 
-    def set_limit(self, entries: int | None = None, code_bytes: int | None = None) -> None:
-        """Change the limits that are given, and evict what is past them."""
-        given = {"entries": entries, "code_bytes": code_bytes}
-        limits = {name: _checked_limit(name, value) for name, value in given.items() if value is not None}
+    def set_limit(self, **limits: int) -> None:
+        """Change some fields of the limit, and evict what is past them."""
         with self._lock:
             self.limit = self.limit._replace(**limits)
             self._evict(self.limit)
@@ -141,14 +136,6 @@ class CodeCache:
         """Start without locks or builds: after a fork, the threads that held them are gone."""
         self._lock = threading.RLock()
         self._builds: dict[bytes, _Build] = {}
-
-
-def _checked_limit(name: str, value: int) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be an integer, not {value!r}")
-    if value < 0:
-        raise ValueError(f"{name} must be at least 0, not {value}")
-    return operator.index(value)
 
 
 def map_code(name: str, code: bytes) -> Code:

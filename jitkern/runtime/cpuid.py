@@ -3,7 +3,8 @@
 from functools import cache
 from typing import NamedTuple
 
-from jitkern.runtime.cache import Code, map_code
+from jitkern.runtime.cache import map_code
+from jitkern.runtime.code import Code
 from jitkern.runtime.libc import call, ffi
 from jitkern.x86 import REFERENCE, Assembler, Mem
 from jitkern.x86.registers import eax, ebx, ecx, edi, edx, esi, r8, rbx, rdx

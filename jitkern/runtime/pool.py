@@ -8,7 +8,8 @@ from functools import cache
 import numpy as np
 
 from jitkern.runtime import fork, host, libc, workers
-from jitkern.runtime.cache import Code, map_code
+from jitkern.runtime.cache import map_code
+from jitkern.runtime.code import Code
 from jitkern.runtime.libc import ffi, immortal
 from jitkern.runtime.views import Array, address, aligned_bytes
 

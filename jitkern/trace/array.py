@@ -179,10 +179,8 @@ class TracedArray(NDArrayOperatorsMixin):
         if method == "at" and isinstance(inputs[0], TracedArray):
             inputs[0]._check_update()
         result = self._apply(functions.for_ufunc(ufunc, method), *inputs, **options)
-        if (
-            result is not None and result.tensor().weak and not is_operator
-        ):  # of a Python number, `np.sqrt` gives a NumPy one
-            result = result.astype(result.dtype)
+        if result is not None and result.tensor().weak and not is_operator:
+            result = result.astype(result.dtype)  # of a Python number, `np.sqrt` gives a NumPy one
         return _stored(result, out)
 
     def __array_function__(self, function: Any, types: Any, args: Sequence[Any], kwargs: Any) -> Any:

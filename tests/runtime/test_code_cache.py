@@ -8,8 +8,10 @@ from pathlib import Path
 
 import pytest
 
+import jitkern as jk
 from jitkern.runtime import host, libc, memory
-from jitkern.runtime.cache import CodeCache, CodeKey, code_cache, map_code
+from jitkern.runtime.cache import CodeCache, code_cache, map_code
+from jitkern.runtime.key import CodeKey
 from jitkern.x86 import AVX2
 from support import in_child
 
@@ -106,10 +108,9 @@ def test_the_least_recently_used_is_evicted(limit):
 
 @pytest.mark.parametrize(("value", "error"), [(-1, ValueError), (1.5, TypeError), (True, TypeError)])
 def test_a_bad_limit_changes_nothing(value, error):
-    cache = CodeCache()
     with pytest.raises(error, match="code_bytes"):
-        cache.set_limit(entries=1, code_bytes=value)
-    assert cache.limit == CodeCache().limit
+        jk.set_cache_limit(entries=1, code_bytes=value)
+    assert code_cache.limit == CodeCache().limit
 
 
 def race(cache, outcome):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from jitkern.runtime import key as key_module
-from jitkern.runtime.cache import CodeKey
+from jitkern.runtime.key import CodeKey
 from jitkern.x86 import AVX2, AVX512, Isa
 
 

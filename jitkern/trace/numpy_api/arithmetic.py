@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jitkern.graph.arguments import lift
-from jitkern.graph.basic import float_dtype, stand_in
+from jitkern.graph.basic import float_dtype, promotes_as
 from jitkern.graph.checks import integer
 from jitkern.graph.tensor import Tensor
 from jitkern.runtime.views import FLOATS, numpy_dtype
@@ -103,4 +103,4 @@ def polyval(p: Any, a: Tensor) -> Tensor:
 
 
 def result_type(*operands: Any) -> np.dtype[Any]:
-    return np.result_type(*(stand_in(x.dtype, x.weak) if isinstance(x, Tensor) else x for x in operands))
+    return np.result_type(*(promotes_as(x.dtype, x.weak) if isinstance(x, Tensor) else x for x in operands))
