@@ -1,11 +1,12 @@
 """Strided copies whose work items are blocks: a range of positions on every axis."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from jitkern.generators.kernel import Kernel, Passed
+from jitkern.generators.walk import Run, walk
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.sizes import Dim, ceil_div, product
 from jitkern.runtime.views import View
@@ -82,20 +83,7 @@ class BlockCopy(Kernel):
         if self.stream:
             b.fence()
 
-    def corner(self, block: Sequence[Span]) -> list[Int]:
-        """Return each array's address at the start of these spans."""
-        return [sum((x.start * x.strides[i] for x in block), base) for i, base in enumerate(self.arrays)]
-
-
-@contextmanager
-def walk(b: Builder, pointers: Sequence[Int], block: Sequence[Span]) -> Iterator[Sequence[Int]]:
-    """Loop over every position of these spans, given the pointers at their start."""
-    if not block:
-        yield pointers
-        return
-    span, moving = block[0], [b.var(pointer) for pointer in pointers]
-    with b.loop(span.stop - span.start, 0, -1):
-        with walk(b, moving, block[1:]) as inner:
-            yield inner
-        for pointer, stride in zip(moving, span.strides, strict=True):
-            pointer.set(pointer + stride)
+    def walk(self, b: Builder, block: Sequence[Span], axes: int) -> AbstractContextManager[Sequence[Int]]:
+        """Loop over the last few of these spans, with each array's address. The others are one thick."""
+        corner = [sum((x.start * x.strides[i] for x in block), base) for i, base in enumerate(self.arrays)]
+        return walk(b, [Run(span.stop - span.start, span.strides) for span in block[-axes:]], corner)

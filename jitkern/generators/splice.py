@@ -7,7 +7,7 @@ before it, so no dtype or length needs a mask.
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from jitkern.generators.blocks import BLOCK_BYTES, STREAM_BYTES, Axis, BlockCopy, Span, blocked, walk
+from jitkern.generators.blocks import BLOCK_BYTES, STREAM_BYTES, Axis, BlockCopy, Span, blocked
 from jitkern.generators.kernel import Fixed, Passed
 from jitkern.runtime.sizes import Dim, now, product
 from jitkern.runtime.views import View
@@ -65,7 +65,7 @@ class Splice(BlockCopy):
 
     def copy_block(self, b: Builder, block: list[Span]) -> None:
         patterns = [self._pattern(b, *fill) if fill else None for fill in self.fills]
-        with walk(b, self.corner(block), block[-2:]) as (position, *sources):
+        with self.walk(b, block, axes=2) as (position, *sources):
             for pattern, size in zip(patterns, self.sizes, strict=True):
                 self._write_run(b, position, sources.pop(0) if pattern is None else pattern, size)
                 position = position + size

@@ -10,16 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from jitkern.generators.blocks import (
-    BLOCK_BYTES,
-    STREAM_BYTES,
-    Axis,
-    BlockCopy,
-    Span,
-    blocked,
-    merged_axes,
-    walk,
-)
+from jitkern.generators.blocks import BLOCK_BYTES, STREAM_BYTES, Axis, BlockCopy, Span, blocked, merged_axes
 from jitkern.generators.kernel import Passed
 from jitkern.generators.splice import splicing
 from jitkern.runtime.sizes import Dim, next_power_of_two, now, smaller
@@ -54,7 +45,7 @@ class Transpose(BlockCopy):
 
     def copy_block(self, b: Builder, block: list[Span]) -> None:
         *batch, rows, columns = block
-        with walk(b, self.corner(batch), batch[-1:]) as pointers:
+        with self.walk(b, batch, axes=1) as pointers:
             self._matrix(b, pointers, rows, columns)
 
     def _matrix(self, b: Builder, pointers: Sequence[Int], rows: Span, columns: Span) -> None:

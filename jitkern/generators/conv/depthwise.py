@@ -9,10 +9,10 @@ from functools import partial
 from itertools import chain, product
 
 from jitkern.generators.brgemm import Output
-from jitkern.generators.conv.move import Run, walk
 from jitkern.generators.conv.problem import Problem
 from jitkern.generators.conv.strips import AHEAD, BAND_AXES, Band, Strip, Strips
 from jitkern.generators.kernel import Kernel, Passed
+from jitkern.generators.walk import Run, walk
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.views import ITEMSIZES, View
 from jitkern.vector import Builder, Int, Vec, fma, reduce, where

@@ -10,9 +10,10 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 
 from jitkern.generators.brgemm import Output
-from jitkern.generators.conv.move import Strided, positions
+from jitkern.generators.conv.move import Strided
 from jitkern.generators.conv.problem import Axis, Problem
 from jitkern.generators.kernel import Kernel, Passed
+from jitkern.generators.walk import positions
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.views import View
 from jitkern.vector import Builder, Int, Vec, fma

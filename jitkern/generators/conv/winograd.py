@@ -16,9 +16,10 @@ from dataclasses import dataclass
 from jitkern.generators.brgemm import Format, Output, Place, Prefetch, Tile
 from jitkern.generators.conv.blocks import Block, Drain, Grid, dense_steps
 from jitkern.generators.conv.filtering import Matrix
-from jitkern.generators.conv.move import Run, Strided, positions, runs_of, walk
+from jitkern.generators.conv.move import Strided
 from jitkern.generators.conv.stage import Stage
 from jitkern.generators.kernel import Kernel, Part, Passed
+from jitkern.generators.walk import Run, positions, runs_of, walk
 from jitkern.runtime.views import ITEMSIZES
 from jitkern.vector import Builder, Int, IntLike, Vec, fma, fms, reduce
 
