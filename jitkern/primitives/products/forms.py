@@ -39,10 +39,17 @@ def _product(a: Tensor, b: Tensor, total: str, isa: Isa) -> Tensor:
         if a.ndim == 3 and a.shape[0] > 32:  # the rows of one matrix may lie far apart
             return _product(a.transpose((1, 0, 2)), b, total, isa).transpose((1, 0, 2))
         a = a.reshape((m, k)).reshape(a.shape)  # gathering scattered rows beats a pass over B for every few
-    is_tiny = b.ndim == 2 and larger(n, k) <= lanes // 2 and k <= 5 * n
-    if is_tiny and m >= 64 and a.dtype == total and a.view.is_dense():
+    if _has_short_rows(a, b, total, lanes):
         return record_short_rows(a, b.astype(total))
+    if (m == 1 or m * k <= lanes // 2) and _has_short_rows(transposed(b), transposed(a), total, lanes):
+        return transposed(record_short_rows(transposed(b), transposed(a).astype(total)))
     return min(_forms(a, b, lanes), key=lambda form: form.cost(total, isa)).record(total, isa)
+
+
+def _has_short_rows(a: Tensor, b: Tensor, total: str, lanes: int) -> bool:
+    k, n = b.shape[-2:]
+    is_tiny = b.ndim == 2 and larger(n, k) <= lanes // 2 and k <= 5 * n
+    return is_tiny and product(a.shape[:-1]) >= 64 and a.dtype == total and a.view.is_dense()
 
 
 def _forms(a: Tensor, b: Tensor, lanes: int) -> Iterator["Form"]:
@@ -51,7 +58,7 @@ def _forms(a: Tensor, b: Tensor, lanes: int) -> Iterator["Form"]:
     yield Form(a, b, dotted=0)
     if k < 2 * lanes and 2 * n > lanes and adjacent(a, -1) and (adjacent(b, -1) or not is_plain):
         return
-    if n == 1 and m > 4 and adjacent(a, -1):  # so that many results share a vector
+    if n == 1 < m and adjacent(a, -1):  # so that many results share a vector
         yield Form(transposed(b), transposed(a), dotted=m, swapped=True)
     elif n <= MOST_DOTTED or (is_plain and m <= MOST_DOTTED):
         yield Form(a, b, dotted=n)

@@ -25,7 +25,8 @@ LONGEST_QUANTIZED = 2**31 // (255 * 127)  # the most steps of k whose sum fits a
 def suits_groups(a: Tensor, b: Tensor, isa: Isa) -> bool:
     """Tell whether there is a dot-product instruction for `b`, which pays for narrowing A and packing B."""
     fits = b.shape[-2] <= LONGEST_QUANTIZED if b.dtype == "int8" else b.dtype == "bfloat16" and isa.bf16
-    return fits and b.shape[-1] >= FEWEST_NARROW_OUTPUTS and (is_constant(b) or a.shape[-2] > 4)
+    fewest = 12 if a.dtype == b.dtype == "bfloat16" else FEWEST_NARROW_OUTPUTS  # if `a` needs no rounding
+    return fits and b.shape[-1] >= fewest and (is_constant(b) or a.shape[-2] > 4)
 
 
 def stored_product(a: Tensor, weight: Stored, isa: Isa) -> Tensor:
