@@ -144,7 +144,7 @@ class Tiling:
         if self.walks_across_a:
             return self.m * self.k * self.operands.a.itemsize > 8 * l2 and not self.one_tile
         if self.in_place:
-            near = l3 // 2 if self.m > 2 else 4 * l2 if self.plan.isa.vector_bytes == CACHE_LINE else l2
+            near = l2 if self.m <= 2 and self.plan.isa.vector_bytes < CACHE_LINE else l3 // 2
             return self.one_tile and self.n > 256 and size >= near
         if self.packing:
             return (self.packing.transposed or self.packing.is_plain_copy) and size > l2

@@ -41,7 +41,8 @@ def _product(a: Tensor, b: Tensor, total: str, isa: Isa) -> Tensor:
         a = a.reshape((m, k)).reshape(a.shape)  # gathering scattered rows beats a pass over B for every few
     if _has_short_rows(a, b, total, lanes):
         return record_short_rows(a, b.astype(total))
-    if (m == 1 or m * k <= lanes // 2) and _has_short_rows(transposed(b), transposed(a), total, lanes):
+    repays_swap = k > 1 and (m == 1 or m * k <= lanes // 2)
+    if repays_swap and _has_short_rows(transposed(b), transposed(a), total, lanes):
         return transposed(record_short_rows(transposed(b), transposed(a).astype(total)))
     return min(_forms(a, b, lanes), key=lambda form: form.cost(total, isa)).record(total, isa)
 
@@ -100,7 +101,7 @@ class Form(NamedTuple):
             if vectors == 1 or (isa.registers <= 16 and vectors % 2 == 1):
                 cost += (rows // (6 if vectors == 1 and adjacent(a, -1) else 3) + 2 * passes) * (k + 4)
             if not self.is_packed_once and not adjacent(b, -1):
-                cost += passes * vectors * depth * (6 * lanes)
+                cost += passes * vectors * depth * (7 * lanes)
         if dotted != 0:
             beyond_l1 = k * ITEMSIZES[total] > 4096 and smaller(rows, dotted) > 8
             each = depth * (10 if beyond_l1 else 8) + 14  # in sevenths, with the sum across lanes
