@@ -7,8 +7,8 @@ new each time is therefore replaced by a stand-in, which is the same for equal c
 import functools
 import threading
 import weakref
-from collections.abc import Callable
-from types import FunctionType, MethodType
+from collections.abc import Callable, Iterator
+from types import CellType, FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from jitkern.runtime.bindings import Binding, look_up
 from jitkern.runtime.patterns import Pattern, Same, leaves
 
 MAX_STAND_INS = 256
-_MAX_DEPTH = 8  # a function may capture itself
+_MAX_DEPTH = 12  # a function may capture itself
 _VALUES = (bool, int, float, str, bytes, type(None), np.generic, np.dtype)
 _MADE_ANEW = (FunctionType, MethodType, functools.partial)
 
@@ -63,8 +63,19 @@ def stand_in_for(function: Callable[..., Any]) -> Any:
 def undescribed(bindings: list[Binding], pattern: Pattern) -> list[Binding]:
     """Drop the bindings of what a call's stand-ins describe: they would keep the contents alive."""
     passed = [x.value for x in leaves(pattern) if isinstance(x, Same) and isinstance(x.value, StandIn)]
-    cells = {id(cell) for x in passed for cell in getattr(x.function, "__closure__", None) or ()}
-    return [binding for binding in bindings if binding.owner.identity not in cells]
+    described = {id(holder) for x in passed for holder in _holders(x.function)}
+    rest = [binding for binding in bindings if binding.owner.identity not in described]
+    # What is also reached in another way, such as through a global, may change apart from the description.
+    is_shared = any(isinstance(held, Same) and held.identity in described for _, _, held in rest)
+    return bindings if is_shared else rest
+
+
+def _holders(value: Any) -> Iterator[object]:
+    """Yield the variables and containers whose contents are in a value's description."""
+    if type(value) in (CellType, dict, list, SimpleNamespace):
+        yield value
+    for part in _parts(value) or ():
+        yield from _holders(part)
 
 
 def _describe(value: Any, objects: list[Same], depth: int) -> object:
@@ -82,12 +93,13 @@ def _describe(value: Any, objects: list[Same], depth: int) -> object:
 
 def _parts(value: Any) -> Any:
     if isinstance(value, FunctionType):
-        captured = [look_up(cell, "cell_contents") for cell in value.__closure__ or ()]
-        return value.__defaults__, value.__kwdefaults__, vars(value), *captured
+        return value.__defaults__, value.__kwdefaults__, vars(value), *(value.__closure__ or ())
+    if isinstance(value, CellType):
+        return [look_up(value, "cell_contents")]
     if isinstance(value, functools.partial):
         return value.func, value.args, value.keywords
     if isinstance(value, MethodType):
         return value.__func__, value.__self__
-    if type(value) is dict:
-        return value.items()
+    if type(value) in (dict, SimpleNamespace):  # these cannot be held weakly
+        return (value if type(value) is dict else vars(value)).items()
     return value if isinstance(value, tuple) or type(value) is list else None

@@ -17,6 +17,7 @@ import jitkern as jk
 X, W, SCALE = np.ones(3), np.ones(3), 2.0
 TABLE = {"array": W, "scale": 2.0}
 PAIR = namedtuple("Pair", "array scale")(W, 2.0)
+SHARED = [0]
 
 
 def total():
@@ -189,3 +190,29 @@ def test_functions_that_are_made_for_each_call_share_a_plan(native):
     alive = weakref.ref(model)
     del model, post
     assert alive() is None
+
+
+@pytest.mark.parametrize("holder", [lambda w: [w], lambda w: {0: w}, lambda w: SimpleNamespace(w=w)])
+def test_a_function_made_for_each_call_keeps_no_weights_alive(holder):
+    def use(model):
+        def first():
+            return model.w if isinstance(model, SimpleNamespace) else model[0]
+
+        for _ in range(3):
+            assert jk.linear(np.ones(2), np.ones((2, 2)), post=lambda y: y * first()).tolist() == [6, 6]
+
+    weight = jk.constant(np.full(2, 3.0))
+    use(holder(weight))
+    weight = weakref.ref(weight)
+    gc.collect()
+    assert weight() is None
+
+
+def test_a_container_that_a_function_reaches_in_two_ways_is_watched():
+    def result(own):
+        return jk.linear(np.ones(1), np.ones((1, 1)), post=lambda y: y * own[0] * SHARED[0]).item()
+
+    SHARED[0] = 2
+    assert result(SHARED) == 4
+    SHARED[0] = 3
+    assert result([2]) == 6
