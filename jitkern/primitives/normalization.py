@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from jitkern.graph.basic import computed_as, full, map_elements
-from jitkern.graph.checks import flag, has_channels, has_shape, in_range, integer
+from jitkern.graph.checks import Flag, Positive, flag, has_channels, has_shape, in_range, integer
 from jitkern.graph.constant import result_dtype
 from jitkern.graph.function import public
 from jitkern.graph.primitive import Composition, Primitive, implements
@@ -218,14 +218,9 @@ def batch_norm(
 class LayerNorm(Primitive):
     """The attributes of `layer_norm`, or with `rms` of `rms_norm`. Its kernel takes their arguments."""
 
-    width: int
-    rms: bool = False
+    width: Positive
+    rms: Flag = False
     dtype: str = "float32"
-
-    def __post_init__(self) -> None:
-        integer("width", self.width, 1)
-        flag("rms", self.rms)
-        super().__post_init__()
 
     def call(self, x: Tensor, *tensors: Any, **named: Any) -> Any:
         has_shape("x", x, (*x.shape[:-1], self.width))
@@ -240,14 +235,14 @@ class LayerNorm(Primitive):
 class GroupNorm(Primitive):
     """The attributes of `group_norm`. Its kernel is called as `kernel(x, weight, bias)`."""
 
-    channels: int
-    groups: int = 1
+    channels: Positive
+    groups: Positive = 1
     dtype: str = "float32"
 
     def __post_init__(self) -> None:
-        if integer("channels", self.channels, 1) % integer("groups", self.groups, 1):
-            raise ValueError(f"groups must divide the {self.channels} channels, which {self.groups} does not")
         super().__post_init__()
+        if self.channels % self.groups:
+            raise ValueError(f"groups must divide the {self.channels} channels, which {self.groups} does not")
 
     def call(self, x: Tensor, *tensors: Any, **named: Any) -> Any:
         has_shape("x", x, (*x.shape[:1], self.channels, *x.shape[2:]))
@@ -261,12 +256,8 @@ class GroupNorm(Primitive):
 class BatchNorm(Primitive):
     """The attributes of `batch_norm`. Its kernel takes that function's arguments."""
 
-    channels: int
+    channels: Positive
     dtype: str = "float32"
-
-    def __post_init__(self) -> None:
-        integer("channels", self.channels, 1)
-        super().__post_init__()
 
     def call(self, x: Tensor, *tensors: Any, **named: Any) -> Any:
         has_shape("x", x, (*x.shape[:1], self.channels, *x.shape[2:]))

@@ -4,7 +4,7 @@ import builtins
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import inf
-from typing import Any, TypeAlias
+from typing import Annotated, Any, TypeAlias
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from jitkern import lazy
 from jitkern.generators.formula import Operation
 from jitkern.graph.arguments import lift
 from jitkern.graph.basic import computed_as, float_dtype, map_elements, reduce, summed_as
-from jitkern.graph.checks import axis_index, choice, flag
+from jitkern.graph.checks import Check, Flag, axis_index, choice, flag
 from jitkern.graph.function import public
 from jitkern.graph.primitive import Primitive
 from jitkern.graph.tensor import Tensor, number, runtime_number
@@ -212,15 +212,10 @@ FUNCTIONS: dict[str, Callable[..., Tensor]] = {
 class Reduction(Primitive):
     """The attributes of a reduction, such as "sum". Its kernel is called as `kernel(x)`."""
 
-    function: str = "sum"
+    function: Annotated[str, Check(choice, choices=list(FUNCTIONS))] = "sum"
     axis: int | Axes | None = None
-    keepdims: bool = False
+    keepdims: Flag = False
     dtype: str = "float32"
-
-    def __post_init__(self) -> None:
-        choice("function", self.function, list(FUNCTIONS))
-        flag("keepdims", self.keepdims)
-        super().__post_init__()
 
     def call(self, *tensors: Any, **named: Any) -> Any:
         return FUNCTIONS[self.function](*tensors, axis=self.axis, keepdims=self.keepdims, **named)

@@ -8,7 +8,7 @@ import numpy as np
 
 from jitkern.generators.formula import Operation
 from jitkern.graph.basic import float_dtype, map_elements, reduce
-from jitkern.graph.checks import axis_index, flag
+from jitkern.graph.checks import Flag, axis_index
 from jitkern.graph.function import public
 from jitkern.graph.primitive import Composition, Primitive, implements
 from jitkern.graph.tensor import Node, Tensor, apply
@@ -26,12 +26,8 @@ class Softmax(Primitive):
     """The attributes of `softmax`, or with `log` of `log_softmax`. Its kernel is called as `kernel(x)`."""
 
     axis: int = -1
-    log: bool = False
+    log: Flag = False
     dtype: str = "float32"
-
-    def __post_init__(self) -> None:
-        flag("log", self.log)
-        super().__post_init__()
 
     def reference(self, *arrays: Array) -> Array:
         return reference.softmax(arrays[0], self.axis, self.log)
