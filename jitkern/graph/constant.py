@@ -35,7 +35,7 @@ class Constant(ActsAsArray):
         data.flags.writeable = False
         self._array = data
         self._view = View.of(data)
-        self._view.buffer.recipe = self.serial = next(_serial_numbers)
+        self._view.buffer.recipe = next(_serial_numbers)
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from jitkern.graph.basic import computed_as
-from jitkern.graph.checks import has_ndim, has_shape, integer
+from jitkern.graph.checks import Count, has_ndim, has_shape
 from jitkern.graph.function import public
 from jitkern.graph.primitive import Primitive
 from jitkern.graph.tensor import Tensor
@@ -19,14 +19,9 @@ from jitkern.runtime.views import Array
 class Linear(Primitive):
     """A layer from `inputs` to `outputs` features, for any number of rows."""
 
-    inputs: int
-    outputs: int
+    inputs: Count
+    outputs: Count
     dtype: str = "float32"
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        integer("inputs", self.inputs, 0)
-        integer("outputs", self.outputs, 0)
 
     def call(self, x: Tensor, weight: Tensor, bias: Tensor | None = None, **named: Any) -> Any:
         has_shape("weight", weight, (self.outputs, self.inputs))

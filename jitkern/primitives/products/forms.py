@@ -41,7 +41,7 @@ def _product(a: Tensor, b: Tensor, total: str, isa: Isa) -> Tensor:
         a = a.reshape((m, k)).reshape(a.shape)  # gathering scattered rows beats a pass over B for every few
     if _has_short_rows(a, b, total, lanes):
         return record_short_rows(a, b.astype(total))
-    repays_swap = k > 1 and (m == 1 or m * k <= lanes // 2)
+    repays_swap = k > 1 and (m == 1 or k < lanes // 2)
     if repays_swap and _has_short_rows(transposed(b), transposed(a), total, lanes):
         return transposed(record_short_rows(transposed(b), transposed(a).astype(total)))
     return min(_forms(a, b, lanes), key=lambda form: form.cost(total, isa)).record(total, isa)
