@@ -18,7 +18,7 @@ from jitkern.vector import Builder, Int, IntLike, Vec, fma, reduce_each, select
 from jitkern.vector.scalar import known
 from jitkern.x86 import Isa
 
-LEAD = 512  # how many bytes ahead a long row is fetched; short ones are fetched a tile ahead
+LEAD = 512  # how many bytes ahead a long row is fetched; short ones at least a tile ahead
 
 
 def launch_dots(plan: Plan, operands: Operands) -> None:
@@ -100,13 +100,14 @@ class DotsCode(ProductKernel):
         copies = [[[b.var(b.zeros(total)) for _ in columns] for _ in rows] for _ in range(self.ways)]
         streams = [] if not self.distant else rows if self.by_rows else columns
         streamed_bytes = ITEMSIZES[self.format.a if self.by_rows else self.format.b]
-        lead = select(depth * streamed_bytes < 4 * LEAD, depth * streamed_bytes * len(streams), LEAD)
+        row_bytes = depth * streamed_bytes
+        lead = select(row_bytes < 4 * LEAD, (row_bytes * len(streams)).max(4 * LEAD), LEAD)
 
         def step(totals: list[list[Vec]], at: Int, count: IntLike | None = None) -> None:
             def load(start: Int, storage: str) -> Vec:
                 return b.load(start + at * ITEMSIZES[storage], storage, total, count=count)
 
-            for start in streams if count is None else ():
+            for start in streams:
                 b.prefetch(start + at * streamed_bytes + lead)
             xs = [load(row, self.format.a) for row in rows]
             for index, column in enumerate(columns):
