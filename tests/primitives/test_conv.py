@@ -167,6 +167,24 @@ def test_winograd(native, rng, shape, size, order):
             assert_close(result[untouched], expected[untouched], 1e-5)
 
 
+@pytest.mark.parametrize("order", ORDERS)
+@pytest.mark.parametrize(
+    ("function", "shape", "outputs", "size", "options"),
+    [
+        (jk.conv, (2, 35, 9, 11), 2, 3, {"padding": 1}),
+        (jk.conv_transpose, (2, 25, 7, 6), 3, 3, {"stride": 2, "padding": 1}),
+        (jk.conv_transpose, (2, 17, 23), 2, 20, {"stride": 10, "padding": 3}),
+    ],
+)
+def test_few_outputs_add_shifted_planes(native, rng, function, shape, outputs, size, options, order):
+    x, w, b = operands(rng, function, shape, outputs, size)
+    x = guarded(order(x))
+    assert "shifted planes" in steps(function, x, w, b, **options)[-1]
+    for special in (1, -np.inf, np.nan):
+        w.flat[0] = special
+        assert_close(run(function, x, guarded(w), b, **options), oracle(function, x, w, b, **options))
+
+
 @pytest.mark.parametrize("special", [np.nan, np.inf])
 @pytest.mark.parametrize(
     ("groups", "prepare"), [(1, np.asarray), (1, jk.constant), (4, np.asarray), (32, jk.constant)]

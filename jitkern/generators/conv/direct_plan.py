@@ -20,7 +20,7 @@ from jitkern.generators.conv.stage import InPlace, Reading, Segments, Stage
 from jitkern.runtime import host
 from jitkern.runtime.plan import MAX_CHUNKS, Plan
 from jitkern.runtime.sizes import ceil_div, now, round_up
-from jitkern.runtime.views import CACHE_LINE, ITEMSIZES, View
+from jitkern.runtime.views import CACHE_LINE, ITEMSIZES, Array, View
 from jitkern.x86 import Isa
 
 PASS_DEPTH = 648  # the most products that are added in one chain
@@ -153,8 +153,7 @@ class DirectPlanner:
             if self.in_place
             else Stage.of(plan, problem, layout, channels, self.format.a, pixel)
         )
-        table = np.add.outer(blocks.offsets([self.summed_inputs], [reading.channel]), reading.taps)
-        offsets = plan.table((table.T if taps_first else table).ravel()[: None if weights else 0])
+        offsets = plan.table(self._offsets(reading, taps_first)[: None if weights else 0])
         direct = self._stores_directly(tiling.block, layout)
         sums, scratch = self._sums(tiling, reading, direct)
         group_step, row_step = map(now, weights.byte_strides[1:3] if weights else (0, 0))
@@ -164,6 +163,11 @@ class DirectPlanner:
         tables = self._tables(plan, group_step, row_step)
         kernel = Direct(items, staging, products, drain, weights, reading.channel, *tables)
         kernel.launch(plan, work=items.size, cost=tiling.nanoseconds(problem), scratch=scratch)
+
+    def _offsets(self, reading: Reading, taps_first: bool) -> Array:
+        """Return the offset of each product's input."""
+        table: Array = np.add.outer(blocks.offsets([self.summed_inputs], [reading.channel]), reading.taps)
+        return (table.T if taps_first else table).ravel()
 
     def _tables(self, plan: Plan, group_step: int, row_step: int) -> tuple[View, View]:
         """Return the tables of shares and of units, given the strides of the weights."""
@@ -212,6 +216,24 @@ class DirectPlanner:
         ahead = min(ceil_div(self.width * self.format.column_bytes, ceil_div(len(pixels), rows)), CACHE_LINE)
         pixel_table = plan.table(np.append(pixels, [0] * rows))
         return AlongChannels(*shared, self.by_lane, self.in_place, ahead, pixel_table)
+
+
+class OverlapPlanner(DirectPlanner):
+    """Plans to add shifted planes. Each output has a plane for every tap, which only that tap reads."""
+
+    def __init__(self, problem: Problem, isa: Isa, format: Format) -> None:
+        super().__init__(problem, isa, format, along_channels=False)
+        self.depth = problem.taps
+
+    def _offsets(self, reading: Reading, taps_first: bool) -> Array:
+        return blocks.offsets([self.summed_inputs], [reading.channel]) + reading.taps
+
+    @classmethod
+    def add_to(cls, plan: Plan, problem: Problem, planes: View, factors: View) -> None:
+        """Add the kernel. `planes` of (1, outputs * taps, N, *spatial) take the place of the image."""
+        x = planes._replace(shape=planes.shape[1:], strides=planes.strides[1:])
+        problem = problem._replace(x=x, groups=problem.group_outputs).merged()
+        cls(problem, plan.isa, Format(x.dtype, x.dtype)).launch(plan, factors, taps_first=False)
 
 
 def _reach(shape: Sequence[int], steps: Sequence[int]) -> int:

@@ -1,9 +1,8 @@
 """The list of `conv` and `conv_transpose`. Each entry prepares the weights, and records a step that sums."""
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
@@ -11,17 +10,20 @@ from jitkern import lazy
 from jitkern.generators.brgemm import Format
 from jitkern.generators.brgemm.narrow import ZERO_POINT
 from jitkern.generators.conv import depthwise, strips
-from jitkern.generators.conv.direct_plan import DirectPlanner
+from jitkern.generators.conv.direct_plan import DirectPlanner, OverlapPlanner
 from jitkern.generators.conv.problem import Problem
 from jitkern.generators.conv.winograd_plan import WinogradPlanner, best_patch
-from jitkern.graph.basic import full, reduce
+from jitkern.graph.basic import reduce
 from jitkern.graph.constant import Stored, stored
-from jitkern.graph.primitive import Composition, implements
+from jitkern.graph.primitive import implements
 from jitkern.graph.tensor import Tensor, apply, current_graph, is_constant
-from jitkern.primitives.conv.layer import Layer, Phase, as_image, per_channel
+from jitkern.primitives.binary import where
+from jitkern.primitives.concat import concat
+from jitkern.primitives.conv.base import Choice
+from jitkern.primitives.conv.layer import Layer, as_image, per_channel
 from jitkern.primitives.conv.sums import Sums
+from jitkern.primitives.logic import isnan
 from jitkern.primitives.matmul import matmul
-from jitkern.primitives.pad import pad
 from jitkern.primitives.products.narrow import (
     FEWEST_NARROW_OUTPUTS,
     LONGEST_QUANTIZED,
@@ -40,96 +42,8 @@ FEWEST_VOLUME_COLUMNS = 12  # for strips of columns to be worth it in three dime
 FEWEST_LANES = 6  # in use, for vectors along the channels to be worth it
 FEWEST_INPUTS = 3  # in a group, for dot products to be worth it
 EXACT_DEPTH = 2**24 // (255 * 128)  # the most products of bytes that float32 adds exactly
+MOST_PLANES = 4  # for each input channel, which bounds the memory that they take
 PACKING_CYCLES = 0.4  # for each weight
-
-
-class Choice(Composition[Layer]):
-    """Computes the sums, and adds the bias in what becomes their epilogue."""
-
-    dtypes: ClassVar[tuple[str, ...]] = ("float32", "float64")
-
-    @lazy.cached_property
-    def phases(self) -> tuple[Phase, ...]:
-        """The convolutions that make up the result."""
-        return tuple(self.attrs.phases(self.outputs[0].shape[2:]))
-
-    @lazy.cached_property
-    def problems(self) -> list[Problem]:
-        """The same, as the kernels see them."""
-        x, (y,) = self.inputs[0], self.outputs
-        return [Problem.of(x, [phase.of(y)], phase.windows, self.attrs.groups) for phase in self.phases]
-
-    @property
-    def format(self) -> Format:
-        """How float factors are stored."""
-        return Format(self.attrs.dtype, self.attrs.dtype)
-
-    @property
-    def is_empty(self) -> bool:
-        """Whether there is nothing to multiply."""
-        return bool(self.outputs[0].size == 0 or self.inputs[0].size == 0)
-
-    @property
-    def has_empty_sums(self) -> bool:
-        """Whether some outputs have nothing to multiply."""
-        return self.is_empty or any(phase.is_empty for phase in self.phases)
-
-    def planner(self, format: Format, along_channels: bool) -> DirectPlanner:
-        """Plan the direct kernel for the phase with the most taps."""
-        longest = max(self.problems, key=lambda each: each.depth)
-        return DirectPlanner(longest.merged(), self.isa, format, along_channels)
-
-    def expand(self, *tensors: Any) -> Tensor:
-        (x, weight, bias), (y,), dtype = tensors, self.outputs, self.attrs.dtype
-        sums = full(y.shape, 0, dtype, y.order) if self.is_empty else self.sums(x, weight)
-        return sums if bias is None else sums + per_channel(bias.astype(dtype), y.ndim)
-
-    def sums(self, x: Tensor, weight: Tensor) -> Tensor:
-        """Return the result without its bias."""
-        raise NotImplementedError
-
-    def record(self, title: str, launch: Callable[..., None], x: Tensor, w: Tensor, *others: Any) -> Tensor:
-        """Record the step that sums."""
-        (y,), total = self.outputs, "int32" if x.dtype == "uint8" else self.attrs.dtype
-        is_cut = total in FLOATS and self.attrs.is_transposed and any(p.is_padded for p in self.problems)
-        repair = (w, reduce("sum", w, range(w.ndim), total)) if is_cut else (None, None)
-        step = Sums(self.attrs, self.phases, total, title, launch)
-        return apply(step, [x, *repair, *others], y.shape, total, y.order)
-
-    def by_tap(self, weight: Tensor) -> Tensor:
-        """Give a transposed layer's weight a whole matrix for each tap, which phases can pick quickly."""
-        is_scattered = self.attrs.is_transposed and weight.view.order[-1] > 1
-        return weight.dense((*range(2, weight.ndim), 0, 1)) if is_scattered else weight
-
-    def matrices(self, weight: Tensor, phase: Phase, taps_first: bool, multiple: int = 1) -> Tensor:
-        """Return a phase's weights as (repeats, groups, outputs, depth), with inputs padded to a multiple."""
-        w = self.attrs.phase_weight(weight, phase)
-        if extra := -w.shape[3] % multiple:
-            w = pad(w, tuple((0, extra if axis == 3 else 0) for axis in range(w.ndim)))
-        w = w.move_axis(3, -1) if taps_first else w
-        if w.view.order[-1] == 2:  # if it is copied, keep the outputs adjacent
-            return w.move_axis(2, -1).reshape((*w.shape[:2], -1, w.shape[2])).move_axis(2, 3)
-        return w.reshape((*w.shape[:3], -1))
-
-    def direct(self, x: Tensor, weight: Tensor, planner: DirectPlanner, zero: Tensor | None = None) -> Tensor:
-        """Record the direct kernel. `zero` is the byte that pads an image of bytes, if it is not 0."""
-        format, along_channels = planner.format, planner.along_channels
-        taps_first = format.group > 1 or weight.view.order[-1] <= 1
-
-        def prepared(phase: Phase) -> Tensor:
-            w = self.matrices(weight, phase, taps_first, format.group)
-            if not along_channels:
-                return w.astype(format.a).dense()
-            w = w.move_axis(1, 2) if planner.by_lane else w  # whose groups are the outputs of one
-            return pack_panels(w.move_axis(2, 3), format, planner.width)
-
-        def launch(plan: Plan, problem: Problem, w: View | None) -> None:
-            DirectPlanner(problem.merged(), plan.isa, format, along_channels).launch(plan, w, taps_first)
-
-        axis = "channels" if along_channels else "pixels"
-        title = f"direct convolution of {format.a}, with vectors along the {axis}"
-        weights = [None if phase.is_empty else prepared(phase) for phase in self.phases]
-        return self.record(title, launch, x, weight, zero, *weights)
 
 
 class Depthwise(Choice):
@@ -228,6 +142,51 @@ class Pointwise(Choice):
             return matmul(matrix, planes).reshape(self.outputs[0].shape)
         pixels = x.move_axis(1, -1).reshape((batch * product(lengths), attrs.inputs))
         return matmul(pixels, matrix.transpose()).reshape((batch, *lengths, attrs.outputs)).move_axis(-1, 1)
+
+
+class Overlap(Choice):
+    """Few outputs would leave a tile idle. So a matrix product gives a plane for each tap, to be added up."""
+
+    family = "overlap"
+
+    def can_use(self) -> bool | str:
+        attrs, taps = self.attrs, math.prod(self.attrs.size)
+        if attrs.groups > 1 or taps == 1 or self.has_empty_sums:
+            return "it needs one group, and a window that reaches every output"
+        # With phases, the direct kernel passes over the image once for each.
+        most_outputs, inputs_each = (7, 8) if attrs.is_transposed and max(attrs.stride) > 1 else (3, 16)
+        if attrs.outputs > min(most_outputs, attrs.inputs // inputs_each):
+            return "the direct form is faster"
+        is_read = 2 * product(self.inputs[0].shape[2:]) <= 3 * product(self.problems[0].lengths[1:])
+        is_small = attrs.outputs * taps <= MOST_PLANES * attrs.inputs
+        return (is_read and is_small) or "the planes would be too many, or little of each be read"
+
+    def sums(self, x: Tensor, weight: Tensor) -> Tensor:
+        attrs, (y,), (batch, _, *lengths) = self.attrs, self.outputs, x.shape
+        x, weight = x.astype(attrs.dtype), weight.astype(attrs.dtype)
+        weights = [attrs.phase_weight(weight, phase).move_axis(3, -1) for phase in self.phases]
+        matrix = concat([w.reshape((-1, attrs.inputs)) for w in weights], 0)
+        pixels = x.reshape((batch, attrs.inputs, product(lengths)))
+        planes = matmul(matrix, pixels).reshape((batch, matrix.shape[0], *lengths))
+        first, prepared = 0, []
+        for phase, w in zip(self.phases, weights, strict=True):
+            count, repeats = int(w.size) // attrs.inputs, phase.repeats
+            own = planes.narrow(1, first, count).reshape((batch, repeats, count // repeats, *lengths))
+            prepared += [own.move_axis(0, 2), self._factors(w).reshape((repeats, attrs.outputs, 1, -1))]
+            first += count
+        step = Sums(attrs, self.phases, attrs.dtype, "sum of shifted planes", OverlapPlanner.add_to)
+        return apply(step, [planes, None, None, None, *prepared], y.shape, attrs.dtype, y.order)
+
+    def _factors(self, weights: Tensor) -> Tensor:
+        """Return 1 for each plane, or infinity if its weights are not finite and would meet the padding.
+
+        That leaves the plane as it is, since none of it is finite, and turns its padding into NaN.
+        """
+        if self.attrs.is_transposed or not self.problems[0].is_padded:
+            return Tensor(View.of(np.ones(tuple(map(int, weights.shape[:-1])), weights.dtype)))
+        check = reduce("sum", weights * 0, [weights.ndim - 1])
+        factors: Tensor = where(isnan(check), math.inf, check + 1)
+        return factors.dense()
 
 
 class Direct(Choice):
@@ -330,5 +289,5 @@ class Bytes(DotProducts):
 
 def implement(*kinds: type[Layer]) -> None:
     """Give some kinds of layer this list."""
-    for entry in (Narrow, Pointwise, Depthwise, Winograd, Direct, Bytes):
+    for entry in (Narrow, Pointwise, Depthwise, Winograd, Overlap, Direct, Bytes):
         implements(*kinds)(entry)

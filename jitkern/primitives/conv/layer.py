@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from jitkern import lazy
 from jitkern.graph.basic import are_bytes, computed_as
-from jitkern.graph.checks import has_shape, integer
+from jitkern.graph.checks import Count, Positive, has_shape, integer
 from jitkern.graph.constant import result_dtype
 from jitkern.graph.primitive import Primitive
 from jitkern.graph.tensor import Node, Tensor, apply
@@ -64,19 +64,17 @@ class Layer(Primitive):
     """
 
     is_transposed: ClassVar[bool] = False
-    inputs: int
-    outputs: int
+    inputs: Count
+    outputs: Count
     size: Any
     stride: Any = 1
     padding: Any = 0
     dilation: Any = 1
-    groups: int = 1
+    groups: Positive = 1
     dtype: str = "float32"
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name, low in (("inputs", 0), ("outputs", 0), ("groups", 1)):
-            integer(name, getattr(self, name), low)
         axes = len(self.size) if isinstance(self.size, tuple) else 2
         for name in ("size", "stride", "dilation"):
             object.__setattr__(self, name, per_axis(name, getattr(self, name), axes))

@@ -1,0 +1,107 @@
+"""What the entries in the list of `conv` and `conv_transpose` share."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+from jitkern import lazy
+from jitkern.generators.brgemm import Format
+from jitkern.generators.conv.direct_plan import DirectPlanner
+from jitkern.generators.conv.problem import Problem
+from jitkern.graph.basic import full, reduce
+from jitkern.graph.primitive import Composition
+from jitkern.graph.tensor import Tensor, apply
+from jitkern.primitives.conv.layer import Layer, Phase, per_channel
+from jitkern.primitives.conv.sums import Sums
+from jitkern.primitives.pad import pad
+from jitkern.primitives.products.panels import pack_panels
+from jitkern.runtime.plan import Plan
+from jitkern.runtime.views import FLOATS, View
+
+
+class Choice(Composition[Layer]):
+    """Computes the sums, and adds the bias in what becomes their epilogue."""
+
+    dtypes: ClassVar[tuple[str, ...]] = ("float32", "float64")
+
+    @lazy.cached_property
+    def phases(self) -> tuple[Phase, ...]:
+        """The convolutions that make up the result."""
+        return tuple(self.attrs.phases(self.outputs[0].shape[2:]))
+
+    @lazy.cached_property
+    def problems(self) -> list[Problem]:
+        """The same, as the kernels see them."""
+        x, (y,) = self.inputs[0], self.outputs
+        return [Problem.of(x, [phase.of(y)], phase.windows, self.attrs.groups) for phase in self.phases]
+
+    @property
+    def format(self) -> Format:
+        """How float factors are stored."""
+        return Format(self.attrs.dtype, self.attrs.dtype)
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether there is nothing to multiply."""
+        return bool(self.outputs[0].size == 0 or self.inputs[0].size == 0)
+
+    @property
+    def has_empty_sums(self) -> bool:
+        """Whether some outputs have nothing to multiply."""
+        return self.is_empty or any(phase.is_empty for phase in self.phases)
+
+    def planner(self, format: Format, along_channels: bool) -> DirectPlanner:
+        """Plan the direct kernel for the phase with the most taps."""
+        longest = max(self.problems, key=lambda each: each.depth)
+        return DirectPlanner(longest.merged(), self.isa, format, along_channels)
+
+    def expand(self, *tensors: Any) -> Tensor:
+        (x, weight, bias), (y,), dtype = tensors, self.outputs, self.attrs.dtype
+        sums = full(y.shape, 0, dtype, y.order) if self.is_empty else self.sums(x, weight)
+        return sums if bias is None else sums + per_channel(bias.astype(dtype), y.ndim)
+
+    def sums(self, x: Tensor, weight: Tensor) -> Tensor:
+        """Return the result without its bias."""
+        raise NotImplementedError
+
+    def record(self, title: str, launch: Callable[..., None], x: Tensor, w: Tensor, *others: Any) -> Tensor:
+        """Record the step that sums."""
+        (y,), total = self.outputs, "int32" if x.dtype == "uint8" else self.attrs.dtype
+        is_cut = total in FLOATS and self.attrs.is_transposed and any(p.is_padded for p in self.problems)
+        repair = (w, reduce("sum", w, range(w.ndim), total)) if is_cut else (None, None)
+        step = Sums(self.attrs, self.phases, total, title, launch)
+        return apply(step, [x, *repair, *others], y.shape, total, y.order)
+
+    def by_tap(self, weight: Tensor) -> Tensor:
+        """Give a transposed layer's weight a whole matrix for each tap, which phases can pick quickly."""
+        is_scattered = self.attrs.is_transposed and weight.view.order[-1] > 1
+        return weight.dense((*range(2, weight.ndim), 0, 1)) if is_scattered else weight
+
+    def matrices(self, weight: Tensor, phase: Phase, taps_first: bool, multiple: int = 1) -> Tensor:
+        """Return a phase's weights as (repeats, groups, outputs, depth), with inputs padded to a multiple."""
+        w = self.attrs.phase_weight(weight, phase)
+        if extra := -w.shape[3] % multiple:
+            w = pad(w, tuple((0, extra if axis == 3 else 0) for axis in range(w.ndim)))
+        w = w.move_axis(3, -1) if taps_first else w
+        if w.view.order[-1] == 2:  # if it is copied, keep the outputs adjacent
+            return w.move_axis(2, -1).reshape((*w.shape[:2], -1, w.shape[2])).move_axis(2, 3)
+        return w.reshape((*w.shape[:3], -1))
+
+    def direct(self, x: Tensor, weight: Tensor, planner: DirectPlanner, zero: Tensor | None = None) -> Tensor:
+        """Record the direct kernel. `zero` is the byte that pads an image of bytes, if it is not 0."""
+        format, along_channels = planner.format, planner.along_channels
+        taps_first = format.group > 1 or weight.view.order[-1] <= 1
+
+        def prepared(phase: Phase) -> Tensor:
+            w = self.matrices(weight, phase, taps_first, format.group)
+            if not along_channels:
+                return w.astype(format.a).dense()
+            w = w.move_axis(1, 2) if planner.by_lane else w  # whose groups are the outputs of one
+            return pack_panels(w.move_axis(2, 3), format, planner.width)
+
+        def launch(plan: Plan, problem: Problem, w: View | None) -> None:
+            DirectPlanner(problem.merged(), plan.isa, format, along_channels).launch(plan, w, taps_first)
+
+        axis = "channels" if along_channels else "pixels"
+        title = f"direct convolution of {format.a}, with vectors along the {axis}"
+        weights = [None if phase.is_empty else prepared(phase) for phase in self.phases]
+        return self.record(title, launch, x, weight, zero, *weights)
