@@ -1,6 +1,8 @@
 """ONNX Runtime and OpenVINO, both from one graph in ONNX's text syntax."""
 
 import importlib
+import os
+import re
 from functools import cache
 from typing import Any
 
@@ -69,6 +71,10 @@ class Graph:
         """One reused request that shares the inputs' memory."""
         if any(array.dtype == np.float64 for array in self.feeds.values()):
             raise NotOfferedError  # It would compute in float32.
+        if "ONEDNN_MAX_CPU_ISA" in os.environ and re.search(
+            "(Layer|Instance|Group)Normalization", self.nodes
+        ):
+            raise NotOfferedError  # Capped, it crashes the process on some widths.
         ov, core = _load_openvino()
         settings = {
             "INFERENCE_PRECISION_HINT": precision,
