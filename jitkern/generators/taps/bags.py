@@ -106,7 +106,7 @@ class PoolBags(Kernel):
 class _Tile:
     """Some columns of one bag. A vector holds several `rows` if they lie end to end, or down a column."""
 
-    def __init__(self, b: Builder, kernel: PoolBags, column: Int | int, results: list[Piece]) -> None:
+    def __init__(self, b: Builder, kernel: PoolBags, column: Int, results: list[Piece]) -> None:
         self.b, self.kernel, self.column, self.results = b, kernel, column, results
         self.table, self.dtype, mode = kernel.table, kernel.out.register, kernel.bags.mode
         self.identity, self.combine, self.is_max = identity(mode), partial(combine, mode), mode == "max"

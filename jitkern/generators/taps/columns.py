@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from jitkern.generators.kernel import Part, Passed
+from jitkern.generators import pieces as loops
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.sizes import ceil_div, next_power_of_two
 from jitkern.runtime.views import ITEMSIZES, Array, View, numpy_dtype
@@ -87,16 +88,10 @@ def whole_lines(pieces: list[Piece], early: Int, dtype: str) -> list[Piece]:
     return [first._replace(mask=~before), *others, last]
 
 
-def tiles(b: Builder, width: int, lanes: int, most: int) -> Iterator[tuple[Int | int, list[Piece]]]:
+def tiles(b: Builder, width: int, lanes: int, most: int) -> Iterator[tuple[Int, list[Piece]]]:
     """Generate the body of a Python `for` over tiles of at most `most` vectors: (first column, pieces)."""
     vectors = ceil_div(width, lanes)
     count = ceil_div(vectors, most)
     span = ceil_div(vectors, count) * lanes
-    whole, rest = divmod(width, span)
-    if whole > 1:
-        with b.loop(0, whole * span, span) as column:
-            yield column, pieces_of(span, lanes)
-    elif whole:
-        yield 0, pieces_of(span, lanes)
-    if rest:
-        yield whole * span, pieces_of(rest, lanes)
+    for column, size in loops.pieces(b, width, span):
+        yield column, pieces_of(size, lanes)
