@@ -7,6 +7,7 @@ new each time is therefore replaced by a stand-in, which is the same for equal c
 import functools
 import threading
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterator
 from types import CellType, FunctionType, MethodType, SimpleNamespace
 from typing import Any
@@ -54,7 +55,8 @@ def stand_in_for(function: Callable[..., Any]) -> Any:
     if len(stand_ins) >= MAX_STAND_INS:
         stand_ins.clear()
     stand_in = stand_ins.get(key) or stand_ins.setdefault(key, StandIn(key, objects))
-    if stand_in.function is function:
+    # A function's own plan could not watch the members of a set or a deque.
+    if stand_in.function is function and not any(type(x) in (set, deque) for x in _holders(function)):
         return function
     stand_in.latest.function = weakref.ref(function)
     return stand_in
@@ -72,7 +74,7 @@ def undescribed(bindings: list[Binding], pattern: Pattern) -> list[Binding]:
 
 def _holders(value: Any) -> Iterator[object]:
     """Yield the variables and containers whose contents are in a value's description."""
-    if type(value) in (CellType, dict, list, SimpleNamespace):
+    if type(value) in (CellType, dict, list, set, deque, SimpleNamespace):
         yield value
     for part in _parts(value) or ():
         yield from _holders(part)
@@ -102,4 +104,4 @@ def _parts(value: Any) -> Any:
         return value.__func__, value.__self__
     if type(value) in (dict, SimpleNamespace):  # these cannot be held weakly
         return (value if type(value) is dict else vars(value)).items()
-    return value if isinstance(value, tuple) or type(value) is list else None
+    return value if isinstance(value, tuple) or type(value) in (list, set, deque) else None

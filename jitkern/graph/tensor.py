@@ -52,10 +52,10 @@ class Viewed(Primitive):
 class Graph:
     """The nodes of one call, in program order."""
 
-    def __init__(self, sizes: Sizes | None = None) -> None:
+    def __init__(self) -> None:
         self.nodes: list[Node] = []
         self.first_copies: list[Node] = []  # of arguments that overlap written ones; these never fuse
-        self.sizes = sizes or Sizes()
+        self.sizes = Sizes()
         self.numbers: dict[Buffer, float] = {}  # this call's value of each number that is an argument
         self.ranges: dict[tuple[Buffer, float, float], bool] = {}  # what the trace asked about them
         self.bindings: list[Binding] = []  # what users' functions captured

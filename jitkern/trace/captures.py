@@ -1,12 +1,20 @@
 """Finds what a function captures: the variables to watch, and the arrays whose changes could not be seen."""
 
 import array
+import gc
 import random
 import sys
-from collections import deque
+from collections import ChainMap, UserDict, UserList, deque
 from collections.abc import Iterable, Iterator
 from functools import cached_property, partial
-from types import BuiltinMethodType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from types import (
+    BuiltinMethodType,
+    FunctionType,
+    MappingProxyType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+)
 from typing import Any
 
 import numpy as np
@@ -121,6 +129,8 @@ class Captures:
                 self.changeable.append((f"the captured array {name!r}", value))
             if steps[:1] == ((ATTRIBUTE, "base"),):
                 self._pending.append((name, getattr(value, "base", None), ()))
+        elif isinstance(value, MappingProxyType):
+            self._pending.append((name, gc.get_referents(value)[0], steps))  # the mapping that it shows
         elif not (steps and self._take_step(name, value, steps)):
             self._let_loose(name, value)
             self._add_paths(steps)
@@ -134,6 +144,9 @@ class Captures:
         (kind, key), rest = steps[0], steps[1:]
         if kind == ITEM and type(value) is dict and key in value:
             self._read(name, value, key, rest)
+            return True
+        if kind == ITEM and getattr(type(value), "__getitem__", None) is UserDict.__getitem__:
+            self._read(name, value, "data", steps)
             return True
         if steps[0] == GLANCE and type(value) in (dict, list, tuple):
             if not isinstance(value, tuple):
@@ -172,6 +185,8 @@ class Captures:
         if isinstance(value, dict | list):
             for key in (LENGTH, *(value if isinstance(value, dict) else range(len(value)))):
                 self._read(name, value, key)
+        if isinstance(value, UserDict | UserList | ChainMap):
+            self._read(name, value, "maps" if isinstance(value, ChainMap) else "data")
         self._pending += [(name, item, ()) for item in _parts(value)]
         if isinstance(value, FunctionType):
             self._read_code(value)

@@ -4,9 +4,9 @@ import gc
 import logging
 import random
 import weakref
-from collections import namedtuple
+from collections import ChainMap, UserDict, UserList, deque, namedtuple
 from functools import partial
-from types import SimpleNamespace
+from types import MappingProxyType, SimpleNamespace
 
 import numpy as np
 import pytest
@@ -216,3 +216,18 @@ def test_a_container_that_a_function_reaches_in_two_ways_is_watched():
     assert result(SHARED) == 4
     SHARED[0] = 3
     assert result([2]) == 6
+
+
+@pytest.mark.parametrize("kind", [UserDict, ChainMap, MappingProxyType, UserList, deque])
+def test_other_containers_are_watched(kind):
+    store = {0: 0} if kind is MappingProxyType else kind({0: 0})
+    scales = kind(store) if kind is MappingProxyType else store
+
+    def scaled(y):
+        return y * scales[0]
+
+    compiled, ones = scaled if kind is deque else jk.jit(scaled), np.ones((1, 1))
+    for store[0] in (1, 2, 2, 3, 4):
+        assert (
+            [jk.linear(ones, ones, post=scaled) for _ in range(2)] == [compiled(ones)] * 2 == [store[0]] * 2
+        )

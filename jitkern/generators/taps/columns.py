@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from jitkern.generators.kernel import Part, Passed
 from jitkern.generators import pieces as loops
+from jitkern.generators.kernel import Part, Passed
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.sizes import ceil_div, next_power_of_two
 from jitkern.runtime.views import ITEMSIZES, Array, View, numpy_dtype
