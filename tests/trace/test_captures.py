@@ -96,6 +96,7 @@ def test_reading_a_captured_array_is_refused(function):
         lambda x: x * float(W.shape[0]) + np.arange(len(W), dtype=W.dtype),
         lambda x: x if W is None else x * float(TABLE["scale"]) * PAIR.scale,
         lambda x: x * len(TABLE),
+        (lambda table: lambda x: x * float(table["scale"]))(UserDict(TABLE)),
         lambda x: LAYER(x) + np.arange(LAYER.raw.size),
         lambda x: logging.getLogger("model").debug("traced") or x * np.pi,
     ],
@@ -228,6 +229,5 @@ def test_other_containers_are_watched(kind):
 
     compiled, ones = scaled if kind is deque else jk.jit(scaled), np.ones((1, 1))
     for store[0] in (1, 2, 2, 3, 4):
-        assert (
-            [jk.linear(ones, ones, post=scaled) for _ in range(2)] == [compiled(ones)] * 2 == [store[0]] * 2
-        )
+        for _ in range(2):
+            assert jk.linear(ones, ones, post=scaled) == compiled(ones) == store[0]
