@@ -185,6 +185,23 @@ def test_few_outputs_add_shifted_planes(native, rng, function, shape, outputs, s
         assert_close(run(function, x, guarded(w), b, **options), oracle(function, x, w, b, **options))
 
 
+@pytest.mark.parametrize(
+    ("function", "shape", "order", "prepare"),
+    [
+        (jk.conv, (2, 90, 17, 19), np.asarray, guarded),
+        (jk.conv, (3, 17, 3, 8, 5), channels_last, jk.constant),
+        (jk.conv_transpose, (2, 20, 9, 8), channels_last, jk.constant),
+    ],
+)
+def test_taps_in_the_padding_are_skipped(native, rng, function, shape, order, prepare):
+    x, w, b = operands(rng, function, shape, 21, 3)
+    x, options = guarded(order(x)), {"padding": 7, "dilation": 7}
+    assert "skipping padding" in steps(function, x, prepare(w), b, **options)[-1]
+    for special in (1, np.inf):
+        w.flat[0] = special
+        assert_close(run(function, x, prepare(w), b, **options), oracle(function, x, w, b, **options))
+
+
 @pytest.mark.parametrize("special", [np.nan, np.inf])
 @pytest.mark.parametrize(
     ("groups", "prepare"), [(1, np.asarray), (1, jk.constant), (4, np.asarray), (32, jk.constant)]

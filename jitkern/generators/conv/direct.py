@@ -9,11 +9,13 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple
 
 from jitkern.generators.brgemm import Format, Output, Place, Tile
 from jitkern.generators.brgemm.tile import vector_counts
 from jitkern.generators.conv.blocks import ENTRY, Block, Drain, Grid, table_row
+from jitkern.generators.conv.live_taps import LiveTaps
 from jitkern.generators.conv.move import Strided
 from jitkern.generators.conv.stage import InPlace, Stage
 from jitkern.generators.kernel import Kernel, Part, Passed
@@ -123,21 +125,28 @@ class AlongChannels(Products):
     clamped: bool  # whether the inputs of pixels past a block's last may not be read
     prefetch_step: Passed  # bytes of the next pass's weights to fetch with each product
     pixel_table: Passed  # the offset of each output's first input
+    live_taps: LiveTaps | None  # None takes every tap
 
     def _pass(self, b: Builder, site: Site, start: Int, end: Int) -> None:
         row_bytes = round_up(self.columns, self.format.lanes(b.isa)) * self.format.column_bytes
-        pixels, panel = site.block.pixels, site.weights + start * row_bytes
+        pixels, live = site.block.pixels, self.live_taps
         ahead = b.var(site.weights + end * row_bytes)  # the weights of the next pass
         (last,) = table_row(b, self.pixel_table, pixels - 1, 1)
         with b.loop(0, pixels, self.rows) as pixel:
             offsets = (b.load_int(self.pixel_table + pixel * ENTRY + row * ENTRY) for row in range(self.rows))
             rows = [site.inputs + (offset.min(last) if self.clamped else offset) for offset in offsets]
-            tile, weights = Tile(b, self.format, self.rows, self.columns), b.var(panel)
-            with self._offsets(b, start, end) as offset:
-                self._step(tile, [row + offset for row in rows], weights)
-                weights.set(weights + row_bytes)
-                b.prefetch(ahead, 2)
-                ahead.set(ahead + self.prefetch_step)
+            tile = Tile(b, self.format, self.rows, self.columns)
+            spans = live.spans(b, site.block.origin, pixel, start, end) if live else nullcontext([start, end])
+            with spans as (first, stop):
+                weights = b.var(site.weights + first * row_bytes)
+                with self._offsets(b, first, stop) as offset:
+                    self._step(tile, [row + offset for row in rows], weights)
+                    weights.set(weights + row_bytes)
+                    b.prefetch(ahead, 2)
+                    ahead.set(ahead + self.prefetch_step)
+            if live:  # or the sign of a sum that underflows would depend on how pixels are cut into tiles
+                for total in chain(*tile.totals):
+                    total.set(total + 0.0)
             places = [Place(x.address + x.steps[-1] * pixel, x.steps[-1]) for x in (site.sums, *site.targets)]
             self._finish(tile, (start, end), places, pixels - pixel, site.channels if self.ragged else None)
 

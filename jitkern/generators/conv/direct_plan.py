@@ -14,6 +14,7 @@ from jitkern.generators.conv import blocks, estimates, stage
 from jitkern.generators.conv.blocks import Drain, Grid, Shape, dense_steps, flat_axes, odd_lines
 from jitkern.generators.conv.direct import AlongChannels, AlongPixels, Direct, Products, Share, Unit
 from jitkern.generators.conv.estimates import Tiling, move_cycles, tile_cycles
+from jitkern.generators.conv.live_taps import LiveTaps, live_share
 from jitkern.generators.conv.move import ALONG_CHANNELS, Strided, best_spacing
 from jitkern.generators.conv.problem import Problem, has_adjacent_channels
 from jitkern.generators.conv.stage import InPlace, Reading, Segments, Stage
@@ -77,8 +78,8 @@ class DirectPlanner:
         most = widest(rows)
         return [(rows, vectors * self.lanes) for vectors in {most, max(most - 1, 1), ceil_div(most, 2)}]
 
-    def choose(self, threads: int = 1) -> Tiling:
-        """Return the fastest block and tile."""
+    def choose(self, threads: int = 1, share: float = 1) -> Tiling:
+        """Return the fastest block and tile, if that `share` of the products is taken."""
         problem, choices = self.problem, []
         # Each chunk of work that starts within a block stages that block again.
         cuts = threads * MAX_CHUNKS if threads > 1 and self.part < self.outputs else 0
@@ -98,7 +99,7 @@ class DirectPlanner:
             for rows, columns in self.tiles:
                 pixels = rows if self.along_channels else columns
                 tiles = units * sum(ceil_div(length, pixels) * number for length, number in lengths)
-                each = tile_cycles(rows, columns // self.lanes, self.depth, aligned)
+                each = tile_cycles(rows, columns // self.lanes, math.ceil(self.depth * share), aligned)
                 choices.append(Tiling((fixed + tiles * each) * slowdown, block, rows, columns, gapless))
         return min(choices)
 
@@ -138,13 +139,20 @@ class DirectPlanner:
         staged = dense_steps([axis.extent for axis in layout], 1)
         return best_spacing(outputs[0]) == 1 and flat_axes(outputs, block, staged) == len(block)
 
-    def launch(self, plan: Plan, weights: View | None, taps_first: bool) -> None:
+    def launch(
+        self, plan: Plan, weights: View | None, taps_first: bool, weight_sum: View | None = None
+    ) -> None:
         """Add the kernel. Without weights, the sums are 0.
 
         They are (1, groups, panels, depth, width) if packed, or else (1, groups, outputs, depth). The depth
-        runs over channels and then taps, or the other way if `taps_first`.
+        runs over channels and then taps, or the other way if `taps_first`. With their sum too, tiles of
+        packed weights skip the taps that lie in the padding.
         """
-        problem, tiling = self.problem, self.choose(plan.threads)
+        problem = self.problem
+        share = live_share(problem) if weight_sum else 1
+        tiling, live = self.choose(plan.threads, share), None
+        if weight_sum and share < 1:
+            live = LiveTaps.of(plan, problem, tiling.rows, len(self.summed_inputs), weight_sum)
         layout = stage.segments(problem, tiling.block, not self.along_channels, tiling.gapless)
         channels = self.share_groups * self.inputs
         pixel = channels + self.spare_inputs if self.interleaved else 0
@@ -157,7 +165,7 @@ class DirectPlanner:
         direct = self._stores_directly(tiling.block, layout)
         sums, scratch = self._sums(tiling, reading, direct)
         group_step, row_step = map(now, weights.byte_strides[1:3] if weights else (0, 0))
-        products = self._products(plan, tiling, reading, offsets, row_step, direct)
+        products = self._products(plan, tiling, reading, offsets, row_step, direct, live)
         drain = Drain.of(problem, tiling.block, sums, self.format.total, self.along_channels)
         items = Grid.of((*problem.lengths, self.shares), (*tiling.block, 1))
         tables = self._tables(plan, group_step, row_step)
@@ -201,7 +209,14 @@ class DirectPlanner:
         return Strided(start, plane, reading.steps), start + plane * (channels + self.lanes + 1)
 
     def _products(
-        self, plan: Plan, tiling: Tiling, reading: Reading, table: View, row_step: int, direct: bool
+        self,
+        plan: Plan,
+        tiling: Tiling,
+        reading: Reading,
+        table: View,
+        row_step: int,
+        direct: bool,
+        live: LiveTaps | None,
     ) -> Products:
         depth, (_, _, rows, columns, _) = now(table.size), tiling
         passes, ragged = max(ceil_div(depth, PASS_DEPTH), 1), self.outputs % self.width != 0
@@ -215,7 +230,7 @@ class DirectPlanner:
         # Between them, the tiles of one pass fetch the weights of the next.
         ahead = min(ceil_div(self.width * self.format.column_bytes, ceil_div(len(pixels), rows)), CACHE_LINE)
         pixel_table = plan.table(np.append(pixels, [0] * rows))
-        return AlongChannels(*shared, self.by_lane, self.in_place, ahead, pixel_table)
+        return AlongChannels(*shared, self.by_lane, self.in_place, ahead, pixel_table, live)
 
 
 class OverlapPlanner(DirectPlanner):

@@ -1,21 +1,28 @@
 """What the entries in the list of `conv` and `conv_transpose` share."""
 
+import math
 from collections.abc import Callable
 from typing import Any, ClassVar
 
 from jitkern import lazy
 from jitkern.generators.brgemm import Format
 from jitkern.generators.conv.direct_plan import DirectPlanner
+from jitkern.generators.conv.live_taps import live_share
 from jitkern.generators.conv.problem import Problem
 from jitkern.graph.basic import full, reduce
 from jitkern.graph.primitive import Composition
-from jitkern.graph.tensor import Tensor, apply
+from jitkern.graph.tensor import Tensor, apply, is_constant
 from jitkern.primitives.conv.layer import Layer, Phase, per_channel
 from jitkern.primitives.conv.sums import Sums
 from jitkern.primitives.pad import pad
 from jitkern.primitives.products.panels import pack_panels
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.views import FLOATS, View
+
+# For the direct kernel to skip the taps that lie in the padding:
+MOST_LIVE = 0.88  # of the products are left
+FEWEST_CHANNELS = 16  # in a group, of inputs and of outputs
+FEWEST_PIXELS = 256  # in an image, to pay for reordering and summing a weight that is not a constant
 
 
 class Choice(Composition[Layer]):
@@ -49,10 +56,22 @@ class Choice(Composition[Layer]):
         """Whether some outputs have nothing to multiply."""
         return self.is_empty or any(phase.is_empty for phase in self.phases)
 
+    @property
+    def longest(self) -> Problem:
+        """The phase with the most taps."""
+        return max(self.problems, key=lambda each: each.depth)
+
     def planner(self, format: Format, along_channels: bool) -> DirectPlanner:
-        """Plan the direct kernel for the phase with the most taps."""
-        longest = max(self.problems, key=lambda each: each.depth)
-        return DirectPlanner(longest.merged(), self.isa, format, along_channels)
+        """Plan the direct kernel for the longest phase."""
+        return DirectPlanner(self.longest.merged(), self.isa, format, along_channels)
+
+    def skips_padding(self, weight: Tensor) -> bool:
+        """Tell whether the direct kernel should. That changes the order of sums, so no open length counts."""
+        problem, is_sequence = self.longest, weight.ndim == 3
+        if is_sequence or min(problem.group_inputs, problem.group_outputs) < FEWEST_CHANNELS:
+            return False
+        is_cheap = is_constant(weight) or math.prod(problem.lengths[1:]) >= FEWEST_PIXELS
+        return is_cheap and live_share(problem) <= MOST_LIVE
 
     def expand(self, *tensors: Any) -> Tensor:
         (x, weight, bias), (y,), dtype = tensors, self.outputs, self.attrs.dtype
@@ -89,19 +108,27 @@ class Choice(Composition[Layer]):
     def direct(self, x: Tensor, weight: Tensor, planner: DirectPlanner, zero: Tensor | None = None) -> Tensor:
         """Record the direct kernel. `zero` is the byte that pads an image of bytes, if it is not 0."""
         format, along_channels = planner.format, planner.along_channels
-        taps_first = format.group > 1 or weight.view.order[-1] <= 1
+        skips = format.total in FLOATS and self.skips_padding(weight)  # bytes are not always padded with 0
+        taps_first = skips or format.group > 1 or weight.view.order[-1] <= 1
 
-        def prepared(phase: Phase) -> Tensor:
+        def prepared(phase: Phase) -> list[Tensor | None]:
+            """Return the weights, and their sum if the kernel needs it."""
+            if phase.is_empty:
+                return [None, None]
             w = self.matrices(weight, phase, taps_first, format.group)
             if not along_channels:
-                return w.astype(format.a).dense()
+                return [w.astype(format.a).dense(), None]
+            total = reduce("sum", w, range(1, w.ndim), format.total) if skips else None
             w = w.move_axis(1, 2) if planner.by_lane else w  # whose groups are the outputs of one
-            return pack_panels(w.move_axis(2, 3), format, planner.width)
+            return [pack_panels(w.move_axis(2, 3), format, planner.width), total]
 
-        def launch(plan: Plan, problem: Problem, w: View | None) -> None:
-            DirectPlanner(problem.merged(), plan.isa, format, along_channels).launch(plan, w, taps_first)
+        def launch(plan: Plan, problem: Problem, w: View | None, total: View | None) -> None:
+            DirectPlanner(problem.merged(), plan.isa, format, along_channels).launch(
+                plan, w, taps_first, total
+            )
 
         axis = "channels" if along_channels else "pixels"
         title = f"direct convolution of {format.a}, with vectors along the {axis}"
-        weights = [None if phase.is_empty else prepared(phase) for phase in self.phases]
+        title += ", skipping padding" if skips else ""
+        weights = [each for phase in self.phases for each in prepared(phase)]
         return self.record(title, launch, x, weight, zero, *weights)

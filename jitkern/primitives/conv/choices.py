@@ -193,12 +193,12 @@ class Direct(Choice):
     """Any layer of floats. Vectors lie along the output channels or the pixels, whichever wastes less."""
 
     def sums(self, x: Tensor, weight: Tensor) -> Tensor:
+        weight = self.by_tap(weight if weight.dtype in FLOATS else weight.astype(self.attrs.dtype))
         channels, pixels = self.planner(self.format, True), self.planner(self.format, False)
         as_it_is = not is_constant(weight) and not self.attrs.is_transposed  # along the pixels
         packing = PACKING_CYCLES * channels.depth * self.attrs.outputs if as_it_is else 0
-        planner = channels if channels.choose().cycles + packing < pixels.choose().cycles else pixels
-        weight = weight if weight.dtype in FLOATS else weight.astype(self.attrs.dtype)
-        return self.direct(as_image(x, self.attrs.dtype), self.by_tap(weight), planner)
+        is_faster = self.skips_padding(weight) or channels.choose().cycles + packing < pixels.choose().cycles
+        return self.direct(as_image(x, self.attrs.dtype), weight, channels if is_faster else pixels)
 
 
 class DotProducts(Choice):

@@ -1,0 +1,81 @@
+"""The taps that a tile needs: those that reach the image, and not only its padding, from one of its pixels.
+
+Small images and wide dilations leave many that do not. If weights are finite, skipping them changes no sum.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import dropwhile
+
+import numpy as np
+
+from jitkern.generators.conv.blocks import dense_steps, table_row
+from jitkern.generators.conv.problem import Axis, Problem
+from jitkern.generators.kernel import Part, Passed
+from jitkern.runtime.plan import Plan
+from jitkern.runtime.views import Array, View
+from jitkern.vector import Builder, Int, select
+
+MOST_TAPS = 63  # each has a bit
+MOST_PIXELS = 2**14  # in a table
+TYPICAL_ROWS = 6  # of a tile
+
+
+def _image_axes(problem: Problem) -> list[Axis]:
+    """Return the axes from the first that has a window. Along the others, the pattern only repeats."""
+    return list(dropwhile(lambda axis: axis.is_pointwise, problem.axes))
+
+
+def _needed(problem: Problem, rows: int) -> Array:
+    """Return (pixels, taps) bools: what the tile needs that starts at each output pixel of an image."""
+    inside: Array = np.ones((1, 1), bool)
+    for axis in _image_axes(problem):
+        places = np.add.outer(np.arange(int(axis.outputs)) * axis.stride - int(axis.before), axis.taps)
+        inside = np.kron(inside, (places >= 0) & (places < int(axis.length)))
+    needed: Array = np.any([np.roll(inside, -row, axis=0) for row in range(rows)], axis=0)
+    return needed
+
+
+def live_share(problem: Problem) -> float:
+    """Return the share of the products that skipping leaves. The image's lengths must not be open."""
+    pixels = math.prod(axis.outputs for axis in _image_axes(problem))
+    if not problem.is_padded or problem.taps > MOST_TAPS or pixels > MOST_PIXELS:
+        return 1
+    return float(_needed(problem, TYPICAL_ROWS).mean())
+
+
+@dataclass(frozen=True)
+class LiveTaps(Part):
+    """Finds them, for sums that run over the taps and then the channels."""
+
+    dtype: str
+    weight_sum: Passed
+    table: Passed  # a bit for each tap, for the tile that starts at each pixel
+    pixels: Passed
+    steps: Passed  # pixels along each axis of an image
+    tap_depth: Passed  # the products of one tap
+
+    @classmethod
+    def of(cls, plan: Plan, problem: Problem, rows: int, tap_depth: int, weight_sum: View) -> LiveTaps:
+        """Plan it for tiles of so many pixels."""
+        bits = _needed(problem, rows) @ (1 << np.arange(problem.taps))
+        steps = dense_steps([int(axis.outputs) for axis in _image_axes(problem)], 1)
+        return cls(weight_sum.dtype, weight_sum, plan.table(bits), len(bits), steps, tap_depth)
+
+    @contextmanager
+    def spans(
+        self, b: Builder, origin: Sequence[Int], pixel: Int, start: Int, end: Int
+    ) -> Iterator[list[Int]]:
+        """Loop over the needed parts of the products from `start` to `end`, for a tile of a block."""
+        first = sum((at * step for at, step in zip(origin[::-1], self.steps[::-1], strict=False)), pixel)
+        (bits,), tap = table_row(b, self.table, first % self.pixels, 1), start // self.tap_depth
+        is_finite = (b.load(self.weight_sum, self.dtype, lanes=1) * 0 == 0).all()
+        needed = b.var(select(is_finite, bits >> tap, -1))
+        with b.loop(tap * self.tap_depth, end, self.tap_depth) as at:
+            with b.if_(needed.has_bit(0)):
+                yield [at.max(start), (at + self.tap_depth).min(end)]
+            needed.set(needed >> 1)
