@@ -171,7 +171,7 @@ def draw(draw: Draw) -> Case:
     args = (batch, inputs, *sides), out, draw.pick(1, 3, 3, 5 if axes < 3 else 3, uneven)
     options: dict[str, Any] = {
         "stride": draw.pick(1, 1, 2),
-        "dilation": draw.pick(0, 0, 0, 0, 2),
+        "dilation": draw.pick(0, 0, 0, 0, 0, 0, 2, 12),
         "groups": groups,
         "last": draw.flag(),
     }
