@@ -39,13 +39,14 @@ def convert(name: str, value: Any) -> Array:
     if isinstance(value, np.ndarray) and hasattr(value, "mask"):
         raise TypeError(f"{name} is a masked array: fill it, or pass its data")
     try:
-        return _converter(type(value))(value)
+        return _converter(value.__class__)(value)
     except (TypeError, ValueError, RuntimeError, BufferError) as error:
         kind = ValueError if isinstance(error, ValueError) else TypeError
         raise kind(f"{name} cannot be read as an array: {error}") from error
 
 
-def _choose_converter(kind: type) -> Callable[[Any], Array]:
+@lru_cache
+def _converter(kind: Any) -> Callable[[Any], Array]:
     if issubclass(kind, np.ndarray):
         return np.asarray
     if issubclass(kind, getattr(sys.modules.get("torch"), "Tensor", ())):
@@ -53,9 +54,6 @@ def _choose_converter(kind: type) -> Callable[[Any], Array]:
     if hasattr(kind, "__dlpack__"):
         return _of_tensor if hasattr(kind, "__array__") else np.from_dlpack
     return _of_anything
-
-
-_converter: Callable[[type], Callable[[Any], Array]] = lru_cache(_choose_converter)
 
 
 def _of_torch(tensor: Any) -> Array:

@@ -94,7 +94,7 @@ class Function(Entry):
             compiled = compile_call(self.trace, call, varying, self.preference, self.rewrite)
             self._plans.add(key, compiled)
         else:
-            entry.count_hit()
+            entry.hits += 1
         self._plans.install(key, compiled)
         return compiled
 

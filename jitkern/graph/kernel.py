@@ -113,7 +113,7 @@ def kernel(attrs: Primitive) -> Kernel:
     _check_attributes(attrs)
     key = CodeKey.of("best", attrs, host.isa())
     if (found := _best.get(key)) is not None:
-        entry.count_hit()
+        entry.hits += 1
     return _remember(_best, key, found or next(_candidates(attrs)))
 
 

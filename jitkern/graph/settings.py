@@ -13,7 +13,7 @@ def cache_info() -> CacheInfo:
     A miss generates a kernel. A hit finds one, or finds a whole plan.
     """
     info = code_cache.info()
-    return info._replace(hits=info.hits + entry.hits())
+    return info._replace(hits=info.hits + int(entry.hits))
 
 
 def cache_clear() -> None:
@@ -21,7 +21,7 @@ def cache_clear() -> None:
     plans.clear()
     closures.stand_ins.clear()
     code_cache.clear()
-    entry.reset_hits()
+    entry.hits.fill(0)
 
 
 def set_cache_limit(entries: int | None = None, code_bytes: int | None = None) -> None:

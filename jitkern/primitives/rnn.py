@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from inspect import signature
 from typing import Any
 
 from jitkern.generators.recurrent.cells import Cell
@@ -45,15 +46,9 @@ class Rnn(Primitive):
 
     def call(self, *tensors: Any, **named: Any) -> Any:
         has_shape("w_ih", tensors[1] if len(tensors) > 1 else named.get("w_ih"), (self._rows, self.inputs))
-        options: dict[str, Any] = {"reverse": self.reverse, "activations": self.activations}
-        if self.kind != "rnn":
-            options["gate_order"] = self.gate_order
-        if self.kind == "gru":
-            options |= {
-                "linear_before_reset": self.linear_before_reset,
-                "update_selects": self.update_selects,
-            }
-        return {"lstm": lstm, "gru": gru, "rnn": rnn}[self.kind](*tensors, **named, **options)
+        function = {"lstm": lstm, "gru": gru, "rnn": rnn}[self.kind]
+        options = {name: x for name, x in vars(self).items() if name in signature(function).parameters}
+        return function(*tensors, **named, **options)
 
     def example(self) -> tuple[Array, ...]:
         shapes = (2, 1, self.inputs), (self._rows, self.inputs), (self._rows, self.hidden)

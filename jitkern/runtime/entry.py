@@ -16,6 +16,8 @@ from jitkern.runtime.program import BeyondStub, Interface, Program, Writer
 from jitkern.runtime.stub import machine
 from jitkern.runtime.stub.search import Stub
 
+hits = machine.shared[machine.HITS // 8, ...]  # the calls that found their plan, in the stub or in Python
+
 
 class Entry:
     """A callable with an inline cache. Calls that none of its `programs` accept reach `__call__`."""
@@ -65,21 +67,6 @@ def write_program(plan: Plan, interface: Interface, arrange: Callable[..., Any])
     except BeyondStub as reason:
         log.debug("a plan stays on the Python path: %s", reason)
         return None
-
-
-def hits() -> int:
-    """Return how many calls have found their plan."""
-    return int(machine.shared[machine.HITS // 8])
-
-
-def count_hit() -> None:
-    """Count a call that found its plan in Python."""
-    machine.shared[machine.HITS // 8] += 1
-
-
-def reset_hits() -> None:
-    """Start counting from 0."""
-    machine.shared[machine.HITS // 8] = 0
 
 
 def free_spare_memory() -> None:

@@ -30,10 +30,7 @@ from jitkern.trace.numpy_api import functions, indexing
 from jitkern.trace.picks import Pick
 
 _COUNT_BOOLS = (np.add, np.subtract, np.multiply, np.negative)  # in Python, True + True is 2
-
-
-def _scope() -> Any:
-    return current_scope()
+_scope: Callable[[], Any] = current_scope  # wherever a traced array is valid, there is one
 
 
 def _is_python_bool(x: Any) -> bool:
