@@ -14,13 +14,16 @@ import numpy as np
 
 from jitkern import vector
 from jitkern.generators.formula import Operation
-from jitkern.graph.basic import computed_as, map_elements, promote
+from jitkern.generators.taps.checks import InRange
+from jitkern.graph.basic import computed_as, map_elements, promote, reduce
 from jitkern.graph.checks import integer
 from jitkern.graph.function import public
-from jitkern.graph.primitive import Primitive
-from jitkern.graph.tensor import Tensor, number
+from jitkern.graph.primitive import Implementation, Primitive, implements
+from jitkern.graph.tensor import Tensor, number, record
 from jitkern.primitives import logic
 from jitkern.primitives.shared.define import BINARY, OneOf, check_integers, define, fits, like_numpy
+from jitkern.runtime.callback import Callback
+from jitkern.runtime.plan import Plan
 from jitkern.runtime.views import FLOATS, Array
 from jitkern.vector import Mask, Vec, math
 
@@ -87,8 +90,28 @@ copysign = define(
 hypot = define(
     np.hypot, math.hypot, lambda g, z, x, y: (g * (x / z), g * (y / z)), "Return sqrt(x^2 + y^2).", cost=16
 )
+
+
+def _short_quotient(x: Vec, y: Vec) -> Vec:
+    """x // y for integers of up to 16 bits, whose quotient float32 never rounds to the next whole number."""
+    return vector.where(y == 0, 0, (x.astype("float32") / y.astype("float32")).floor().astype("int32"))
+
+
+_SHORT_QUOTIENT = Operation("short floor_divide", np.floor_divide, _short_quotient, cost=10, integers=True)
+
+
+def _by_width(operation: Operation, x: Tensor, y: Tensor) -> Tensor:
+    is_short = promote(x, y) in ("int8", "uint8", "int16", "uint16")
+    return like_numpy(_SHORT_QUOTIENT if is_short else operation, x, y)
+
+
 floor_divide = define(
-    np.floor_divide, math.floor_divide, lambda g, z, x, y: (None, None), "Return x // y.", cost=30
+    np.floor_divide,
+    math.floor_divide,
+    lambda g, z, x, y: (None, None),
+    "Return x // y.",
+    cost=30,
+    record=_by_width,
 )
 remainder = define(
     np.remainder,
@@ -159,14 +182,38 @@ def _quick_exponent(y: Tensor) -> float | None:
     return next((exponent for exponent in _SHORTCUTS if y.within(exponent, exponent)), None)
 
 
+_NEGATIVE_EXPONENT = "y is a negative integer, so x must be a float"
+
+
+@dataclass(frozen=True)
+class CheckExponent(Primitive):
+    """Raises ValueError if the lowest exponent of an integer power, an int64, is negative."""
+
+    def reference(self, *arrays: Array) -> None:
+        if arrays[0].item() < 0:
+            raise ValueError(f"{_NEGATIVE_EXPONENT}: y holds {arrays[0].item()}")
+
+
+@implements(CheckExponent)
+class GeneratedExponentCheck(Implementation[CheckExponent]):
+    """Only a failure reaches the reference, which says what is wrong."""
+
+    def lower(self, plan: Plan) -> None:
+        code, explain = InRange("int64", are_offsets=False), Callback(self.attrs.reference, self.inputs)
+        plan.launch(code, [self.inputs[0], 0, 2**63 - 1], work=1, cost=0, on_error=explain)
+
+
 @public()
 def power(x: Tensor, y: Tensor) -> Tensor:
     """Return x^y. A number among 2, 3, 4, 0.5, -0.5, -1 and -2 as `y` takes a shorter way."""
-    operation = _POWER  # For an array of integer exponents it runs the reference, which checks their signs.
+    operation = _POWER
     if promote(x, y) not in FLOATS:
         if y.within(0, inf) is False:
-            raise ValueError("y is a negative integer, so x must be a float")
-        operation = _INTEGER_POWER if y.within(0, inf) else _POWER
+            raise ValueError(_NEGATIVE_EXPONENT)
+        if not y.within(0, inf) and y.dtype.startswith("int") and x.size != 0 and y.size != 0:
+            lowest = reduce("min", y, range(y.ndim)) if y.ndim else y
+            record(CheckExponent(), [lowest.astype("int64")], [])
+        operation = _INTEGER_POWER
     known = _quick_exponent(y)
     return like_numpy(operation if known is None else _shortcut(known), x, y, ufunc=np.power)
 

@@ -26,6 +26,13 @@ def _sign(x: Vec) -> Vec:
     return vector.where(x > 0, 1, vector.where(x < 0, -1, operator.abs(x)))
 
 
+def _reciprocal(x: Vec) -> Vec:
+    if x.is_float:
+        return 1.0 / x
+    lowest = 1 << (8 * x.itemsize - 1)  # what NumPy's conversion makes of infinity
+    return vector.where(x == 0, lowest, vector.where(operator.abs(x) == 1, x, 0))
+
+
 def _unless_bool(operation: Operation, x: Tensor) -> Tensor:
     return copy(x, None, x.view.order) if x.dtype == "bool" else like_numpy(operation, x)
 
@@ -45,9 +52,7 @@ abs = define(
 negative = define(np.negative, operator.neg, lambda g, y, x: -g, "Return -x.")
 sign: Elementwise = define(np.sign, _sign, _flat, "Return -1, 0, 1 or NaN.", cost=5)
 square = define(np.square, lambda x: x * x, lambda g, y, x: g * (x + x), "Return x^2.")
-reciprocal = define(
-    np.reciprocal, lambda x: 1.0 / x, lambda g, y, x: -g * y * y, "Return 1 / x.", cost=6, integers=False
-)
+reciprocal = define(np.reciprocal, _reciprocal, lambda g, y, x: -g * y * y, "Return 1 / x.", cost=6)
 sqrt = define(np.sqrt, Vec.sqrt, lambda g, y, x: g / (y + y), "Return the square root.", cost=12)
 rsqrt = define(
     reference.rsqrt, math.rsqrt, lambda g, y, x: -0.5 * g * y * y * y, "Return 1 / sqrt(x).", cost=8

@@ -177,12 +177,14 @@ def test_narrow_values_round_and_wrap_within_a_chain(native, rng):
 @pytest.mark.parametrize("dtype", ["bool", "uint8", "int8", "uint16", "int16"])
 def test_small_elements_share_lanes(native, rng, dtype):
     names = "minimum maximum bitwise_and bitwise_or bitwise_xor logical_and logical_or logical_xor add"
+    names += " multiply fmin fmax"
     names += " equal not_equal less less_equal greater greater_equal" + " subtract" * (dtype != "bool")
     x, y = (guarded(rng.choice(np.uint8([0, 0, 1, 2, 127, 128, 255]), 700).view(dtype)) for _ in range(2))
 
     def program(library, x, y, name):
         function = getattr(library, name)
-        return function(x, y), function(library.invert(library.where(y, x, y)), True), function(abs(x), y)
+        signs = abs(x) if dtype == "bool" else library.sign(x) + library.square(abs(x))
+        return function(x, y), function(library.invert(library.where(y, x, y)), True), function(signs, y)
 
     for name in names.split():
         results = run(Function(lambda x, y: program(jk, x, y, name)), x, y)  # noqa: B023

@@ -214,7 +214,7 @@ def test_integers_and_bools_give_what_numpy_gives(dtype):
     np.testing.assert_array_equal(jk.relu(x), np.where(x > 0, x, x.dtype.type(0)), strict=True)
 
 
-@pytest.mark.parametrize("dtype", ["int8", "int32", "int64"])
+@pytest.mark.parametrize("dtype", ["int8", "uint16", "int32", "int64"])
 def test_integer_division_is_generated_and_exact(native, rng, dtype):
     bits = 8 * np.dtype(dtype).itemsize
     drawn = np.frombuffer(rng.bytes(8 * bits), dtype) >> rng.integers(0, bits, 64).astype(dtype)
@@ -222,6 +222,8 @@ def test_integer_division_is_generated_and_exact(native, rng, dtype):
     for name in ("floor_divide", "remainder", "fmax"):
         np.testing.assert_array_equal(run(getattr(jk, name), x, y), getattr(np, name)(x, y), strict=True)
     np.testing.assert_array_equal(run(jk.power, x, 13), x**13, strict=True)
+    np.testing.assert_array_equal(run(jk.power, x, y & 127), x ** (y & 127), strict=True)
+    np.testing.assert_array_equal(run(jk.reciprocal, x), np.reciprocal(x), strict=True)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
@@ -270,6 +272,7 @@ def test_bad_arguments():
         (partial(jk.weighted_sum, [x], 1.0), TypeError, "scales"),
         (partial(jk.add, x, np.ones(2)), ValueError, r"\(2, 3\) and \(2,\)"),
         (partial(jk.add, np.int8([1]), 300), ValueError, "int8.*300"),
+        (partial(jk.power, np.int8([2, 3]), np.int8([1, -4])), ValueError, "y holds -4"),
         (partial(jk.invert, x), TypeError, "float64"),
         (partial(jk.Eltwise, "cube"), ValueError, "'cube'"),
     ):

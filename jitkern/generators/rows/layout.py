@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 from jitkern.generators.rows.folds import Accumulator
 from jitkern.generators.rows.operands import STILL, UNIT, Operands, Pointers, Span
 from jitkern.generators.rows.phases import Phase, Port
-from jitkern.generators.rows.words import evaluate_words, word_size
+from jitkern.generators.rows.words import as_bytes, evaluate_words, word_size
 from jitkern.runtime.sizes import ceil_div
 from jitkern.runtime.views import CACHE_LINE
 from jitkern.vector import Builder, Int, IntLike, Vec, select
@@ -106,16 +106,25 @@ class Layout:
 
     def _in_words(self, phase: Phase, pointers: Pointers, span: Span) -> bool:
         """Run a span of small elements without widening them, if that is possible."""
-        b, operands, size = self.b, self.code.operands, self.b.isa.vector_bytes
-        length = word_size(phase, operands, span.axis) * span.vectors * self.lanes
-        if not length or length % size or span.tail is not None or self.lanes != b.lanes("int32"):
+        b, operands, vector_bytes = self.b, self.code.operands, self.b.isa.vector_bytes
+        size = word_size(phase, operands, span.axis)
+        if not size or span.tail is not None or self.lanes != b.lanes("int32"):
+            return False
+        step = vector_bytes // min(operands[port.place].itemsize for port in phase.targets)  # in elements
+        if span.vectors * self.lanes % step:
             return False
         dtypes = ["" if port in self.scalars else operands[port.place].dtype for port in phase.sources]
-        for i in range(0, length, size):
+
+        def results_at(i: int) -> list[Vec]:
             sources = [self.scalars.get(p) or [b.load(pointers[p.place] + i, "int32")] for p in phase.sources]
-            results = evaluate_words(b, phase.formula, [x for (x,) in sources], dtypes)
-            for port, x in zip(phase.targets, results, strict=True):
-                b.store(pointers[port.place] + i, x)
+            return evaluate_words(b, phase.formula, [x for (x,) in sources], dtypes, size)
+
+        for first in range(0, span.vectors * self.lanes, step):
+            results = [results_at(i) for i in range(first * size, (first + step) * size, vector_bytes)]
+            for port, *vectors in zip(phase.targets, *results, strict=True):
+                itemsize = operands[port.place].itemsize
+                for i, x in enumerate(vectors if itemsize == size else [as_bytes(*vectors)]):
+                    b.store(pointers[port.place] + (first * itemsize + i * vector_bytes), x)
         return True
 
     def computed(self, phase: Phase, sources: Sequence[Sequence[Vec]], count: int) -> list[list[Any]]:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from jitkern.generators.formula import Formula, Input, Literal, Term
 from jitkern.generators.rows.operands import STILL, UNIT, Operand
 from jitkern.generators.rows.phases import Phase
-from jitkern.vector import Builder, Vec, where
+from jitkern.vector import Builder, Vec, permute, where
 
 _SIZES = {"bool": 1, "uint8": 1, "int8": 1, "uint16": 2, "int16": 2}
 
@@ -18,10 +18,11 @@ class _Type(NamedTuple):
 
     b: Builder
     dtype: str
+    size: int  # in bytes; beside 16-bit integers, bools are as wide
 
     def full(self, value: int | Vec) -> Vec:
         """Return the low bits of a number, or of each lane, in every element."""
-        low, ones = (0xFF, 0x01010101) if _SIZES[self.dtype] == 1 else (0xFFFF, 0x00010001)
+        low, ones = (0xFF, 0x01010101) if self.size == 1 else (0xFFFF, 0x00010001)
         if isinstance(value, int):
             return self.b.full((value & low) * ones, "int32")
         return self.b.derived(value, low, lambda: (value & low) * ones)
@@ -29,21 +30,36 @@ class _Type(NamedTuple):
     def do(self, name: str, *operands: Vec) -> Vec:
         """Emit the instruction for "add", "sub", "min" or "max"."""
         sign = "" if name in ("add", "sub") else "s" if self.dtype[0] == "i" else "u"
-        return self.b.raw(f"vp{name}{sign}{'bw'[_SIZES[self.dtype] - 1]}", *operands, like=operands[0])
+        return self.b.raw(f"vp{name}{sign}{'bw'[self.size - 1]}", *operands, like=operands[0])
 
     def truth(self, x: Vec) -> Vec:
-        """Return 1 for each byte that is not 0."""
-        return _Type(self.b, "bool").do("min", x, self.full(1))
+        """Return 1 for each element that is not 0."""
+        return self._replace(dtype="bool").do("min", x, self.full(1))
+
+    def multiply(self, x: Vec, y: Vec) -> Vec:
+        """Return the low bits of each product. Bytes have no instruction, so even and odd ones take turns."""
+        even = self.b.raw("vpmullw", x, y, like=x)
+        if self.size == 2:
+            return even
+        odd = self.b.raw("vpmullw", x.shift_right_logical(8) & 0x00FF00FF, y & 0xFF00FF00, like=x)
+        return (even & 0x00FF00FF) | odd
+
+    def sign(self, x: Vec) -> Vec:
+        """Return -1, 0 or 1."""
+        return self.do("min", self.do("max", x, self.full(-1)) if self.dtype[0] == "i" else x, self.full(1))
 
 
 # By the names of the operations, each as a function of its last operand's `_Type` and the operands.
 _BY_NAMES: dict[str, Callable[..., Vec]] = {
     "add": lambda t, x, y: t.do("add", x, y),
     "subtract": lambda t, x, y: t.do("sub", x, y),
+    "multiply": _Type.multiply,
+    "square": lambda t, x: t.multiply(x, x),
+    "sign": _Type.sign,
     "negative": lambda t, x: t.do("sub", t.full(0), x),
     "abs": lambda t, x: t.do("max", x, t.do("sub", t.full(0), x)) if t.dtype[0] == "i" else x,
-    "minimum,clip above": lambda t, x, y: t.do("min", x, y),
-    "maximum,clip below": lambda t, x, y: t.do("max", x, y),
+    "minimum,fmin,clip above": lambda t, x, y: t.do("min", x, y),
+    "maximum,fmax,clip below": lambda t, x, y: t.do("max", x, y),
     "bitwise_and,logical_and": lambda t, x, y: x & y,
     "bitwise_or,logical_or": lambda t, x, y: x | y,
     "bitwise_xor,logical_xor": lambda t, x, y: x ^ y,
@@ -64,11 +80,13 @@ def word_size(phase: Phase, operands: Sequence[Operand], axis: int) -> int:
     """Return the bytes of each element of a map that `evaluate_words` can do along an axis; or else 0."""
     if any(port.carried or port.fold or port.dtype != "int32" for port in phase.sources + phase.targets):
         return 0
-    arrays = [operands[port.place] for port in phase.stores]
-    arrays += [operands[port.place] for port in phase.loads if set(operands[port.place].steps) != {STILL}]
+    inputs = [operands[port.place] for port in phase.loads if set(operands[port.place].steps) != {STILL}]
+    arrays = inputs + [operands[port.place] for port in phase.stores]
     terms = [term for term in phase.formula.terms if isinstance(term, Term) and not _wraps(term)]
     dtypes = [*(x.dtype for x in arrays), *(dtype for term in terms for dtype in term.dtypes)]
-    sizes = {_SIZES.get(dtype, 0) for dtype in dtypes}
+    sizes = {_SIZES.get(dtype, 0) for dtype in dtypes if dtype != "bool"}
+    if not sizes or any(x.dtype == "bool" for x in inputs):
+        sizes.add(1)
     is_simple = all(term.operation.name in _OPERATIONS for term in terms)
     return sizes.pop() if len(sizes) == 1 and is_simple and all(x.steps[axis] == UNIT for x in arrays) else 0
 
@@ -77,7 +95,15 @@ def _wraps(term: Term) -> bool:
     return term.operation.name.startswith("wrap to")
 
 
-def evaluate_words(b: Builder, formula: Formula, inputs: Sequence[Vec], dtypes: Sequence[str]) -> list[Vec]:
+def as_bytes(low: Vec, high: Vec) -> Vec:
+    """Return two vectors of 16-bit bools as one of bytes."""
+    packed = low.b.raw("vpackuswb", low, high, like=low).bitcast("int64")  # takes 8 from each in turn
+    return permute(packed, [*range(0, packed.lanes, 2), *range(1, packed.lanes, 2)]).bitcast("int32")
+
+
+def evaluate_words(
+    b: Builder, formula: Formula, inputs: Sequence[Vec], dtypes: Sequence[str], size: int
+) -> list[Vec]:
     """Emit a formula on vectors that hold `dtypes` as memory does. The dtype of a single number is ""."""
     values: list[Any] = []
     numbers: set[int] = set()  # the values that are not yet spread over the elements
@@ -96,10 +122,10 @@ def evaluate_words(b: Builder, formula: Formula, inputs: Sequence[Vec], dtypes: 
             values.append(term.value)
         elif isinstance(term, Input):
             x = inputs[term.position]
-            values.append(_Type(b, "bool").truth(x) if dtypes[term.position] == "bool" else x)
+            values.append(_Type(b, "bool", size).truth(x) if dtypes[term.position] == "bool" else x)
         elif _wraps(term):
             values.append(values[term.operands[0]])
         else:
-            operands = map(operand, term.operands, (_Type(b, dtype) for dtype in term.dtypes))
-            values.append(_OPERATIONS[term.operation.name](_Type(b, term.dtypes[-1]), *operands))
+            kinds = [_Type(b, dtype, size) for dtype in term.dtypes]
+            values.append(_OPERATIONS[term.operation.name](kinds[-1], *map(operand, term.operands, kinds)))
     return [values[index] for index in formula.results]

@@ -48,18 +48,17 @@ def define(
     *,
     name: str = "",
     cost: int = 1,
-    integers: bool = True,
     record: Callable[..., Tensor] | None = None,
 ) -> Elementwise:
     """Return the public function of an operation, named after its `reference` by default.
 
     It takes `x`, and also `y` if the reference is a ufunc of two. The derivative of a function of `x` alone
     returns one gradient, not a tuple. `record` chooses the dtypes, which by default are NumPy's; where those
-    are integers, `vector` must take them too, or `integers` be False.
+    are integers, `vector` must take them too.
     """
     is_binary = getattr(reference, "nin", 1) == 2
     gradients = derivative if is_binary or derivative is None else lambda *tensors: (derivative(*tensors),)
-    operation = Operation(name or reference.__name__, reference, vector, gradients, cost, integers)
+    operation = Operation(name or reference.__name__, reference, vector, gradients, cost, integers=True)
     recorder = record or like_numpy
 
     def unary(x: Tensor) -> Tensor:
