@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from jitkern.vector.convert import pack, unpack, upper_half
 from jitkern.vector.dtypes import INTEGER, STORAGE, DType, dtype_name, register_name, storage_name
 from jitkern.vector.ir import KIND_BYTES, Address, View, vector_kind
-from jitkern.vector.lanes import permute
+from jitkern.vector.lanes import halves, interleave, permute
 from jitkern.vector.mask import Mask
 from jitkern.vector.scalar import Int, IntLike, known
 from jitkern.vector.value import Value
@@ -238,13 +238,20 @@ def store_mask(b: Builder, address: Int, mask: Mask, *, count: IntLike | None = 
 
 def store_masks(b: Builder, address: Int, masks: Sequence[Mask]) -> None:
     """Write consecutive masks as bools. AVX2 packs four full ones at once."""
-    if b.avx512 or len(masks) != 4 or masks[0].lanes != 8:
+    if b.avx512 or len(masks) != 4 or masks[0].lanes < 4:
         for which, mask in enumerate(masks):
             store_mask(b, address + which * mask.lanes, mask)
         return
-    ones = [where(mask, b.full(1, "int32"), 0) for mask in masks]
-    words = [b.raw("vpackssdw", *ones[i : i + 2], like=ones[0]) for i in (0, 2)]
-    store(b, address, permute(b.raw("vpacksswb", *words, like=ones[0]), [0, 4, 1, 5, 2, 6, 3, 7]))
+    lanes = masks[0].lanes
+    wide = [mask.as_vec(32 // lanes).bitcast("int32") for mask in masks]
+    words = [b.raw("vpackssdw", *wide[i : i + 2], like=wide[0]) for i in (0, 2)]
+    # Packing works within each half of a register, so the halves must then be merged.
+    if lanes == 8:
+        packed = permute(b.raw("vpacksswb", *words, like=wide[0]), [0, 4, 1, 5, 2, 6, 3, 7])
+    else:
+        low, high = halves(b.raw("vpackssdw", *words, like=wide[0]))
+        packed = b.raw("vpacksswb", *interleave(low, high), like=low)
+    store(b, address, packed & 0x01010101)
 
 
 def _indexed(b: Builder, base: Int, indices: Vec, size: int, scale: int | None) -> tuple[str, Address]:

@@ -296,3 +296,9 @@ def test_kernels():
     ):
         for kernel in jk.candidates(attrs):
             np.testing.assert_array_equal(kernel(*operands), [wanted])
+
+
+@pytest.mark.parametrize("dtypes", ["ff", "dd", "fd", "qq"])
+def test_each_bool_lands_in_its_place(native, rng, dtypes):
+    x, y = (guarded(rng.integers(-9, 9, 333).astype(dtype)) for dtype in dtypes)
+    assert run(jk.less, x, y).tobytes() == (x < y).tobytes()
