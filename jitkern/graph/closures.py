@@ -5,6 +5,7 @@ new each time is therefore replaced by a stand-in, which is the same for equal c
 """
 
 import functools
+import itertools
 import threading
 import weakref
 from collections import deque
@@ -54,10 +55,13 @@ def stand_in_for(function: Callable[..., Any]) -> Any:
         return function
     if len(stand_ins) >= MAX_STAND_INS:
         stand_ins.clear()
-    stand_in = stand_ins.get(key) or stand_ins.setdefault(key, StandIn(key, objects))
-    # A function's own plan could not watch the members of a set or a deque.
-    if stand_in.function is function and not any(type(x) in (set, deque) for x in _holders(function)):
-        return function
+    # Equal functions that live at once may be in one call, where each changes a state of its own.
+    for numbered in zip(itertools.repeat(key), itertools.count()):
+        stand_in = stand_ins.get(numbered) or stand_ins.setdefault(numbered, StandIn(numbered, objects))
+        if stand_in.function is function:
+            return function
+        if stand_in.function is None:
+            break
     stand_in.latest.function = weakref.ref(function)
     return stand_in
 

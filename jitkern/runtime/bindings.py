@@ -10,6 +10,7 @@ from jitkern.runtime.patterns import Fixed, Same
 
 MISSING = object()
 LENGTH = object()  # as a key, the length of a list or a dict
+MEMBERS = object()  # as a key, all that a set or a deque holds
 
 
 class Shaped(NamedTuple):
@@ -41,6 +42,8 @@ def look_up(owner: Any, key: Any) -> Any:
     """Return a variable's value or `MISSING`, without calling a `__getattr__` or a `__getitem__`."""
     if key is LENGTH:
         return len(owner)
+    if key is MEMBERS:
+        return Fixed(tuple, tuple(map(_describe, owner)))
     if isinstance(owner, dict):
         return dict.get(owner, key, MISSING)
     try:
@@ -52,6 +55,8 @@ def look_up(owner: Any, key: Any) -> Any:
 
 
 def _describe(value: Any) -> Fixed | Same | Shaped:
+    if type(value) is Fixed:
+        return value
     if type(value) in (float, int, str):
         return Fixed(type(value), value, repr(value) if type(value) is float else "")
     return Shaped(type(value), value.dtype, value.shape) if isinstance(value, np.ndarray) else Same(value)

@@ -22,7 +22,7 @@ import xxhash
 
 from jitkern.graph.constant import Constant
 from jitkern.graph.tensor import Tensor
-from jitkern.runtime.bindings import LENGTH, MISSING, Binding, Shaped, look_up
+from jitkern.runtime.bindings import LENGTH, MEMBERS, MISSING, Binding, Shaped, look_up
 from jitkern.runtime.entry import Entry
 from jitkern.runtime.patterns import Fixed, Same
 from jitkern.runtime.views import Array
@@ -115,7 +115,7 @@ class Captures:
         is_repeatable = (
             set(map(id, used)) <= {id(owner_of(x)) for _, x in self.changeable if type(x) is np.ndarray}
             and len(self.unchanged()) == len(self._bindings)
-            and not any(isinstance(x, Iterator | deque | set) for x in self._loose.values())
+            and not any(isinstance(x, Iterator) for x in self._loose.values())
         )
         return self._contents if is_repeatable else [_NEVER]
 
@@ -185,6 +185,8 @@ class Captures:
         if isinstance(value, dict | list):
             for key in (LENGTH, *(value if isinstance(value, dict) else range(len(value)))):
                 self._read(name, value, key)
+        if isinstance(value, set | deque):
+            self._bindings[id(value), MEMBERS] = Binding.of(value, MEMBERS)
         if isinstance(value, UserDict | UserList | ChainMap):
             self._read(name, value, "maps" if isinstance(value, ChainMap) else "data")
         self._pending += [(name, item, ()) for item in _parts(value)]

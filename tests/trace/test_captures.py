@@ -231,3 +231,30 @@ def test_other_containers_are_watched(kind):
     for store[0] in (1, 2, 2, 3, 4):
         for _ in range(2):
             assert jk.linear(ones, ones, post=scaled) == compiled(ones) == store[0]
+
+
+@pytest.mark.parametrize("kind", [set, deque])
+def test_the_members_of_a_set_or_a_deque_are_watched(kind):
+    model, x = SimpleNamespace(scales=kind([2.0])), np.ones((1, 1))
+    scaled = lambda y: y * sum(model.scales)  # noqa: E731
+    compiled = jk.jit(scaled)
+    for expected in (2.0, 3.0, 5.0):
+        for _ in range(3):
+            assert compiled(x) == expected and jk.linear(x, x, post=scaled) == expected
+        model.scales.clear()
+        (model.scales.update if kind is set else model.scales.extend)([2 * expected - 1])
+
+
+def test_equal_functions_in_one_call_keep_their_own_state():
+    def counter():
+        count = 0
+
+        def scaled(x):
+            nonlocal count
+            count += 1
+            return x * count
+
+        return scaled
+
+    both = jk.jit(lambda x, f, g: f(x) + 10 * g(x))
+    assert [both(np.ones(1), counter(), counter()) for _ in range(3)] == [11] * 3

@@ -8,7 +8,7 @@ from types import CellType
 import numpy as np
 
 from jitkern.runtime import cpython as py
-from jitkern.runtime.bindings import LENGTH, Binding, Shaped
+from jitkern.runtime.bindings import LENGTH, MEMBERS, Binding, Shaped
 from jitkern.runtime.patterns import ArrayOperand, Container, Fixed, NumberOperand, Pattern, Same
 from jitkern.runtime.plan import float_bits
 from jitkern.runtime.program.table import BeyondStub, Operand, Table, address_of, constant
@@ -48,6 +48,8 @@ class Conditions(Table):
 
     def _compare_binding(self, binding: Binding) -> None:
         owner, key, held = binding
+        if key is MEMBERS:
+            raise BeyondStub("it captures a set or a deque")
         if owner.reference is not None:
             self._emit("holds", constant(id(owner.reference) + py.VALUE), constant(owner.identity))
         if key is LENGTH:
