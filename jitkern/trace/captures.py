@@ -115,7 +115,7 @@ class Captures:
         is_repeatable = (
             set(map(id, used)) <= {id(owner_of(x)) for _, x in self.changeable if type(x) is np.ndarray}
             and len(self.unchanged()) == len(self._bindings)
-            and not any(isinstance(x, Iterator) for x in self._loose.values())
+            and not any(isinstance(x, Iterator | deque | set) for x in self._loose.values())
         )
         return self._contents if is_repeatable else [_NEVER]
 
