@@ -155,18 +155,22 @@ def _power_derivative(g: Tensor, z: Tensor, x: Tensor, y: Tensor) -> tuple[Tenso
     return g * slope, where(is_flat, 0.0, g * z * like_numpy(_LOG, x.astype(z.dtype)))
 
 
+def _square(x: Vec) -> Vec:
+    return x * x
+
+
 _POWER = Operation("power", np.power, math.power, _power_derivative, cost=60)
 _INTEGER_POWER = Operation("integer power", np.power, math.integer_power, cost=20, integers=True)
 # exponent: the function of x, and its cost
 _SHORTCUTS: dict[float, tuple[Callable[[Vec], Vec], int]] = {
-    2: (lambda x: x * x, 1),
+    2: (_square, 1),
     3: (lambda x: x * x * x, 2),
-    4: (lambda x: (x * x) * (x * x), 3),
+    4: (lambda x: _square(x * x), 3),
     1: (lambda x: x, 1),
     0.5: (Vec.sqrt, 10),
     -0.5: (lambda x: vector.where(x == -inf, 0.0, math.rsqrt(x + 0.0)), 10),
     -1: (lambda x: 1.0 / x, 6),
-    -2: (lambda x: (1.0 / x) / x, 12),
+    -2: (lambda x: _square(1.0 / x), 7),
 }
 
 

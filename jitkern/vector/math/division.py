@@ -3,8 +3,8 @@
 from math import inf, nan
 
 from jitkern.vector import Mask, Vec, fnma, where
-from jitkern.vector.dtypes import FLOAT
-from jitkern.vector.math.common import layout, unless, with_sign_of
+from jitkern.vector.dtypes import FLOAT, LAYOUTS
+from jitkern.vector.math.common import bits_of, layout, unless, with_sign_of
 
 
 def _modulo(x: Vec, divisor: Vec) -> Vec:
@@ -44,10 +44,24 @@ def _divide_integers(x: Vec, y: Vec) -> tuple[Vec, Vec]:
     return where(defined, quotient, 0), where(defined, rest, 0)
 
 
+def _integer_result(x: Vec, y: Vec, which: int) -> Vec:
+    """One result of `_divide_integers`. AVX2 must emulate its int64 steps, which small values can avoid."""
+    if x.b.avx512 or x.dtype == "int32":
+        return _divide_integers(x, y)[which]
+    rounder = LAYOUTS["float64"].rounder
+    bits = bits_of(rounder, "float64")
+    dividend, divisor = ((each + bits).as_float() - rounder for each in (x, y))
+    quotient = (dividend / divisor).floor()
+    result = (quotient, fnma(quotient, divisor, dividend))[which]
+    is_large = ((x + 2**50) | (y + 2**50)).shift_right_logical(51) > 0
+    quick = where(y == 0, 0, (result + rounder).as_int() - bits)
+    return unless(is_large, quick, lambda: _divide_integers(x, y)[which])
+
+
 def remainder(x: Vec, y: Vec) -> Vec:
     """x % y, which has the sign of y."""
     if not x.is_float:
-        return _divide_integers(x, y)[1]
+        return _integer_result(x, y, 1)
     truncated, wraps = _truncated_remainder(x, y)
     return with_sign_of(abs(where(wraps, truncated + y, truncated)), y)
 
@@ -55,7 +69,7 @@ def remainder(x: Vec, y: Vec) -> Vec:
 def floor_divide(x: Vec, y: Vec) -> Vec:
     """x // y, consistent with `remainder`."""
     if not x.is_float:
-        return _divide_integers(x, y)[0]
+        return _integer_result(x, y, 0)
     truncated, wraps = _truncated_remainder(x, y)
     quotient = (x - truncated) / y
     quotient = where(wraps, quotient - 1.0, quotient)
