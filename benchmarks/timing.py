@@ -60,12 +60,10 @@ def race(calls: Sequence[Call], budget: float, threaded: bool = False) -> list[f
     """Seconds for each call, from about `budget` seconds of turns each."""
     timers = [timer_for(call) for call in calls]
     best = [float("inf")] * len(calls)
-    for timer in timers:
-        timer.timeit(1)  # Page faults in a first call would put a contestant out of the running.
     for round_number in range(ROUNDS):
         for index, timer in enumerate(timers):
-            if round_number and best[index] > max(budget, 3 * min(best)):
-                continue  # Both slow to time and out of the running.
+            if round_number > 1 and best[index] > max(budget, 3 * min(best)):
+                continue  # Slow to time, and out of the running twice: once may be page faults.
             if threaded:
                 wait_for_idle_threads()
             best[index] = min(best[index], best_of_turn(timer, budget / ROUNDS))
