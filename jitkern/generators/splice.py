@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from jitkern.generators.blocks import BLOCK_BYTES, STREAM_BYTES, Axis, BlockCopy, Span, blocked
+from jitkern.generators.jitcode import JitCode
 from jitkern.generators.kernel import Fixed, Passed
 from jitkern.runtime.sizes import Dim, now, product
 from jitkern.runtime.views import View
@@ -67,7 +68,7 @@ class Splice(BlockCopy):
         patterns = [self._pattern(b, *fill) if fill else None for fill in self.fills]
         with self.walk(b, block, axes=2) as (position, *sources):
             for pattern, size in zip(patterns, self.sizes, strict=True):
-                self._write_run(b, position, sources.pop(0) if pattern is None else pattern, size)
+                _write_run(b, position, sources.pop(0) if pattern is None else pattern, size, self.stream)
                 position = position + size
 
     def _pattern(self, b: Builder, element: Int) -> Vec:
@@ -77,27 +78,42 @@ class Splice(BlockCopy):
         repeating = 0x01010101 if self.itemsize == 1 else 0x00010001
         return b.broadcast(element, f"uint{8 * self.itemsize}") * repeating
 
-    def _write_run(self, b: Builder, target: Int, source: Int | Vec, size: Int) -> None:
-        """Write `size` bytes from an address or a pattern."""
-        widest, short = b.isa.vector_bytes, known(size)
-        piece = min(widest, 1 << short.bit_length() - 1) if short else widest
 
-        def move(offset: Int | int, stream: bool = False) -> None:
-            if piece >= 4:
-                x = source if isinstance(source, Vec) else b.load(source + offset, "int32", lanes=piece // 4)
-                b.store(target + offset, x.low(piece // 4), stream=stream)
-            else:
-                storage = f"int{8 * piece}"
-                number = source.to_int() if isinstance(source, Vec) else b.load_int(source + offset, storage)
-                b.store_int(target + offset, number, storage)
+@dataclass(frozen=True)
+class JoinRuns(JitCode):
+    """A work item is one run, of at least a vector. Arguments: each run's target, source and bytes."""
 
-        if short:
-            for start in range(0, short - piece, piece):
-                move(start)
-        else:  # all stores but the first and the last are aligned
-            move(0)
-            with b.loop(widest - (target & widest - 1), size - widest, widest) as offset:
-                if self.stream and isinstance(source, Int):
-                    b.prefetch(source + offset + _PREFETCH_AHEAD)
-                move(offset, self.stream)
-        move(size - piece)
+    stream: bool
+
+    def gen_code(self, b: Builder) -> None:
+        with b.loop(b.begin, b.end) as run:
+            target, source, size = (b.load_int(b.arguments + run * 24 + 8 * word) for word in range(3))
+            _write_run(b, target, source, size, self.stream)
+        if self.stream:
+            b.fence()
+
+
+def _write_run(b: Builder, target: Int, source: Int | Vec, size: Int, stream: bool) -> None:
+    """Write `size` bytes from an address or a pattern."""
+    widest, short = b.isa.vector_bytes, known(size)
+    piece = min(widest, 1 << short.bit_length() - 1) if short else widest
+
+    def move(offset: Int | int, streamed: bool = False) -> None:
+        if piece >= 4:
+            x = source if isinstance(source, Vec) else b.load(source + offset, "int32", lanes=piece // 4)
+            b.store(target + offset, x.low(piece // 4), stream=streamed)
+        else:
+            storage = f"int{8 * piece}"
+            number = source.to_int() if isinstance(source, Vec) else b.load_int(source + offset, storage)
+            b.store_int(target + offset, number, storage)
+
+    if short:
+        for start in range(0, short - piece, piece):
+            move(start)
+    else:  # all stores but the first and the last are aligned
+        move(0)
+        with b.loop(widest - (target & widest - 1), size - widest, widest) as offset:
+            if stream and isinstance(source, Int):
+                b.prefetch(source + offset + _PREFETCH_AHEAD)
+            move(offset, stream)
+    move(size - piece)

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate, chain
 from typing import Any, ClassVar
 
 import numpy as np
 
-from jitkern.generators.blocks import merged_axes
-from jitkern.generators.splice import repeats, splicing
+from jitkern.generators.blocks import BYTES_PER_NANOSECOND, STREAM_BYTES, merged_axes
+from jitkern.generators.splice import JoinRuns, repeats, splicing
 from jitkern.graph.basic import assign, promote
 from jitkern.graph.checks import axis_index
 from jitkern.graph.function import public
@@ -19,6 +20,7 @@ from jitkern.runtime.views import Array, View, numpy_dtype
 
 _MOST_SOURCES = 12
 _LONGEST_ROW = 1 << 18  # bytes; threads share whole rows
+_RUNS_IN_A_LAUNCH = 160  # the entry stub gathers up to 512 arguments
 
 
 @public(static=["axis"], sequences=["arrays"])
@@ -100,6 +102,37 @@ class Spliced(Implementation[Concat]):
         (target,), (runs, outer, _) = self.outputs, self._split()
         axes = merged_axes([target, *(x for x, _ in runs if not repeats(x))], outer)
         splicing(target, runs, axes, plan.isa).lower(plan)
+
+
+@implements(Concat)
+class Joined(Implementation[Concat]):
+    """Many arrays that each fill one run of the result. One is too small to split, so threads share them."""
+
+    def _runs(self) -> list[tuple[View, View, Dim]]:
+        """Return the part of the result, the source and the bytes of each array."""
+        target, axis = self.outputs[0], self.attrs.axis
+        starts = accumulate((x.shape[axis] for x in self.inputs), initial=0)
+        pairs = zip(starts, self.inputs, strict=False)
+        return [(target.narrow(axis, start, x.shape[axis]), x, x.size * x.itemsize) for start, x in pairs]
+
+    def can_use(self) -> bool | str:
+        dtype, order = self.outputs[0].dtype, self.outputs[0].order
+        # An array that the plan computes is better stored straight in its place.
+        if len(self.inputs) < 8 or not all(x.buffer.is_argument and x.dtype == dtype for x in self.inputs):
+            return "it takes 8 or more arguments of one dtype"
+        runs = self._runs()
+        if not all(part.is_dense(order) and x.is_dense(order) for part, x, _ in runs):
+            return "the runs are not contiguous"
+        fit = all(self.isa.vector_bytes <= size <= _LONGEST_ROW for *_, size in runs)
+        return fit or "a run is very short or long"
+
+    def lower(self, plan: Plan) -> None:
+        runs, target = self._runs(), self.outputs[0]
+        code = JoinRuns(stream=target.size * target.itemsize >= max(STREAM_BYTES, 4096 * len(runs)))
+        for first in range(0, len(runs), _RUNS_IN_A_LAUNCH):
+            batch = runs[first : first + _RUNS_IN_A_LAUNCH]
+            cost = sum(size for *_, size in batch) // BYTES_PER_NANOSECOND
+            plan.launch(code, list(chain(*batch)), work=len(batch), cost=cost)
 
 
 @implements(Concat)

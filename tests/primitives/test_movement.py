@@ -10,7 +10,7 @@ import jitkern as jk
 from jitkern.graph.arguments import map_tree
 from jitkern.reference import movement
 from jitkern.runtime.views import numpy_dtype
-from support import assert_gradient, channels_last, guarded, run
+from support import assert_gradient, channels_last, guarded, run, steps, threads
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 STEPS = jk.constant(np.arange(6, dtype=np.int8).reshape(2, 3))
@@ -130,6 +130,16 @@ def test_short_runs_of_every_length(native, dtype):
 def test_a_concatenation_larger_than_the_caches(native):
     x = guarded(np.arange(1500 * 1101, dtype=np.int32).reshape(1500, 1101))
     assert (jk.concat([x, x[:, :3], x[::-1]], 1) == np.concatenate([x, x[:, :3], x[::-1]], 1)).all()
+
+
+@pytest.mark.parametrize(("count", "width", "dtype"), [(9, 67, "uint8"), (200, 17, "f4"), (170, 9001, "f8")])
+def test_many_arrays_are_joined_by_one_kernel(level, count, width, dtype):
+    arrays = [guarded(counting((1 + i % 3, width), dtype, start=i), i % 2) for i in range(count)]
+    expected = np.concatenate(arrays)
+    with threads(3):
+        assert_same(run(jk.concat, arrays, out=guarded(np.zeros_like(expected))), expected)
+        assert_same(run(jk.concat, [x.T for x in arrays], 1), expected.T)
+        assert len(steps(jk.concat, arrays)) == 1
 
 
 def test_copy_and_broadcast(level):
