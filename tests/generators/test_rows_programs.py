@@ -190,6 +190,8 @@ def test_small_elements_share_lanes(native, rng, dtype):
         results = run(Function(lambda x, y: program(jk, x, y, name)), x, y)  # noqa: B023
         for result, expected in zip(results, program(np, x, y, name), strict=True):
             np.testing.assert_array_equal(result, expected, strict=True)
+    column = y[:9, None]
+    np.testing.assert_array_equal(run(jk.maximum, x, column), np.maximum(x, column), strict=True)
 
 
 def test_chains_fuse_through_reshapes_and_reductions(native, rng):

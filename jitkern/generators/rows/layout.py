@@ -90,7 +90,7 @@ class Layout:
     def evaluate(self, phase: Phase, pointers: Pointers, span: Span, known: Known) -> Known:
         """Evaluate and store a phase on each vector of a span. Return the results that are not stored."""
         self.prefetch(phase, pointers, span)
-        if self._in_words(phase, pointers, span):
+        if self._in_words(phase, pointers, span, known):
             return {}
         sources = [
             known.get(port) or self.memory.read(port, pointers, span, masks=True) for port in phase.sources
@@ -104,7 +104,7 @@ class Layout:
                 span = span._replace(stream=False)  # only the first output is aligned for it
         return kept
 
-    def _in_words(self, phase: Phase, pointers: Pointers, span: Span) -> bool:
+    def _in_words(self, phase: Phase, pointers: Pointers, span: Span, known: Known) -> bool:
         """Run a span of small elements without widening them, if that is possible."""
         b, operands, vector_bytes = self.b, self.code.operands, self.b.isa.vector_bytes
         size = word_size(phase, operands, span.axis)
@@ -113,11 +113,13 @@ class Layout:
         step = vector_bytes // min(operands[port.place].itemsize for port in phase.targets)  # in elements
         if span.vectors * self.lanes % step:
             return False
-        dtypes = ["" if port in self.scalars else operands[port.place].dtype for port in phase.sources]
+        still = [port for port in phase.loads if operands[port.place].steps[span.axis] == STILL]
+        numbers = {port: known.get(port) or self.memory.read(port, pointers, span) for port in still}
+        dtypes = ["" if port in numbers else operands[port.place].dtype for port in phase.sources]
 
         def results_at(i: int) -> list[Vec]:
-            sources = [self.scalars.get(p) or [b.load(pointers[p.place] + i, "int32")] for p in phase.sources]
-            return evaluate_words(b, phase.formula, [x for (x,) in sources], dtypes, size)
+            sources = [numbers.get(p) or [b.load(pointers[p.place] + i, "int32")] for p in phase.sources]
+            return evaluate_words(b, phase.formula, [x[0] for x in sources], dtypes, size)
 
         for first in range(0, span.vectors * self.lanes, step):
             results = [results_at(i) for i in range(first * size, (first + step) * size, vector_bytes)]

@@ -80,7 +80,7 @@ def word_size(phase: Phase, operands: Sequence[Operand], axis: int) -> int:
     """Return the bytes of each element of a map that `evaluate_words` can do along an axis; or else 0."""
     if any(port.carried or port.fold or port.dtype != "int32" for port in phase.sources + phase.targets):
         return 0
-    inputs = [operands[port.place] for port in phase.loads if set(operands[port.place].steps) != {STILL}]
+    inputs = [operands[port.place] for port in phase.loads if operands[port.place].steps[axis] != STILL]
     arrays = inputs + [operands[port.place] for port in phase.stores]
     terms = [term for term in phase.formula.terms if isinstance(term, Term) and not _wraps(term)]
     dtypes = [*(x.dtype for x in arrays), *(dtype for term in terms for dtype in term.dtypes)]
@@ -128,4 +128,4 @@ def evaluate_words(
         else:
             kinds = [_Type(b, dtype, size) for dtype in term.dtypes]
             values.append(_OPERATIONS[term.operation.name](kinds[-1], *map(operand, term.operands, kinds)))
-    return [values[index] for index in formula.results]
+    return [operand(index, _Type(b, "uint8", size)) for index in formula.results]
