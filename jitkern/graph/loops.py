@@ -9,6 +9,7 @@ from jitkern.generators.formula import COPY
 from jitkern.generators.rows.folds import LAST_POSITION
 from jitkern.generators.rows.split import lower_statements
 from jitkern.generators.rows.statements import Statement, still_axes
+from jitkern.generators.rows.unsigned import as_signed
 from jitkern.generators.transpose import transposing_copy
 from jitkern.graph.basic import Map, Reduce
 from jitkern.graph.primitive import Implementation, Primitive, implements
@@ -16,8 +17,6 @@ from jitkern.graph.tensor import number
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.views import FLOATS, Buffer, View
 from jitkern.vector.dtypes import STORAGE
-
-_SIGNED = {"uint32": "int32", "uint64": "int64"}
 
 
 @implements(Map, Reduce)
@@ -27,7 +26,9 @@ class Fusible(Implementation[Map | Reduce]):
     def can_use(self) -> bool | str:
         attrs, (output,) = self.attrs, self.outputs
         dtypes = attrs.dtypes if isinstance(attrs, Map) else (attrs.dtype,)
-        for dtype in () if self._moves_bits() else (*dtypes, output.dtype, *(x.dtype for x in self.inputs)):
+        if self._as_signed():
+            return True
+        for dtype in (*dtypes, output.dtype, *(x.dtype for x in self.inputs)):
             if dtype not in STORAGE:
                 return f"vectors do not hold {dtype}"
         if isinstance(attrs, Reduce):
@@ -38,21 +39,18 @@ class Fusible(Implementation[Map | Reduce]):
         on_floats = all(dtype in FLOATS for dtype in dtypes if dtype != "bool") and dtypes[-1] != "bool"
         return on_floats or attrs.operation.integers or f"{attrs} is only generated for floats"
 
-    def _moves_bits(self) -> bool:
-        """Tell whether this copies into a dtype that vectors lack, which its signed twin can do."""
-        source, dtype = self.inputs[0], self.outputs[0].dtype
-        is_copy = isinstance(self.attrs, Map) and self.attrs.operation is COPY
-        return is_copy and dtype in _SIGNED and source.dtype in (dtype, "int64")
+    def _as_signed(self) -> Statement | None:
+        """Return the work on signed twins, if this is a map on uint32 or uint64 that those can do."""
+        if not isinstance(self.attrs, Map):
+            return None
+        return as_signed(self.attrs.operation, self.attrs.dtypes, self.inputs, self.outputs[0])
 
     def statement(self) -> Statement:
         """Return the work, on views of one shape that have no axes of one element."""
         attrs, (output,) = self.attrs, self.outputs
         shape = output.shape if isinstance(attrs, Map) else self.inputs[0].shape
-        if self._moves_bits():
-            source, output = (x._replace(dtype=_SIGNED.get(x.dtype, x.dtype)) for x in (*self.inputs, output))
-            statement = Statement(COPY, (output.dtype,), (source,), output)
-        elif isinstance(attrs, Map):
-            statement = Statement(attrs.operation, attrs.dtypes, self.inputs, output)
+        if isinstance(attrs, Map):
+            statement = self._as_signed() or Statement(attrs.operation, attrs.dtypes, self.inputs, output)
         elif shape != output.shape:
             statement = Statement(attrs.operation, (attrs.dtype,), self.inputs, output)
         else:
