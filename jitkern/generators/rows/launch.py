@@ -101,7 +101,10 @@ def _unroll(plan: Plan, nest: Nest, axes: list[Axis], lane_axis: Axis, lanes: in
     """Return how many vectors a step takes. More hide more latency, but take longer to generate."""
     cost = max(phase.cost for phase in nest.passes) if lane_axis.reduced else _cost(nest)
     if any(stride not in (STILL, UNIT) for stride in lane_axis.strides):
-        return 2 if cost <= CHEAP and all(-1 <= stride <= 2 for stride in lane_axis.strides) else 1
+        if cost > CHEAP or not all(-1 <= stride <= 2 for stride in lane_axis.strides):
+            return 1
+        writes_bools = not nest.folds and any(nest.views[i].dtype == "bool" for i in nest.written)
+        return UNROLL if writes_bools else 2  # masks are packed four at a time
     if nest.folds and not lane_axis.reduced and cost <= MOVING:  # down the columns, take more of each row
         return 16 if plan.isa.vector_bytes == 64 else 10
     if cost <= COSTLY:
