@@ -72,3 +72,11 @@ def test_other_copies_are_declined(native):
     x = np.zeros((8, 8), np.float32)
     for source in (x, x[::-1], np.broadcast_to(x[:, :1], x.shape), np.zeros((8, 16), np.float32)[:, ::2].T):
         assert transposing_copy(View.of(source), View.of(x), host.isa()) is None
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int16"])
+def test_long_rows_of_narrow_elements_move_as_bytes(native, rng, dtype):
+    source = guarded(rng.integers(0, 256, (3, 310)).astype(dtype))[:, 9:]
+    memory = guarded(np.zeros((3, 303), dtype))
+    copy_into(memory[:, 2:], source)
+    assert np.array_equal(memory, np.pad(source, ((0, 0), (2, 0))))

@@ -6,13 +6,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jitkern as jk
+from jitkern.runtime import host
 from support import assert_gradient, guarded, implementations, isa_level, run, steps
 
 # Each reaches another path: tails, few rows, dot products, swapped operands, several blocks and groups.
 SHAPES = [
     (1, 1, 1), (3, 3, 3), (23, 23, 23), (13, 70, 600), (1, 300, 100), (37, 1, 50), (50, 3, 70),
     (5, 41, 130), (1, 1, 777), (131, 290, 530), (30, 17, 1), (2, 3, 40_000), (70, 18, 200), (16, 70, 140),
-    (9, 300, 600), (60, 65, 100), (100, 150, 7), (75, 15, 600), (611, 20, 33), (2, 500, 300), (24, 16, 512), (2, 99, 2),
+    (9, 300, 600), (60, 65, 100), (100, 150, 7), (75, 15, 600), (611, 20, 33), (2, 500, 300), (24, 16, 512),
+    (2, 99, 2),
 ]  # fmt: skip
 
 
@@ -263,3 +265,19 @@ def test_every_candidate(rng):
 def test_mismatched_shapes_are_shown(function, shapes, message):
     with pytest.raises(ValueError, match=message):
         function(*map(np.ones, shapes))
+
+
+@pytest.mark.parametrize("stack", [(3, 4), (33, 4), (2, 3, 4)])
+def test_a_few_scattered_rows_of_each_matrix(native, rng, stack):
+    a, b = normal(rng, (*stack, 20))[..., 1:, :], normal(rng, (20, 35))
+    assert_product(run(jk.matmul, a, b), a, b)
+
+
+@pytest.mark.parametrize(
+    ("rows", "order", "wrap"),
+    [(1, "C", np.asarray), (4, "C", np.asarray), (4, "C", jk.constant), (301, "F", np.asarray)],
+)
+def test_tiles_prefetch_a_distant_matrix(native, rng, monkeypatch, rows, order, wrap):
+    monkeypatch.setattr(host, "cache_sizes", lambda: host.CacheSizes(4096, 16384, 65536))
+    a, b = normal(rng, (rows, 131), order=order), normal(rng, (131, 320))
+    assert_product(run(jk.matmul, a, wrap(b)), a, b)

@@ -286,3 +286,12 @@ def test_every_candidate(attrs, function):
 def test_bad_arguments(call, message):
     with pytest.raises(ValueError, match=message):
         call(np.ones((1, 2, 4, 4)))
+
+
+@pytest.mark.parametrize("rows", [1, 2])  # a single row is read where it lies
+def test_large_images_prefetch_past_their_end(native, monkeypatch, rows):
+    for limit in ("CACHED_BYTES", "STREAM_BYTES"):
+        monkeypatch.setattr(f"jitkern.generators.taps.separable.{limit}", 0)
+    x = image((1, 3, 6, 74))
+    expected = x.reshape(1, 3, -1, rows, 37, 2).max((3, 5))
+    assert np.array_equal(run(jk.max_pool, x, (rows, 2), out=guarded(np.zeros_like(expected))), expected)

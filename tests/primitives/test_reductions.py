@@ -99,3 +99,11 @@ def test_bad_arguments():
 @pytest.mark.parametrize("name", ORACLES)
 def test_gradients(rng, name):
     assert_gradient(lambda x: getattr(jk, name)(x, axis=1), rng.standard_normal((3, 5)))
+
+
+@pytest.mark.parametrize("width", [70, 1003])
+def test_large_columns_prefetch_in_one_strip_or_several(native, rng, monkeypatch, width):
+    monkeypatch.setattr("jitkern.generators.rows.launch.LARGE_BYTES", 0)
+    x = guarded(rng.standard_normal((41, width)))
+    np.testing.assert_allclose(run(jk.sum, x, 0), x.sum(0), atol=1e-13)
+    np.testing.assert_allclose(run(jk.logsumexp, x, 0), np.log(np.exp(x).sum(0)), rtol=1e-13)

@@ -118,3 +118,8 @@ def test_bad_arguments():
         jk.seq_pool(np.ones((4, 3)), mode="median")
     with pytest.raises(ValueError, match="x must have 2 axes"):
         jk.seq_pool(np.ones(4))
+
+
+def test_large_columns_prefetch_past_their_end(native, rng):
+    x, offsets = guarded(rng.standard_normal((60_001, 5)).astype("float64", order="F")), [0, 7, 60_001]
+    assert_close(run(jk.seq_pool, x, np.array(offsets), "mean"), oracle(x, offsets, "mean"))
