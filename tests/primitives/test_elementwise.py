@@ -302,3 +302,11 @@ def test_kernels():
 def test_each_bool_lands_in_its_place(native, rng, dtypes):
     x, y = (guarded(rng.integers(-9, 9, 333).astype(dtype)) for dtype in dtypes)
     assert run(jk.less, x, y).tobytes() == (x < y).tobytes()
+
+
+@pytest.mark.parametrize("dtype", ["uint32", "uint64"])
+def test_wide_unsigned_maps_are_generated(native, rng, dtype):
+    x, y = np.frombuffer(rng.bytes(592), dtype).reshape(2, -1)
+    for name, other in itertools.product(("multiply", "less", "maximum"), (y, np.iinfo(dtype).max - 5)):
+        wanted = getattr(np, name)(x, other)
+        np.testing.assert_array_equal(run(getattr(jk, name), x, other), wanted, strict=True)
