@@ -310,3 +310,13 @@ def test_wide_unsigned_maps_are_generated(native, rng, dtype):
     for name, other in itertools.product(("multiply", "less", "maximum"), (y, np.iinfo(dtype).max - 5)):
         wanted = getattr(np, name)(x, other)
         np.testing.assert_array_equal(run(getattr(jk, name), x, other), wanted, strict=True)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "uint32", "int32", "int64"])
+def test_python_integers_past_int64_do_not_wrap(dtype):
+    x = np.array([1, 5, 9], dtype)
+    for huge in (2**63, 2**63 + 5, 2**64 - 1):
+        assert jk.less(x, huge).all()
+        assert not jk.equal(huge, x).any()
+        with pytest.raises(OverflowError, match=f"beside {dtype}"):
+            jk.add(x, huge)

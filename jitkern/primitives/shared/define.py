@@ -100,7 +100,7 @@ def compare(operation: Operation, x: Tensor, y: Tensor) -> Tensor:
 
 def fits(tensor: Tensor, dtype: str) -> bool:
     """Tell whether a tensor is anything but a Python integer that an integer `dtype` cannot hold."""
-    if not tensor.weak or tensor.dtype != "int64" or dtype in (*FLOATS, "int64", "bool"):
+    if not tensor.weak or tensor.dtype not in ("int64", "uint64") or dtype in (*FLOATS, tensor.dtype, "bool"):
         return True
     return tensor.within(np.iinfo(dtype).min, np.iinfo(dtype).max) is not False
 
