@@ -21,7 +21,7 @@ from jitkern.generators.conv.move import ALONG_CHANNELS, FAR, MOST_SPACING, Move
 from jitkern.generators.conv.problem import Axis, Problem, has_adjacent_channels, is_open
 from jitkern.generators.kernel import Part, Passed
 from jitkern.runtime.plan import Plan
-from jitkern.runtime.sizes import Dim, round_up
+from jitkern.runtime.sizes import Dim, ceil_div, round_up
 from jitkern.runtime.views import CACHE_LINE, ITEMSIZES, Array
 from jitkern.vector import Builder, Int, IntLike, select
 from jitkern.vector.dtypes import STORAGE
@@ -36,24 +36,26 @@ class Segments(NamedTuple):
     advance: int  # pixels of the copy from one output to the next
     extent: int  # pixels in a segment
     starts: Shape  # of each segment, in the image, from the window's first tap
-    taps: tuple[tuple[int, int], ...]  # the segment of each tap, and its place there
+    period: int  # so many taps in a row have different remainders of the step, and so different segments
+    sharing: int  # the taps in a full segment
+    gap: int  # pixels of the copy between them
+
+    def tap_offsets(self, taps: int, segment_step: int, pixel_step: int) -> list[int]:
+        """Return where each tap reads in the copy."""
+        turn, remainder = np.divmod(np.arange(taps), self.period)
+        segment, place = turn // self.sharing * self.period + remainder, turn % self.sharing * self.gap
+        return list(segment * segment_step + place * pixel_step)
 
 
 @lru_cache(maxsize=1024)
 def _segments(taps: range, stride: int, outputs: int, adjacent: bool, gapless: bool) -> Segments:
-    step = stride if adjacent or stride > len(taps) or all(tap % stride == 0 for tap in taps) else 1
+    step = stride if adjacent or stride > len(taps) or taps.step % stride == 0 else 1
     reach = (outputs - 1) * (stride // step) + 1
     farthest = 0 if gapless else max(reach // 2 if adjacent else reach, len(taps))
-    starts: list[int] = []
-    latest: dict[int, int] = {}  # the last segment for each remainder of the step
-    found = []
-    for tap in taps:
-        if tap % step not in latest or (tap - starts[latest[tap % step]]) // step > farthest:
-            latest[tap % step] = len(starts)
-            starts.append(tap)
-        segment = latest[tap % step]
-        found.append((segment, (tap - starts[segment]) // step))
-    return Segments(step, stride // step, reach + max(at for _, at in found), tuple(starts), tuple(found))
+    period, gap = step // math.gcd(step, taps.step), taps.step // math.gcd(step, taps.step)
+    sharing = min(farthest // gap + 1, ceil_div(len(taps), period))
+    starts = tuple(tap for at in range(0, len(taps), period * sharing) for tap in taps[at : at + period])
+    return Segments(step, stride // step, reach + (sharing - 1) * gap, starts, period, sharing, gap)
 
 
 def segments(problem: Problem, block: Shape, adjacent: bool = False, gapless: bool = False) -> list[Segments]:
@@ -152,10 +154,8 @@ class Stage(Part):
         copy = Strided(0, channel, steps)
         stage = cls(Strided.of(x), axes, copy, move, whole_rows, table, len(starts), size, zero)
 
-        taps = [
-            [segment * far + place * near for segment, place in axis.taps]
-            for axis, far, near in zip(layout, segment_steps, steps, strict=True)
-        ]
+        sizes = [axis.size for axis in problem.axes]
+        taps = list(map(Segments.tap_offsets, layout, sizes, segment_steps, steps))
         advances = tuple(step * axis.advance for step, axis in zip(steps, layout, strict=True))
         return stage, Reading(channel, advances, offsets(taps, [1] * len(taps)), size)
 
@@ -209,7 +209,7 @@ class InPlace(Part):
     def suits(problem: Problem, dtype: str) -> bool:
         """Tell whether tiles can broadcast from the image, and about as fast as from a copy."""
         x, plane = problem.x, problem.x.byte_strides[0]
-        if x.dtype != dtype or problem.is_padded or any(step < 0 for step in x.strides):
+        if x.dtype != dtype or any(step < 0 for step in x.strides):
             return False
         return has_adjacent_channels(x) or (not is_open(plane) and plane < PAGE and plane % 256 != 0)
 
