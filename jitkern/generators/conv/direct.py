@@ -21,7 +21,7 @@ from jitkern.generators.conv.stage import InPlace, Stage
 from jitkern.generators.kernel import Kernel, Part, Passed
 from jitkern.runtime.sizes import round_up
 from jitkern.runtime.views import ITEMSIZES
-from jitkern.vector import Builder, Int, fma
+from jitkern.vector import Builder, Int, fma, select
 
 
 class Share(NamedTuple):
@@ -122,7 +122,7 @@ class AlongChannels(Products):
     """A tile's rows are any pixels, and its columns are output channels."""
 
     by_lane: bool  # whether each output channel reads the input channel of its own number
-    clamped: bool  # whether the inputs of pixels past a block's last may not be read
+    in_place: bool  # then neither padding nor the inputs of pixels past a block's last may be read
     prefetch_step: Passed  # bytes of the next pass's weights to fetch with each product
     pixel_table: Passed  # the offset of each output's first input
     live_taps: LiveTaps | None  # None takes every tap
@@ -131,13 +131,9 @@ class AlongChannels(Products):
         row_bytes = round_up(self.columns, self.format.lanes(b.isa)) * self.format.column_bytes
         pixels, live = site.block.pixels, self.live_taps
         ahead = b.var(site.weights + end * row_bytes)  # the weights of the next pass
-        (last,) = table_row(b, self.pixel_table, pixels - 1, 1)
         with b.loop(0, pixels, self.rows) as pixel:
-            offsets = (b.load_int(self.pixel_table + pixel * ENTRY + row * ENTRY) for row in range(self.rows))
-            rows = [site.inputs + (offset.min(last) if self.clamped else offset) for offset in offsets]
             tile = Tile(b, self.format, self.rows, self.columns)
-            spans = live.spans(b, site.block.origin, pixel, start, end) if live else nullcontext([start, end])
-            with spans as (first, stop):
+            with self._spans(b, site, pixel, start, end) as (rows, first, stop):
                 weights = b.var(site.weights + first * row_bytes)
                 with self._offsets(b, first, stop) as offset:
                     self._step(tile, [row + offset for row in rows], weights)
@@ -149,6 +145,26 @@ class AlongChannels(Products):
                     total.set(total + 0.0)
             places = [Place(x.address + x.steps[-1] * pixel, x.steps[-1]) for x in (site.sums, *site.targets)]
             self._finish(tile, (start, end), places, pixels - pixel, site.channels if self.ragged else None)
+
+    @contextmanager
+    def _spans(
+        self, b: Builder, site: Site, pixel: Int, start: Int, end: Int
+    ) -> Iterator[tuple[list[Int], Int, Int]]:
+        """Loop over the runs of products that a tile takes, with the first input of each of its rows."""
+        live, last = self.live_taps, site.block.pixels - 1 - pixel
+        numbers = [last.min(row) if self.in_place and row else row for row in range(self.rows)]
+        entries = self.pixel_table + pixel * ENTRY
+        rows = [site.inputs + b.load_int(entries + number * ENTRY) for number in numbers]
+        if live is None:
+            yield rows, start, end
+            return
+        place = live.place(site.block.origin, pixel)
+        with live.spans(b, place, start, end) as (tap, first, stop):
+            if self.in_place:
+                zeros = live.zeros - table_row(b, self.table, tap * live.tap_depth, 1)[0]
+                inside = (live.is_inside(b, place + number, tap) for number in numbers)
+                rows = [select(is_inside, row, zeros) for is_inside, row in zip(inside, rows, strict=True)]
+            yield rows, first, stop
 
     def _step(self, tile: Tile, inputs: Sequence[Int], weights: Int) -> None:
         if not self.by_lane:

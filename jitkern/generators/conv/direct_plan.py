@@ -31,9 +31,12 @@ SHARE_CHANNELS = 32  # output channels that are worth a work item
 
 
 class DirectPlanner:
-    """Plans one problem with vectors along the output channels, or else along the pixels."""
+    """Plans one problem with vectors along the output channels, or else along the pixels.
 
-    def __init__(self, problem: Problem, isa: Isa, format: Format, along_channels: bool) -> None:
+    If it `skips`, tiles of packed weights leave out the taps that lie in the padding.
+    """
+
+    def __init__(self, problem: Problem, isa: Isa, format: Format, along_channels: bool, skips: bool = False) -> None:
         # A depthwise layer is one group, in which each lane reads its own input channel.
         one_each = problem.groups > 1 and problem.group_inputs == problem.group_outputs == 1
         self.by_lane = along_channels and one_each and format.group == 1
@@ -48,7 +51,9 @@ class DirectPlanner:
         self.interleaved = along_channels and (adjacent or format.group > 1 or self.by_lane)
         self.spare_inputs = -self.inputs % (self.lanes if self.by_lane else format.group)  # in the last load
         is_readable = along_channels and self.interleaved == adjacent and not self.spare_inputs
-        self.in_place = is_readable and InPlace.suits(problem, format.a)
+        self.live_share = live_share(problem) if skips else 1
+        needs_padding = problem.is_padded and not (adjacent and self.live_share < 1)
+        self.in_place = is_readable and not needs_padding and InPlace.suits(problem, format.a)
 
         self.tiles = self._tiles()
         self.width = self.tiles[0][1 if along_channels else 0]  # the channels in a unit
@@ -78,14 +83,15 @@ class DirectPlanner:
         most = widest(rows)
         return [(rows, vectors * self.lanes) for vectors in {most, max(most - 1, 1), ceil_div(most, 2)}]
 
-    def choose(self, threads: int = 1, share: float = 1) -> Tiling:
-        """Return the fastest block and tile, if that `share` of the products is taken."""
+    def choose(self, threads: int = 1) -> Tiling:
+        """Return the fastest block and tile."""
         problem, choices = self.problem, []
         # Each chunk of work that starts within a block stages that block again.
         cuts = threads * MAX_CHUNKS if threads > 1 and self.part < self.outputs else 0
         units = problem.groups * ceil_div(self.outputs, self.width)
         keeps_gaps = self.along_channels or problem.taps == 1 or self.depth > GAPLESS_DEPTH
         aligned = self.along_channels or problem.taps == 1
+        depth = math.ceil(self.depth * self.live_share)
         candidates = blocks.block_shapes(problem.lengths, MOST_PIXELS)
         for (block, pieces), gapless in itertools.product(candidates, {False, not keeps_gaps}):
             if block[0] > 1 and problem.pads_by_image:
@@ -99,7 +105,7 @@ class DirectPlanner:
             for rows, columns in self.tiles:
                 pixels = rows if self.along_channels else columns
                 tiles = units * sum(ceil_div(length, pixels) * number for length, number in lengths)
-                each = tile_cycles(rows, columns // self.lanes, math.ceil(self.depth * share), aligned)
+                each = tile_cycles(rows, columns // self.lanes, depth, aligned)
                 choices.append(Tiling((fixed + tiles * each) * slowdown, block, rows, columns, gapless))
         return min(choices)
 
@@ -115,7 +121,7 @@ class DirectPlanner:
     def _block_cycles(self, block: Shape, layout: Sequence[Segments]) -> float:
         """Return the cycles of a block apart from its copy and its tiles."""
         problem, outputs = self.problem, self.outputs * self.problem.groups
-        weights = outputs * self.depth * self.itemsize
+        weights = outputs * self.depth * self.live_share * self.itemsize
         bytes_per_cycle = 24 if weights > host.cache_sizes().l2 // 2 else 256
         cycles = estimates.ITEM * self.shares + weights / bytes_per_cycle
         if self._stores_directly(block, layout):
@@ -126,7 +132,8 @@ class DirectPlanner:
 
     def _misses(self, block: Shape, layout: Sequence[Segments]) -> float:
         """Return the factor by which cache misses slow a block."""
-        staged = stage.copied_pixels(layout) * self.inputs * ITEMSIZES[self.format.a]
+        pixels = math.prod(block) if self.in_place and self.live_share < 1 else stage.copied_pixels(layout)
+        staged = pixels * self.inputs * ITEMSIZES[self.format.a]
         sums = math.prod(block) * round_up(self.part, self.width) * self.itemsize
         held, caches = self.share_groups * (staged + sums), host.cache_sizes()
         return 1 + 0.03 * (held > caches.l1 * 3 // 4) + max(held / caches.l2 - 0.4, 0.0)
@@ -145,13 +152,10 @@ class DirectPlanner:
         """Add the kernel. Without weights, the sums are 0.
 
         They are (1, groups, panels, depth, width) if packed, or else (1, groups, outputs, depth). The depth
-        runs over channels and then taps, or the other way if `taps_first`. With their sum too, tiles of
-        packed weights skip the taps that lie in the padding.
+        runs over channels and then taps, or the other way if `taps_first`. To skip taps, it needs their sum.
         """
-        problem = self.problem
-        share = live_share(problem) if weight_sum else 1
-        tiling, live = self.choose(plan.threads, share), None
-        if weight_sum and share < 1:
+        problem, tiling, live = self.problem, self.choose(plan.threads), None
+        if weight_sum and self.live_share < 1:
             live = LiveTaps.of(plan, problem, tiling.rows, len(self.summed_inputs), weight_sum)
         layout = stage.segments(problem, tiling.block, not self.along_channels, tiling.gapless)
         channels = self.share_groups * self.inputs

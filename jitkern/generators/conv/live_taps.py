@@ -1,6 +1,7 @@
 """The taps that a tile needs: those that reach the image, and not only its padding, from one of its pixels.
 
 Small images and wide dilations leave many that do not. If weights are finite, skipping them changes no sum.
+An image that is read in place needs no padded copy either: a pixel of zeros stands for all of the padding.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ from jitkern.generators.conv.problem import Axis, Problem
 from jitkern.generators.kernel import Part, Passed
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.views import Array, View
-from jitkern.vector import Builder, Int, select
+from jitkern.vector import Builder, Condition, Int, select
 
 MOST_TAPS = 63  # each has a bit
 MOST_PIXELS = 2**14  # in a table
@@ -55,6 +56,8 @@ class LiveTaps(Part):
     dtype: str
     weight_sum: Passed
     table: Passed  # a bit for each tap, for the tile that starts at each pixel
+    pixel_table: Passed  # the same for each pixel alone, which goes on into the next image
+    zeros: Passed
     pixels: Passed
     steps: Passed  # pixels along each axis of an image
     tap_depth: Passed  # the products of one tap
@@ -62,20 +65,29 @@ class LiveTaps(Part):
     @classmethod
     def of(cls, plan: Plan, problem: Problem, rows: int, tap_depth: int, weight_sum: View) -> LiveTaps:
         """Plan it for tiles of so many pixels."""
-        bits = _needed(problem, rows) @ (1 << np.arange(problem.taps))
+        bits, own = (_needed(problem, count) @ (1 << np.arange(problem.taps)) for count in (rows, 1))
+        arrays = bits, np.resize(own, len(own) + rows), np.zeros(tap_depth, weight_sum.dtype)
+        table, pixel_table, zeros = map(plan.table, arrays)
         steps = dense_steps([int(axis.outputs) for axis in _image_axes(problem)], 1)
-        return cls(weight_sum.dtype, weight_sum, plan.table(bits), len(bits), steps, tap_depth)
+        return cls(weight_sum.dtype, weight_sum, table, pixel_table, zeros, len(bits), steps, tap_depth)
+
+    def place(self, origin: Sequence[Int], pixel: Int) -> Int:
+        """Return the number in its image of a block's pixel."""
+        first = sum((at * step for at, step in zip(origin[::-1], self.steps[::-1], strict=False)), pixel)
+        place: Int = first % self.pixels
+        return place
+
+    def is_inside(self, b: Builder, place: Int, tap: Int) -> Condition:
+        """Tell whether a tap of the pixel at `place` reads the image."""
+        return (table_row(b, self.pixel_table, place, 1)[0] >> tap).has_bit(0)
 
     @contextmanager
-    def spans(
-        self, b: Builder, origin: Sequence[Int], pixel: Int, start: Int, end: Int
-    ) -> Iterator[list[Int]]:
-        """Loop over the needed parts of the products from `start` to `end`, for a tile of a block."""
-        first = sum((at * step for at, step in zip(origin[::-1], self.steps[::-1], strict=False)), pixel)
-        (bits,), tap = table_row(b, self.table, first % self.pixels, 1), start // self.tap_depth
+    def spans(self, b: Builder, place: Int, start: Int, end: Int) -> Iterator[list[Int]]:
+        """Loop over the taps that a tile needs. Yield each, with its products between `start` and `end`."""
+        (bits,), tap = table_row(b, self.table, place, 1), b.var(start // self.tap_depth)
         is_finite = (b.load(self.weight_sum, self.dtype, lanes=1) * 0 == 0).all()
-        needed = b.var(select(is_finite, bits >> tap, -1))
+        needed = select(is_finite, bits, -1)
         with b.loop(tap * self.tap_depth, end, self.tap_depth) as at:
-            with b.if_(needed.has_bit(0)):
-                yield [at.max(start), (at + self.tap_depth).min(end)]
-            needed.set(needed >> 1)
+            with b.if_((needed >> tap).has_bit(0)):
+                yield [tap, at.max(start), (at + self.tap_depth).min(end)]
+            tap.set(tap + 1)

@@ -123,7 +123,7 @@ class Choice(Composition[Layer]):
             return [pack_panels(w.move_axis(2, 3), format, planner.width), total]
 
         def launch(plan: Plan, problem: Problem, w: View | None, total: View | None) -> None:
-            DirectPlanner(problem.merged(), plan.isa, format, along_channels).launch(
+            DirectPlanner(problem.merged(), plan.isa, format, along_channels, skips).launch(
                 plan, w, taps_first, total
             )
 

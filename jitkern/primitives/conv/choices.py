@@ -194,10 +194,14 @@ class Direct(Choice):
 
     def sums(self, x: Tensor, weight: Tensor) -> Tensor:
         weight = self.by_tap(weight if weight.dtype in FLOATS else weight.astype(self.attrs.dtype))
+        if self.skips_padding(weight):  # channels-last is read in place, with no copy of its padding
+            x = x.astype(self.attrs.dtype)
+            x = x if x.view.strides[1] == 1 else x.dense(image_order(x.ndim, True))
+            return self.direct(x, weight, self.planner(self.format, True))
         channels, pixels = self.planner(self.format, True), self.planner(self.format, False)
         as_it_is = not is_constant(weight) and not self.attrs.is_transposed  # along the pixels
         packing = PACKING_CYCLES * channels.depth * self.attrs.outputs if as_it_is else 0
-        is_faster = self.skips_padding(weight) or channels.choose().cycles + packing < pixels.choose().cycles
+        is_faster = channels.choose().cycles + packing < pixels.choose().cycles
         return self.direct(as_image(x, self.attrs.dtype), weight, channels if is_faster else pixels)
 
 
