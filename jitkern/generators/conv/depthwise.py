@@ -66,7 +66,7 @@ class Depthwise(Kernel):
             sums = {(age + 1, side): total for (age, side), total in older.items()}
             for place in range(down.stride):
                 ages = {tap: age for tap, (age, at) in enumerate(schedule) if at == place and age <= most_age}
-                for plane in range(strips.deep.size):
+                for plane in range(strips.deep.size if ages else 0):  # a dilation may leave a row unread
                     for column, x in strips.read(b, strip, plane, row + place, source):
                         for side, (tap, age) in product(range(strips.abreast), ages.items()):
                             weight = weights.get((plane, tap, column - side * across.stride))

@@ -36,7 +36,9 @@ class DirectPlanner:
     If it `skips`, tiles of packed weights leave out the taps that lie in the padding.
     """
 
-    def __init__(self, problem: Problem, isa: Isa, format: Format, along_channels: bool, skips: bool = False) -> None:
+    def __init__(
+        self, problem: Problem, isa: Isa, format: Format, along_channels: bool, skips: bool = False
+    ) -> None:
         # A depthwise layer is one group, in which each lane reads its own input channel.
         one_each = problem.groups > 1 and problem.group_inputs == problem.group_outputs == 1
         self.by_lane = along_channels and one_each and format.group == 1

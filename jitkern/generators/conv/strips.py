@@ -80,7 +80,7 @@ def takes_window(problem: Problem) -> bool:
     """Tell whether the registers hold what the window needs."""
     _, _, down, across = _four_axes(problem)
     small = down.span <= MOST_SPAN and problem.taps <= MOST_TAPS and across.span <= MOST_TAPS
-    return small and max(down.stride, across.stride) <= MOST_STRIDE and min(down.dilation, down.stride) == 1
+    return small and max(down.stride, across.stride) <= MOST_STRIDE
 
 
 def _as_volume(problem: Problem, values: Sequence[T], missing: T) -> tuple[T, ...]:
