@@ -43,6 +43,13 @@ LAYERS = {
     "groups": (jk.conv, (1, 24, 10, 10), 18, 3, {"groups": 6, "padding": ((0, 2), (3, 1))}),
     "depthwise": (jk.conv, (2, 21, 19, 37), 21, 3, {"groups": 21, "padding": 1}),
     "depthwise, strided": (jk.conv, (1, 16, 12, 40), 16, 5, {"groups": 16, "stride": 2, "padding": "same"}),
+    "depthwise, strided and dilated": (
+        jk.conv,
+        (2, 19, 41),
+        19,
+        5,
+        {"groups": 19, "stride": 2, "dilation": 2},
+    ),
     "depthwise, 3d": (jk.conv, (1, 30, 4, 5, 6), 30, 3, {"groups": 30, "padding": 1}),
     "depthwise, wide 3d": (jk.conv, (2, 7, 5, 4, 25), 7, 3, {"groups": 7, "stride": (2, 1, 2), "padding": 1}),
     "depthwise, 15x15": (jk.conv, (1, 21, 6, 7), 21, 15, {"groups": 21, "padding": 7}),
@@ -190,6 +197,7 @@ def test_few_outputs_add_shifted_planes(native, rng, function, shape, outputs, s
     [
         (jk.conv, (2, 90, 17, 19), np.asarray, guarded),
         (jk.conv, (3, 17, 3, 8, 5), channels_last, jk.constant),
+        (jk.conv, (3, 90, 9, 10), channels_last, jk.constant),
         (jk.conv_transpose, (2, 20, 9, 8), channels_last, jk.constant),
     ],
 )
@@ -200,6 +208,19 @@ def test_taps_in_the_padding_are_skipped(native, rng, function, shape, order, pr
     for special in (1, np.inf):
         w.flat[0] = special
         assert_close(run(function, x, prepare(w), b, **options), oracle(function, x, w, b, **options))
+
+
+@pytest.mark.parametrize(
+    ("shape", "order"), [((2, 64, 23, 35), np.asarray), ((1, 64, 24, 36), channels_last)]
+)
+def test_a_dilated_layer_runs_on_its_subgrids(native, rng, shape, order):
+    x, w, b = operands(rng, jk.conv, shape, 64, 3)
+    x, options = guarded(order(x)), {"padding": (2, 6), "dilation": (2, 3)}
+    assert any("Winograd" in step for step in steps(jk.conv, x, jk.constant(w), b, **options))
+    for special in (1, np.inf):
+        w.flat[0] = x[0, 1, -1, -1] = special
+        result = run(jk.conv, x, jk.constant(w), b, **options)
+        assert_close(result, oracle(jk.conv, x, w, b, **options), 1e-5)
 
 
 @pytest.mark.parametrize("special", [np.nan, np.inf])

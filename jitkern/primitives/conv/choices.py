@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from itertools import chain
 from typing import ClassVar
 
 import numpy as np
@@ -11,7 +12,7 @@ from jitkern.generators.brgemm import Format
 from jitkern.generators.brgemm.narrow import ZERO_POINT
 from jitkern.generators.conv import depthwise, strips
 from jitkern.generators.conv.direct_plan import DirectPlanner, OverlapPlanner
-from jitkern.generators.conv.problem import Problem
+from jitkern.generators.conv.problem import Problem, rounded
 from jitkern.generators.conv.winograd_plan import WinogradPlanner, best_patch
 from jitkern.graph.basic import reduce
 from jitkern.graph.constant import Stored, stored
@@ -24,6 +25,7 @@ from jitkern.primitives.conv.layer import Layer, as_image, per_channel
 from jitkern.primitives.conv.sums import Sums
 from jitkern.primitives.logic import isnan
 from jitkern.primitives.matmul import matmul
+from jitkern.primitives.pad import pad
 from jitkern.primitives.products.narrow import (
     FEWEST_NARROW_OUTPUTS,
     LONGEST_QUANTIZED,
@@ -34,7 +36,7 @@ from jitkern.primitives.products.narrow import (
 from jitkern.primitives.products.panels import pack_panels
 from jitkern.primitives.shared.windows import image_order, is_channels_last
 from jitkern.runtime.plan import Plan
-from jitkern.runtime.sizes import product
+from jitkern.runtime.sizes import ceil_div, product
 from jitkern.runtime.views import FLOATS, View
 
 MANY_PIXELS = 48  # in a plane, to fill the vectors of a matrix product
@@ -43,6 +45,7 @@ FEWEST_LANES = 6  # in use, for vectors along the channels to be worth it
 FEWEST_INPUTS = 3  # in a group, for dot products to be worth it
 EXACT_DEPTH = 2**24 // (255 * 128)  # the most products of bytes that float32 adds exactly
 MOST_PLANES = 4  # for each input channel, which bounds the memory that they take
+SUBGRID_CYCLES = 1.2  # to regroup an element of an image or of a result
 PACKING_CYCLES = 0.4  # for each weight
 
 
@@ -82,12 +85,19 @@ class Winograd(Choice):
         """The estimated cycles of one phase, and the patch for all."""
         return best_patch(self.model, self.isa, self.attrs.dtype, is_constant(Tensor(self.inputs[1])))
 
+    @property
+    def applies(self) -> bool:
+        """Whether the layer has the channels and the phases for it."""
+        attrs, sizes = self.attrs, {tuple(w.size for w in phase.windows) for phase in self.phases}
+        is_dense = attrs.groups == 1 and min(attrs.inputs, attrs.outputs) >= 8
+        return is_dense and len(sizes) == 1 and not self.has_empty_sums
+
     def beats(self, format: Format) -> bool:
         """Tell whether it applies, and is faster than the direct kernel with this format."""
-        attrs, sizes = self.attrs, {tuple(w.size for w in phase.windows) for phase in self.phases}
-        if attrs.groups > 1 or min(attrs.inputs, attrs.outputs) < 8 or len(sizes) > 1 or self.has_empty_sums:
-            return False
-        return self.best[0] < 0.97 * DirectPlanner(self.model, self.isa, format, True).choose().cycles
+        return (
+            self.applies
+            and self.best[0] < 0.97 * DirectPlanner(self.model, self.isa, format, True).choose().cycles
+        )
 
     def can_use(self) -> bool | str:
         if self.attrs.propagation == "forward" and not is_constant(Tensor(self.inputs[1])):
@@ -109,6 +119,68 @@ class Winograd(Choice):
 
         title = f"Winograd convolution in patches of {'x'.join(map(str, patch))}"
         return self.record(title, launch, as_image(x, dtype), weight, None, *prepared)
+
+
+class Subgrids(Choice):
+    """A dilated layer is a batch of undilated ones, on the sub-grids of the image. Those suit Winograd."""
+
+    family = "winograd"
+
+    def _winograd(self, apart: tuple[int, ...]) -> Winograd:
+        """Return the entry for the layer on channels-last sub-grids, whose pixels are so far `apart`."""
+        (x, weight, _), (y,), axes = (
+            self.inputs,
+            self.outputs,
+            list(zip(self.attrs.windows, apart, strict=True)),
+        )
+        x, y = (
+            View.new(
+                (n * math.prod(apart), c, *map(ceil_div, rest, apart)), y.dtype, image_order(y.ndim, True)
+            )
+            for n, c, *rest in (x.shape, y.shape)
+        )
+        dilation = tuple(w.dilation // step for w, step in axes)
+        padding = tuple((w.before // step, w.after // step) for w, step in axes)
+        return Winograd(
+            replace(self.attrs, dilation=dilation, padding=padding), (x, weight, None), (y,), self.isa
+        )
+
+    @lazy.cached_property
+    def undilated(self) -> Winograd:
+        """The entry that computes the sub-grids."""
+        return self._winograd(self.attrs.dilation)
+
+    def can_use(self) -> bool | str:
+        attrs, weight = self.attrs, Tensor(self.inputs[1])
+        divides = all(
+            w.stride == 1 and w.before % w.dilation == w.after % w.dilation == 0 for w in attrs.windows
+        )
+        if weight.ndim == 3 or max(attrs.dilation) == 1 or not divides or attrs.is_transposed:
+            return "it needs an image, no stride, and a dilation that divides the padding"
+        if not is_constant(weight) or not self.undilated.applies:
+            return "it needs a constant weight, one group and enough channels"
+        whole, grids = self._winograd((1,) * len(attrs.size)).model, self.undilated.model
+        direct = DirectPlanner(whole, self.isa, self.format, True, self.skips_padding(weight)).choose().cycles
+        cycles = self.undilated.best[0] + SUBGRID_CYCLES * int(grids.x.size + grids.outputs[0].size)
+        # The two models have their batches rounded.
+        batch, count = self.inputs[0].shape[0], math.prod(attrs.dilation)
+        cycles *= rounded(batch) * count / rounded(batch * count)
+        return cycles < 0.85 * direct or "the direct form is faster"
+
+    def sums(self, x: Tensor, weight: Tensor) -> Tensor:
+        (y,), apart, grids = self.outputs, self.attrs.dilation, self.undilated.inputs[0]
+        extra = [(0, -int(length) % step) for length, step in zip(x.shape[2:], apart, strict=True)]
+        x = pad(x, ((0, 0), (0, 0), *extra)) if any(map(any, extra)) else x
+        x = x.reshape((*x.shape[:2], *chain(*zip(grids.shape[2:], apart, strict=True))))
+        order = (0, *range(3, x.ndim, 2), *range(2, x.ndim, 2), 1)  # the images, sub-grids, pixels, channels
+        x = x.transpose(order).reshape((grids.shape[0], *grids.shape[2:], grids.shape[1]))
+        sums = self.undilated.sums(x.move_axis(-1, 1), weight).move_axis(1, -1)
+        lengths = [length * step for length, step in zip(sums.shape[1:-1], apart, strict=True)]
+        sums = sums.reshape((y.shape[0], *apart, *sums.shape[1:])).transpose(np.argsort(order).tolist())
+        sums = sums.dense(image_order(sums.ndim, True)).reshape((*y.shape[:2], *lengths))
+        for axis, length in enumerate(y.shape[2:], 2):
+            sums = sums.narrow(axis, 0, length)
+        return sums.dense(y.order)
 
 
 class Pointwise(Choice):
@@ -293,5 +365,5 @@ class Bytes(DotProducts):
 
 def implement(*kinds: type[Layer]) -> None:
     """Give some kinds of layer this list."""
-    for entry in (Narrow, Pointwise, Depthwise, Winograd, Overlap, Direct, Bytes):
+    for entry in (Narrow, Pointwise, Depthwise, Winograd, Subgrids, Overlap, Direct, Bytes):
         implements(*kinds)(entry)
