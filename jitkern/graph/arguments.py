@@ -11,7 +11,7 @@ import numpy as np
 from jitkern.graph.arrays import as_array, convert, is_readable, readable_copy
 from jitkern.graph.closures import StandIn, stand_in_for
 from jitkern.graph.constant import Constant
-from jitkern.graph.tensor import Tensor, number
+from jitkern.graph.tensor import Tensor, is_past_64_bits, number
 from jitkern.graph.users import captured_array, current_scope, on_tensors
 from jitkern.runtime.patterns import ArrayOperand, Container, Fixed, NumberOperand, Pattern, Same
 from jitkern.runtime.sizes import Size
@@ -59,7 +59,7 @@ def plain(name: str, value: Any, role: str) -> Any:
             return value
     if not isinstance(value, (Constant, str, int, float)):
         return convert(name, value)
-    if isinstance(value, int) and -(2**63) <= value < 2**64:
+    if isinstance(value, int):
         return int(value)
     return value if isinstance(value, Constant | str) else float(value)
 
@@ -84,6 +84,8 @@ def read(name: str, value: Any, role: str, operands: list[Operand]) -> Pattern:
         if not isinstance(value, Hashable):
             raise TypeError(f"{name} selects a specialization, so it must be hashable: {value!r}")
         return Fixed(type(value), value, repr(value) if isinstance(value, float) else "")
+    if is_past_64_bits(value):  # no operand could hold it
+        return Fixed(int, value)
     if type(value) in _NUMBERS:
         dtype = "uint64" if type(value) is int and value >= 2**63 else _NUMBERS[type(value)]
         operands.append(Operand(name, np.array(value, dtype)))

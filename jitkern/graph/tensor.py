@@ -188,10 +188,14 @@ def number(value: float | Dim) -> Tensor:
     if isinstance(value, Size):
         view = View(Buffer(8), "int64", (), ())
     else:
-        wide = isinstance(value, int) and not -(2**63) <= value < 2**64
-        view = View.of(np.array(float(value) if wide else value))
+        view = View.of(np.array(float(value) if is_past_64_bits(value) else value))
     view.buffer.number = value
     return Tensor(view, weak=True)
+
+
+def is_past_64_bits(value: object) -> bool:
+    """Tell whether this is a Python integer that no dtype holds. As a tensor, it is the nearest float."""
+    return isinstance(value, int) and not -(2**63) <= value < 2**64
 
 
 def runtime_number(value: float | Dim) -> Tensor:

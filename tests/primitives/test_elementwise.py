@@ -320,3 +320,12 @@ def test_python_integers_past_int64_do_not_wrap(dtype):
         assert not jk.equal(huge, x).any()
         with pytest.raises(OverflowError, match=f"beside {dtype}"):
             jk.add(x, huge)
+
+
+def test_python_integers_past_64_bits_compare_exactly():
+    for x, huge in ((np.uint64([2**64 - 1]), 2**64), (np.int64([-(2**63)]), -(2**63) - 1)) * 2:
+        for name in ("equal", "less", "greater_equal"):
+            function, expected = getattr(jk, name), getattr(np, name)
+            assert function(x, huge) == jk.jit(expected)(x, huge) == expected(x, huge)
+            assert function(huge, x) == expected(huge, x)
+        assert jk.multiply(np.ones(1), huge) == float(huge) and jk.equal(np.float64([huge]), huge)

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable
 from functools import cache
+from math import inf
 from typing import Any, ClassVar
 
 import numpy as np
@@ -12,7 +13,7 @@ from jitkern.graph.basic import map_elements, promote
 from jitkern.graph.checks import choice, in_range
 from jitkern.graph.function import public
 from jitkern.graph.primitive import Primitive
-from jitkern.graph.tensor import Tensor
+from jitkern.graph.tensor import Tensor, is_past_64_bits, number
 from jitkern.runtime.views import FLOATS, HALF_FLOATS
 
 Elementwise = Callable[..., Tensor]
@@ -86,6 +87,7 @@ def like_numpy(operation: Operation, *operands: Tensor, ufunc: np.ufunc | None =
 
 def compare(operation: Operation, x: Tensor, y: Tensor) -> Tensor:
     """Record a comparison. Integers compare exactly, also where no dtype holds them both."""
+    x, y = _beside(x, y), _beside(y, x)
     common = promote(x, y)
     dtypes = (common, common)
     are_integers = x.dtype not in FLOATS and y.dtype not in FLOATS
@@ -96,6 +98,14 @@ def compare(operation: Operation, x: Tensor, y: Tensor) -> Tensor:
     elif are_integers and (common in FLOATS or not (fits(x, common) and fits(y, common))):
         dtypes = (_widest(x), _widest(y))
     return map_elements(operation, x, y, dtypes=dtypes, result="bool")
+
+
+def _beside(x: Tensor, other: Tensor) -> Tensor:
+    """Take an integer past 64 bits as infinite beside other integers, which could round to the same float."""
+    value = x.view.buffer.number
+    if x.weak and is_past_64_bits(value) and other.dtype not in FLOATS:
+        return number(inf if x.within(0, inf) else -inf)
+    return x
 
 
 def fits(tensor: Tensor, dtype: str) -> bool:
