@@ -89,13 +89,11 @@ def _runs(window: Window, length: Dim, merge: bool) -> list[tuple[int, int]]:
 
 def _taps(window: Window, start: int) -> range:
     """Return the taps that reach the outputs `start`, `start + stride` and so on, the last tap first."""
-    step = window.stride // math.gcd(window.stride, window.dilation)
-    reaches = (
-        tap
-        for tap in reversed(range(window.size))
-        if (tap * window.dilation - window.before) % window.stride == start
-    )
-    return range(next(reaches), -1, -step)
+    common = math.gcd(window.stride, window.dilation)
+    step = window.stride // common
+    # Solve `tap * dilation - before == start`, modulo the stride.
+    first = (start + window.before) // common * pow(window.dilation // common, -1, step) % step
+    return range(first, window.size, step)[::-1]
 
 
 def _phase_window(window: Window, start: int) -> Window:
