@@ -114,7 +114,7 @@ def window(d, ndim):
 
 def convolution(d, name):
     dense, depthwise = (1, d.size(40, 1), d.size(70, 1)), (d.size(40, 1), 1, d.pick(1, 1, 2))
-    grouped, few_outputs = (d.count(2, 4), d.count(1, 9), d.count(1, 20)), (1, d.count(16, 50), d.count(1, 3))
+    grouped, few_outputs = (d.count(2, 4), d.count(1, 9), d.count(1, 20)), (1, d.count(16, 90), d.count(1, 5))
     groups, inputs, outputs = d.pick(dense, dense, depthwise, grouped, few_outputs)
     x = d.image(groups * inputs)
     size, stride, dilation = window(d, x.ndim - 2)

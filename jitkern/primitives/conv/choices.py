@@ -226,7 +226,7 @@ class Overlap(Choice):
         if attrs.groups > 1 or taps == 1 or self.has_empty_sums:
             return "it needs one group, and a window that reaches every output"
         # With phases, the direct kernel passes over the image once for each.
-        most_outputs, inputs_each = (7, 8) if attrs.is_transposed and max(attrs.stride) > 1 else (3, 16)
+        most_outputs, inputs_each = (7, 8) if attrs.is_transposed and max(attrs.stride) > 1 else (5, 16)
         if attrs.outputs > min(most_outputs, attrs.inputs // inputs_each):
             return "the direct form is faster"
         is_read = 2 * product(self.inputs[0].shape[2:]) <= 3 * product(self.problems[0].lengths[1:])
