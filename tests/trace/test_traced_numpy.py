@@ -85,8 +85,8 @@ def test_bad_index(key):
 
 @pytest.mark.parametrize("dtype", ["float64", "float32", "int32", "uint8", "float16"])
 def test_updates_through_index_arrays(level, rng, dtype):
-    def function(x, i, number):
-        x[i] = x[::-1][:3]
+    def function(x, i, number, read=lambda view: view):
+        x[i] = read(x[::-1][:3])
         x[:, number] = 7
         x[i, :, i[::-1]] += 1
         x.T[1:20:3, [[3], [0]], i] = i
@@ -99,7 +99,7 @@ def test_updates_through_index_arrays(level, rng, dtype):
         theirs = rng.integers(20, size=(5, 4, 21)).astype(dtype)
         ours = guarded(theirs.copy())
         compiled(ours, i, number)
-        function(theirs, i, number)
+        function(theirs, i, number, np.copy)  # NumPy 2.0.0 overlooks that overlap
         assert_array_equal(ours, theirs)
     with pytest.raises(IndexError, match="4"):
         compiled(ours, i, 4)
