@@ -23,6 +23,7 @@ from jitkern.runtime.views import FLOATS, View
 MOST_LIVE = 0.88  # of the products are left
 FEWEST_CHANNELS = 16  # in a group, of inputs and of outputs
 FEWEST_PIXELS = 256  # in an image, to pay for reordering and summing a weight that is not a constant
+FEWEST_LANES = 6  # in use, for vectors along the channels to be worth it
 
 
 class Choice(Composition[Layer]):

@@ -13,7 +13,8 @@ from jitkern.graph.basic import full, reduce
 from jitkern.graph.primitive import Composition, Implementation, Primitive, implements
 from jitkern.graph.tensor import Node, Tensor, apply
 from jitkern.primitives.concat import concat
-from jitkern.primitives.conv.choices import FEWEST_LANES, implement
+from jitkern.primitives.conv.base import FEWEST_LANES
+from jitkern.primitives.conv.choices import implement
 from jitkern.primitives.conv.forward import Conv
 from jitkern.primitives.conv.layer import Layer, as_image
 from jitkern.primitives.conv.transposed import ConvTranspose

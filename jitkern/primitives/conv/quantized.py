@@ -11,9 +11,10 @@ from jitkern.graph.checks import has_ndim, has_shape, in_range
 from jitkern.graph.function import public
 from jitkern.graph.primitive import implements
 from jitkern.graph.tensor import Tensor
-from jitkern.primitives.conv.choices import Bytes, implement
+from jitkern.primitives.conv.choices import implement
 from jitkern.primitives.conv.forward import Conv
 from jitkern.primitives.conv.layer import checked_attributes, per_channel
+from jitkern.primitives.conv.narrow import Bytes
 from jitkern.primitives.shared.post import finish
 from jitkern.primitives.shared.windows import output_lengths, parse_windows, window_attributes
 from jitkern.runtime.views import FLOATS, Array
