@@ -203,12 +203,14 @@ def under_grad(name, seed):
         weights = [d.data.standard_normal(y.shape).astype(y.dtype) for y in results]
         grads = compare(d, gradient, [arrays, weights], {})
         if grads and {x.dtype.name for x in grads + results} == {"float64"} and name != "stop_gradient":
-            assert_slope(d, partial(loss, weights=weights), arrays, grads)
+            assert_slope(d, partial(loss, weights=weights), arrays, grads, relative=name == "remainder")
 
 
-def assert_slope(d, loss, arrays, grads):
+def assert_slope(d, loss, arrays, grads, relative):
     """Check gradients along one direction. A step that crosses a kink is tried again, shorter."""
     directions = [d.data.standard_normal(x.shape) if x.dtype in FLOATS else None for x in arrays]
+    if relative:  # a remainder's jumps crowd together near a divisor of zero
+        directions = [v if v is None else v * abs(x) for v, x in zip(directions, arrays, strict=True)]
     terms = [g * v for g, v in zip(grads, [v for v in directions if v is not None], strict=True)]
     slope, scale = sum(map(np.sum, terms)), sum(np.sum(abs(term)) for term in terms)
 
