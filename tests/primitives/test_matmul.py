@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jitkern as jk
+from jitkern.graph.explain import lowered_call
 from jitkern.runtime import host
 from support import assert_gradient, guarded, implementations, isa_level, run, steps
 
@@ -281,3 +282,12 @@ def test_tiles_prefetch_a_distant_matrix(native, rng, monkeypatch, rows, order, 
     monkeypatch.setattr(host, "cache_sizes", lambda: host.CacheSizes(4096, 16384, 65536))
     a, b = normal(rng, (rows, 131), order=order), normal(rng, (131, 320))
     assert_product(run(jk.matmul, a, wrap(b)), a, b)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_two_columns_are_multiplied_where_they_are(native, rng, dtype):
+    for rows in (2, 37, 30_001):
+        table = guarded(rng.integers(-5, 6, (3, rows, 2)).astype(dtype))
+        for a, b in ((table[0, :, 0], table[0, :, 1]), (table[:, None, :, 0], table[0, ::-1, 1:])):
+            assert (run(jk.matmul, a, b) == a @ b).all()
+            assert lowered_call(jk.matmul, a, b).plan.arena_bytes < 10_000
