@@ -174,6 +174,19 @@ def test_winograd(native, rng, shape, size, order):
             assert_close(result[untouched], expected[untouched], 1e-5)
 
 
+@pytest.mark.parametrize(
+    ("function", "size", "options"), [(jk.conv, 5, {"stride": 2}), (jk.conv_transpose, 3, {"padding": 3})]
+)
+def test_winograd_ignores_pixels_that_no_output_reads(native, rng, function, size, options):
+    for length in (30, 32, 34):  # so that some last patch is cut short
+        x, w, b = operands(rng, function, (1, 64, length, length), 64, size)
+        x, weight = channels_last(x), jk.constant(w)
+        assert "Winograd" in steps(function, x, weight, b, **options)[0]
+        expected = function(x, weight, b, **options)
+        x[0, 3, -1, 9] = x[0, 3, 9, -1] = 1e10
+        assert np.array_equal(function(x, weight, b, **options), expected)
+
+
 @pytest.mark.parametrize("order", ORDERS)
 @pytest.mark.parametrize(
     ("function", "shape", "outputs", "size", "options"),

@@ -36,10 +36,14 @@ class Axis(Part):
         return range(0, self.span, self.dilation)
 
     @property
+    def end(self) -> Passed:
+        """The position in the image just past the last window."""
+        return (self.outputs - 1) * self.stride + self.span - self.before
+
+    @property
     def is_padded(self) -> bool:
         """Whether some window reaches outside the image."""
-        end = (self.outputs - 1) * self.stride + self.span - self.before
-        return bool(self.before > 0 or end > self.length)
+        return bool(self.before > 0 or self.end > self.length)
 
     @property
     def is_pointwise(self) -> bool:

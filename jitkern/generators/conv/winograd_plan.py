@@ -19,7 +19,7 @@ from jitkern.generators.conv.problem import Axis, Problem, has_adjacent_channels
 from jitkern.generators.conv.winograd import Patches, Winograd
 from jitkern.runtime import host
 from jitkern.runtime.plan import Plan
-from jitkern.runtime.sizes import ceil_div, round_up
+from jitkern.runtime.sizes import ceil_div, round_up, smaller
 from jitkern.runtime.views import CACHE_LINE, ITEMSIZES, Array, View
 from jitkern.x86 import Isa
 
@@ -170,7 +170,9 @@ class WinogradPlanner:
 def _of_patches(axis: Axis, count: int) -> Axis:
     """Return an axis whose outputs are patches of so many pixels."""
     size = products(count, axis.size, axis.stride)
-    return Axis(axis.length, ceil_div(axis.outputs, count), size, axis.stride * count, 1, axis.before)
+    # The last patch must not see pixels that no output reads: a huge one would spoil all its outputs alike.
+    length = smaller(axis.length, axis.end)
+    return Axis(length, ceil_div(axis.outputs, count), size, axis.stride * count, 1, axis.before)
 
 
 def best_patch(problem: Problem, isa: Isa, dtype: str, is_constant: bool) -> tuple[float, Shape]:
