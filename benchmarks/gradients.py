@@ -42,6 +42,7 @@ def with_gradient(case: Case) -> Case:
             [Entry("torch", in_torch)],
             read=work.read + grad.nbytes,
             written=work.written + forward.args[0].nbytes,
+            tolerance=work.tolerance,
         )
 
     return Case(gradient, label=case.name)

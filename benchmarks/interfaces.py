@@ -11,6 +11,7 @@ from benchmarks.case import Call
 from jitkern.graph.compile import trace
 
 RUN_TIME_OPTIONS = ("step", "post", "zero_point", "p", "approximate")
+RNN_OPTIONS = ("reverse", "activations", "gate_order", "linear_before_reset", "update_selects")
 BY_NAME: dict[str, Callable[[Any, dict[str, Any]], Any]] = {
     "softmax": lambda x, given: jk.Softmax(given["axis"], False, x.dtype),
     "log_softmax": lambda x, given: jk.Softmax(given["axis"], True, x.dtype),
@@ -59,7 +60,7 @@ def through_jit(call: Call) -> Call:
 
 def through_kernel(call: Call) -> Call | None:
     """The kernel of the call's attributes, which has the options built in."""
-    args = [value for value in call.args if is_operand(value)]
+    args = [value for value in call.args if value is None or is_operand(value)]
     named = {name: x for name, x in call.kwargs.items() if is_operand(x) or name in RUN_TIME_OPTIONS}
     try:
         kernel = jk.kernel(attributes_of(call))
@@ -76,6 +77,10 @@ def attributes_of(call: Call) -> Any:
     name, x, given = call.function.__name__, call.args[0], bound.arguments
     if name in BY_NAME:
         return BY_NAME[name](x, given)
+    if "w_hh" in given:
+        options = {key: given[key] for key in RNN_OPTIONS if key in given}
+        gates = {"lstm": 4, "gru": 3, "rnn": 1}[name]
+        return jk.Rnn(name, x.shape[-1], given["w_hh"].shape[0] // gates, x.dtype, **options)
     if "keepdims" in given:
         return jk.Reduction(name, given["axis"], given["keepdims"], x.dtype)
     graph, _, _ = trace(call.function.trace, call.function.read(call.args, call.kwargs))

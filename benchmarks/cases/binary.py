@@ -8,6 +8,7 @@ import jitkern as jk
 from benchmarks import peers
 from benchmarks.case import Call, Case, Data, Draw, Shape, Work
 from benchmarks.cases.eltwise import LAYOUTS, NARROW_TOLERANCES, laid_out, torch
+from benchmarks.contest import TOLERANCES
 from benchmarks.peers.graphs import onnx
 from benchmarks.peers.native import paddle_vector
 
@@ -52,7 +53,8 @@ def pair(
         rivals += [paddle_vector(array_kind, x, z, out)] if array_kind and other == shape else []
         rivals += [paddle_vector(scalar_kind, z, x, out)] if scalar_kind and not other else []
     ours, read = partial(Call, getattr(jk, name), x, operand, out=out), x.nbytes + z.nbytes
-    return Work(ours, rivals, read=read, written=out.nbytes, tolerance=NARROW_TOLERANCES.get(result))
+    tolerance = (TOLERANCES | NARROW_TOLERANCES).get(result)  # The result may be narrower than the case.
+    return Work(ours, rivals, read=read, written=out.nbytes, tolerance=tolerance)
 
 
 def power(data: Data, size: int, exponent: float, signed: bool = False) -> Work:
