@@ -89,6 +89,16 @@ def test_pointwise_layers_are_products(native, rng, function, order):
     assert_close(function(order(x), w, b), oracle(function, x, w, b))
 
 
+@pytest.mark.parametrize(("shape", "outputs"), [((2, 37, 9, 11), 1), ((2, 35, 5, 6, 4), 3)])
+def test_few_strided_outputs_sum_along_the_channels(native, rng, shape, outputs):
+    x, w, b = operands(rng, jk.conv, shape, outputs, 3)
+    x, options = guarded(channels_last(x)), {"stride": 2, "padding": 1}
+    assert "by_output:avx" in str(jk.explain(jk.conv, x, w, b, **options)).splitlines()[0]
+    for first in (1, np.inf):  # which meets the padding
+        w.flat[0] = first
+        assert_close(run(jk.conv, x, guarded(w), b, **options), oracle(jk.conv, x, w, b, **options))
+
+
 @st.composite
 def layers(draw):
     axes, groups = draw(st.integers(1, 3)), draw(st.sampled_from([1, 1, 2, 9]))

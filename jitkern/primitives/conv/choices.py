@@ -1,6 +1,7 @@
 """The list of `conv` and `conv_transpose`. Each entry prepares the weights, and records a step that sums."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
@@ -25,6 +26,7 @@ from jitkern.runtime.views import FLOATS, View
 MANY_PIXELS = 48  # in a plane, to fill the vectors of a matrix product
 FEWEST_VOLUME_COLUMNS = 12  # for strips of columns to be worth it in three dimensions
 MOST_PLANES = 4  # for each input channel, which bounds the memory that they take
+MOST_PASSES = 3  # over the image, one for each output
 PACKING_CYCLES = 0.4  # for each weight
 
 
@@ -127,6 +129,30 @@ class Overlap(Choice):
         return factors.dense()
 
 
+class ByOutput(Choice):
+    """Few outputs fill no vector, but their inputs do: each output sums a depthwise convolution."""
+
+    family = "by_output"
+
+    def can_use(self) -> bool | str:
+        attrs, x, lanes = self.attrs, self.inputs[0], self.format.lanes(self.isa)
+        if attrs.groups > 1 or attrs.is_transposed or self.has_empty_sums or x.ndim == 3:
+            return "it needs one group, and an image or a volume that is not transposed"
+        if x.strides[1] != 1 or x.dtype not in FLOATS or not strips.takes_window(self.problems[0]):
+            return "it needs floats with the channels last, and a small window"
+        is_few = attrs.outputs == 1 or (x.ndim == 5 and attrs.outputs * self.outputs[0].shape[-1] <= lanes)
+        is_deep = attrs.inputs >= 2 * lanes
+        return (is_few and is_deep and attrs.outputs <= MOST_PASSES) or "the direct form is faster"
+
+    def sums(self, x: Tensor, weight: Tensor) -> Tensor:
+        attrs, (batch, _, *lengths) = self.attrs, self.outputs[0].shape
+        layer = replace(attrs, outputs=attrs.inputs, groups=attrs.inputs)
+        filters = (weight.narrow(0, output, 1).move_axis(0, 1) for output in range(attrs.outputs))
+        terms = (layer.record(x, each, None, lengths).move_axis(1, -1) for each in filters)
+        planes = [reduce("sum", each, [-1]).reshape((batch, *lengths, 1)) for each in terms]
+        return concat(planes, -1).move_axis(-1, 1)
+
+
 class Direct(Choice):
     """Any layer of floats. Vectors lie along the output channels or the pixels, whichever wastes less."""
 
@@ -145,5 +171,5 @@ class Direct(Choice):
 
 def implement(*kinds: type[Layer]) -> None:
     """Give some kinds of layer this list."""
-    for entry in (Narrow, Pointwise, Depthwise, Winograd, Subgrids, Overlap, Direct, Bytes):
+    for entry in (Narrow, Pointwise, Depthwise, Winograd, Subgrids, Overlap, ByOutput, Direct, Bytes):
         implements(*kinds)(entry)
