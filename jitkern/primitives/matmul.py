@@ -12,6 +12,7 @@ from jitkern.graph.function import public
 from jitkern.graph.primitive import Composition, Primitive, implements
 from jitkern.graph.tensor import Node, Tensor, apply, broadcast_shapes, is_constant
 from jitkern.primitives.binary import where
+from jitkern.primitives.concat import concat
 from jitkern.primitives.logic import equal
 from jitkern.primitives.products.forms import wide_product
 from jitkern.primitives.products.narrow import grouped_product, stored_product, suits_groups
@@ -20,6 +21,8 @@ from jitkern.primitives.shared.post import finish
 from jitkern.reference import matmul as reference
 from jitkern.runtime.sizes import Dim, Shape, Size, product
 from jitkern.runtime.views import FLOATS, Array
+
+MOST_JOINED_ROWS = 16  # of bytes; with more, a pass over B is a small part of the work
 
 
 @dataclass(frozen=True)
@@ -127,17 +130,28 @@ def quantized_matmul(
         raise TypeError(f"a must be uint8 or int8 and b int8, not {a.dtype} and {b.dtype}")
     if a.ndim < 2 or b.ndim < 2:
         raise ValueError(f"a and b must be matrices, not shapes {a.shape} and {b.shape}")
-    total = matmul(a, b)
     rows, columns = (a.shape[-2], 1), (b.shape[-1],)
-    if a_zero_point is not None:
+    if a_zero_point is None:
+        total = matmul(a, b)
+    else:
         a_zero_point = _parameter("a_zero_point", a_zero_point, rows, "int32")
-        total = total - a_zero_point * reduce("sum", b, [-2], "int32")
+        total, column_sums = _with_column_sums(a, b)
+        total = total - a_zero_point * column_sums
     if b_zero_point is not None:
         sums = reduce("sum", a, [-1], "int32")
         sums = sums if a_zero_point is None else sums - a_zero_point * a.shape[-1]
         total = total - _parameter("b_zero_point", b_zero_point, columns, "int32") * sums
     scaled = total.astype("float32") * _parameter("a_scale", a_scale, rows, "float32")
     return scaled * _parameter("b_scale", b_scale, columns, "float32")
+
+
+def _with_column_sums(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    """Return `a @ b`, and the sums of the columns of `b`."""
+    if a.ndim > 2 or is_constant(b) or a.shape[0] > MOST_JOINED_ROWS or a.shape[1] != b.shape[-2]:
+        return matmul(a, b), reduce("sum", b, [-2], "int32")
+    m, k = a.shape
+    both = matmul(concat([a, full((1, k), 1, a.dtype)], 0), b)  # a row of ones saves a pass over `b`
+    return both.narrow(-2, 0, m), both.narrow(-2, m, 1)
 
 
 def _parameter(name: str, value: Tensor, shape: Shape, dtype: str) -> Tensor:

@@ -116,6 +116,15 @@ def test_bytes_multiply_exactly(extension, rng, dtype, wrap, order, k):
     np.testing.assert_array_equal(result, a.astype("int64") @ b.astype("int64"))
 
 
+@pytest.mark.parametrize(("dtype", "rows"), [("uint8", 1), ("int8", 2), ("uint8", 3)])
+def test_few_rows_of_bytes_read_a_plain_matrix_in_place(extension, rng, dtype, rows):
+    a = guarded(rng.integers(256, size=(rows, 515)).astype(dtype))
+    b = guarded(rng.integers(256, size=(515, 37)).astype("int8"))
+    assert "int32 by int8 product" in str(jk.explain(jk.matmul, a, b))
+    np.testing.assert_array_equal(run(jk.matmul, a, b), a.astype("int64") @ b)
+    np.testing.assert_array_equal(run(jk.quantized_matmul, a, b, a_zero_point=3), (a - 3.0) @ b)
+
+
 def test_bytes_do_not_saturate(extension):
     assert jk.matmul(np.full(64, 255, "uint8"), np.full(64, 127, "int8")) == 2_072_640
 

@@ -41,7 +41,7 @@ class Format:
     def multiply_add(self, total: Vec, x: Vec, y: Vec) -> Vec:
         """Add the products of a vector of A and one of B."""
         if self.group == 1:
-            return fma(x, y, total)
+            return total + x * y if self.total == "int32" else fma(x, y, total)
         return {"bfloat16": dot_bfloat16, "int16": dot_words, "uint8": dot_bytes}[self.a](total, x, y)
 
     def load_a(self, address: Int) -> Vec:

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 from jitkern.generators.brgemm import Format
 from jitkern.generators.brgemm.narrow import ZERO_POINT, NarrowCode
-from jitkern.graph.basic import reduce
+from jitkern.graph.basic import are_bytes, reduce
 from jitkern.graph.constant import Stored
 from jitkern.graph.primitive import Implementation, Primitive, implements
 from jitkern.graph.tensor import Tensor, empty, is_constant, record
 from jitkern.primitives.products.forms import wide_product
-from jitkern.primitives.products.steps import record_product, transposed
+from jitkern.primitives.products.steps import adjacent, record_product, transposed
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.sizes import product, round_up
 from jitkern.runtime.views import FLOATS
@@ -18,6 +18,9 @@ from jitkern.x86 import Isa
 PAIRS = Format("bfloat16", "bfloat16", 2)
 QUADS = Format("uint8", "int8", 4)
 WORDS = Format("int16", "int8", 2)  # for bytes without VNNI: A is widened once, and not in every tile
+SINGLES = Format("int32", "int8")  # reads B where it is
+MOST_SINGLE_ROWS = 3  # with more, packing B for the dot-product instructions pays
+DISTANT_BYTES = 1 << 23  # so large a B is slow to pack, which doubles those rows
 FEWEST_NARROW_OUTPUTS = 20  # with fewer, rounding the other operand costs more than it saves
 LONGEST_QUANTIZED = 2**31 // (255 * 127)  # the most steps of k whose sum fits an int32
 
@@ -41,6 +44,8 @@ def stored_product(a: Tensor, weight: Stored, isa: Isa) -> Tensor:
 
 def grouped_product(a: Tensor, b: Tensor, isa: Isa) -> Tensor:
     """Multiply by a bfloat16 or int8 `b`. Bytes give an exact int32, and floats are rounded to suit it."""
+    if are_bytes(a, b) and _is_better_in_place(a, b):
+        return record_product(a.astype("int32"), b, SINGLES, isa)
     format = PAIRS if b.dtype == "bfloat16" else QUADS if isa.vnni else WORDS
     values, *quantization = narrow_rows(a, format)
     total = record_product(values, b, format, isa)
@@ -49,6 +54,14 @@ def grouped_product(a: Tensor, b: Tensor, isa: Isa) -> Tensor:
         return (total - reduce("sum", b, [-2], "int32") * zero_points).astype("float32") * scales
     shifted = (a.dtype, format.a) == ("int8", "uint8")
     return total - reduce("sum", b, [-2], "int32") * ZERO_POINT if shifted else total
+
+
+def _is_better_in_place(a: Tensor, b: Tensor) -> bool:
+    """Tell whether `a` has too few rows to repay packing the bytes of `b` in every call."""
+    if is_constant(b) or not adjacent(b, -1):
+        return False
+    rows = product(a.shape[:-1]) if b.ndim == 2 else a.shape[-2]
+    return rows <= MOST_SINGLE_ROWS * (2 if product(b.shape[-2:]) >= DISTANT_BYTES else 1)
 
 
 def narrow_rows(x: Tensor, format: Format) -> list[Tensor]:
