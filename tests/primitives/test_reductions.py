@@ -55,6 +55,23 @@ def test_integers_follow_numpy(native, rng, dtype):
         np.testing.assert_array_equal(getattr(jk, name)(x, 1), getattr(np, name)(x, 1), strict=True)
 
 
+@pytest.mark.parametrize("dtype", ["bool", "int8", "uint8", "int16", "uint16"])
+def test_extremes_of_small_integers_at_every_position(native, rng, dtype):
+    x = rng.integers(-(2**15), 2**15, 600).astype(dtype)
+    low, high = x.min(), x.max()
+    for name, peak, others in (("max", high, x[x < high]), ("min", low, x[x > low])):
+        rows = np.tile(np.resize(others, 600), (601, 1))
+        np.fill_diagonal(rows, peak)
+        np.testing.assert_array_equal(run(getattr(jk, name), guarded(rows), 1), getattr(np, name)(rows, 1))
+
+
+@pytest.mark.parametrize("width", [2, 3, 7])
+def test_few_spaced_columns(native, rng, width):
+    x = guarded(rng.integers(-9, 9, (37, 5, 2 * width - 1)).astype("float32"))[..., ::2]
+    for name in ("sum", "max", "argmin"):
+        np.testing.assert_array_equal(run(getattr(jk, name), x, 1), getattr(np, name)(x, 1))
+
+
 def test_long_sums_stay_accurate(native):
     ones = np.broadcast_to(np.ones((1, 2), "float32"), (20_000_000, 2))
     np.testing.assert_array_equal(jk.mean(ones, axis=0), [1, 1])

@@ -11,6 +11,7 @@ from jitkern.generators.rows.folds import Totals, accumulators, across_lanes
 from jitkern.generators.rows.layout import Known, Layout, Run
 from jitkern.generators.rows.operands import Pointers, Span
 from jitkern.generators.rows.phases import Phase
+from jitkern.generators.rows.words import extremes, is_extreme
 from jitkern.runtime.sizes import ceil_div
 from jitkern.runtime.views import CACHE_LINE
 from jitkern.vector import Condition, Int, IntLike, permute, select
@@ -98,7 +99,9 @@ class Along(Layout):
         return [{port: results[port] for port in phase.folds} for phase in passes]
 
     def _totals(self, phase: Phase) -> Totals:
-        chains = 1 if self.code.width or len(phase.folds) > 1 else min(self.code.unroll, 2)
+        is_long_argmax = self.code.tile == 1 and any(port.fold == "argmax" for port in phase.folds)
+        most = 4 if is_long_argmax else 2  # its steps wait for a maximum and for a position
+        chains = 1 if self.code.width or len(phase.folds) > 1 else min(self.code.unroll, most)
         return accumulators(self.b, phase.folds, self.lanes, chains, self.code.blocked)
 
     def _one_row(self, passes: list[Phase], tiles: list[Tile], totals: list[Totals], row: Int) -> None:
@@ -116,6 +119,15 @@ class Along(Layout):
             for total in every_total:
                 total.flush()
 
+    def _to_fold(self, phase: Phase, pointers: Pointers, span: Span, known: Known) -> Known:
+        """Evaluate a span. The extremes of a long one come as a single vector, if its elements are small."""
+        if span.vectors % 16 or span.tail is not None or not is_extreme(phase, self.code.operands):
+            return self.evaluate(phase, pointers, span, known)
+        self.prefetch(phase, pointers, span)
+        place, port, count = phase.sources[0].place, phase.targets[0], span.vectors * self.lanes
+        dtype = self.code.operands[place].dtype
+        return {port: [extremes(self.b, port.fold, pointers[place], dtype, count, self.lanes)]}
+
     def _rows(self, tile: Tile) -> Int:
         return self.b.int(tile.span.tail if tile.span.tail is not None else self.lanes)
 
@@ -132,7 +144,7 @@ class Along(Layout):
 
         def step(position: IntLike, span: Span) -> None:
             here = self.memory.moved(line, last, position)
-            for port, vectors in self.evaluate(phase, here, span, known).items():
+            for port, vectors in self._to_fold(phase, here, span, known).items():
                 totals[port].add(vectors, position, span.tail)
 
         if self.code.stream and not phase.folds:

@@ -11,6 +11,7 @@ from jitkern.generators.rows.nest import Axis, Nest, elements
 from jitkern.generators.rows.operands import SHORT_STEPS, STILL, STRIDED, UNIT, Operand
 from jitkern.generators.rows.phases import ports
 from jitkern.generators.rows.statements import still_axes
+from jitkern.generators.rows.words import is_extreme
 from jitkern.runtime import host
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.sizes import Dim, Size, ceil_div, now
@@ -73,7 +74,20 @@ def _arranged(nest: Nest) -> tuple[list[Axis], list[Axis], bool]:
         return kept or [point], [point._replace(reduced=True)], False
     only_folds = all(port.fold for phase in nest.passes for port in phase.targets)
     along = axes[-1].reduced or (only_folds and kept[-1].size <= FEW_ROWS and inner[-1].size >= 128)
+    if not along and len(kept) > 1 and _fills_lanes_slowly(kept[-1], nest) and kept[-2].size >= 16:
+        kept[-2], kept[-1] = kept[-1], kept[-2]
     return kept or [point], inner, along
+
+
+def _fills_lanes_slowly(axis: Axis, nest: Nest) -> bool:
+    """Tell whether a partial vector of spaced elements is slower than a trip through memory for each."""
+    if not _is_spaced(axis):
+        return False
+    return axis.size < 4 or (4 < axis.size < 8 and elements(nest.axes) <= 1 << 20)
+
+
+def _is_spaced(axis: Axis) -> bool:
+    return any(stride not in (STILL, UNIT) for stride in axis.strides)
 
 
 def _cost(nest: Nest) -> int:
@@ -100,7 +114,7 @@ def _lanes(plan: Plan, nest: Nest) -> int:
 def _unroll(plan: Plan, nest: Nest, axes: list[Axis], lane_axis: Axis, lanes: int) -> int:
     """Return how many vectors a step takes. More hide more latency, but take longer to generate."""
     cost = max(phase.cost for phase in nest.passes) if lane_axis.reduced else _cost(nest)
-    if any(stride not in (STILL, UNIT) for stride in lane_axis.strides):
+    if _is_spaced(lane_axis):
         if cost > CHEAP or not all(-1 <= stride <= 2 for stride in lane_axis.strides):
             return 1
         writes_bools = not nest.folds and any(nest.views[i].dtype == "bool" for i in nest.written)
@@ -167,6 +181,8 @@ def _along(code: RowsCode, nest: Nest, axes: list[Axis], total_bytes: int) -> Ro
         code = replace(code, tile=4 if length > 8 * lanes else lanes)
     pointers = sum(len(phase.loads + phase.stores) for phase in nest.passes)
     code = replace(code, staggered=passes > 1 and rows > code.tile and pointers <= 8)  # more would be spilled
+    if all(is_extreme(phase, code.operands) for phase in nest.passes) and width >= 16 * lanes:
+        code = replace(code, unroll=16)  # which are only a few vectors until they are widened
     if rows == 1 or width > min(max(UNROLLED_INSTRUCTIONS // cost, 2), 8) * lanes:
         stream = _streams(code, nest) and width * nest.views[0].itemsize >= STREAMED_ROW
         blocked = code.blocked or length > SUM_BLOCK * code.unroll * lanes

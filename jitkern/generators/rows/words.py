@@ -1,14 +1,16 @@
-"""Simple maps on bools and small integers, with several elements in each 32-bit lane."""
+"""Simple maps and extremes of bools and small integers, with several elements in each 32-bit lane."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 from jitkern.generators.formula import Formula, Input, Literal, Term
 from jitkern.generators.rows.operands import STILL, UNIT, Operand
 from jitkern.generators.rows.phases import Phase
-from jitkern.vector import Builder, Vec, permute, where
+from jitkern.vector import Builder, Int, Vec, halves, permute, where
+from jitkern.vector.convert import unpack
 
 _SIZES = {"bool": 1, "uint8": 1, "int8": 1, "uint16": 2, "int16": 2}
 
@@ -89,6 +91,26 @@ def word_size(phase: Phase, operands: Sequence[Operand], axis: int) -> int:
         sizes.add(1)
     is_simple = all(term.operation.name in _OPERATIONS for term in terms)
     return sizes.pop() if len(sizes) == 1 and is_simple and all(x.steps[axis] == UNIT for x in arrays) else 0
+
+
+def is_extreme(phase: Phase, operands: Sequence[Operand]) -> bool:
+    """Tell whether a phase only finds the maximum or minimum of small elements that lie side by side."""
+    if phase.formula.terms != (Input(0),) or [port.fold for port in phase.targets] not in (["min"], ["max"]):
+        return False
+    (port,) = phase.sources
+    if port.carried or port.place >= len(operands) or {port.dtype, phase.targets[0].dtype} != {"int32"}:
+        return False
+    return operands[port.place].dtype in _SIZES and operands[port.place].steps[-1] == UNIT
+
+
+def extremes(b: Builder, fold: str, address: Int, dtype: str, count: int, lanes: int) -> Vec:
+    """Fold `count` elements, which fill whole vectors, until `lanes` are left. Only those are widened."""
+    kind = _Type(b, dtype, _SIZES[dtype])
+    vectors = [b.load(address + i, "int32") for i in range(0, count * kind.size, b.isa.vector_bytes)]
+    x = reduce(partial(kind.do, fold), vectors)
+    while 4 * x.lanes > lanes * kind.size:
+        x = kind.do(fold, *halves(x))
+    return unpack(b, x.view, dtype, lanes)
 
 
 def _wraps(term: Term) -> bool:

@@ -92,7 +92,7 @@ def compare(operation: Operation, x: Tensor, y: Tensor) -> Tensor:
     dtypes = (common, common)
     are_integers = x.dtype not in FLOATS and y.dtype not in FLOATS
     if common == "bool":
-        dtypes = ("int32", "int32")
+        dtypes = ("uint8", "uint8")
     elif common in HALF_FLOATS:  # a number compares as the narrow dtype would hold it
         x, y = x.astype(common), y.astype(common)
     elif are_integers and (common in FLOATS or not (fits(x, common) and fits(y, common))):
