@@ -8,9 +8,10 @@ import numpy as np
 
 import jitkern as jk
 from benchmarks.case import Call
+from jitkern.graph.arguments import STATIC
 from jitkern.graph.compile import trace
 
-RUN_TIME_OPTIONS = ("step", "post", "zero_point", "p", "approximate")
+PASSED_OPTIONS = ("post", "p", "approximate")  # Kernels take these in the call, not among their attributes.
 RNN_OPTIONS = ("reverse", "activations", "gate_order", "linear_before_reset", "update_selects")
 BY_NAME: dict[str, Callable[[Any, dict[str, Any]], Any]] = {
     "softmax": lambda x, given: jk.Softmax(given["axis"], False, x.dtype),
@@ -60,8 +61,9 @@ def through_jit(call: Call) -> Call:
 
 def through_kernel(call: Call) -> Call | None:
     """The kernel of the call's attributes, which has the options built in."""
-    args = [value for value in call.args if value is None or is_operand(value)]
-    named = {name: x for name, x in call.kwargs.items() if is_operand(x) or name in RUN_TIME_OPTIONS}
+    role = call.function.role
+    args = [x for position, x in enumerate(call.args) if role(position)[1] != STATIC]
+    named = {name: x for name, x in call.kwargs.items() if role(name)[1] != STATIC or name in PASSED_OPTIONS}
     try:
         kernel = jk.kernel(attributes_of(call))
         jk.explain(kernel, *args, **named)
