@@ -7,7 +7,7 @@ from jitkern.generators.jitcode import JitCode
 from jitkern.generators.pieces import pieces, vectors
 from jitkern.runtime.sizes import next_power_of_two, round_up
 from jitkern.runtime.views import ITEMSIZES
-from jitkern.vector import Builder, Int, IntLike, Mask, Vec, fma, permute, where
+from jitkern.vector import Builder, Int, IntLike, Mask, Vec, fma, permute, select, where
 from jitkern.vector.dtypes import INTEGER
 from jitkern.x86 import Isa
 
@@ -76,7 +76,7 @@ class _Decoder:
         b, tags = self.b, self.code.tags
         # Each thread reuses the trail of its first row, which the longest of its sequences cannot outgrow.
         self.trail = self.trail + self._first_row(b.begin) * self.trail_bytes
-        with b.loop(tags) as source:
+        with b.loop(select(self._longest() > 1, tags, 0)) as source:  # a single step makes no move
             for tag, count in vectors(b, tags, self.lanes):
                 moves = self._load(self.transitions + (source * tags + tag) * self.size, count)
                 self._keep(self.moves + source * self.row_bytes, tag, moves)
@@ -94,6 +94,15 @@ class _Decoder:
                 with b.if_(~(self.peak < inf).all(), rare=True):
                     self._forward(rows, steps, careful=True)
                 self._backtrack(self.path + first * 8, steps)
+
+    def _longest(self) -> Int:
+        """The most steps in one of this thread's sequences."""
+        if self.code.offsets is None:
+            return self.length
+        longest = self.b.var(0)
+        with self.b.loop(self.b.begin, self.b.end) as sequence:
+            longest.set(longest.max(self._first_row(sequence + 1) - self._first_row(sequence)))
+        return longest
 
     def _first_row(self, sequence: Int) -> Int:
         if self.code.offsets is None:
