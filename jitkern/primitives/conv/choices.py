@@ -12,7 +12,7 @@ from jitkern.graph.primitive import implements
 from jitkern.graph.tensor import Tensor, apply, is_constant
 from jitkern.primitives.binary import where
 from jitkern.primitives.concat import concat
-from jitkern.primitives.conv.base import FEWEST_LANES, Choice
+from jitkern.primitives.conv.base import Choice
 from jitkern.primitives.conv.layer import Layer, as_image, per_channel
 from jitkern.primitives.conv.narrow import Bytes, Narrow
 from jitkern.primitives.conv.sums import Sums
@@ -40,7 +40,8 @@ class Depthwise(Choice):
             return "some outputs have nothing to sum"
         x, stores_channels = self.inputs[0], self.problems[0].stores_channels
         is_thin = x.ndim == 3 or (x.ndim == 5 and x.shape[-1] < FEWEST_VOLUME_COLUMNS)
-        if self.attrs.groups < FEWEST_LANES if stores_channels else is_thin:
+        fewest_channels = 4 if x.ndim == 5 else 3
+        if self.attrs.groups < fewest_channels if stores_channels else is_thin:
             return "the direct kernel fills its vectors better"
         return next(filter(None, map(strips.reason_to_decline, self.problems)), True)
 
