@@ -81,6 +81,8 @@ class Operands:
                 return b.broadcast(address, storage, port.dtype, lanes=lanes)
             if step != UNIT and not isinstance(count, Int):
                 return self._gathered(address, stride, step, operand, count or lanes).astype(port.dtype)
+            if step in (2, 3, 4) and count is not None and (b.avx512 or operand.itemsize >= 4):
+                return self._spaced_tail(address, step, operand, count).astype(port.dtype)
             if step != UNIT:
                 self._copy(self._staging(), operand.itemsize, address, stride, operand.itemsize, count)
                 address = self._staging()
@@ -184,6 +186,16 @@ class Operands:
         while len(parts) > 1:
             parts = [join(*pair) for pair in zip(parts[::2], parts[1::2], strict=True)]
         return parts[0]
+
+    def _spaced_tail(self, address: Int, step: int, operand: Operand, count: IntLike) -> Vec:
+        """Load `count` elements a short step apart, under masks that end with the last of them."""
+        b, lanes, storage, size = self.b, self.lanes, operand.dtype, operand.itemsize
+        reach = (b.int(count) - 1) * step + 1
+        dense = [
+            b.load(address + i * size, storage, lanes=lanes, count=reach - i, fill=self._fill)
+            for i in range(0, step * lanes, lanes)
+        ]
+        return deinterleave(*dense)[0]
 
     def _staging(self) -> Int:
         return self.b.derived(None, "staging", lambda: self.b.buffer(8 * self.lanes))  # of any dtype
