@@ -124,3 +124,17 @@ def test_large_columns_prefetch_in_one_strip_or_several(native, rng, monkeypatch
     x = guarded(rng.standard_normal((41, width)))
     np.testing.assert_allclose(run(jk.sum, x, 0), x.sum(0), atol=1e-13)
     np.testing.assert_allclose(run(jk.logsumexp, x, 0), np.log(np.exp(x).sum(0)), rtol=1e-13)
+
+
+@pytest.mark.parametrize("dtype", ["bool", "uint8", "int8", "uint16", "int16"])
+def test_first_extreme_in_long_rows_of_small_integers(native, rng, dtype):
+    low, high = (0, 1) if dtype == "bool" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    noise = rng.integers(low, high + 1, (3, 9001))
+    spikes = np.full((40, 9001), (low + high) // 2)
+    for value in (low, high, low, high):
+        spikes[range(40), rng.integers(9001, size=40)] = value
+    ramps = np.sort(noise)
+    x = np.vstack([noise, spikes, ramps, ramps[:, ::-1], [[low] * 9001, [high] * 9001]]).astype(dtype)
+    for axis in (1, None):
+        np.testing.assert_array_equal(jk.argmax(x, axis), x.argmax(axis))
+        np.testing.assert_array_equal(jk.argmin(x, axis), x.argmin(axis))

@@ -7,11 +7,11 @@ from functools import reduce
 from itertools import accumulate
 from typing import NamedTuple
 
-from jitkern.generators.rows.folds import Totals, accumulators, across_lanes
+from jitkern.generators.rows.folds import Accumulator, Argmax, Totals, accumulators, across_lanes
 from jitkern.generators.rows.layout import Known, Layout, Run
 from jitkern.generators.rows.operands import Pointers, Span
 from jitkern.generators.rows.phases import Phase
-from jitkern.generators.rows.words import extremes, is_extreme
+from jitkern.generators.rows.words import extremes, sought_extreme
 from jitkern.runtime.sizes import ceil_div
 from jitkern.runtime.views import CACHE_LINE
 from jitkern.vector import Condition, Int, IntLike, permute, select
@@ -119,14 +119,20 @@ class Along(Layout):
             for total in every_total:
                 total.flush()
 
-    def _to_fold(self, phase: Phase, pointers: Pointers, span: Span, known: Known) -> Known:
-        """Evaluate a span. The extremes of a long one come as a single vector, if its elements are small."""
-        if span.vectors % 16 or span.tail is not None or not is_extreme(phase, self.code.operands):
-            return self.evaluate(phase, pointers, span, known)
+    def _fold_small(
+        self, phase: Phase, pointers: Pointers, span: Span, total: Accumulator, at: IntLike
+    ) -> None:
+        """Fold a long span of small elements. An argmax widens them only if they hold a new extreme."""
+        b, place, fold = self.b, phase.sources[0].place, sought_extreme(phase, self.code.operands)
+        dtype, count = self.code.operands[place].dtype, span.vectors * self.lanes
         self.prefetch(phase, pointers, span)
-        place, port, count = phase.sources[0].place, phase.targets[0], span.vectors * self.lanes
-        dtype = self.code.operands[place].dtype
-        return {port: [extremes(self.b, port.fold, pointers[place], dtype, count, self.lanes)]}
+        found = extremes(b, fold, pointers[place], dtype, count, self.lanes)
+        if not isinstance(total, Argmax):
+            total.add([found], at)
+            return
+        with total.if_record(found if fold == "max" else ~found):
+            (vectors,) = self.evaluate(phase, pointers, span, {}).values()
+            total.add(vectors, at)
 
     def _rows(self, tile: Tile) -> Int:
         return self.b.int(tile.span.tail if tile.span.tail is not None else self.lanes)
@@ -144,7 +150,10 @@ class Along(Layout):
 
         def step(position: IntLike, span: Span) -> None:
             here = self.memory.moved(line, last, position)
-            for port, vectors in self._to_fold(phase, here, span, known).items():
+            if span.vectors % 16 == 0 and span.tail is None and sought_extreme(phase, self.code.operands):
+                self._fold_small(phase, here, span, totals[phase.targets[0]], position)
+                return
+            for port, vectors in self.evaluate(phase, here, span, known).items():
                 totals[port].add(vectors, position, span.tail)
 
         if self.code.stream and not phase.folds:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 from jitkern.generators.rows.phases import Port
 from jitkern.vector import Builder, IntLike, Vec, maximum, minimum, reduce, reduce_each, where
@@ -89,6 +90,14 @@ class Argmax(Accumulator):
         super().__init__(b, operation, dtype, lanes, count, blocked)
         self.integers = self.start.as_int().dtype  # as wide as the values, so that one mask serves both
         self.positions = [b.var(b.zeros(self.integers, lanes)) for _ in range(count)]
+        self.record = b.var(self.start)
+
+    @contextmanager
+    def if_record(self, scores: Vec) -> Iterator[None]:
+        """Run a block only if one of some integer scores beats all that came before it in the row."""
+        with self.b.if_((scores > self.record).any(), rare=True):
+            self.record.set(reduce(scores, "max"))
+            yield
 
     def _take(self, vectors: Sequence[Vec], position: IntLike) -> None:
         lanes, count = self.start.lanes, len(self.running)

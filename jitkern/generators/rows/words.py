@@ -93,14 +93,31 @@ def word_size(phase: Phase, operands: Sequence[Operand], axis: int) -> int:
     return sizes.pop() if len(sizes) == 1 and is_simple and all(x.steps[axis] == UNIT for x in arrays) else 0
 
 
-def is_extreme(phase: Phase, operands: Sequence[Operand]) -> bool:
-    """Tell whether a phase only finds the maximum or minimum of small elements that lie side by side."""
-    if phase.formula.terms != (Input(0),) or [port.fold for port in phase.targets] not in (["min"], ["max"]):
+def sought_extreme(phase: Phase, operands: Sequence[Operand]) -> str:
+    """Return "min" or "max" if a phase only seeks that, or its position, among adjacent small elements."""
+    first, *terms = phase.formula.terms
+    if first != Input(0) or len(phase.sources) != 1 or len(phase.targets) != 1:
+        return ""
+    (port,), (target,) = phase.sources, phase.targets
+    if port.carried or port.place >= len(operands) or {port.dtype, target.dtype} != {"int32"}:
+        return ""
+    dtype = operands[port.place].dtype
+    if dtype not in _SIZES or operands[port.place].steps[-1] != UNIT:
+        return ""
+    if not terms:
+        return {"min": "min", "max": "max", "argmax": "max"}.get(target.fold, "")
+    return "min" if target.fold == "argmax" and _inverts(phase.formula, dtype) else ""
+
+
+def _inverts(formula: Formula, dtype: str) -> bool:
+    """Tell whether a formula is `~x` in the dtype of its input, which reverses the order of all values."""
+    terms = formula.terms[1:]
+    names = [term.operation.name if isinstance(term, Term) else "" for term in terms]
+    name = "logical_not" if dtype == "bool" and "logical_not" in names else "invert"
+    if names not in ([name], [name, f"wrap to {dtype}"]):
         return False
-    (port,) = phase.sources
-    if port.carried or port.place >= len(operands) or {port.dtype, phase.targets[0].dtype} != {"int32"}:
-        return False
-    return operands[port.place].dtype in _SIZES and operands[port.place].steps[-1] == UNIT
+    is_own_dtype = isinstance(terms[0], Term) and terms[0].dtypes == (dtype,)
+    return is_own_dtype and formula.results == (len(terms),)
 
 
 def extremes(b: Builder, fold: str, address: Int, dtype: str, count: int, lanes: int) -> Vec:
