@@ -24,17 +24,17 @@ class Layer:
     groups: int = 1
     last: bool = False
     transposed: bool = False
+    valid: bool = False  # whether it has no padding
 
     def __post_init__(self) -> None:
         self.axes, self.dilation = len(self.shape) - 2, self.dilation or 1
         self.window = self.size if isinstance(self.size, tuple) else (self.size,) * self.axes
         spans = [(size - 1) * self.dilation for size in self.window]
-        self.padding = tuple(span // 2 for span in spans)
+        self.padding = tuple(0 if self.valid else span // 2 for span in spans)
+        cuts = [span - 2 * padding for span, padding in zip(spans, self.padding, strict=True)]
         lengths = [
-            (side - 1) * self.stride + span % 2 + 1
-            if self.transposed
-            else (side - span % 2 - 1) // self.stride + 1
-            for side, span in zip(self.shape[2:], spans, strict=True)
+            (side - 1) * self.stride + cut + 1 if self.transposed else (side - cut - 1) // self.stride + 1
+            for side, cut in zip(self.shape[2:], cuts, strict=True)
         ]
         self.result = (self.shape[0], self.out, *lengths)
         many, few = (self.shape[1], self.out) if self.transposed else (self.out, self.shape[1])
@@ -156,9 +156,75 @@ NAMED += [
     for of in ("image", "weight")
 ]
 
+# More layers of published networks, for one image. They are drawn with any batch.
+NETWORKS: list[tuple[str, Shape, int, int | Shape, dict[str, Any]]] = [
+    ("unet first", (1, 256, 256), 32, 3, {}),
+    ("unet", (64, 128, 128), 32, 3, {}),
+    ("unet up", (256, 32, 32), 128, 2, {"stride": 2, "transposed": True}),
+    ("unet last", (32, 256, 256), 2, 1, {}),
+    ("unet 3d", (1, 32, 48, 48), 16, 3, {}),
+    ("deeplab", (256, 33, 33), 128, 3, {"dilation": 2}),
+    ("deeplab", (320, 33, 33), 128, 3, {"dilation": 12}),
+    ("deeplab", (64, 65, 65), 64, 3, {"dilation": 6}),
+    ("deeplab depthwise", (320, 33, 33), 320, 3, {"dilation": 12, "groups": 320}),
+    ("deeplab depthwise", (256, 65, 65), 256, 3, {"dilation": 2, "groups": 256}),
+    ("wavenet", (64, 8000), 128, 2, {"dilation": 512, "valid": True}),
+    ("tcn", (32, 4000), 32, 3, {"dilation": 64}),
+    ("tasnet depthwise", (256, 2000), 256, 3, {"dilation": 32, "groups": 256}),
+    ("conformer depthwise", (256, 400), 256, 31, {"groups": 256}),
+    ("mamba depthwise", (768, 512), 768, 4, {"groups": 768}),
+    ("wav2vec first", (1, 16000), 512, 10, {"stride": 5, "valid": True}),
+    ("wav2vec positions", (384, 100), 384, 128, {"groups": 8}),
+    ("sincnet", (1, 16000), 80, 251, {"valid": True}),
+    ("stft", (1, 64000), 514, 512, {"stride": 160, "valid": True}),
+    ("fir", (1, 48000), 1, 255, {}),
+    ("hifigan", (32, 8192), 32, 11, {"dilation": 5}),
+    ("hifigan up", (256, 200), 128, 16, {"stride": 8, "transposed": True}),
+    ("convnext", (96, 56, 56), 96, 7, {"groups": 96}),
+    ("convnext", (384, 14, 14), 384, 7, {"groups": 384}),
+    ("convnext", (768, 7, 7), 768, 7, {"groups": 768}),
+    ("convnext patches", (3, 224, 224), 96, 4, {"stride": 4, "valid": True}),
+    ("convnext down", (96, 56, 56), 192, 2, {"stride": 2, "valid": True}),
+    ("replknet", (64, 28, 28), 64, 31, {"groups": 64}),
+    ("efficientnet", (240, 28, 28), 240, 5, {"groups": 240}),
+    ("vit patches", (3, 224, 224), 384, 16, {"stride": 16, "valid": True}),
+    ("resnext", (256, 28, 28), 256, 3, {"groups": 32}),
+    ("resnext", (512, 28, 28), 512, 3, {"groups": 32, "stride": 2}),
+    ("resnext", (1024, 7, 7), 1024, 3, {"groups": 32}),
+    ("shufflenet", (240, 28, 28), 60, 1, {"groups": 3}),
+    ("inception", (128, 17, 17), 128, (1, 7), {}),
+    ("dcgan first", (100, 1, 1), 512, 4, {"transposed": True, "valid": True}),
+    ("dcgan", (512, 4, 4), 256, 4, {"stride": 2, "transposed": True}),
+    ("dcgan critic", (64, 32, 32), 128, 4, {"stride": 2}),
+    ("lenet", (6, 14, 14), 16, 5, {"valid": True}),
+    ("cifar", (16, 32, 32), 16, 3, {}),
+    ("x3d depthwise", (54, 8, 28, 28), 54, 3, {"groups": 54}),
+    ("volume blur", (4, 24, 48, 48), 4, 3, {"groups": 4}),
+    ("image blur", (3, 256, 256), 3, 11, {"groups": 3}),
+]
+MOST_FLOPS = 2e9  # of a drawn batch
+
 
 def draw(draw: Draw) -> Case:
-    """A dense, grouped or depthwise layer in 1 to 3 dimensions, in any of its forms."""
+    """A layer of a network or a random one, in any of its forms."""
+    label, args, options = _of_network(draw) if draw.random() < 0.4 else _at_random(draw)
+    options |= {"last": draw.flag(), "label": label}
+    kind = draw.random()
+    if kind < 0.1 and not options.get("transposed"):
+        return Case(quantized, *args, **options)
+    if kind < 0.4:
+        return Case(gradient, *args, **options, of=draw.pick("image", "weight"))
+    return Case(conv, *args, **options, plain=draw.random() < 0.3, fused=draw.random() < 0.3)
+
+
+def _of_network(draw: Draw) -> tuple[str, tuple[Any, ...], dict[str, Any]]:
+    label, shape, out, size, options = draw.choice(NETWORKS)
+    most = min(MOST_FLOPS / Layer((1, *shape), out, size, **options).flops, 4e6 / math.prod(shape), 64)
+    return label, ((draw.size(1, max(int(most), 1)), *shape), out, size), dict(options)
+
+
+def _at_random(draw: Draw) -> tuple[str, tuple[Any, ...], dict[str, Any]]:
+    """A dense, grouped or depthwise layer in 1 to 3 dimensions."""
     axes = draw.pick(1, 2, 2, 2, 3)
     side = draw.size(*[(8, 8000), (3, 160), (3, 24)][axes - 1])
     sides, batch = [side + draw.randint(0, 3) for _ in range(axes)], draw.pick(1, 1, 2, 5, 16)
@@ -169,16 +235,5 @@ def draw(draw: Draw) -> Case:
     groups, inputs, out = draw.pick(dense, dense, dense, depthwise, depthwise, grouped)
     uneven = tuple(draw.randint(1, min(side, 7 if axes < 3 else 3)) for _ in sides)
     args = (batch, inputs, *sides), out, draw.pick(1, 3, 3, 5 if axes < 3 else 3, uneven)
-    options: dict[str, Any] = {
-        "stride": draw.pick(1, 1, 2),
-        "dilation": draw.pick(0, 0, 0, 0, 0, 0, 2, 12),
-        "groups": groups,
-        "last": draw.flag(),
-    }
-    kind = draw.random()
-    if kind < 0.1:
-        return Case(quantized, *args, **options)
-    options["transposed"] = draw.random() < 0.2
-    if kind < 0.4:
-        return Case(gradient, *args, **options, of=draw.pick("image", "weight"))
-    return Case(conv, *args, **options, plain=draw.random() < 0.3, fused=draw.random() < 0.3)
+    options = {"stride": draw.pick(1, 1, 2), "dilation": draw.pick(0, 0, 0, 0, 0, 0, 2, 12), "groups": groups}
+    return "", args, options | {"transposed": draw.random() < 0.2}
