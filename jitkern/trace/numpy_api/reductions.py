@@ -4,10 +4,11 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from jitkern import lazy
 from jitkern.graph.arguments import lift
-from jitkern.graph.basic import assign, computed_as, float_dtype, full, summed_as
+from jitkern.graph.basic import float_dtype, full
 from jitkern.graph.checks import has_ndim, integer
-from jitkern.graph.tensor import Tensor, empty
+from jitkern.graph.tensor import Tensor
 from jitkern.primitives import reduction
 from jitkern.primitives.shared.indices import check_indices
 from jitkern.runtime.views import FLOATS
@@ -105,33 +106,16 @@ def bincount(a: Tensor, weights: Any = None, minlength: int = 0) -> Tensor:
     return counts
 
 
-def accumulate(name: str, a: Tensor, axis: int | None = None) -> Tensor:
+def accumulate(name: str, a: Tensor, axis: int | None = None, dtype: Any = None) -> Tensor:
     """Return the running totals of an associative ufunc."""
-    a, axis = indexing.with_axis(a, axis)
-    dtype = summed_as(a.dtype) if name in ("add", "multiply") else a.dtype
-    return _scan(getattr(jk, name), copies.astype(a, computed_as(dtype)), axis).astype(dtype)
+    a, axis = indexing.with_axis(a if dtype is None else copies.astype(a, dtype, copy=False), axis)
+    totals: Tensor = lazy.load("jitkern.primitives.accumulate").accumulate(name, a, axis)
+    return totals if dtype is None else totals.astype(a.dtype)
 
 
-def _scan(combine: Callable[..., Tensor], a: Tensor, axis: int) -> Tensor:
-    """Combine pairs, scan those, and fill in between. The error is that of a pairwise sum."""
-    if a.shape[axis] < 2:
-        return a
-
-    def part(x: Tensor, *bounds: int | None) -> Tensor:
-        return indexing.along(x, axis, slice(*bounds))
-
-    odd = _scan(combine, combine(part(a, 0, -1, 2), part(a, 1, None, 2)), axis)
-    later = part(a, 2, None, 2)
-    total = empty(a.shape, a.dtype, a.view.order)
-    assign(part(total, 1), part(a, 1))
-    assign(part(total, 1, None, 2), odd)
-    assign(part(total, 2, None, 2), combine(part(odd, int(later.shape[axis])), later))
-    return total
+def cumsum(a: Tensor, axis: int | None = None, dtype: Any = None) -> Tensor:
+    return accumulate("add", a, axis, dtype)
 
 
-def cumsum(a: Tensor, axis: int | None = None) -> Tensor:
-    return accumulate("add", a, axis)
-
-
-def cumprod(a: Tensor, axis: int | None = None) -> Tensor:
-    return accumulate("multiply", a, axis)
+def cumprod(a: Tensor, axis: int | None = None, dtype: Any = None) -> Tensor:
+    return accumulate("multiply", a, axis, dtype)
