@@ -6,13 +6,11 @@ from typing import Any
 
 import jitkern as jk
 
-# Each section starts at the module that exports this name.
+# The sections, in the order of the page. Each starts at the module that exports this name.
 SECTIONS = {
-    "explain": "Kernels, the cache and settings",
+    "jit": "Whole functions",
     "constant": "Weights",
     "exp": "Element-wise functions",
-    "adam": "Optimizers",
-    "crf_decode": "CRF decoding",
     "sum": "Reductions, softmax and normalization",
     "matmul": "Matrix products",
     "conv": "Convolution",
@@ -20,9 +18,12 @@ SECTIONS = {
     "seq_pool": "Sequence pooling and embeddings",
     "max_pool": "Pooling, resampling and LRN",
     "reorder": "Data movement",
-    "jit": "Whole functions",
+    "adam": "Optimizers",
+    "crf_decode": "CRF decoding",
+    "explain": "Kernels, the cache and settings",
 }
 WITH_MEMBERS = ("Kernel", "JitCode", "Kind", "Constant")  # made by a function, or subclassed
+INTERNAL_MEMBERS = ("tensor", "reference_step")
 
 
 def parameters(function: Any) -> str:
@@ -35,20 +36,29 @@ def members(owner: type) -> Iterator[str]:
     """Yield a list item for each documented method and property of a class."""
     for name, member in vars(owner).items():
         is_method = inspect.isfunction(member)
-        if not name.startswith("_") and (is_method or hasattr(member, "__get__")) and member.__doc__:
+        is_public = not name.startswith("_") and name not in INTERNAL_MEMBERS
+        if is_public and (is_method or hasattr(member, "__get__")) and member.__doc__:
             yield f"- `{name}{parameters(member) if is_method else ''}`: {member.__doc__.splitlines()[0]}"
+
+
+def sections() -> dict[str, list[str]]:
+    """Return the public names under each heading."""
+    found: dict[str, list[str]] = {heading: [] for heading in SECTIONS.values()}
+    heading = ""
+    for names in map(str.split, jk._EXPORTS.values()):
+        heading = next((SECTIONS[name] for name in names if name in SECTIONS), heading)
+        found[heading] += names
+    return found
 
 
 def entries() -> Iterator[str]:
     """Yield the headings, and under them each public name's signature and docstring."""
-    for names in map(str.split, jk._EXPORTS.values()):
-        yield from (f"## {SECTIONS[name]}" for name in names if name in SECTIONS)
-        for name in names:
+    for heading, names in sections().items():
+        yield f"## {heading}"
+        for name in sorted(names, key=str.swapcase):  # functions before classes
             value = getattr(jk, name)
-            call = "" if name in WITH_MEMBERS else parameters(value)
-            yield f"**`jk.{name}`**{call and f'`{call}`'}\n:   " + inspect.getdoc(value).replace(
-                "\n", "\n    "
-            )
+            call = "" if name in WITH_MEMBERS else f"`{parameters(value)}`"
+            yield f"**`jk.{name}`**{call}\n:   " + inspect.getdoc(value).replace("\n", "\n    ")
             if name in WITH_MEMBERS:
                 yield "\n".join(f"    {item}" for item in members(value))
 

@@ -111,7 +111,9 @@ def read_corpus() -> tuple[list[Sentence], list[list[int]]]:
 def main() -> None:
     """Train, report the accuracy on the held-out sentences, and tag the text."""
     parser = argparse.ArgumentParser(description="Tag English text with parts of speech.")
-    parser.add_argument("text", nargs="?", default=SAMPLE)
+    parser.add_argument(
+        "text", nargs="?", default=SAMPLE, help="what to tag (default: two famous first lines)"
+    )
     text = parser.parse_args().text
     sentences, tags = read_corpus()
     weights = train(sentences[:-10], tags[:-10])

@@ -3,6 +3,7 @@
 The `jit` function travels to the workers with its constants, and each generates code for its own CPU.
 """
 
+import argparse
 from collections.abc import Callable
 from typing import Any
 
@@ -48,4 +49,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    argparse.ArgumentParser(description=__doc__.splitlines()[0]).parse_args()
     main()

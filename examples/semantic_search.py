@@ -88,8 +88,10 @@ def main(arguments=None):
     parser.add_argument("file", type=Path, help=f"a passage a line; its first {MAX_TOKENS} tokens count")
     parser.add_argument("query", nargs="+", help="what to look for")
     parser.add_argument("--top", type=int, default=3, help="how many lines to show for each query")
-    parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16", "int8"], help="of the weights")
-    parser.add_argument("--encoding", default="utf-8-sig", help="of the file (default: UTF-8)")
+    parser.add_argument(
+        "--dtype", choices=["float32", "bfloat16", "float16", "int8"], help="how to store the weights"
+    )
+    parser.add_argument("--encoding", default="utf-8-sig", help="the file's encoding (default: UTF-8)")
     options = parser.parse_args(arguments)
     if options.top < 1:
         parser.error(f"--top must be at least 1, not {options.top}")

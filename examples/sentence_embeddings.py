@@ -50,8 +50,10 @@ class Embedder:
 def main(arguments: Sequence[str] | None = None) -> None:
     """Print each sentence's cosine with the query, highest first."""
     parser = argparse.ArgumentParser(description="Rank sentences by their likeness to a query.")
-    parser.add_argument("query", nargs="?", default=QUERY)
-    parser.add_argument("sentences", nargs="*", default=SENTENCES)
+    parser.add_argument("query", nargs="?", default=QUERY, help="what to look for (default: a sample)")
+    parser.add_argument(
+        "sentences", nargs="*", default=SENTENCES, help="what to rank (default: four samples)"
+    )
     options = parser.parse_args(arguments)
     vectors = Embedder()([options.query, *options.sentences])
     cosines = jk.matmul(vectors[1:], vectors[0])

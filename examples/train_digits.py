@@ -5,6 +5,8 @@
 Needs scikit-learn, which carries the images (from the UCI Machine Learning Repository), and tqdm.
 """
 
+import argparse
+
 import numpy as np
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
@@ -65,4 +67,5 @@ def main():
 
 
 if __name__ == "__main__":
+    argparse.ArgumentParser(description=__doc__.splitlines()[0]).parse_args()
     main()

@@ -6,6 +6,7 @@ It learns which package of Python's standard library a line of source comes from
 `train` takes any texts and labels. Needs tqdm.
 """
 
+import argparse
 import re
 import sysconfig
 import zlib
@@ -96,4 +97,5 @@ def main():
 
 
 if __name__ == "__main__":
+    argparse.ArgumentParser(description=__doc__.splitlines()[0]).parse_args()
     main()
