@@ -46,7 +46,7 @@ def splicing(
         (target, *(source for source in sources if not repeats(source))),
         blocked(axes, max(1, rows // min(inner, now(axes[-1].extent))), inner),
         stream=is_large and not any(longest < size < _SHORTEST_STREAM for size in sizes),
-        sizes=tuple(Fixed(int(size)) if size <= longest else size for size in sizes),
+        sizes=tuple(run_size(size, isa) for size in sizes),
         fills=tuple((source,) if repeats(source) else () for source in sources),
         itemsize=target.itemsize,
     )
@@ -65,18 +65,11 @@ class Splice(BlockCopy):
         return super().written_bytes() + 16 * runs
 
     def copy_block(self, b: Builder, block: list[Span]) -> None:
-        patterns = [self._pattern(b, *fill) if fill else None for fill in self.fills]
+        patterns = [pattern_of(fill[0], self.itemsize) if fill else None for fill in self.fills]
         with self.walk(b, block, axes=2) as (position, *sources):
             for pattern, size in zip(patterns, self.sizes, strict=True):
-                _write_run(b, position, sources.pop(0) if pattern is None else pattern, size, self.stream)
+                write_run(b, position, sources.pop(0) if pattern is None else pattern, size, self.stream)
                 position = position + size
-
-    def _pattern(self, b: Builder, element: Int) -> Vec:
-        """Return a vector whose bytes are those of one element, over and over."""
-        if self.itemsize >= 4:
-            return b.broadcast(element, f"int{8 * self.itemsize}").bitcast("int32")
-        repeating = 0x01010101 if self.itemsize == 1 else 0x00010001
-        return b.broadcast(element, f"uint{8 * self.itemsize}") * repeating
 
 
 @dataclass(frozen=True)
@@ -88,18 +81,30 @@ class JoinRuns(JitCode):
     def gen_code(self, b: Builder) -> None:
         with b.loop(b.begin, b.end) as run:
             target, source, size = (b.load_int(b.arguments + run * 24 + 8 * word) for word in range(3))
-            _write_run(b, target, source, size, self.stream)
+            write_run(b, target, source, size, self.stream)
         if self.stream:
             b.fence()
 
 
-def _write_run(b: Builder, target: Int, source: Int | Vec, size: Int, stream: bool) -> None:
+def run_size(size: Dim, isa: Isa) -> Passed:
+    """Return the size of a run as `write_run` needs it: a short one goes into the code."""
+    return Fixed(int(size)) if size <= _UNROLLED_VECTORS * isa.vector_bytes else size
+
+
+def pattern_of(element: Int, itemsize: int) -> Vec:
+    """Return a vector whose bytes are those of one element, over and over."""
+    if itemsize >= 4:
+        return element.b.broadcast(element, f"int{8 * itemsize}").bitcast("int32")
+    return element.b.broadcast(element, f"uint{8 * itemsize}") * (0x01010101 if itemsize == 1 else 0x00010001)
+
+
+def write_run(b: Builder, target: Int, source: Int | Vec, size: Int, stream: bool = False) -> None:
     """Write `size` bytes from an address or a pattern."""
     widest, short = b.isa.vector_bytes, known(size)
     piece = min(widest, 1 << short.bit_length() - 1) if short else widest
 
     def move(offset: Int | int, streamed: bool = False) -> None:
-        if piece >= 4:
+        if piece >= (4 if isinstance(source, Vec) else 16):
             x = source if isinstance(source, Vec) else b.load(source + offset, "int32", lanes=piece // 4)
             b.store(target + offset, x.low(piece // 4), stream=streamed)
         else:

@@ -203,7 +203,7 @@ class GeneratedExponentCheck(Implementation[CheckExponent]):
     """Only a failure reaches the reference, which says what is wrong."""
 
     def lower(self, plan: Plan) -> None:
-        code, explain = InRange("int64", are_offsets=False), Callback(self.attrs.reference, self.inputs)
+        code, explain = InRange("int64", "indices"), Callback(self.attrs.reference, self.inputs)
         plan.launch(code, [self.inputs[0], 0, 2**63 - 1], work=1, cost=0, on_error=explain)
 
 

@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 
 
-def check_indices(name: str, indices: Array, limit: int) -> None:
-    """Raise an IndexError for the first index outside [0, limit)."""
-    wrong = indices[(indices < 0) | (indices >= limit)]
+def check_indices(name: str, indices: Array, limit: int, signed: bool = False) -> None:
+    """Raise an IndexError for the first index outside [0, limit), or outside [-limit, limit) if `signed`."""
+    wrong = indices[(indices < (-limit if signed else 0)) | (indices >= limit)]
     if wrong.size:
         raise IndexError(f"{name} holds {wrong[0]}, which is out of range for {limit} rows")
 

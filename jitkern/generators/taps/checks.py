@@ -11,25 +11,28 @@ from jitkern.vector import Builder, Int, Vec
 class InRange(JitCode):
     """Arguments: integers, the position of the last, the highest that is allowed. A work item is an integer.
 
-    Offsets must also start at 0, never fall, and end at the highest.
+    "offsets" must also start at 0, never fall, and end at the highest. "signed" ones may count from the end.
     """
 
     dtype: str
-    are_offsets: bool
+    kind: str
 
     def gen_code(self, b: Builder) -> None:
         address, last, highest = b.args(3)
-        integers, lanes, end = Flat(address, self.dtype), b.lanes(self.dtype), b.end
-        ceiling = b.full(highest, self.dtype)
-        if self.are_offsets:
+        integers, end = Flat(address, self.dtype), b.end
+        ceiling = b.full(highest, integers.register)
+        lanes = ceiling.lanes
+        if self.kind == "offsets":
             b.fail_if((integers.integer(b.int(0)) != 0) | (integers.integer(last) != highest))
             end = end.min(last)
 
         def signs(position: Int, count: Int | None = None) -> Vec:
             x, following = (b.load(integers.at(position + k), self.dtype, count=count) for k in (0, 1))
-            return x | ((following if self.are_offsets else ceiling) - x)
+            if self.kind == "signed":
+                return ceiling - (x ^ (x >> 8 * x.itemsize - 1))
+            return x | ((following if self.kind == "offsets" else ceiling) - x)
 
-        seen = b.var(b.zeros(self.dtype))
+        seen = b.var(b.zeros(integers.register))
         with b.loop(b.begin, end - (2 * lanes - 1), 2 * lanes) as done:
             seen.set(seen | (signs(done) | signs(done + lanes)))
         with b.loop(done, end, lanes) as position:

@@ -17,7 +17,15 @@ from jitkern.runtime.views import INTEGERS, Array
 def check_indices(name: str, indices: Tensor, limit: Dim) -> Tensor:
     """Return indices as dense int32 or int64. The call raises IndexError unless all are in [0, limit)."""
     indices = as_integers(name, indices).dense()
-    record(CheckIndices(name, are_offsets=False), [indices, length_tensor(limit)], [])
+    record(CheckIndices(name, "indices"), [indices, length_tensor(limit)], [])
+    return indices
+
+
+def check_signed_indices(name: str, indices: Tensor, limit: Dim) -> Tensor:
+    """Return indices that kernels can read. The call raises IndexError unless all are in [-limit, limit)."""
+    is_narrow = indices.dtype in INTEGERS and indices.view.itemsize < 4
+    indices = (indices if is_narrow else as_integers(name, indices)).dense(indices.view.order)
+    record(CheckIndices(name, "signed"), [indices, length_tensor(limit)], [])
     return indices
 
 
@@ -27,7 +35,7 @@ def check_offsets(name: str, offsets: Tensor, total: Dim) -> Tensor:
     if offsets.shape[0] == 0:
         raise ValueError(f"{name} must have one entry more than there are sequences, not shape (0,)")
     offsets = as_integers(name, offsets).dense()
-    record(CheckIndices(name, are_offsets=True), [offsets, length_tensor(total)], [])
+    record(CheckIndices(name, "offsets"), [offsets, length_tensor(total)], [])
     return offsets
 
 
@@ -51,11 +59,13 @@ class CheckIndices(Primitive):
     """Raises IndexError for an index past a length, or ValueError for offsets that do not cut it up."""
 
     name: str
-    are_offsets: bool
+    kind: str  # "indices", "signed" ones, or "offsets"
 
     def reference(self, *arrays: Array) -> None:
-        check = bags.check_offsets if self.are_offsets else bags.check_indices
-        check(self.name, arrays[0], len(arrays[1]))
+        if self.kind == "offsets":
+            bags.check_offsets(self.name, arrays[0], len(arrays[1]))
+        else:
+            bags.check_indices(self.name, arrays[0], len(arrays[1]), self.kind == "signed")
 
 
 @implements(CheckIndices)
@@ -63,9 +73,9 @@ class GeneratedCheck(Implementation[CheckIndices]):
     """A vector at a time. The reference then says what is wrong."""
 
     def lower(self, plan: Plan) -> None:
-        (integers, bound), are_offsets = self.inputs, self.attrs.are_offsets
+        (integers, bound), kind = self.inputs, self.attrs.kind
         count, highest = integers.size, bound.shape[0]
-        if not are_offsets:
-            highest = (smaller(highest, 2**31) if integers.dtype == "int32" else highest) - 1
-        code, explain = InRange(integers.dtype, are_offsets), Callback(self.attrs.reference, self.inputs)
+        if kind != "offsets":
+            highest = (highest if integers.dtype == "int64" else smaller(highest, 2**31)) - 1
+        code, explain = InRange(integers.dtype, kind), Callback(self.attrs.reference, self.inputs)
         plan.launch(code, [integers, count - 1, highest], work=count, cost=count // 32, on_error=explain)

@@ -8,9 +8,10 @@ from jitkern.graph import basic
 from jitkern.graph.arguments import lift
 from jitkern.graph.checks import choice, dtype_argument, has_ndim, integer
 from jitkern.graph.tensor import Tensor
+from jitkern.primitives import indexed
 from jitkern.trace.errors import unsupported
 from jitkern.trace.numpy_api import indexing, jk, views
-from jitkern.trace.numpy_api.indexing import along, positions
+from jitkern.trace.numpy_api.indexing import along
 from jitkern.trace.numpy_api.views import integers
 
 
@@ -127,14 +128,14 @@ def take(a: Tensor, indices: Tensor, axis: int | None = None) -> Tensor:
 def take_along_axis(a: Tensor, indices: Tensor, axis: int | None = -1) -> Tensor:
     a, axis = indexing.with_axis(a, axis)
     has_ndim("indices", indices, a.ndim)
-    return indexing.read(a, tuple(indices if i == axis else positions(a.shape, i) for i in range(a.ndim)))
+    return indexed.take(*indexing.places_along(a, axis, indices))
 
 
 def _above_diagonal(a: Tensor, k: int) -> Any:
     if not a.ndim:
         raise ValueError("the operand of np.tril or np.triu must have an axis, not shape ()")
     shape = a.shape * 2 if a.ndim == 1 else a.shape
-    return positions(shape, -1) > positions(shape, -2) + k
+    return indexed.positions(shape, -1) > indexed.positions(shape, -2) + k
 
 
 def tril(a: Tensor, k: int = 0) -> Any:

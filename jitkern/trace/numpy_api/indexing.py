@@ -5,16 +5,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jitkern import lazy
 from jitkern.graph.arguments import lift
 from jitkern.graph.basic import assign, copy
 from jitkern.graph.checks import axis_index, broadcasts_to
-from jitkern.graph.constant import Constant
-from jitkern.graph.tensor import Tensor, broadcast_shapes
+from jitkern.graph.tensor import Tensor, broadcast_shapes, current_graph, is_constant
+from jitkern.primitives.indexed import Key, from_front, put, take
 from jitkern.primitives.shared.define import check_integers
-from jitkern.primitives.shared.indices import check_indices
+from jitkern.primitives.shared.indices import check_signed_indices
 from jitkern.runtime.sizes import Dim, Shape, product
-from jitkern.runtime.views import FLOATS, INTEGERS
+from jitkern.runtime.views import CACHE_LINE, FLOATS, INTEGERS
 from jitkern.trace.errors import needs_value, unsupported, updates_plain_array
 from jitkern.trace.numpy_api import jk
 
@@ -36,12 +35,6 @@ def with_axis(x: Tensor, axis: int | None) -> tuple[Tensor, int]:
     """Return an array and its axis, where None stands for the only axis of the flattened array."""
     x = x.reshape((x.size,)) if axis is None or not x.ndim else x
     return x, axis_index("axis", 0 if axis is None else axis, x.ndim)
-
-
-def positions(shape: Shape, axis: int) -> Tensor:
-    """Return 0, 1, 2... along one axis of a shape, ready to broadcast."""
-    trailing = [1] * (len(shape) - 1 - axis % len(shape))
-    return Constant(np.arange(int(shape[axis]))).tensor().reshape((shape[axis], *trailing))
 
 
 def read(x: Tensor, key: Any) -> Tensor:
@@ -67,7 +60,7 @@ def write(x: Tensor, key: Any, value: Any) -> None:
         return
     target, arrays, position = _select(x, items)
     if arrays:
-        _scatter(target, arrays, position, value, adds=False)
+        _scatter(target, arrays, position, value, "put")
     elif not value.view.same_elements(target.view):  # as it is after `x[key] += y`
         assign(target, _fitted(value, target.shape) if value.ndim else value)
 
@@ -82,7 +75,7 @@ def add_at(x: Tensor, key: Any, value: Any) -> None:
     elif x.dtype in INTEGERS and value.dtype in FLOATS:
         raise unsupported("np.add.at of floats to integers")
     else:
-        _scatter(target, arrays, position, value, adds=True)
+        _scatter(target, arrays, position, value, "add")
 
 
 def _fitted(value: Tensor, shape: Shape) -> Tensor:
@@ -95,53 +88,48 @@ def _fitted(value: Tensor, shape: Shape) -> Tensor:
 
 def _gather(x: Tensor, arrays: dict[int, Tensor], position: int) -> Tensor:
     """Index some axes by arrays that broadcast together. Their shape goes at `position` in the result."""
-    picked = broadcast_shapes(*(indices.shape for indices in arrays.values()))
+    key, box = _places(x, arrays)
     rest = [axis for axis in range(x.ndim) if axis not in arrays]
-    axes, (height, width) = _as_table(x, arrays)
-    would_copy = x.view.transpose(axes).reshape((height, width)) is None
-    if would_copy and x.view.is_dense() and product(picked) < height:
-        arrays = _with_leading_axes(x, _checked(x, arrays), max(arrays) + 1)
-    elif len(arrays) > 1:  # `embedding` checks only the flat index
-        arrays = _checked(x, arrays)
-    (_, flat), *others = arrays.items()
-    for axis, indices in others:
-        flat = flat * x.shape[axis] + indices
-    axes, shape = _as_table(x, arrays)
-    rows: Tensor = jk.embedding(x.transpose(axes).reshape(shape), flat.reshape((flat.size,)))
-    rows = rows.reshape((*picked, *(x.shape[axis] for axis in rest)))
-    return rows.transpose(_result_axes(len(picked), len(rest), position))
+    picked, height = box[: len(box) - len(rest)], product(x.shape[axis] for axis in arrays)
+    width = product(box[len(picked) :])
+    is_wide = width * x.view.itemsize >= CACHE_LINE
+    if width >= 4 and x.view.order[-1] in arrays and 4 * product(picked) >= height:
+        x = x.dense([*arrays, *rest])  # one transpose, so that whole rows move
+    if list(arrays) == [0] and (is_constant(x) or is_wide) and x.view.reshape((height, width)):
+        rows = jk.embedding(x.reshape((height, width)), from_front(arrays[0], height)).reshape(box)
+    else:
+        rows = take(x, key, box)
+    result: Tensor = rows.transpose(_result_axes(len(picked), len(rest), position))
+    return result
 
 
-def _as_table(x: Tensor, arrays: dict[int, Tensor]) -> tuple[list[int], Shape]:
-    """Return the order of axes, and then the shape, that give a row for each combination of indices."""
-    groups = list(arrays), [axis for axis in range(x.ndim) if axis not in arrays]
-    return groups[0] + groups[1], tuple(product(x.shape[axis] for axis in group) for group in groups)
+def _scatter(x: Tensor, arrays: dict[int, Tensor], position: int, value: Tensor, action: str) -> None:
+    """Do "put" or "add" where `_gather` would read."""
+    (key, box), others = _places(x, arrays), x.ndim - len(arrays)
+    axes = _result_axes(len(box) - others, others, position)
+    value = _fitted(value, tuple(box[axis] for axis in axes)).transpose(np.argsort(axes).tolist())
+    put(x, key, box, value, action)
 
 
-def _scatter(x: Tensor, arrays: dict[int, Tensor], position: int, value: Tensor, adds: bool) -> None:
-    """Store, or add, where `_gather` would read."""
-    picked = broadcast_shapes(*(indices.shape for indices in arrays.values()))
-    shape = (*picked, *(size for axis, size in enumerate(x.shape) if axis not in arrays))
-    axes = _result_axes(len(picked), x.ndim - len(arrays), position)
-    value = _fitted(value, tuple(shape[axis] for axis in axes)).transpose(np.argsort(axes).tolist())
-    leading = x.ndim  # the axes after these are one dense row
-    while leading - 1 not in arrays and x.view.strides[leading - 1] == product(x.shape[leading:]):
-        leading -= 1
-    width = product(x.shape[leading:])
-    outer = value.shape[: len(picked) + leading - len(arrays)]
-    rows = value.broadcast_to((*outer, *x.shape[leading:])).reshape((*outer, width))
-    indices = list(_with_leading_axes(x, _checked(x, arrays), leading).values())
-    lazy.load("jitkern.primitives.put").put(x.reshape((*x.shape[:leading], width)), indices, rows, adds)
+def _places(x: Tensor, arrays: dict[int, Tensor]) -> tuple[Key, Shape]:
+    """Return the key and the box for `take` or `put`: first the axes of the indices, then the others."""
+    box = list(broadcast_shapes(*(indices.shape for indices in arrays.values())))
+    ndim, others = len(box), (1,) * (x.ndim - len(arrays))
+    key: list[Tensor | int] = []
+    for axis, length in enumerate(x.shape):
+        if (indices := arrays.get(axis)) is None:
+            key.append(len(box))
+            box.append(length)
+        else:
+            key.append(indices.reshape((1,) * (ndim - indices.ndim) + indices.shape + others))
+    return key, tuple(box)
 
 
-def _with_leading_axes(x: Tensor, arrays: dict[int, Tensor], count: int) -> dict[int, Tensor]:
-    """Return an index array for each of the first `count` axes. The added ones take their whole axis."""
-    added = [axis for axis in range(count) if axis not in arrays]
-    shape = tuple(x.shape[axis] for axis in added)
-    arrays = {axis: indices.reshape((*indices.shape, *[1] * len(added))) for axis, indices in arrays.items()}
-    return {
-        axis: arrays[axis] if axis in arrays else positions(shape, added.index(axis)) for axis in range(count)
-    }
+def places_along(x: Tensor, axis: int, indices: Tensor) -> tuple[Tensor, Key, Shape]:
+    """Return the array, the key and the box for `np.take_along_axis` or `np.put_along_axis`."""
+    box = broadcast_shapes((*x.shape[:axis], 1, *x.shape[axis + 1 :]), indices.shape)
+    key = [index_array(indices, x.shape[axis]) if each == axis else each for each in range(x.ndim)]
+    return x, key, box
 
 
 def _result_axes(picked: int, others: int, position: int) -> list[int]:
@@ -150,19 +138,15 @@ def _result_axes(picked: int, others: int, position: int) -> list[int]:
     return [*rest[:position], *range(picked), *rest[position:]]
 
 
-def _from_front(indices: Tensor, length: Dim) -> Any:
-    """Count negative indices from the end. Those out of range stay, for the error to name."""
+def index_array(indices: Tensor, length: Dim) -> Tensor:
+    """Return an array that indexes an axis, checked."""
     if indices.dtype == "bool":
         raise unsupported("selecting by a mask", "the result's shape would depend on the data; use np.where")
     if indices.dtype not in INTEGERS and indices.size:
         raise IndexError(f"an index array must hold integers, not {indices.dtype}")
-    indices = indices.astype("int64")
-    wraps = jk.logical_and(indices < 0, indices >= -length)
-    return jk.where(wraps, indices + length, indices)
-
-
-def _checked(x: Tensor, arrays: dict[int, Tensor]) -> dict[int, Tensor]:
-    return {axis: check_indices("index", indices, x.shape[axis]) for axis, indices in arrays.items()}
+    if any(getattr(node.primitive, "how", "") == "variable" for node in current_graph().nodes):
+        indices = copy(indices)  # which the backward pass can still read if the function changes its own
+    return check_signed_indices("index", indices, length)
 
 
 def _items(key: Any) -> list[Any]:
@@ -199,7 +183,7 @@ def _select(x: Tensor, items: list[Any]) -> _Selection:
             shape.append(x.shape[axis])
         elif isinstance(item, Tensor):
             picks.append((place, len(shape)))
-            arrays[len(shape)] = _from_front(item, x.shape[axis])
+            arrays[len(shape)] = index_array(item, x.shape[axis])
             shape.append(x.shape[axis])
         else:
             picks.append((place, len(shape)))

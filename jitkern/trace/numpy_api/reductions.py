@@ -37,11 +37,15 @@ def count_nonzero(a: Tensor, axis: Any = None, *, keepdims: bool = False) -> Ten
 
 
 def any(a: Tensor, axis: Any = None, *, keepdims: bool = False) -> Tensor:
-    return count_nonzero(a, axis, keepdims=keepdims) > 0
+    if a.size == 0:
+        return count_nonzero(a, axis, keepdims=keepdims) > 0
+    return max(a.astype("bool"), axis, keepdims=keepdims)
 
 
 def all(a: Tensor, axis: Any = None, *, keepdims: bool = False) -> Tensor:
-    return count_nonzero(jk.logical_not(a), axis, keepdims=keepdims) < 1
+    if a.size == 0:
+        return count_nonzero(a, axis, keepdims=keepdims) < 1
+    return min(a.astype("bool"), axis, keepdims=keepdims)
 
 
 def ptp(a: Tensor, axis: Any = None, *, keepdims: bool = False) -> Tensor:
