@@ -9,13 +9,24 @@ from __future__ import annotations
 
 from bisect import bisect_left
 
-from jitkern.vector.ir import GENERAL, MASK, VECTOR, Address, Instruction, Operand, Target, View, Virtual
+from jitkern.vector.ir import (
+    ARGUMENTS,
+    GENERAL,
+    MASK,
+    VECTOR,
+    Address,
+    Instruction,
+    Operand,
+    Target,
+    View,
+    Virtual,
+)
 from jitkern.vector.liveness import Loop, analyse
 from jitkern.vector.registers import REGISTERS, Line, Registers, Snapshot
 from jitkern.x86 import Label, Masked, Mem, Reg
 from jitkern.x86 import Operand as MachineOperand
 
-_RAX, _RDX = 0, 2
+_RAX, _RCX, _RDX, _RSI = 0, 1, 2, 6
 _LOOP_ALIGNMENT = 32
 _FAR = 1 << 30  # farther than any use in the current loop
 
@@ -46,6 +57,10 @@ class Allocator:
                     self._enter_loop(loop, bank)
             elif form == "end loop":
                 self._release_dead(list(registers.places))
+            elif form == "divide":
+                self._divide(instruction)
+            elif form == "string":
+                self._copy_bytes(instruction)
             elif target is None:
                 self._operation(instruction)
             elif form == "label":
@@ -150,9 +165,6 @@ class Allocator:
 
     def _operation(self, instruction: Instruction) -> None:
         registers, result, inputs = self.registers, instruction.result, instruction.inputs
-        if instruction.form == "divide":
-            self._divide(instruction)
-            return
         mnemonic, sources = instruction.mnemonic, instruction.sources
         if instruction.commutes:
             mnemonic, sources = self._arrange(instruction)
@@ -243,13 +255,25 @@ class Allocator:
         registers.fill(index, first)
         return index
 
+    def _vacate(self, *indices: int) -> None:
+        for index in indices:
+            if holder := self.registers.holders[GENERAL][index]:
+                self.registers.evict(holder)
+
+    def _copy_bytes(self, instruction: Instruction) -> None:
+        """The target goes by way of rax, which keeps the address of the arguments meanwhile."""
+        self._vacate(_RAX, _RSI, _RCX)
+        for index, virtual in zip((_RAX, _RSI, _RCX), instruction.inputs, strict=True):
+            self.registers.fill(index, virtual)
+        swap = "xchg", (Reg("r64", _RAX), ARGUMENTS)
+        self.registers.lines += [swap, ("rep movsb", ()), swap]
+        self._release_dead(instruction.inputs)
+
     def _divide(self, instruction: Instruction) -> None:
         registers = self.registers
         dividend, divisor = instruction.sources
         assert isinstance(dividend, View) and isinstance(divisor, View) and instruction.result is not None
-        for index in (_RAX, _RDX):
-            if holder := registers.holders[GENERAL][index]:
-                registers.evict(holder)
+        self._vacate(_RAX, _RDX)
         registers.fill(_RAX, dividend.virtual)
         place = registers.places.get(divisor.virtual)
         operand = registers.in_memory(divisor) if place is None else Reg("r64", place)

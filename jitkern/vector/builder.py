@@ -50,7 +50,7 @@ class Builder(Control):
     load, store, broadcast = access.load, access.store, access.broadcast
     load_int, store_int = access.load_int, access.store_int
     load_mask, store_mask, store_masks = access.load_mask, access.store_mask, access.store_masks
-    gather, scatter = access.gather, access.scatter
+    gather, scatter, copy_bytes = access.gather, access.scatter, access.copy_bytes
     memory, prefetch, fence = access.memory, access.prefetch, access.fence
 
     def finish(self) -> bytes:

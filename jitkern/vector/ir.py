@@ -100,6 +100,7 @@ Form = Literal[
     "broadcast",  # likewise, as an embedded broadcast
     "blend",  # plain, and may become a write mask on the writer of its last source
     "divide",  # the truncated quotient, through rax and rdx
+    "string",  # a copy of bytes, through rdi, rsi and rcx
     "label",
     "jump",
     "loop",

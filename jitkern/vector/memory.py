@@ -62,6 +62,11 @@ def fence(b: Builder) -> None:
     b.effect("sfence")
 
 
+def copy_bytes(b: Builder, target: Int, source: Int, count: IntLike) -> None:
+    """Copy between ranges that do not overlap. It starts slowly, but need not fetch the target's lines."""
+    b.effect("rep movsb", target, source, b.int(count), form="string")
+
+
 def _resolve(b: Builder, storage: DType, dtype: DType | None, lanes: int | None) -> tuple[str, str, int]:
     """Return the storage, dtype and lane count of a load, with their defaults."""
     stored = storage_name(storage)

@@ -80,10 +80,10 @@ class Program:
         self.append(instruction)
         return result
 
-    def effect(self, mnemonic: str, *sources: Value | Operand, **details: Any) -> None:
+    def effect(self, mnemonic: str, *sources: Value | Operand, form: Form = "plain", **details: Any) -> None:
         """Add an instruction with no result, such as a store or a comparison. It is never removed."""
         operands = [source.view if isinstance(source, Value) else source for source in sources]
-        self.append(Instruction(mnemonic, "plain", None, operands, **details))
+        self.append(Instruction(mnemonic, form, None, operands, **details))
 
     def copy(self, source: View) -> View:
         """Return a new register that holds the same as `source`."""

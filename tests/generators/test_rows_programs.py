@@ -155,6 +155,13 @@ def test_every_length_and_alignment(native, rng):
         np.testing.assert_array_equal(run(jk.less, x, 0).view("uint8"), x < 0)
 
 
+@pytest.mark.parametrize("dtype", ["uint8", "float16", "float64"])
+def test_long_runs_are_copied_as_bytes(native, rng, dtype):
+    rows = guarded(rng.integers(0, 100, (20, 4100)).astype(dtype))
+    for x in (rows, rows[:, 1:], np.broadcast_to(rows[-1], rows.shape)):
+        np.testing.assert_array_equal(run(jk.copy, x), x, strict=True)
+
+
 @pytest.mark.parametrize(
     "source", ["float64", "float32", "float16", "int64", "int32", "int8", "uint16", "bool"]
 )

@@ -47,3 +47,13 @@ class Across(Layout):
                 for port, vectors in self.evaluate(phase, here, span, fixed).items():
                     totals[port].add(vectors, position)
         return {port: total.results() for port, total in totals.items()}
+
+
+class Bytes(Layout):
+    """A flat map that only copies needs no vectors."""
+
+    def run(self, pointers: Pointers, count: Int) -> None:
+        ((source,), (target,)) = self.code.phases[0].sources, self.code.phases[0].targets
+        self.b.copy_bytes(
+            pointers[target.place], pointers[source.place], count * self.code.operands[0].itemsize
+        )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from jitkern.generators.jitcode import JitCode
-from jitkern.generators.rows.across import Across
+from jitkern.generators.rows.across import Across, Bytes
 from jitkern.generators.rows.along import Along
 from jitkern.generators.rows.operands import Operand, Pointers
 from jitkern.generators.rows.packed import Packed
@@ -13,7 +13,7 @@ from jitkern.generators.rows.phases import Phase
 from jitkern.runtime.sizes import next_power_of_two
 from jitkern.vector import Builder, Int
 
-LAYOUTS = {"across": Across, "along": Along, "packed": Packed}
+LAYOUTS = {"across": Across, "along": Along, "packed": Packed, "bytes": Bytes}
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from jitkern.generators.formula import Term
+from jitkern.generators.formula import COPY, Term
 from jitkern.generators.rows.kernel import RowsCode
 from jitkern.generators.rows.layout import CHEAP, COMPUTING, SUM_BLOCK, UNROLL
 from jitkern.generators.rows.nest import Axis, Nest, elements
@@ -28,22 +28,26 @@ FEW_ROWS = 4  # that alternate in memory are better picked apart than left with 
 LARGE_BYTES = 24 << 20  # of all operands, from which the output would leave the caches unread anyway
 NEAR, FAR = 4096, 8192  # bytes by which to prefetch from the outer caches, and from memory
 STREAMED_ROW = 512  # bytes, from which a row has enough whole cache lines to write past the caches
+COPIED_RUN = 4096  # and from which the processor's own copy makes up for its slow start
 
 
 def launch(plan: Plan, nest: Nest) -> None:
     """Add one kernel that does the work of a simplified nest."""
-    kept, inner, along = _arranged(nest)
+    element_bytes = sum(view.itemsize for view in nest.views if not still_axes(view))
+    total_bytes = now(elements(nest.axes)) * element_bytes
+    large = total_bytes >= LARGE_BYTES * min(plan.threads, 2)  # one core can saturate streaming stores
+    as_bytes = total_bytes > host.cache_sizes().l1 and not large and _copies_long_runs(nest)
+    kept, inner, along = (nest.axes, [], False) if as_bytes else _arranged(nest)
     axes, lane_axis = kept + inner, inner[-1] if along else kept[-1]
     operands = tuple(
         Operand(view.dtype, tuple(_step(axis.strides[i], axis is lane_axis) for axis in axes))
         for i, view in enumerate(nest.views)
     )
-    element_bytes = sum(view.itemsize for view in nest.views if not still_axes(view))
-    total_bytes = now(elements(axes)) * element_bytes
-    large = total_bytes >= LARGE_BYTES * min(plan.threads, 2)  # one core can saturate streaming stores
     code = RowsCode(nest.phases, operands, "across", _lanes(plan, nest), len(kept) - 1, large=large)
     code = replace(code, unroll=_unroll(plan, nest, axes, lane_axis, code.lanes))
-    if along:
+    if as_bytes:
+        code = replace(code, layout="bytes", item=FLAT_ITEM)
+    elif along:
         code = _along(code, nest, axes, total_bytes)
     else:
         code = _down_columns(code, nest, lane_axis.size, elements(inner)) if inner else _flat(code, nest)
@@ -61,6 +65,15 @@ def launch(plan: Plan, nest: Nest) -> None:
     items = elements(kept[:-1]) * ceil_div(kept[-1].size, code.item)
     picoseconds = max(80 * (_cost(nest) + 4 * len(nest.passes)) // code.lanes, 7 * element_bytes)
     plan.launch(code, arguments, work=items, cost=elements(axes) * picoseconds // 1000, scratch=scratch)
+
+
+def _copies_long_runs(nest: Nest) -> bool:
+    if len(nest.views) != 2 or len(nest.written) != 1 or nest.folds or _in_place(nest):
+        return False
+    (source, target), run, terms = nest.views, nest.axes[-1], nest.phases[0].formula.terms
+    copies = all(term.operation is COPY for term in terms if isinstance(term, Term))
+    keeps_dtype = {target.dtype, *(t.dtypes[0] for t in terms if isinstance(t, Term))} == {source.dtype}
+    return copies and keeps_dtype and run.strides == (1, 1) and now(run.size) * source.itemsize >= COPIED_RUN
 
 
 def _arranged(nest: Nest) -> tuple[list[Axis], list[Axis], bool]:
