@@ -25,9 +25,12 @@ _PAST_FLOAT32 = {"float64", "int32", "uint32", "int64", "uint64"}  # the dtypes 
 
 QUANTIZE = Operation("quantize", movement.quantize, lambda x, scale, zero: (x / scale).round() + zero, cost=6)
 DEQUANTIZE = Operation("dequantize", movement.dequantize, lambda x, scale, zero: (x - zero) * scale, cost=2)
-ROUND_TO_ODD = Operation(
-    "round_to_odd", movement.round_to_odd, convert.to_float32_for_narrowing, cost=5, integers=True
-)
+
+
+@cache
+def _rounding_to_odd(dtype: str) -> Operation:
+    vector = lambda x: convert.to_float32_for_narrowing(x, dtype)  # noqa: E731
+    return Operation("round_to_odd", movement.round_to_odd, vector, cost=5, integers=True)
 
 
 @cache
@@ -129,7 +132,7 @@ class Converted(Composition[Reorder]):
         if target in INTEGERS and not np.can_cast(numpy_dtype(x.dtype), target):
             return basic.map_elements(_saturation(target), x, dtypes=[x.dtype], result=target)
         if target in HALF_FLOATS and x.dtype in _PAST_FLOAT32:
-            return basic.map_elements(ROUND_TO_ODD, x, dtypes=[x.dtype], result="float32")
+            return basic.map_elements(_rounding_to_odd(target), x, dtypes=[x.dtype], result="float32")
         result: Tensor = x
         return result
 

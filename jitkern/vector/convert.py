@@ -128,7 +128,7 @@ def pack(x: Vec, storage: str) -> View:
         return whole.view if size >= 4 else _narrow(whole, storage)
     if size >= 4:
         return x.view if x.dtype == dtype else x.astype(dtype).view
-    single = x if x.dtype == "float32" else to_float32_for_narrowing(x)
+    single = x if x.dtype == "float32" else to_float32_for_narrowing(x, storage)
     if storage == "float16":
         return x.b.emit("vcvtps2ph", vector_kind(2 * x.lanes), single, 0)
     return _to_bfloat16(single)
@@ -146,8 +146,15 @@ def _to_bfloat16(x: Vec) -> View:
     return b.emit("vpsubw", kind, words, words, borrowed, form="tied", mask=subnormal.view)
 
 
-def to_float32_for_narrowing(x: Vec) -> Vec:
-    """Convert to float32 such that rounding on to 16 bits gives what a single rounding would."""
+def to_float32_for_narrowing(x: Vec, storage: str) -> Vec:
+    """Convert to float32 such that rounding on to a 16-bit `storage` gives what a single rounding would."""
+    if storage == "float16" and not x.is_float:  # it overflows long before float32 rounds
+        return x.astype("float32")
+    if storage == "float16" and not x.b.avx512:
+        # Of the low word, only whether it is 0 matters. This makes it 0 or +-2**30, which float32 keeps.
+        words = x.bitcast("int32")
+        trace = words.coerce(2**30).apply("vpsignd", words)
+        return x.at(words.apply("vpblendd", trace, 0x55).view).astype("float32")
     if x.dtype == "int32" and x.lanes > x.b.lanes("float64"):
         return (abs(x).shift_right_logical(24) == 0).choose(x, _round_to_odd(x, 8)).astype("float32")
     if x.dtype == "int64":
