@@ -24,7 +24,7 @@ from jitkern.primitives import logic
 from jitkern.primitives.shared.define import BINARY, OneOf, check_integers, define, fits, like_numpy
 from jitkern.runtime.callback import Callback
 from jitkern.runtime.plan import Plan
-from jitkern.runtime.views import FLOATS, Array
+from jitkern.runtime.views import FLOATS, INTEGERS, Array
 from jitkern.vector import Mask, Vec, math
 
 
@@ -92,17 +92,30 @@ hypot = define(
 )
 
 
-def _short_quotient(x: Vec, y: Vec) -> Vec:
-    """x // y for integers of up to 16 bits, whose quotient float32 never rounds to the next whole number."""
-    return vector.where(y == 0, 0, (x.astype("float32") / y.astype("float32")).floor().astype("int32"))
+def _integer_division(name: str, quotient: Callable[[Vec, Vec], Vec], cost: int) -> dict[str, Operation]:
+    def rest(x: Vec, y: Vec) -> Vec:
+        return vector.where(y == 0, 0, x - quotient(x, y) * y)
+
+    return {
+        ufunc.__name__: Operation(f"{name} {ufunc.__name__}", ufunc, function, cost=cost, integers=True)
+        for ufunc, function in ((np.floor_divide, quotient), (np.remainder, rest))
+    }
 
 
-_SHORT_QUOTIENT = Operation("short floor_divide", np.floor_divide, _short_quotient, cost=10, integers=True)
+_SHORT = _integer_division("short", math.short_quotient, 10)
+_SIGNED = _integer_division("signed", math.signed_quotient, 20)
+_UNSIGNED = _integer_division("unsigned", math.unsigned_quotient, 15)
 
 
-def _by_width(operation: Operation, x: Tensor, y: Tensor) -> Tensor:
-    is_short = promote(x, y) in ("int8", "uint8", "int16", "uint16")
-    return like_numpy(_SHORT_QUOTIENT if is_short else operation, x, y)
+def _by_dtype(operation: Operation, x: Tensor, y: Tensor) -> Tensor:
+    """Integers have quicker ways, if they are short or the divisor is one number."""
+    dtype = promote(x, y)
+    if dtype in ("int8", "uint8", "int16", "uint16"):
+        operation = _SHORT[operation.name]
+    elif dtype in INTEGERS and y.ndim == 0:
+        operation = (_UNSIGNED if dtype[0] == "u" else _SIGNED)[operation.name]
+        y = y if y.weak else y.astype(dtype)  # here, or its inverse would be found anew for each vector
+    return like_numpy(operation, x, y)
 
 
 floor_divide = define(
@@ -111,7 +124,7 @@ floor_divide = define(
     lambda g, z, x, y: (None, None),
     "Return x // y.",
     cost=30,
-    record=_by_width,
+    record=_by_dtype,
 )
 remainder = define(
     np.remainder,
@@ -119,6 +132,7 @@ remainder = define(
     lambda g, z, x, y: (g, -g * floor_divide(x, y)),
     "Return x % y, with the sign of y.",
     cost=25,
+    record=_by_dtype,
 )
 
 

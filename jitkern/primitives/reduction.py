@@ -78,7 +78,8 @@ def _finish(result: Tensor, axes: Axes, keepdims: bool) -> Tensor:
 
 def _accumulate(operation: str, x: Tensor, axis: AxisArgument, keepdims: bool) -> Tensor:
     axes, dtype = axes_of(x, axis), summed_as(x.dtype)
-    held = "int64" if x.dtype in ("uint8", "uint16") else dtype  # the same bits, in a dtype that vectors hold
+    held = "int64" if dtype == "uint64" else dtype  # the same bits, in a dtype that vectors hold
+    x = x.astype(held) if x.dtype in ("uint32", "uint64") else x
     return _finish(reduce(operation, x, axes, held).astype(dtype), axes, keepdims)
 
 

@@ -214,7 +214,7 @@ def test_integers_and_bools_give_what_numpy_gives(dtype):
     np.testing.assert_array_equal(jk.relu(x), np.where(x > 0, x, x.dtype.type(0)), strict=True)
 
 
-@pytest.mark.parametrize("dtype", ["int8", "uint16", "int32", "int64"])
+@pytest.mark.parametrize("dtype", ["int8", "uint16", "int32", "uint32", "int64"])
 def test_integer_division_is_generated_and_exact(native, rng, dtype):
     bits = 8 * np.dtype(dtype).itemsize
     drawn = np.frombuffer(rng.bytes(8 * bits), dtype) >> rng.integers(0, bits, 64).astype(dtype)
@@ -224,6 +224,19 @@ def test_integer_division_is_generated_and_exact(native, rng, dtype):
     np.testing.assert_array_equal(run(jk.power, x, 13), x**13, strict=True)
     np.testing.assert_array_equal(run(jk.power, x, y & 127), x ** (y & 127), strict=True)
     np.testing.assert_array_equal(run(jk.reciprocal, x), np.reciprocal(x), strict=True)
+
+
+@pytest.mark.parametrize("dtype", [*INTEGERS[1:], "uint16"])
+def test_division_by_one_number(native, rng, dtype):
+    bits = 8 * np.dtype(dtype).itemsize
+    drawn = np.frombuffer(rng.bytes(48 * bits), dtype) >> rng.integers(0, bits // 2, 384).astype(dtype)
+    divisors = np.concatenate([extremes(dtype), drawn[:40] >> (np.arange(40) % bits).astype(dtype)])
+    for name in ("floor_divide", "remainder"):
+        run(getattr(jk, name), drawn, divisors[0])
+        for y in divisors:
+            multiples = drawn // y * y
+            x = np.concatenate([extremes(dtype), drawn, multiples, multiples - 1])
+            np.testing.assert_array_equal(getattr(jk, name)(x, y), getattr(np, name)(x, y), strict=True)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
@@ -310,6 +323,9 @@ def test_wide_unsigned_maps_are_generated(native, rng, dtype):
     for name, other in itertools.product(("multiply", "less", "maximum"), (y, np.iinfo(dtype).max - 5)):
         wanted = getattr(np, name)(x, other)
         np.testing.assert_array_equal(run(getattr(jk, name), x, other), wanted, strict=True)
+    casts = lambda x: (x.astype("float32"), x.astype("uint64"), x / 3, x.sum(keepdims=True))  # noqa: E731
+    for result, wanted in zip(run(jk.jit(casts), x), casts(x), strict=True):
+        np.testing.assert_array_equal(result, wanted, strict=True)
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "uint32", "int32", "int64"])

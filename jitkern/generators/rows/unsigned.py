@@ -1,17 +1,19 @@
 """Maps on uint32 and uint64, which vectors hold only as their signed twins."""
 
 from functools import cache
+from typing import Any
 
-from jitkern.generators.formula import Operation
+from jitkern.generators.formula import COPY, Operation, convert
 from jitkern.generators.rows.statements import Statement
-from jitkern.runtime.views import FLOATS, ITEMSIZES, View
-from jitkern.vector import Mask, Vec
+from jitkern.runtime.views import FLOATS, HALF_FLOATS, ITEMSIZES, View
+from jitkern.vector import Mask, Vec, where
 
 _TWINS = {"uint32": "int32", "uint64": "int64"}
 # The names of the operations whose bits do not depend on signs, and of those that need only the order.
 _SAME_BITS = {"copy", "where", "add", "subtract", "multiply", "multiply_add", "negative", "square"}
 _SAME_BITS |= {"equal", "not_equal", "bitwise_and", "bitwise_or", "bitwise_xor", "invert"}
 _SAME_BITS |= {"logical_and", "logical_or", "logical_xor", "logical_not"}
+_SAME_BITS |= {"unsigned floor_divide", "unsigned remainder"}
 _ORDERED = {"less", "less_equal", "greater", "greater_equal"}
 _ORDERED |= {"minimum", "maximum", "fmin", "fmax", "clip below", "clip above"}
 
@@ -20,19 +22,40 @@ def as_signed(
     operation: Operation, dtypes: tuple[str, ...], inputs: tuple[View, ...], output: View
 ) -> Statement | None:
     """Return a statement on the twins that gives the bits of a map on uint32 or uint64, if there is one."""
-    involved = {*dtypes, *(view.dtype for view in inputs)}
-    if not involved.intersection(_TWINS) or involved.intersection(FLOATS):
+    sources = tuple(view.dtype for view in inputs)
+    if not {*dtypes, *sources}.intersection(_TWINS) or operation.vector is None or not operation.integers:
         return None
     is_mixed = len(set(dtypes) - {"bool"}) > 1 or output.dtype not in (dtypes[-1], "bool")
-    widens = any(x.dtype == "uint32" and ITEMSIZES[to] > 4 for x, to in zip(inputs, dtypes, strict=True))
-    if operation.name in _ORDERED and dtypes[-1] in _TWINS:
+    widens = any(source == "uint32" and ITEMSIZES[to] > 4 for source, to in zip(sources, dtypes, strict=True))
+    is_plain = not (is_mixed or widens or {*dtypes, *sources}.intersection(FLOATS))
+    if is_plain and operation.name in _ORDERED and dtypes[-1] in _TWINS:
         operation = _in_unsigned_order(operation)
-    elif operation.name not in _SAME_BITS:
-        return None
-    if is_mixed or widens:
-        return None
+    elif not is_plain or operation.name not in _SAME_BITS:
+        if output.dtype in HALF_FLOATS or (
+            "uint64" in dtypes and (operation, sources) != (COPY, ("uint32",))
+        ):
+            return None
+        wide = tuple("int64" if dtype in _TWINS else dtype for dtype in dtypes)
+        operation = _on_values(operation, sources, wide)
+        dtypes = tuple("int64" if source in _TWINS else to for source, to in zip(sources, wide, strict=True))
     statement = Statement(operation, tuple(_TWINS.get(dtype, dtype) for dtype in dtypes), inputs, output)
     return statement.moved(lambda view: view._replace(dtype=_TWINS.get(view.dtype, view.dtype)))
+
+
+@cache
+def _on_values(operation: Operation, sources: tuple[str, ...], dtypes: tuple[str, ...]) -> Operation:
+    """Convert unsigned operands, which arrive as int64, to `dtypes`: floats, or int64 if it holds them."""
+
+    def value(x: Vec, source: str, dtype: str) -> Vec | Mask:
+        if source == "uint64" and dtype in FLOATS:  # the half keeps a trace of its lost bit, for rounding
+            return where(x < 0, (x.shift_right_logical(1) | x & 1).astype(dtype) * 2, x.astype(dtype))
+        return convert(x.b, x & (2**32 - 1) if source == "uint32" else x, dtype, x.lanes)
+
+    def on_twins(*operands: Vec) -> Any:
+        assert operation.vector is not None
+        return operation.vector(*map(value, operands, sources, dtypes))
+
+    return Operation(f"unsigned {operation.name}", operation.reference, on_twins, cost=operation.cost + 3)
 
 
 @cache

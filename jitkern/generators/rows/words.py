@@ -30,8 +30,8 @@ class _Type(NamedTuple):
         return self.b.derived(value, low, lambda: (value & low) * ones)
 
     def do(self, name: str, *operands: Vec) -> Vec:
-        """Emit the instruction for "add", "sub", "min" or "max"."""
-        sign = "" if name in ("add", "sub") else "s" if self.dtype[0] == "i" else "u"
+        """Emit the instruction for "add", "sub", "min", "max" or the signed, saturating "subs"."""
+        sign = "" if name in ("add", "sub", "subs") else "s" if self.dtype[0] == "i" else "u"
         return self.b.raw(f"vp{name}{sign}{'bw'[self.size - 1]}", *operands, like=operands[0])
 
     def truth(self, x: Vec) -> Vec:
@@ -46,6 +46,32 @@ class _Type(NamedTuple):
         odd = self.b.raw("vpmullw", x.shift_right_logical(8) & 0x00FF00FF, y & 0xFF00FF00, like=x)
         return (even & 0x00FF00FF) | odd
 
+    def floor_divide(self, x: Vec, y: Vec) -> Vec:
+        """Return x // y, for one divisor in all elements. Signs are handled as in `math.signed_quotient`."""
+        b, spare = self.b, 32 - 8 * self.size
+        if self.dtype[0] == "u":
+            return self._quotient(x, b.derived(y, self.dtype, lambda: y.shift_right_logical(spare)))
+        sign, least = b.derived(y, "sign", lambda: (y >> 31, (y != 0).as_vec(4)))
+        flipped = x ^ sign
+        negative = self.do("max", self.do("min", self.do("subs", flipped, sign), self.full(0)), least)
+        magnitude = b.derived(y, self.dtype, lambda: abs(y >> spare))
+        return self._quotient(self.do("sub", flipped, sign) ^ negative, magnitude) ^ negative
+
+    def _quotient(self, x: Vec, divisor: Vec) -> Vec:
+        """Divide unsigned elements by the number that each lane holds, through its inverse."""
+        b, words = self.b, _Type(self.b, "uint16", 2)
+        inverse = words.full(
+            b.derived(divisor, "inverse", lambda: (65535 / divisor.astype("float32")).astype("int32"))
+        )
+        if self.size == 1:  # for bytes, one more makes up for what the inverse lacks
+            halves = x & 0x00FF00FF, x.shift_right_logical(8) & 0x00FF00FF
+            even, odd = (b.raw("vpmulhuw", half + 0x00010001, inverse, like=x) for half in halves)
+            return even | odd << 8
+        estimate = b.raw("vpmulhuw", x, inverse, like=x)  # too low by at most 1
+        rest = words.do("sub", x, words.multiply(estimate, words.full(divisor)))
+        limit = words.full(b.derived(divisor, "limit", lambda: divisor - 1))
+        return words.do("add", estimate, words.truth(b.raw("vpsubusw", rest, limit, like=x)))
+
     def sign(self, x: Vec) -> Vec:
         """Return -1, 0 or 1."""
         return self.do("min", self.do("max", x, self.full(-1)) if self.dtype[0] == "i" else x, self.full(1))
@@ -56,6 +82,7 @@ _BY_NAMES: dict[str, Callable[..., Vec]] = {
     "add": lambda t, x, y: t.do("add", x, y),
     "subtract": lambda t, x, y: t.do("sub", x, y),
     "multiply": _Type.multiply,
+    "short floor_divide": _Type.floor_divide,
     "square": lambda t, x: t.multiply(x, x),
     "sign": _Type.sign,
     "negative": lambda t, x: t.do("sub", t.full(0), x),
@@ -90,6 +117,13 @@ def word_size(phase: Phase, operands: Sequence[Operand], axis: int) -> int:
     if not sizes or any(x.dtype == "bool" for x in inputs):
         sizes.add(1)
     is_simple = all(term.operation.name in _OPERATIONS for term in terms)
+    for term in (term for term in terms if term.operation.name == "short floor_divide"):
+        divisor = phase.formula.terms[term.operands[1]]
+        is_still = (
+            isinstance(divisor, Input)
+            and operands[phase.sources[divisor.position].place].steps[axis] == STILL
+        )
+        is_simple &= is_still or isinstance(divisor, Literal)
     return sizes.pop() if len(sizes) == 1 and is_simple and all(x.steps[axis] == UNIT for x in arrays) else 0
 
 

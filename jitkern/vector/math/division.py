@@ -1,10 +1,12 @@
 """Floored division and its remainder, as Python and NumPy define them."""
 
+from collections.abc import Callable
 from math import inf, nan
 
-from jitkern.vector import Mask, Vec, fnma, where
+from jitkern.vector import Mask, Vec, fma, fnma, select, where
 from jitkern.vector.dtypes import FLOAT, LAYOUTS
 from jitkern.vector.math.common import bits_of, layout, unless, with_sign_of
+from jitkern.vector.value import T
 
 
 def _modulo(x: Vec, divisor: Vec) -> Vec:
@@ -33,12 +35,19 @@ def _truncated_remainder(x: Vec, y: Vec) -> tuple[Vec, Mask]:
 
 def _divide_integers(x: Vec, y: Vec) -> tuple[Vec, Vec]:
     """The floored quotient and the remainder, both 0 where y is. Floats estimate it, and then its error."""
-    floats = FLOAT[x.itemsize]
+    floats, rounder = FLOAT[x.itemsize], LAYOUTS["float64"].rounder
     inverse = 1.0 / y.astype(floats)
-    estimate = (x.astype(floats) * inverse).astype(x.dtype)
-    rest = x - estimate * y
-    correction = (rest.astype(floats) * inverse).round_to(x.dtype)
-    quotient, rest = estimate + correction, rest - correction * y
+    if x.b.avx512 or x.dtype == "int32":
+        estimate = (x.astype(floats) * inverse).astype(x.dtype)
+        correction = ((x - estimate * y).astype(floats) * inverse).round_to(x.dtype)
+    else:
+        # Both are small enough to be read off a sum with `rounder`. The first errs low, lest it overflow.
+        estimate = fma(x.astype(floats), inverse * (2.0**-13 - 2.0**-53), rounder).as_int() << 13
+        correction = fma((x - estimate * y).astype(floats), inverse, rounder).as_int() - bits_of(
+            rounder, floats
+        )
+    quotient = estimate + correction
+    rest = x - quotient * y
     wraps, defined = (rest != 0) & ((rest ^ y) < 0), y != 0
     quotient, rest = where(wraps, quotient - 1, quotient), where(wraps, rest + y, rest)
     return where(defined, quotient, 0), where(defined, rest, 0)
@@ -56,6 +65,60 @@ def _integer_result(x: Vec, y: Vec, which: int) -> Vec:
     is_large = ((x + 2**50) | (y + 2**50)).shift_right_logical(51) > 0
     quick = where(y == 0, 0, (result + rounder).as_int() - bits)
     return unless(is_large, quick, lambda: _divide_integers(x, y)[which])
+
+
+def _hoisted(y: Vec, make: Callable[[], T]) -> T:
+    """`make()`, a function of `y` alone, computed outside the loops in which `y` stands still."""
+    return y.b.derived(y, (make.__code__, y.dtype, y.lanes), make)
+
+
+def _high_product(x: Vec, y: Vec) -> Vec:
+    """The upper half of each unsigned product, from those of 32-bit words."""
+    x_low, y_low = x.bitcast("int64"), y.bitcast("int64")
+    x_high, y_high = x_low.shift_right_logical(32), _hoisted(y, lambda: y_low.shift_right_logical(32))
+    low, high = x_low.apply("vpmuludq", y_low).shift_right_logical(32), x_high.apply("vpmuludq", y_high)
+    if x.dtype == "int32":
+        return (low | high & -(2**32)).bitcast("int32")
+    middle = x_high.apply("vpmuludq", y_low) + low
+    carry = (x_low.apply("vpmuludq", y_high) + (middle & (2**32 - 1))).shift_right_logical(32)
+    return high + middle.shift_right_logical(32) + carry
+
+
+def _multiplier(y: Vec) -> list[Vec]:
+    """Granlund and Montgomery's multiplier and two shifts, for the unsigned divisor in lane 0."""
+    b, bits = y.b, 8 * y.itemsize
+    divisor = y.to_int() & (2**bits - 1)
+    length = 64 - b.raw("lzcnt", divisor - 1, like=divisor)  # the logarithm, rounded up
+    rest, digits = b.var(select(length < 64, b.int(1) << length, 0) - divisor), b.var(0)
+    with b.loop(bits):  # a long division of rest * 2^bits
+        is_zero = rest.below(divisor - rest)
+        digits.set(digits * 2 + select(is_zero, 0, 1))
+        rest.set(rest * 2 - select(is_zero, 0, divisor))
+    first = length.min(1)
+    return [y.coerce(each) for each in (digits + 1, first, select(divisor == 0, bits, length - first))]
+
+
+def unsigned_quotient(x: Vec, y: Vec) -> Vec:
+    """x // y for unsigned bits, or 0 if y is. All lanes have one `y`, best the same throughout a loop."""
+    multiplier, first, second = _hoisted(y, lambda: _multiplier(y))
+    high = _high_product(x, multiplier)
+    return (high + (x - high).shift_right_logical(first)).shift_right_logical(second)
+
+
+def signed_quotient(x: Vec, y: Vec) -> Vec:
+    """The same for signed integers. A negative quotient is the complement of that of the complement."""
+    top = 8 * x.itemsize - 1
+    sign, magnitude = _hoisted(y, lambda: (y >> top, abs(y)))
+    flipped = x ^ sign
+    is_negative = (flipped < _hoisted(y, lambda: where(y == 0, 1 << top, sign))).as_vec(x.itemsize)
+    return unsigned_quotient((flipped - sign) ^ is_negative, magnitude) ^ is_negative
+
+
+def short_quotient(x: Vec, y: Vec) -> Vec:
+    """x // y for integers of up to 16 bits. Half a step keeps float32's errors away from whole numbers."""
+    inverse = _hoisted(y, lambda: where(y == 0, 0.0, 1.0 / y.astype("float32")))
+    half_step = _hoisted(inverse, lambda: abs(inverse) * 0.5)
+    return fma(x.astype("float32"), inverse, half_step).floor().astype("int32")
 
 
 def remainder(x: Vec, y: Vec) -> Vec:
