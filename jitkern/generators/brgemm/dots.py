@@ -5,20 +5,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 from operator import add
+from typing import NamedTuple
 
-from jitkern.generators.brgemm.output import Place
+from jitkern.generators.brgemm.output import Place, each_row
 from jitkern.generators.brgemm.problem import SMALL_PRODUCT, Cut, Operands, ProductKernel, Run, steps
+from jitkern.generators.brgemm.streams import LEAD
 from jitkern.generators.brgemm.tile import INDEPENDENT_SUMS, Format
 from jitkern.generators.kernel import Fixed
 from jitkern.runtime import host
 from jitkern.runtime.plan import Plan
-from jitkern.runtime.sizes import ceil_div, now, smaller
+from jitkern.runtime.sizes import ceil_div, larger, now, smaller
 from jitkern.runtime.views import ITEMSIZES
-from jitkern.vector import Builder, Int, IntLike, Vec, fma, reduce_each, select
+from jitkern.vector import Builder, Int, IntLike, Vec, fma, reduce_each, select, transpose
 from jitkern.vector.scalar import known
 from jitkern.x86 import Isa
-
-LEAD = 512  # how many bytes ahead a long row is fetched; short ones at least a tile ahead
 
 
 def launch_dots(plan: Plan, operands: Operands) -> None:
@@ -35,11 +35,15 @@ def launch_dots(plan: Plan, operands: Operands) -> None:
     is_fresh = not shared.buffer.is_argument and shared.buffer.data is None and operands.count == 1
     whole = cost < SMALL_PRODUCT + (shared.size * shared.itemsize // 16 if is_fresh else 0)
     cut = Cut(Fixed(1) if tiles == 1 else tiles)
-    # Fetching ahead pays for an operand that is read just once, from beyond the second-level cache.
-    is_once = n == columns if by_rows else m == rows
-    distant = is_once and not whole and streamed.size * streamed.itemsize > 2 * host.cache_sizes().l2
+    count = rows if by_rows else columns
+    is_once = (n == columns if by_rows else m == rows) and tiles >= count  # `streamed` is read just once
+    size, caches = larger(m, n) * k * streamed.itemsize, host.cache_sizes()
+    spread = is_once and size > caches.l1 and smaller(m, n) <= 4 and k >= 2 * lanes * smaller(m, n)
+    distant = is_once and not whole and size * operands.count > (caches.l3 // 4 if spread else 2 * caches.l2)
     problem = operands.problem(exact_rows=m == rows)
-    code = DotsCode(problem, operands.output, cut, whole, format, rows, columns, ways, by_rows, distant)
+    code = DotsCode(
+        problem, operands.output, cut, whole, format, rows, columns, ways, by_rows, spread, distant
+    )
     code.launch(plan, work=operands.count * (1 if whole else tiles), cost=operands.count * cost)
 
 
@@ -60,6 +64,28 @@ def _best_tile(isa: Isa, operands: Operands, lanes: int) -> tuple[int, int]:
     return min((x for x in tiles if x[0] * (x[1] + 1) < isa.registers), key=cycles)
 
 
+class _Lines(NamedTuple):
+    """The rows, or the columns, of a tile."""
+
+    first: Int
+    offsets: Sequence[IntLike]
+
+    @classmethod
+    def adjacent(cls, first: Int, end: Int, count: int) -> "_Lines":
+        """Return `count` lines from `first` on, or else the last so many."""
+        return cls(first.min(end - count), range(count))
+
+    @classmethod
+    def spread(cls, first: Int, end: Int, count: int) -> "_Lines":
+        """Return a line from each of `count` equal streams, of which the last reaches back."""
+        length = (end + (count - 1)) // count
+        return cls(first, [*(length * stream for stream in range(count - 1)), end - length])
+
+    def starts(self, origin: Int, stride: Int) -> list[Int]:
+        """Return the address of each line."""
+        return [*map(Place(origin + self.first * stride, stride).row, self.offsets)]
+
+
 @dataclass(frozen=True)
 class DotsCode(ProductKernel):
     """C = A B by tiles of dot products. A tile that would pass an end reaches back instead."""
@@ -69,29 +95,58 @@ class DotsCode(ProductKernel):
     columns: int
     ways: int  # the sets of sums that take turns, so that a small tile does not wait on itself
     by_rows: bool  # whether a work item is a tile's rows, and not its columns
-    distant: bool  # whether to prefetch those
+    spread: bool  # whether those lie far apart, so that each load goes on along a stream from tile to tile
+    distant: bool  # whether to prefetch them
 
     def emit(self, b: Builder) -> None:
         sides = [(self.problem.m, self.rows), (self.problem.n, self.columns)]
-        (outer_end, outer_step), (inner_end, inner_step) = sides if self.by_rows else sides[::-1]
-        with (
-            self.runs(b) as run,
-            steps(b, run.first * outer_step, run.stop * outer_step, outer_step) as outer,
-            steps(b, 0, inner_end, inner_step) as inner,
-        ):
-            corner = outer.min(outer_end - outer_step), inner.min(inner_end - inner_step)
-            self._tile(run, *(corner if self.by_rows else corner[::-1]))
+        (end, count), (inner_end, inner_count) = sides if self.by_rows else sides[::-1]
+        with self.runs(b) as run:
+            if self.spread and not self.by_rows:
+                self._spread_columns(run)
+                return
+            with steps(b, run.first, run.stop, 1) as tile, steps(b, 0, inner_end, inner_count) as inner:
+                outer = (
+                    _Lines.spread(tile, end, count)
+                    if self.spread
+                    else _Lines.adjacent(tile * count, end, count)
+                )
+                lines = outer, _Lines.adjacent(inner, inner_end, inner_count)
+                rows, columns = lines if self.by_rows else lines[::-1]
+                totals, places = self._tile(run, rows, columns), self.places(run, rows.first, columns.first)
+                for row, sums in zip(rows.offsets, totals, strict=True):
+                    self.output.store(b, [sums], [place.row(row) for place in places], [self.columns])
 
-    def _tile(self, run: Run, row: Int, column: Int) -> None:
-        b, (left, right) = row.b, self.problem.matrices[:2]
-        rows = Place(run.starts[0] + row * left.row, left.row)
-        columns = Place(run.starts[1] + column * right.column, right.column)
-        totals = self._sums([*map(rows.row, range(self.rows))], [*map(columns.row, range(self.columns))])
-        places = self.places(run, row, column)
-        for index, vectors in enumerate(totals):
-            self.output.store(
-                b, [reduce_each(vectors, "sum")], [x.row(index) for x in places], [self.columns]
-            )
+    def _spread_columns(self, run: Run) -> None:
+        """Take as many tiles as there are lanes, and transpose their sums to get adjacent columns."""
+        b, n, total, size = run.first.b, self.problem.n, self.format.total, run.first.b.isa.vector_bytes
+        lanes, length = b.lanes(total), (n + (self.columns - 1)) // self.columns
+        staged = Place(b.buffer(lanes * self.rows * size), self.rows * size)
+        with b.loop(run.first, run.stop, lanes) as first:
+            tiles = (run.stop - first).min(lanes)
+            with b.loop(tiles) as tile:
+                rows, columns = (
+                    _Lines(b.int(0), range(self.rows)),
+                    _Lines.spread(first + tile, n, self.columns),
+                )
+                for row, sums in enumerate(self._tile(run, rows, columns)):
+                    b.store(staged.row(tile) + row * size, sums)
+            with each_row(b, [Place(staged.address, size)], self.rows) as (row_start,):
+                addresses = [*map(Place(row_start, staged.stride).row, range(lanes))]
+                streams = transpose([b.load(address, total) for address in addresses])
+                for address, sums in zip(addresses, streams[: self.columns], strict=False):
+                    b.store(address, sums)
+            with b.loop(self.columns) as stream:
+                places = self.places(run, b.int(0), first + (stream * length).min(n - length))
+                self.output.store_staged(
+                    b, Place(staged.row(stream), size), total, places, self.rows, [tiles]
+                )
+
+    def _tile(self, run: Run, rows: _Lines, columns: _Lines) -> list[Vec]:
+        """Return, for each row, its dot products with the columns."""
+        left, right = self.problem.matrices[:2]
+        sums = self._sums(rows.starts(run.starts[0], left.row), columns.starts(run.starts[1], right.column))
+        return [reduce_each(vectors, "sum") for vectors in sums]
 
     def _sums(self, rows: Sequence[Int], columns: Sequence[Int]) -> list[list[Vec]]:
         """Return, for each row and column, a vector whose lanes add up to their dot product."""
@@ -101,7 +156,8 @@ class DotsCode(ProductKernel):
         streams = [] if not self.distant else rows if self.by_rows else columns
         streamed_bytes = ITEMSIZES[self.format.a if self.by_rows else self.format.b]
         row_bytes = depth * streamed_bytes
-        lead = select(row_bytes < 4 * LEAD, (row_bytes * len(streams)).max(4 * LEAD), LEAD)
+        is_short = not self.spread and row_bytes < 4 * LEAD  # so it is fetched at least a tile ahead
+        lead = select(is_short, (row_bytes * len(streams)).max(4 * LEAD), LEAD)
 
         def step(totals: list[list[Vec]], at: Int, count: IntLike | None = None) -> None:
             def load(start: Int, storage: str) -> Vec:

@@ -12,6 +12,7 @@ from jitkern.vector import Builder, Int, IntLike, Vec, dot_bfloat16, dot_bytes, 
 from jitkern.vector.scalar import known
 from jitkern.x86 import Isa
 
+BLOCK_STEPS = 512  # the most multiply-adds that one register sums before a fresh sum starts
 INDEPENDENT_SUMS = 8  # enough to hide the latency of an FMA
 MOST_ROWS = 8  # few enough for a register to point at each
 

@@ -125,8 +125,6 @@ class _Block:
         if known(code.cut.tiles) == 1 and not code.packing and not code.whole:
             if code.prepacked:
                 return Prefetch(b.var(here + PANEL_LEAD), row_bytes, lines, level=1)
-            if code.heights[0] <= 2:  # the next panel
-                return Prefetch(b.var(here + row_bytes), source.step, lines, level=1)
             return Prefetch(b.var(here + self.depth * source.step), source.step, lines)
 
         # The tiles of a run share out what takes the place of this panel next.

@@ -4,15 +4,14 @@ from jitkern.generators.brgemm.mirror import launch_mirror, may_be_symmetric
 from jitkern.generators.brgemm.output import Output
 from jitkern.generators.brgemm.pack import Packing
 from jitkern.generators.brgemm.problem import SMALL_PRODUCT, Cut, Operands, fixed
-from jitkern.generators.brgemm.tile import INDEPENDENT_SUMS, Format, tile_shape
+from jitkern.generators.brgemm.tile import BLOCK_STEPS, INDEPENDENT_SUMS, Format, tile_shape
 from jitkern.generators.brgemm.tiled import PARTIAL_TILES, Tail, TiledCode
 from jitkern.generators.kernel import Fixed
 from jitkern.runtime import host
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.sizes import Dim, Size, ceil_div, larger, now, round_up, smaller
-from jitkern.runtime.views import CACHE_LINE, ITEMSIZES
+from jitkern.runtime.views import ITEMSIZES
 
-BLOCK_STEPS = 512  # the most multiply-adds that one register sums before a fresh sum starts
 ALIASING_STRIDE = 2048  # rows that are a multiple of so many bytes apart crowd into few cache sets
 FEW_ROWS = 48  # the most that do not repay a copy of a B that is in the caches
 BAND_ROWS = 48  # the fewest that are worth a thread's own pass over all of B
@@ -129,12 +128,10 @@ class Tiling:
         """Return the most steps of k in a block."""
         m, size, group = self.m, self.b_bytes, self.format.group
         by_rows = not self.prepacked and self.operands.b.strides[-1] == 1 and group == 1
-        if not by_rows or m > 32 or self.n <= 256 or size <= self.caches.l2 // (4 if m == 1 else 2):
+        if not by_rows or m > 32 or self.n <= 256 or size <= self.caches.l2 // 2:
             return BLOCK_STEPS // 2 if self.walks_across_a else BLOCK_STEPS * group
         # Reading B is most of the work, and the processor fetches ahead along only so many rows.
-        if m <= 14 and size >= self.caches.l3 // 2:
-            return 16 if m == 1 else 32
-        return 32 if m <= 2 else 128
+        return 32 if m <= 14 and size >= self.caches.l3 // 2 else 128
 
     def _is_distant(self, whole: bool) -> bool:
         """Tell whether an operand comes from so far that it is worth fetching ahead."""
@@ -144,8 +141,7 @@ class Tiling:
         if self.walks_across_a:
             return self.m * self.k * self.operands.a.itemsize > 8 * l2 and not self.one_tile
         if self.in_place:
-            near = l2 if self.m <= 2 and self.plan.isa.vector_bytes < CACHE_LINE else l3 // 2
-            return self.one_tile and self.n > 256 and size >= near
+            return self.one_tile and self.n > 256 and size >= l3 // 2
         if self.packing:
             return (self.packing.transposed or self.packing.is_plain_copy) and size > l2
         return self.m != 1 and size > (l2 if self.one_tile else l2 // 4)

@@ -6,6 +6,7 @@ from jitkern.generators.brgemm import Format, Output, tile_shape
 from jitkern.generators.brgemm.dots import launch_dots
 from jitkern.generators.brgemm.flat import launch_flat
 from jitkern.generators.brgemm.problem import Operands
+from jitkern.generators.brgemm.streams import launch_streams, suits_streams
 from jitkern.generators.brgemm.tiled_plan import Tiling
 from jitkern.graph.primitive import Epilogue, Implementation, Primitive, implements
 from jitkern.graph.tensor import Tensor, apply, broadcast_shapes, is_constant
@@ -87,7 +88,11 @@ class Generated(Implementation[Product]):
         first = self.outputs[0].shape[self._axis] - (for_dots.shape[-1] if for_dots else 0)
         if for_tiles:
             b = self._unpacked(for_tiles, first) if self.attrs.width else for_tiles
-            Tiling(plan, self._operands(b), self.attrs.format, self.attrs.width).launch()
+            operands, format = self._operands(b), self.attrs.format
+            if not self.attrs.width and suits_streams(operands, format, plan.isa):
+                launch_streams(plan, operands, format)
+            else:
+                Tiling(plan, operands, format, self.attrs.width).launch()
         if for_dots:
             launch_dots(plan, self._operands(for_dots, first))
 
