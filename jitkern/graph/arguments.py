@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -116,20 +117,11 @@ def container(value: Any, read: Callable[[Any, Any], Pattern]) -> Container:
     return Container(type(value), tuple(read(key, item) for key, item in enumerate(value)))
 
 
-def rebuild(pattern: Pattern, operands: Iterator[Any], constant: Callable[[Any], Any] = lambda c: c) -> Any:
-    """Return a value of this pattern that holds the next `operands`."""
-    if isinstance(pattern, Container):
-        items = [rebuild(item, operands, constant) for item in pattern.items]
-        return _like(pattern.kind, [key.value for key in pattern.keys], items)
-    if isinstance(pattern, Same):
-        return constant(pattern.value) if isinstance(pattern.value, Constant) else pattern.value
-    return pattern.value if isinstance(pattern, Fixed) else next(operands)
-
-
-def arranger(pattern: Pattern, positions: Iterator[int]) -> Callable[[Sequence[Any]], Any]:
-    """Return what `rebuild` does, as a function of all the operands that is quick enough for warm calls."""
-    if isinstance(pattern, Fixed):
-        return lambda _: pattern.value
+def arranger(pattern: Pattern, positions: Iterator[int] | None = None) -> Callable[[Sequence[Any]], Any]:
+    """Return a function from operands to the value of this pattern that holds them. Warm calls use it."""
+    positions = positions or itertools.count()
+    if isinstance(pattern, Fixed | Same):
+        return lambda _: pattern.value.tensor() if isinstance(pattern.value, Constant) else pattern.value
     if not isinstance(pattern, Container):
         return operator.itemgetter(next(positions))
     parts, kind = [arranger(item, positions) for item in pattern.items], pattern.kind

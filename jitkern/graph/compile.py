@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jitkern.generators.jitcode import without_collector
-from jitkern.graph.arguments import TREE, Operand, arranger, container, lift, rebuild
+from jitkern.graph.arguments import TREE, Operand, arranger, container, lift
 from jitkern.graph.basic import assign, copy
 from jitkern.graph.closures import undescribed
 from jitkern.graph.lower import Lowered, Preference, lower
@@ -41,9 +41,9 @@ class Call(NamedTuple):
             for index, (_, x, _) in enumerate(self.operands)
         )
 
-    def rebuild(self, operands: Sequence[Any], **options: Any) -> tuple[list[Any], dict[str, Any]]:
-        """Return the positional and keyword arguments, with other values for the operands."""
-        values = rebuild(self.pattern, iter(operands), **options)
+    def with_operands(self, operands: Sequence[Tensor]) -> tuple[list[Any], dict[str, Any]]:
+        """Return the positional and keyword arguments, with tensors for the operands and constants."""
+        values = arranger(self.pattern)(operands)
         positional = len(values) - len(self.names)
         return list(values[:positional]), dict(zip(self.names, values[positional:], strict=True))
 
@@ -81,8 +81,8 @@ class Compiled:
         for operand in written.values():
             if operand.original is not None:
                 np.copyto(operand.original, operand.array)
-        values = (arrays[x.buffer] if isinstance(x, View) else operands[x].passed for x in interface.results)
-        return rebuild(interface.returns, values)
+        values = [arrays[x.buffer] if isinstance(x, View) else operands[x].passed for x in interface.results]
+        return arranger(interface.returns)(values)
 
     def _arrays(self, operands: Sequence[Operand]) -> dict[Buffer, Array]:
         return {view.buffer: x.array for view, x in zip(self.interface.arguments, operands, strict=True)}
@@ -113,7 +113,7 @@ def trace(
         copied = {read for read, _ in call.overlaps}
         given = [copy(x, None, x.view.order) if index in copied else x for index, x in enumerate(tensors)]
         graph.first_copies, graph.nodes = graph.nodes, []
-        args, kwargs = call.rebuild(given, constant=lambda constant: constant.tensor())
+        args, kwargs = call.with_operands(given)
         return function(*args, **kwargs)
 
     return graph, tensors, graph.recording(run)
@@ -158,7 +158,7 @@ def compile_call(
     )
     program = None
     if not graph.holds_captured_arrays:
-        program = write_program(lowered.plan, interface, arranger(returns, itertools.count()))
+        program = write_program(lowered.plan, interface, arranger(returns))
     return Compiled(lowered, interface, program, bool(varying), graph.holds_captured_arrays)
 
 

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from jitkern.graph.arguments import OPERAND, OPTIONAL, SEQUENCE, STATIC, Operand, lift, plain, read
-from jitkern.graph.arrays import as_array, is_readable, readable_copy
+from jitkern.graph.arrays import is_readable, readable_copy
 from jitkern.graph.compile import Call, Compiled, compile_call, store
 from jitkern.graph.lower import Preference
 from jitkern.graph.overlap import overlaps
@@ -67,14 +67,15 @@ class Function(Entry):
 
     def read(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
         """Take a call's arguments apart."""
+        parameters: list[int | str] = [*range(len(args)), *kwargs]
+        return self._take_apart(parameters, list(map(self._plain, parameters, (*args, *kwargs.values()))))
+
+    def _take_apart(self, parameters: list[int | str], values: list[Any]) -> Call:
         operands: list[Operand] = []
-        values, items = [], []
-        by_parameter: list[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
-        for parameter, value in by_parameter:
-            name, role = self.role(parameter)
-            values.append(plain(name, value, role))
-            items.append(read(name, values[-1], role, operands))
-        return Call(Container(tuple, tuple(items)), tuple(kwargs), operands, values)
+        roles = zip(map(self.role, parameters), values, strict=True)
+        items = tuple(read(name, value, role, operands) for (name, role), value in roles)
+        keywords = tuple(parameter for parameter in parameters if isinstance(parameter, str))
+        return Call(Container(tuple, items), keywords, operands, values)
 
     def compile(self, call: Call) -> Compiled:
         """Return the plan for a call, and let the entry stub serve such calls from now on."""
@@ -112,11 +113,13 @@ class Function(Entry):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if active_graph.get() is not None:
             return self.trace(*args, **kwargs)
-        values = list(map(self._plain, range(len(args)), args))
-        named = dict(zip(kwargs, map(self._plain, kwargs, kwargs.values()), strict=True)) if kwargs else {}
-        if any(map(is_not, values, args)) or any(map(is_not, named.values(), kwargs.values())):
-            return self(*values, **named)  # now the entry stub may serve it
-        call = self.read(args, kwargs)
+        parameters: list[int | str] = [*range(len(args)), *kwargs]
+        given = (*args, *kwargs.values())
+        values = list(map(self._plain, parameters, given))
+        if any(map(is_not, values, given)):  # the entry stub may serve them in this form
+            named = dict(zip(kwargs, values[len(args) :], strict=True)) if kwargs else {}
+            return self(*values[: len(args)], **named)
+        call = self._take_apart(parameters, values)
         return self.compile(call).run(call.operands)
 
     def raise_failure(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -141,24 +144,24 @@ class PublicFunction(Function):
         self._positional = code.co_varnames[: code.co_argcount]
         defaults = dict(zip(self._positional[::-1], (body.__defaults__ or ())[::-1], strict=False))
         defaults |= (body.__kwdefaults__ or {}) | ({"out": None} if takes_out else {})
-        self._roles = {name: OPTIONAL for name, value in defaults.items() if value is None}
-        self._roles |= dict.fromkeys(static, STATIC) | dict.fromkeys(sequences, SEQUENCE)
-        self._numbers = {name: value for name, value in defaults.items() if name not in self._roles}
-        self._names = {*code.co_varnames[: code.co_argcount + code.co_kwonlyargcount], *defaults}
+        roles = {name: OPTIONAL for name, value in defaults.items() if value is None}
+        roles |= dict.fromkeys(static, STATIC) | dict.fromkeys(sequences, SEQUENCE)
+        self._numbers = {name: value for name, value in defaults.items() if name not in roles}
+        names = {*code.co_varnames[: code.co_argcount + code.co_kwonlyargcount], *defaults}
+        self._parameters: dict[int | str, tuple[str, str]] = {
+            name: (name, roles.get(name, OPERAND)) for name in names
+        }
+        self._parameters |= {index: self._parameters[name] for index, name in enumerate(self._positional)}
 
     def role(self, parameter: int | str) -> tuple[str, str]:
-        if isinstance(parameter, int) and parameter < len(self._positional):
-            parameter = self._positional[parameter]
-        if parameter not in self._names:
-            return f"argument {parameter}", STATIC  # so that Python reports it, when it calls the body
-        return str(parameter), self._roles.get(str(parameter), OPERAND)
+        # Python reports an unknown one, when it calls the body.
+        return self._parameters.get(parameter) or (f"argument {parameter}", STATIC)
 
     def _plain(self, parameter: int | str, value: Any) -> Any:
-        name, role = self.role(parameter)
-        value = plain(name, value, role)
-        is_only_read = self.takes_out and name != "out"
-        if is_only_read and type(value) is np.ndarray and not is_readable(value):
-            return readable_copy(as_array(name, value))
+        """Also copy what is only read into a form that the entry stub accepts. Only Python copies back."""
+        value = super()._plain(parameter, value)
+        if type(value) is np.ndarray and not is_readable(value) and self.takes_out and parameter != "out":
+            return readable_copy(value)
         return value
 
     def trace(self, *args: Any, **kwargs: Any) -> Any:
