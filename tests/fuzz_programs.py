@@ -20,20 +20,26 @@ EXPRESSIONS = re.split(
     "np.concatenate([a, b, a], -1); np.stack([a, b]); np.pad(a, 1); a.astype('float64'); np.zeros_like(a); "
     "np.take(a, [1, 0, 1], 0); a.argmax(-1).astype('float32'); a.diagonal(); np.rot90(a); np.squeeze(a); "
     "np.moveaxis(a, 0, -1); np.pad(a, 2, 'wrap'); a[:, [1, -1]]; np.maximum.accumulate(a); "
-    "(a % 2).cumsum(-1); a[[0, 1], ..., [1, 0]]",
+    "(a % 2).cumsum(-1); a[[0, 1], ..., [1, 0]]; a[:n]; a[n:]; a[n - 2 : 2 * n]; a[-n::-2]; a[-1]; a[::-3]; "
+    "a[..., n // 2 :]; a[a.shape[0] // 2 :]; a[a.shape[0] - 2]; a[: b.shape[0]]; a + b.shape[0]; "
+    "w[: a.shape[0]]; a.reshape(a.shape[0], -1); a.reshape(b.size); a if a.shape[0] % 2 else -a; "
+    "np.zeros_like(a, shape=(b.shape[0] + 1, 3)); np.arange(a.shape[-1]) % 3 + a; "
+    "(a % 3)[:n].T @ (b % 3)[:n]",
 )
 UPDATES = re.split(
     "; ",
     "a += b; a -= 1; a *= -1; a[...] = b; a[1:] = a[:-1]; a[::-1] += a; a[0] = b[-1]; a[a > 1] = 3; "
     "a += a.T; np.add(a, b, out=c); np.negative(a[::-1], out=a); a[..., :1] = b.sum(-1, keepdims=True); "
     "a -= a.max(0); b[...] = (a % 3) @ w; a[...] = s; a[[1, 0, 1]] = b[0]; a[:, [0, -1]] += 1; "
-    "np.add.at(a, [0, 0, 1], b[-1]); a[[0, 1]] = a[1:3]; a[a.argmax(0).max() % 2] = 1",
+    "np.add.at(a, [0, 0, 1], b[-1]); a[[0, 1]] = a[1:3]; a[a.argmax(0).max() % 2] = 1; a[-1] = b[0]; "
+    "a[:n] += 1; a[n : n + 2] = b[:2]; a[n:] = a[:-n]",
 )
 
 
 def arguments(rng, rows, columns, dtype, layout):
     x, y = (guarded(rng.integers(-4, 5, (rows, columns)).astype(dtype, order)) for order in ("C", layout))
-    return x, y, guarded(rng.integers(-4, 5, columns).astype(dtype)), float(rng.integers(-3, 4))
+    n = int(rng.integers(-1, rows + 2))
+    return x, y, guarded(rng.integers(-4, 5, columns).astype(dtype)), float(rng.integers(-3, 4)), n
 
 
 def source(choose, names):
@@ -54,7 +60,7 @@ def source(choose, names):
             lines.append(text)
             arrays += [] if is_update or text.split()[2].startswith(("w[", "w.")) else [f"v{number}"]
     returned = [arrays[-1], *choose.sample(arrays, choose.randint(0, 3))]
-    return "\n    ".join(["def program(x, y, z, s):", *lines, f"return [{', '.join(returned)}]"])
+    return "\n    ".join(["def program(x, y, z, s, n):", *lines, f"return [{', '.join(returned)}]"])
 
 
 def program_trial(seed):
@@ -65,15 +71,15 @@ def program_trial(seed):
     form = choose.choice(["float32", "float64"]), choose.choice("CCF")
     w = rng.integers(-1, 2, (columns, columns)).astype(form[0])
     w.flags.writeable = False
-    text = source(choose, dict(zip("xyzs", arguments(rng, rows, columns, *form), strict=True), np=np, w=w))
+    text = source(choose, dict(zip("xyzsn", arguments(rng, rows, columns, *form), strict=True), np=np, w=w))
     plain, traced = {"np": np, "w": w}, {"np": np, "w": jk.constant(w)}
     exec(text, plain), exec(text, traced)
     compiled = jk.jit(traced["program"])
-    for call, length in enumerate([rows, rows, *rng.integers(rows // 2 + 1, rows * 2, 5), rows]):
+    for call, length in enumerate([rows, rows, *rng.integers(rows // 2 + 1, rows * 2, 9), rows]):
         theirs, mine = (arguments(np.random.default_rng(call), length, columns, *form) for _ in range(2))
         try:
             expected = plain["program"](*theirs)
-        except (ValueError, IndexError):
+        except (ValueError, IndexError, TypeError):
             continue
         if all(np.abs(x).max(initial=0) < 2**18 for x in (*expected, *theirs)):
             for actual, right in zip((*compiled(*mine), *mine), (*expected, *theirs), strict=True):

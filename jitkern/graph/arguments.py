@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jitkern import lazy
 from jitkern.graph.arrays import as_array, convert, is_readable, readable_copy
 from jitkern.graph.closures import StandIn, stand_in_for
 from jitkern.graph.constant import Constant
-from jitkern.graph.tensor import Tensor, is_past_64_bits, number
+from jitkern.graph.lengths import size_of
+from jitkern.graph.tensor import Tensor, current_graph, is_past_64_bits, number
 from jitkern.graph.users import captured_array, current_scope, on_tensors
 from jitkern.runtime.patterns import ArrayOperand, Container, Fixed, NumberOperand, Pattern, Same
 from jitkern.runtime.sizes import Size
@@ -162,7 +164,9 @@ def lift(name: str, value: Any, role: str = OPERAND) -> Any:
     if hasattr(value, "tensor"):  # a constant, or a traced array
         return value.tensor()
     if isinstance(value, int | float | Size) and not isinstance(value, np.generic):
-        return number(value)
+        return number(size_of(value))
+    if isinstance(value, tuple | list) and _holds_traced_numbers(value):
+        return lazy.load("jitkern.trace.numpy_api.copies").stack(value)
     array = as_array(name, value)
     scope = current_scope()
     if isinstance(value, np.generic):
@@ -177,3 +181,16 @@ def lift(name: str, value: Any, role: str = OPERAND) -> Any:
         raise captured_array(name)
     scope.adopt(name, array)
     return Constant(array).tensor()
+
+
+def _holds_traced_numbers(value: Any) -> bool:
+    """Tell whether a list has traced numbers. Traced arrays stay out, as an update of them would be lost."""
+    items: list[Any] = []
+    map_tree(items.append, value)
+    views = [x.view for x in map(_as_tensor, items) if isinstance(x, Tensor)]
+    are_numbers = (x.buffer in current_graph().numbers or not (x.ndim or x.buffer.is_argument) for x in views)
+    return bool(views) and all(are_numbers)
+
+
+def _as_tensor(value: Any) -> Any:
+    return value.tensor() if hasattr(value, "tensor") else value

@@ -20,8 +20,10 @@ from jitkern.runtime.entry import write_program
 from jitkern.runtime.execute import Execution, new_array
 from jitkern.runtime.patterns import ArrayOperand, Container, Fixed, NumberOperand, Pattern, operand_patterns
 from jitkern.runtime.program import Interface, Program
-from jitkern.runtime.sizes import Dim, Size, Sizes
+from jitkern.runtime.sizes import Dim, Size, Sizes, now
 from jitkern.runtime.views import FLOATS, Array, Buffer, View, address, numpy_dtype
+
+VALUE = -1  # in place of an axis: the value of an integer, which may become the length of a slice
 
 
 class Call(NamedTuple):
@@ -40,6 +42,15 @@ class Call(NamedTuple):
             seen.setdefault((address(x), x.dtype, x.shape, x.strides) if x.size else index, index)
             for index, (_, x, _) in enumerate(self.operands)
         )
+
+    def lengths(self) -> dict[tuple[int, int], int]:
+        """Return what may become a run-time size, by operand and axis."""
+        found: dict[tuple[int, int], int] = {}
+        for index, (pattern, x) in enumerate(zip(operand_patterns(self.pattern), self.operands, strict=True)):
+            found |= {(index, axis): length for axis, length in enumerate(x.array.shape)}
+            if isinstance(pattern, NumberOperand) and pattern.dtype == "int64":
+                found[index, VALUE] = x.array.item()
+        return found
 
     def with_operands(self, operands: Sequence[Tensor]) -> tuple[list[Any], dict[str, Any]]:
         """Return the positional and keyword arguments, with tensors for the operands and constants."""
@@ -63,6 +74,8 @@ class Compiled:
         if not all(binding.holds() for binding in self.interface.bindings):
             return False
         arrays, ranges = self._arrays(operands), self.interface.ranges.items()
+        if any(arrays[buffer].item() != now(size) for buffer, size in self.interface.number_sizes.items()):
+            return False  # only the entry stub gives run-time sizes new values
         return all((low <= arrays[buffer].item() <= high) == answer for (buffer, low, high), answer in ranges)
 
     def run(self, operands: Sequence[Operand], rehearsal: bool = False) -> Any:
@@ -93,7 +106,7 @@ def trace(
 ) -> tuple[Graph, list[Tensor], Any]:
     """Record a call. Return its graph, a tensor for each operand, and what the function returned.
 
-    The `varying` (operand, axis) lengths become run-time sizes.
+    The `varying` (operand, axis) lengths become run-time sizes, and so may (operand, `VALUE`) integers.
     """
     graph = Graph()
     symbols: dict[int, Size] = {}
@@ -107,6 +120,8 @@ def trace(
             view = _generalize(View.of(array, Buffer()), axes, symbols, graph.sizes)
         if isinstance(pattern, NumberOperand):
             graph.numbers[view.buffer] = array.item()
+            if (index, VALUE) in varying:
+                graph.changing_numbers.add(view.buffer)
         tensors.append(Tensor(view, weak=isinstance(pattern, NumberOperand) and pattern.weak))
 
     def run() -> Any:
@@ -154,12 +169,22 @@ def compile_call(
     lowered = without_collector(lambda: lower(graph, external, preference))
     bindings = undescribed(graph.bindings, call.pattern)
     interface = Interface(
-        call.pattern, call.names, arguments, written, call.overlaps, graph.ranges, results, returns, bindings
+        call.pattern,
+        call.names,
+        arguments,
+        written,
+        call.overlaps,
+        graph.ranges,
+        graph.number_sizes,
+        results,
+        returns,
+        bindings,
     )
     program = None
     if not graph.holds_captured_arrays:
         program = write_program(lowered.plan, interface, arranger(returns))
-    return Compiled(lowered, interface, program, bool(varying), graph.holds_captured_arrays)
+    is_general = bool(graph.number_sizes) or any(axis != VALUE for _, axis in varying)
+    return Compiled(lowered, interface, program, is_general, graph.holds_captured_arrays)
 
 
 def _written(graph: Graph) -> list[Tensor]:
@@ -199,9 +224,7 @@ def _generalize(view: View, axes: Sequence[int], symbols: dict[int, Size], sizes
         length = int(shape[axis])
         if length > 1:  # 0 and 1 behave differently everywhere
             if length not in symbols:
-                # Choices of speed follow today's length, so the plan serves lengths of its magnitude only.
-                magnitude = 8 ** ((length.bit_length() - 1) // 3)
-                symbols[length] = sizes.symbol(length, max(magnitude, 2), 8 * magnitude - 1)
+                symbols[length] = sizes.like(length)
             shape[axis] = symbols[length]
     strides = list(view.strides)
     spans: dict[Dim, Dim] = {}  # a stride that steps over the whole of a faster axis grows with that axis

@@ -91,19 +91,21 @@ class Function(Entry):
         plans = (plan for plan in self._plans.find(key)[::-1] if not (fixed and plan.is_general))
         compiled = next((plan for plan in plans if plan.suits(call.operands)), None)
         if compiled is None:
-            varying = frozenset() if fixed else self._varying(family, call)
-            compiled = compile_call(self.trace, call, varying, self.preference, self.rewrite)
+            compiled = self._new_plan(call, frozenset() if fixed else self._varying(family, call))
             self._plans.add(key, compiled)
         else:
             entry.hits += 1
         self._plans.install(key, compiled)
         return compiled
 
+    def _new_plan(self, call: Call, varying: frozenset[tuple[int, int]]) -> Compiled:
+        return compile_call(self.trace, call, varying, self.preference, self.rewrite)
+
     def _varying(self, family: object, call: Call) -> frozenset[tuple[int, int]]:
         """Return the (operand, axis) lengths that have changed between the last few plans of such calls."""
         if len(self._recent) > MAX_FAMILIES:
             self._recent.clear()
-        lengths = {(i, axis): n for i, x in enumerate(call.operands) for axis, n in enumerate(x.array.shape)}
+        lengths = call.lengths()
         earlier = self._recent.get(family, ())
         self._recent[family] = (*earlier[-2:], lengths)
         if len(earlier) < 2:  # fixed shapes make the quickest plans, and most callers have few

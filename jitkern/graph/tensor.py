@@ -58,6 +58,8 @@ class Graph:
         self.sizes = Sizes()
         self.numbers: dict[Buffer, float] = {}  # this call's value of each number that is an argument
         self.ranges: dict[tuple[Buffer, float, float], bool] = {}  # what the trace asked about them
+        self.changing_numbers: set[Buffer] = set()  # the integers among them that differed in earlier calls
+        self.number_sizes: dict[Buffer, Size] = {}  # and those of these that have become run-time sizes
         self.bindings: list[Binding] = []  # what users' functions captured
         self.holds_captured_arrays = False  # as they are in this call
         self.user_calls = 0  # of operations, by users' functions
@@ -134,7 +136,20 @@ class Tensor(Operators):
         buffer, graph = self.view.buffer, current_graph()
         if buffer in graph.numbers:
             return graph.ranges.setdefault((buffer, low, high), low <= graph.numbers[buffer] <= high)
+        if isinstance(buffer.number, Size) and all(low <= bound <= high for bound in buffer.number.bounds):
+            return True
         return None if buffer.number is None else low <= float(buffer.number) <= high
+
+    def as_size(self) -> Dim | None:
+        """Return an integer that is an argument or a literal as a size, and None for anything else."""
+        buffer, graph, value = self.view.buffer, current_graph(), self.value_now
+        if not isinstance(value, int | Size) or abs(value) > MAX_ELEMENTS:
+            return None
+        if buffer in graph.changing_numbers and value > 1:
+            return graph.number_sizes.setdefault(buffer, graph.sizes.like(int(value)))
+        if buffer in graph.numbers:
+            self.within(int(value), int(value))
+        return value
 
     def transpose(self, axes: Sequence[int] | None = None) -> Tensor:
         """Return a view with the axes in this order; reversed by default."""
@@ -212,6 +227,11 @@ def record(primitive: Primitive, inputs: Sequence[Tensor | None], outputs: Seque
     given = [x for x in inputs if x is not None]
     if any(x.ndim for x in given) and all(map(is_constant, given)):
         current_graph().derived.update(x.view.buffer for x in outputs)
+
+
+def producer(x: Tensor) -> Node | None:
+    """Return the last node that has this very tensor among its outputs."""
+    return next((node for node in reversed(current_graph().nodes) if x in node.outputs), None)
 
 
 def is_constant(x: Tensor) -> bool:

@@ -11,12 +11,13 @@ import numpy as np
 
 from jitkern.generators.formula import Operation
 from jitkern.graph import basic
-from jitkern.graph.checks import Check, choice, dtype_argument, integer
+from jitkern.graph.checks import Check, choice, dtype_argument
 from jitkern.graph.function import public
+from jitkern.graph.lengths import size_argument
 from jitkern.graph.primitive import Composition, Primitive, implements
 from jitkern.graph.tensor import Node, Tensor, apply, broadcast_shapes, number
 from jitkern.reference import movement
-from jitkern.runtime.sizes import Dim, Size
+from jitkern.runtime.sizes import Dim
 from jitkern.runtime.views import FLOATS, HALF_FLOATS, INTEGERS, Array, numpy_dtype
 from jitkern.vector import convert
 from jitkern.vector.dtypes import STORAGE
@@ -76,7 +77,7 @@ def copy(x: Tensor) -> Tensor:
 def broadcast_to(x: Tensor, shape: Dim | Sequence[Dim]) -> Tensor:
     """Return `x` repeated to fill `shape`, as a dense and writable array in C order."""
     sizes = shape if isinstance(shape, Sequence) else [shape]
-    return basic.copy(x.broadcast_to([n if isinstance(n, Size) else integer("shape", n, 0) for n in sizes]))
+    return basic.copy(x.broadcast_to([size_argument("shape", size, 0) for size in sizes]))
 
 
 @dataclass(frozen=True)

@@ -33,6 +33,11 @@ class Sizes:
         """Return a size between bounds that something else supplies: an array's header, or a loop."""
         return Size(self, value, (low, high))
 
+    def like(self, value: int) -> Size:
+        """Return a symbol for values of this magnitude. Choices of speed follow today's, so it has bounds."""
+        magnitude = 8 ** ((value.bit_length() - 1) // 3)
+        return self.symbol(value, max(magnitude, 2), 8 * magnitude - 1)
+
     def compute(self, operation: str, left: Dim, right: Dim) -> Dim:
         """Return the result of an operation. The same computation gives the same object."""
         key = (operation, _identity(left), _identity(right))

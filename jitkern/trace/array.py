@@ -14,6 +14,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from jitkern.graph.arguments import lift, map_tree
 from jitkern.graph.compile import store
+from jitkern.graph.lengths import length_of
 from jitkern.graph.tensor import Tensor, active_graph, current_graph
 from jitkern.graph.users import current_scope
 from jitkern.runtime.sizes import Shape
@@ -101,7 +102,7 @@ class TracedArray(NDArrayOperatorsMixin):
     @property
     def shape(self) -> tuple[int, ...]:
         """The length of each axis."""
-        return tuple(map(int, self._tensor.shape))
+        return tuple(map(length_of, self._tensor.shape))
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -114,9 +115,9 @@ class TracedArray(NDArrayOperatorsMixin):
         return self._tensor.ndim
 
     @property
-    def size(self) -> int:
+    def size(self) -> Any:
         """The number of elements."""
-        return int(self._tensor.size)
+        return length_of(self._tensor.size)
 
     @property
     def itemsize(self) -> int:

@@ -11,7 +11,7 @@ from jitkern.graph.arguments import TREE, lift, map_tree
 from jitkern.graph.arrays import as_array
 from jitkern.graph.basic import Map, cast, copy, full
 from jitkern.graph.function import public
-from jitkern.graph.tensor import Tensor, Viewed, active_graph, current_graph, number
+from jitkern.graph.tensor import Tensor, Viewed, active_graph, current_graph, number, producer
 from jitkern.primitives.bag_gradients import AddRows
 from jitkern.primitives.concat import concat
 from jitkern.runtime.views import FLOATS
@@ -74,7 +74,7 @@ def _finished(variable: Tensor, grad: Tensor | None, sparse: bool) -> Tensor | S
 
 def _sparse_parts(grad: Tensor) -> SparseRows | None:
     """Return a gradient as rows and values, if it is a sum of those of lookups."""
-    node = next((node for node in reversed(current_graph().nodes) if grad in node.outputs), None)
+    node = producer(grad)
     if node is None:
         return None
     if isinstance(node.primitive, AddRows):

@@ -7,6 +7,7 @@ import inspect
 import sys
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from types import FunctionType
 from typing import Any
 
@@ -59,12 +60,15 @@ class Jitted(Function):
             raise _LengthWasRead
         rewrite(graph)
 
-    def compile(self, call: Call) -> Compiled:
-        try:
-            return super().compile(call)
-        except _LengthWasRead:
-            self.varies = False  # fixed lengths make quicker plans
-            return super().compile(call)
+    def _new_plan(self, call: Call, varying: frozenset[tuple[int, int]]) -> Compiled:
+        if varying:
+            # The function may need real ints for its lengths. Any other error comes again below.
+            with suppress(Exception):
+                return super()._new_plan(call, varying)
+        compiled = super()._new_plan(call, frozenset())
+        if varying:
+            self.varies = False
+        return compiled
 
     def _name(self, parameter: int | str) -> str:
         if isinstance(parameter, str):

@@ -1,22 +1,37 @@
-"""Python numbers in a trace.
+"""What a trace can tell about Python numbers, and about results of arithmetic on them."""
 
-Those that change from one trace of a function to the next stay out of the generated code.
-In `x.sum() / len(x)`, each length is traced on its own. As a literal, each would also have its own kernel.
-"""
-
+import operator
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from jitkern.graph.basic import Map
-from jitkern.graph.tensor import Node, Tensor, current_graph
+from jitkern.graph.lengths import length_of
+from jitkern.graph.tensor import Node, Tensor, producer
+from jitkern.runtime.views import INTEGERS
 
 # For each function's code, the numbers of its last trace, with None for those that have ever changed.
 _earlier: weakref.WeakKeyDictionary[object, list[object]] = weakref.WeakKeyDictionary()
 
+_ARITHMETIC: dict[str | None, Callable[..., Any]] = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "floor_divide": operator.floordiv,
+    "remainder": operator.mod,
+    "negative": operator.neg,
+    "minimum": min,
+    "maximum": max,
+}
+
 
 def release_changing(function: Callable[..., Any], nodes: Sequence[Node]) -> None:
-    """Make each literal of these nodes that differed in an earlier trace a value that kernels load."""
+    """Make each literal of these nodes that differed in an earlier trace a value that kernels load.
+
+    In `x.sum() / len(x)`, each length is traced on its own. As a literal, each would have its own kernel too.
+    """
     inputs = (x.view.buffer for node in nodes for x in node.inputs if x is not None)
     buffers = [buffer for buffer in dict.fromkeys(inputs) if buffer.data is not None]
     key = getattr(function, "__code__", type(function))
@@ -30,7 +45,7 @@ def release_changing(function: Callable[..., Any], nodes: Sequence[Node]) -> Non
 
 def within(x: Tensor, low: float, high: float) -> bool | None:
     """Like `Tensor.within`, but it also sees through the negation of an integer, and sums with literals."""
-    node = next((node for node in reversed(current_graph().nodes) if x in node.outputs), None)
+    node = producer(x)
     if node is None or not isinstance(node.primitive, Map):
         return x.within(low, high)
     name, (first, *rest) = node.primitive.operation.name, node.inputs
@@ -43,3 +58,18 @@ def within(x: Tensor, low: float, high: float) -> bool | None:
     if name == "add" and isinstance(left, int):
         return within(rest[0], low - left, high - left)
     return within(rest[0], left - high, left - low) if name == "subtract" and isinstance(left, int) else None
+
+
+def as_length(x: Tensor) -> Any:
+    """Return an integer that follows from a call's numbers and shapes as a length, or else None."""
+    node = producer(x)
+    if node is None:
+        return length_of(x.as_size())
+    name = node.primitive.operation.name if isinstance(node.primitive, Map) else None
+    if name not in _ARITHMETIC or x.dtype not in INTEGERS:
+        return None
+    operands = list(map(as_length, node.inputs))
+    if any(operand is None for operand in operands):
+        return None
+    length, limits = _ARITHMETIC[name](*operands), np.iinfo(x.dtype)
+    return length if limits.min <= length <= limits.max else None  # NumPy's would wrap around

@@ -71,22 +71,18 @@ def test_function_sees_an_array():
     assert jk.jit(function)(np.ones((2, 3), np.float32)).dtype == np.float32
 
 
-@pytest.mark.parametrize("reads_length", [False, True])
-def test_new_lengths_share_a_plan_unless_the_function_reads_them(native, rng, reads_length):
-    traces = []
+def test_list_of_traced_values_serves_as_an_array():
+    def function(x, offsets, rows):
+        return jk.seq_pool(x, offsets) + rows, x[[offsets[1], 0]], np.maximum(x, [x.max(), rows[0][0]])
 
-    def loss(w, x):
-        traces.append(None)
-        y = np.tanh(x[:, 1:] @ w).reshape(-1, 2, 2)
-        return (y * y).sum() / len(x) if reads_length else (y * y).sum((1, 2)).mean()
-
-    compiled, w = jk.value_and_grad(loss), rng.normal(size=(5, 4))
-    for rows in range(33, 45):
-        x = rng.normal(size=(rows, 6))
-        (value, grad), y = compiled(w, x), np.tanh(x[:, 1:] @ w)
-        assert_allclose(value, (y * y).sum() / rows)
-        assert_allclose(grad, x[:, 1:].T @ (2 * y * (1 - y * y)) / rows, atol=1e-13)
-    assert len(traces) > 12 if reads_length else len(traces) < 8
+    compiled, x = jk.jit(function), np.arange(10, dtype=np.float32).reshape(5, 2)
+    for middle in range(1, 5):
+        args = x, [0, middle, 5], [[1.5, 2], [middle, 4]]
+        for result, expected in zip(compiled(*args), function(*args), strict=True):
+            assert_array_equal(result, expected, strict=True)
+    for params in ([x, x + 1], [np.ones(()), np.ones(())]):
+        with pytest.raises(TypeError, match="np.stack for a list"):
+            jk.jit(lambda params: jk.sgd(params, params, 0.1))(params)
 
 
 def test_numbers_promote_as_in_numpy():
@@ -184,7 +180,7 @@ def test_captured_array_is_refused(function):
         (lambda x, n: x if x.sum() > 0 else -x, "cannot branch"),
         (lambda x, n: [x for _ in range(n)], "static_argnums"),
         (lambda x, n: x.reshape(n, -1), "static_argnums"),
-        (lambda x, n: x[:n], "static_argnums"),
+        (lambda x, n: x[: x.argmax()], "integer arguments"),
         (lambda x, n: float(x[0]), "Python float"),
         (lambda x, n: np.asarray(x), "plain array"),
         (lambda x, n: np.sort(x), r"np\.sort"),

@@ -81,6 +81,8 @@ class Conditions(Table):
             buffer = self._interface.arguments[len(self._places)].buffer
             self._addresses[buffer] = value
             self._numbers.add(buffer)
+            if buffer in self._interface.number_sizes:
+                self._read_size(value, self._interface.number_sizes[buffer])
             self._places.append(place)
         elif isinstance(pattern, Container):
             self._compare_container(pattern, place)
@@ -113,14 +115,18 @@ class Conditions(Table):
         self._emit("array", place, id(pattern.kind), view.ndim, dtype, flags, slot, *fixed.items(), -1)
         for offset, size in sizes.items():
             if isinstance(size, Size) and offset not in fixed:
-                if size.operands or id(size) in self._sizes:
-                    self._pending.append(((slot + 8, offset), size))
-                else:
-                    self._sizes[id(size)] = self._result_of("length", (slot + 8, offset), *size.bounds)
-                    self._symbols.append(self._sizes[id(size)])
+                self._read_size((slot + 8, offset), size)
         if view.buffer in self._addresses:
             self._emit("equal", self._addresses[view.buffer], (slot, 0))
         self._addresses[view.buffer] = (slot, 0)
+
+    def _read_size(self, place: Operand, size: Size) -> None:
+        """Take a size from the word at a place; or compare that, if the size is known in another way."""
+        if size.operands or size.pinned or id(size) in self._sizes:
+            self._pending.append((place, size))
+        else:
+            self._sizes[id(size)] = self._result_of("length", place, *size.bounds)
+            self._symbols.append(self._sizes[id(size)])
 
     def _compare_container(self, pattern: Container, place: Operand) -> None:
         slot, _ = self._result_of("instance", place, id(pattern.kind))

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from jitkern.runtime.bindings import Binding
 from jitkern.runtime.patterns import Container, Pattern
+from jitkern.runtime.sizes import Size
 from jitkern.runtime.views import Buffer, View
 
 
@@ -19,6 +20,7 @@ class Interface(NamedTuple):
     written: Sequence[int]  # the operands that the plan changes
     overlaps: frozenset[tuple[int, int]]  # (read, written) operands that meet, so that it copies the first
     ranges: dict[tuple[Buffer, float, float], bool]  # whether numbers must lie between bounds, or outside
+    number_sizes: dict[Buffer, Size]  # the integers that are run-time sizes
     results: Sequence[View | int]  # a new array, or an operand
     returns: Pattern
     bindings: Sequence[Binding] = ()

@@ -26,7 +26,7 @@ def astype(a: Tensor, dtype: Any, *, copy: bool = True) -> Tensor:
 
 
 def full_like(a: Tensor, fill_value: Any, dtype: Any = None, *, shape: Any = None) -> Tensor:
-    sizes = a.shape if shape is None else integers("shape", shape, 0)
+    sizes = a.shape if shape is None else views.sizes("shape", shape, 0)
     name = a.dtype if dtype is None else dtype_argument("dtype", dtype)
     order = a.view.order if len(sizes) == a.ndim else None
     return basic.copy(lift("fill_value", fill_value).broadcast_to(sizes), name, order)

@@ -8,13 +8,15 @@ import numpy as np
 from jitkern.graph.arguments import lift
 from jitkern.graph.basic import assign, copy
 from jitkern.graph.checks import axis_index, broadcasts_to
+from jitkern.graph.lengths import size_of
 from jitkern.graph.tensor import Tensor, broadcast_shapes, current_graph, is_constant
 from jitkern.primitives.indexed import Key, from_front, put, take
 from jitkern.primitives.shared.define import check_integers
 from jitkern.primitives.shared.indices import check_signed_indices
-from jitkern.runtime.sizes import Dim, Shape, product
+from jitkern.runtime.sizes import Dim, Shape, Size, ceil_div, product
 from jitkern.runtime.views import CACHE_LINE, FLOATS, INTEGERS
 from jitkern.trace.errors import needs_value, unsupported, updates_plain_array
+from jitkern.trace.literals import as_length
 from jitkern.trace.numpy_api import jk
 
 
@@ -141,7 +143,8 @@ def _result_axes(picked: int, others: int, position: int) -> list[int]:
 def index_array(indices: Tensor, length: Dim) -> Tensor:
     """Return an array that indexes an axis, checked."""
     if indices.dtype == "bool":
-        raise unsupported("selecting by a mask", "the result's shape would depend on the data; use np.where")
+        advice = "use np.where, or np.flatnonzero(mask) for a mask that does not depend on the arguments"
+        raise unsupported("selecting by a mask", advice)
     if indices.dtype not in INTEGERS and indices.size:
         raise IndexError(f"an index array must hold integers, not {indices.dtype}")
     if any(getattr(node.primitive, "how", "") == "variable" for node in current_graph().nodes):
@@ -187,24 +190,47 @@ def _select(x: Tensor, items: list[Any]) -> _Selection:
             shape.append(x.shape[axis])
         else:
             picks.append((place, len(shape)))
-            x = x.narrow(axis, _position(item, axis, int(x.shape[axis])), 1)
+            x = x.narrow(axis, _position(item, axis, x.shape[axis]), 1)
         axis += 1
     are_adjacent = bool(picks) and picks[-1][0] - picks[0][0] == len(picks) - 1
     return _Selection(x.reshape((*shape, *x.shape[axis:])), arrays, picks[0][1] if are_adjacent else 0)
 
 
 def _sliced(x: Tensor, axis: int, item: slice) -> Tensor:
-    if any(isinstance(bound, Tensor) for bound in (item.start, item.stop, item.step)):
-        raise needs_value("slice at")
-    if item == slice(None):
+    """Do what `slice.indices` does, but with lengths and bounds that may be run-time sizes."""
+    length, step = x.shape[axis], 1 if item.step is None else int(_bound(item.step))
+    if step == 0:
+        raise ValueError("slice step cannot be zero")
+    first, last = (0, length) if step > 0 else (-1, length - 1)
+
+    def place(value: Any, default: Dim) -> Dim:
+        if value is None:
+            return default
+        bound = _bound(value)
+        return max(bound + length, first) if bound < 0 else min(bound, last)
+
+    start, stop = map(place, (item.start, item.stop), (first, last) if step > 0 else (last, first))
+    count = max(ceil_div(stop - start if step > 0 else start - stop, abs(step)), 0)
+    if step == 1 and count == length:
         return x
-    span = range(*item.indices(int(x.shape[axis])))
-    return x.narrow(axis, span.start if span else 0, len(span), span.step if len(span) > 1 else 1)
+    return x.narrow(axis, start if count else 0, count, step if count > 1 else 1)
 
 
-def _position(item: Any, axis: int, length: int) -> int:
+def _bound(value: Any) -> Dim:
+    if isinstance(value, Tensor) and (value := as_length(value)) is None:
+        raise needs_value("slice at", "compute the bound from integer arguments and lengths alone")
+    return _integer(value)
+
+
+def _integer(value: Any) -> Dim:
+    size = size_of(value)
+    return size if isinstance(size, Size) else operator.index(size)
+
+
+def _position(item: Any, axis: int, length: Dim) -> Dim:
     if not hasattr(item, "__index__"):
         raise IndexError(f"an index must be an integer, a slice, None, ... or an integer array, not {item!r}")
-    if not -length <= operator.index(item) < length:
-        raise IndexError(f"index {item} is out of bounds for axis {axis} with size {length}")
-    return operator.index(item) % length
+    index = _integer(item)
+    if not -length <= index < length:
+        raise IndexError(f"index {index} is out of bounds for axis {axis} with size {length}")
+    return index + length if index < 0 else index

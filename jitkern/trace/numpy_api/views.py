@@ -7,18 +7,25 @@ from typing import Any
 import numpy as np
 
 from jitkern.graph.checks import choice, integer
+from jitkern.graph.lengths import size_argument
 from jitkern.graph.tensor import Tensor, broadcast_shapes
+from jitkern.runtime.sizes import Dim
 from jitkern.trace.backward import main_diagonal
 from jitkern.trace.errors import needs_value
 from jitkern.trace.numpy_api.indexing import along
 
 
-def integers(name: str, value: Any, low: int | None = None) -> list[int]:
-    """Return an argument that is one integer or several, and that must be known while tracing."""
+def sizes(name: str, value: Any, low: int | None = None) -> list[Dim]:
+    """Return an argument that is one length or several, which must not depend on any array's elements."""
     items = value if isinstance(value, Sequence) or getattr(value, "shape", ()) != () else [value]
     if isinstance(value, Tensor) or any(isinstance(item, Tensor) for item in items):
         raise needs_value(f"take {name} from")
-    return [integer(name, item, low) for item in items]
+    return [size_argument(name, item, low) for item in items]
+
+
+def integers(name: str, value: Any, low: int | None = None) -> list[int]:
+    """Return an argument that is one integer or several, and that must be known while tracing."""
+    return list(map(int, sizes(name, value, low)))
 
 
 def _imitating(function: Any) -> Callable[..., Tensor]:
@@ -38,8 +45,8 @@ def _imitating(function: Any) -> Callable[..., Tensor]:
             a = along(a, axis, slice(None, None, -1))
         moved = [axis_of[abs(stride)] for stride in strides]
         a = a.transpose([*moved, *(axis for axis in range(a.ndim) if axis not in moved)])
-        sizes = iter(a.shape)
-        return a.reshape([next(sizes) if size == 2 else 1 for size in seen.shape])
+        lengths = iter(a.shape)
+        return a.reshape([next(lengths) if size == 2 else 1 for size in seen.shape])
 
     return view
 
@@ -51,12 +58,12 @@ atleast_1d, atleast_2d, atleast_3d = map(_imitating, (np.atleast_1d, np.atleast_
 
 
 def reshape(a: Tensor, shape: Any, order: str = "C") -> Tensor:
-    sizes = integers("shape", shape, -1)
-    if sizes.count(-1) > 1:
+    lengths = sizes("shape", shape, -1)
+    if lengths.count(-1) > 1:
         raise ValueError(f"shape can have only one unknown length, not {shape}")
     if choice("order", order, "CF") == "F":
-        return a.transpose().reshape(sizes[::-1]).transpose()
-    return a.reshape(sizes)
+        return a.transpose().reshape(lengths[::-1]).transpose()
+    return a.reshape(lengths)
 
 
 def ravel(a: Tensor, order: str = "C") -> Tensor:
@@ -64,7 +71,7 @@ def ravel(a: Tensor, order: str = "C") -> Tensor:
 
 
 def broadcast_to(a: Tensor, shape: Any) -> Tensor:
-    return a.broadcast_to(integers("shape", shape, 0))
+    return a.broadcast_to(sizes("shape", shape, 0))
 
 
 def broadcast_arrays(*arrays: Tensor) -> tuple[Tensor, ...]:
