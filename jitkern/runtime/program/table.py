@@ -9,10 +9,12 @@ from jitkern.runtime.program.interface import Interface
 from jitkern.runtime.sizes import Dim, Size, now
 from jitkern.runtime.stub import machine
 from jitkern.runtime.views import Buffer
+from jitkern.runtime.workers import JOB_BYTES
 
 Operand = tuple[int, int]  # a slot of the frame, plus a constant
 
 _MAX_GATHERED = (machine.RESULTS - machine.GATHERED) // 8
+MAX_ARGUMENTS = _MAX_GATHERED - JOB_BYTES // 8  # of a kernel that the stub launches, on any number of threads
 
 
 class BeyondStub(Exception):
