@@ -62,6 +62,7 @@ class Graph:
         self.number_sizes: dict[Buffer, Size] = {}  # and those of these that have become run-time sizes
         self.bindings: list[Binding] = []  # what users' functions captured
         self.holds_captured_arrays = False  # as they are in this call
+        self.has_gradients = False  # whether a backward pass may follow what is recorded now
         self.user_calls = 0  # of operations, by users' functions
         self.derived: set[Buffer] = set()  # computed from constants alone
 

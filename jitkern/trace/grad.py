@@ -35,7 +35,7 @@ class _Recording:
         self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], varied: Sequence[int]
     ) -> None:
         graph = current_graph()
-        start = len(graph.nodes)
+        graph.has_gradients, start = True, len(graph.nodes)
         args = [map_tree(_variable, x) if position in varied else x for position, x in enumerate(args)]
         self.arguments = tuple(args[position] for position in varied)
         self.result = run_user_function(function, args, kwargs, may_capture=True)

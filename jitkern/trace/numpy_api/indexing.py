@@ -147,7 +147,7 @@ def index_array(indices: Tensor, length: Dim) -> Tensor:
         raise unsupported("selecting by a mask", advice)
     if indices.dtype not in INTEGERS and indices.size:
         raise IndexError(f"an index array must hold integers, not {indices.dtype}")
-    if any(getattr(node.primitive, "how", "") == "variable" for node in current_graph().nodes):
+    if current_graph().has_gradients:
         indices = copy(indices)  # which the backward pass can still read if the function changes its own
     return check_signed_indices("index", indices, length)
 
