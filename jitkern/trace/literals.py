@@ -7,23 +7,25 @@ from typing import Any
 
 import numpy as np
 
+from jitkern.generators.formula import COPY
 from jitkern.graph.basic import Map
 from jitkern.graph.lengths import length_of
-from jitkern.graph.tensor import Node, Tensor, producer
+from jitkern.graph.tensor import Node, Tensor, Viewed, current_graph, producer
 from jitkern.runtime.views import INTEGERS
 
 # For each function's code, the numbers of its last trace, with None for those that have ever changed.
 _earlier: weakref.WeakKeyDictionary[object, list[object]] = weakref.WeakKeyDictionary()
 
-_ARITHMETIC: dict[str | None, Callable[..., Any]] = {
-    "add": operator.add,
-    "subtract": operator.sub,
-    "multiply": operator.mul,
-    "floor_divide": operator.floordiv,
-    "remainder": operator.mod,
-    "negative": operator.neg,
-    "minimum": min,
-    "maximum": max,
+_ARITHMETIC: dict[object, Callable[..., Any]] = {
+    COPY.reference: lambda length: length,
+    np.add: operator.add,
+    np.subtract: operator.sub,
+    np.multiply: operator.mul,
+    np.floor_divide: operator.floordiv,
+    np.remainder: operator.mod,
+    np.negative: operator.neg,
+    np.minimum: min,
+    np.maximum: max,
 }
 
 
@@ -62,14 +64,16 @@ def within(x: Tensor, low: float, high: float) -> bool | None:
 
 def as_length(x: Tensor) -> Any:
     """Return an integer that follows from a call's numbers and shapes as a length, or else None."""
-    node = producer(x)
-    if node is None:
-        return length_of(x.as_size())
-    name = node.primitive.operation.name if isinstance(node.primitive, Map) else None
-    if name not in _ARITHMETIC or x.dtype not in INTEGERS:
+    buffer, nodes = x.view.buffer, current_graph().nodes
+    writers = [node for node in nodes if buffer in node.writes and not isinstance(node.primitive, Viewed)]
+    if x.ndim or not writers:
+        return None if x.ndim else length_of(x.as_size())
+    node, *updates = writers
+    ufunc = node.primitive.operation.reference if isinstance(node.primitive, Map) else None
+    if ufunc not in _ARITHMETIC or x.dtype not in INTEGERS or updates or buffer.is_argument:
         return None
     operands = list(map(as_length, node.inputs))
     if any(operand is None for operand in operands):
         return None
-    length, limits = _ARITHMETIC[name](*operands), np.iinfo(x.dtype)
+    length, limits = _ARITHMETIC[ufunc](*operands), np.iinfo(x.dtype)
     return length if limits.min <= length <= limits.max else None  # NumPy's would wrap around

@@ -85,7 +85,8 @@ def test_decoding_with_a_growing_cache(native, rng):
 @pytest.mark.parametrize("kind", [int, np.int64, np.int32])
 def test_slices_at_numbers_are_numpys(rng, kind):
     def function(x, start, stop):
-        return x[start:stop], x[stop:start:-2], x[start * 2 : -stop], x[::2][start % 3 :]
+        start, stop = np.maximum(start, -13), np.minimum(stop, 13) - 1
+        return x[start:stop], x[stop:start:-2], x[start * 2 : -stop], x[start % 3 : stop // 2]
 
     compiled, x = jk.jit(function), np.arange(12.0)
     for bounds in rng.integers(-14, 15, (40, 2)):
@@ -117,3 +118,13 @@ def test_slice_whose_length_a_kernel_builds_in(rng):
     compiled, x = jk.jit(lambda x, n: x[:n] @ x[:n].T), rng.standard_normal((70, 17), np.float32)
     for n in (9, 42, 59, *range(2, 64)):
         assert_allclose(compiled(x, n), x[:n] @ x[:n].T, 1e-5, 1e-5, strict=True)
+
+
+def test_bound_that_was_updated_is_refused():
+    def function(x, n):
+        stop = np.copy(n)
+        stop[...] = x.argmax()
+        return x[:stop]
+
+    with pytest.raises(TypeError, match="cannot slice at"):
+        jk.jit(function)(np.arange(5), 2)
