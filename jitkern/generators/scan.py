@@ -2,17 +2,18 @@
 
 import math
 import operator
-from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import accumulate
 
 import numpy as np
 
 from jitkern.generators.kernel import Kernel, Passed
+from jitkern.generators.pieces import load_columns, store_columns, vectors_between
 from jitkern.generators.taps.columns import Flat
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.sizes import Dim, ceil_div, larger, round_up, smaller
 from jitkern.runtime.views import FLOATS, ITEMSIZES, View
-from jitkern.vector import Builder, Int, Vec, deinterleave, interleave, maximum, minimum, permute, permute2
+from jitkern.vector import Builder, Int, Vec, maximum, minimum, permute, permute2
 from jitkern.vector.dtypes import STORAGE
 
 _COMBINE = {"add": operator.add, "multiply": operator.mul, "maximum": maximum, "minimum": minimum}
@@ -70,13 +71,6 @@ class _Scan(Kernel):
     def store(self, position: Int, total: Vec, count: Int | None = None) -> None:
         position.b.store(self.y.at(position), total, self.y.dtype, count=count)
 
-    def vectors(self, start: Int, stop: Int) -> Iterator[tuple[Int, Int | None]]:
-        """Generate a body for each whole vector of a range, and one for the rest: (position, count)."""
-        with start.b.loop(start, stop - (self.lanes - 1), self.lanes) as position:
-            yield position, None
-        with start.b.if_(self.lanes > 1 and position < stop):
-            yield position, stop - position
-
 
 @dataclass(frozen=True)
 class LongRows(_Scan):
@@ -88,7 +82,7 @@ class LongRows(_Scan):
         lanes, neutral = self.lanes, self.neutral(b)
         with b.loop(b.begin * self.length, b.end * self.length, self.length) as start:
             total = b.var(neutral)
-            for position, count in self.vectors(start, start + self.length):
+            for position, count in vectors_between(start, start + self.length, lanes):
                 x = self.load(position, count)
                 for level in range(lanes.bit_length() - 1):
                     half = 1 << level  # each second run of so many lanes takes in the last lane of the first
@@ -105,15 +99,11 @@ class ShortRows(_Scan):
     length: int
 
     def emit(self, b: Builder) -> None:
-        offsets = range(0, self.length * self.lanes, self.lanes)
-        for row, rows in self.vectors(b.begin, b.end):
-            first = row * self.length
-            places = [(first + at, None if rows is None else rows * self.length - at) for at in offsets]
-            columns = deinterleave(*[self.load(*place) for place in places])
-            for column in range(1, self.length):
-                columns[column] = self.combine(columns[column - 1], columns[column])
-            for (position, count), totals in zip(places, interleave(*columns), strict=True):
-                self.store(position, totals, count)
+        x, y, length = self.x, self.y, self.length
+        for row, rows in vectors_between(b.begin, b.end, self.lanes):
+            columns = load_columns(x.at(row * length), x.dtype, length, self.lanes, rows)
+            totals = accumulate((column.astype(self.dtype) for column in columns), self.combine)
+            store_columns(y.at(row * length), y.dtype, list(totals), rows)
 
 
 @dataclass(frozen=True)
@@ -138,12 +128,14 @@ class DownColumns(_Scan):
             start = matrix * self.length * width + left
             stop = start + self.length * width
             for rows in (_ROWS_AT_ONCE, 1):
-                with b.loop(start, stop - (rows - 1) * width, rows * width) as start:
-                    with b.loop(0, count, lanes) as column:
-                        total = b.load(totals + column * size, self.dtype, lanes=lanes)
-                        position = start + column.min(last)
-                        for _ in range(rows):
-                            total = self.combine(total, self.load(position))
-                            self.store(position, total)
-                            position = position + width
-                        b.store(totals + column * size, total)
+                with (
+                    b.loop(start, stop - (rows - 1) * width, rows * width) as start,
+                    b.loop(0, count, lanes) as column,
+                ):
+                    total = b.load(totals + column * size, self.dtype, lanes=lanes)
+                    position = start + column.min(last)
+                    for _ in range(rows):
+                        total = self.combine(total, self.load(position))
+                        self.store(position, total)
+                        position = position + width
+                    b.store(totals + column * size, total)

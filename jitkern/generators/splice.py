@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from jitkern.generators.blocks import BLOCK_BYTES, STREAM_BYTES, Axis, BlockCopy, Span, blocked
 from jitkern.generators.jitcode import JitCode
 from jitkern.generators.kernel import Fixed, Passed
+from jitkern.generators.pieces import load_columns, store_columns, vectors_between
 from jitkern.runtime.sizes import Dim, now, product
-from jitkern.runtime.views import View
+from jitkern.runtime.views import ITEMSIZES, View
 from jitkern.vector import Builder, Int, Vec
 from jitkern.vector.scalar import known
 from jitkern.x86 import Isa
@@ -70,6 +71,30 @@ class Splice(BlockCopy):
             for pattern, size in zip(patterns, self.sizes, strict=True):
                 write_run(b, position, sources.pop(0) if pattern is None else pattern, size, self.stream)
                 position = position + size
+
+
+@dataclass(frozen=True)
+class JoinColumns(JitCode):
+    """Joins dense arrays of a few columns, a vector of rows at a time. A work item is a row.
+
+    Arguments: the target, and each source.
+    """
+
+    storage: str
+    widths: tuple[int, ...]
+    fills: tuple[bool, ...]  # whether each source is one element, which repeats
+
+    def gen_code(self, b: Builder) -> None:
+        target, *sources = b.args(1 + len(self.widths))
+        lanes, size, storage = b.lanes(self.storage), ITEMSIZES[self.storage], self.storage
+        for row, rows in vectors_between(b.begin, b.end, lanes):
+            columns: list[Vec] = []
+            for source, width, fills in zip(sources, self.widths, self.fills, strict=True):
+                if fills:
+                    columns += [b.broadcast(source, storage)] * width
+                else:
+                    columns += load_columns(source + row * (width * size), storage, width, lanes, rows)
+            store_columns(target + row * (len(columns) * size), storage, columns, rows)
 
 
 @dataclass(frozen=True)

@@ -228,6 +228,10 @@ def transposing_copy(source: View, target: View, isa: Isa) -> BlockCopy | None:
     converts = source.dtype != target.dtype
     if target.size == 0 or (converts and not {source.dtype, target.dtype} <= STORAGE.keys()):
         return None
+    for axis in target.order[:-1]:  # read forwards, as for a quarter turn
+        if source.strides[axis] == -1:
+            length = source.shape[axis]
+            source, target = (view.narrow(axis, length - 1, length, -1) for view in (source, target))
     axes = merged_axes([target, source], target.order)
     if found := _as_matrices(axes, target.itemsize, source.itemsize):
         return _transposing(source, target, found, isa)

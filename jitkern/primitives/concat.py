@@ -8,19 +8,21 @@ from typing import Any, ClassVar
 import numpy as np
 
 from jitkern.generators.blocks import BYTES_PER_NANOSECOND, STREAM_BYTES, merged_axes
-from jitkern.generators.splice import JoinRuns, repeats, splicing
+from jitkern.generators.splice import JoinColumns, JoinRuns, repeats, splicing
 from jitkern.graph.basic import assign, promote
 from jitkern.graph.checks import axis_index
 from jitkern.graph.function import public
 from jitkern.graph.primitive import Composition, Implementation, Primitive, implements
-from jitkern.graph.tensor import Node, Tensor, apply
+from jitkern.graph.tensor import Node, Tensor, apply, record
 from jitkern.runtime.plan import Plan
+from jitkern.runtime.program import MAX_ARGUMENTS
 from jitkern.runtime.sizes import Dim, product
 from jitkern.runtime.views import Array, View, numpy_dtype
 
 _MOST_SOURCES = 12
+_MOST_COLUMNS = 16  # that are shuffled in registers
 _LONGEST_ROW = 1 << 18  # bytes; threads share whole rows
-_RUNS_IN_A_LAUNCH = 160  # the entry stub gathers up to 512 arguments
+_RUNS_IN_A_LAUNCH = MAX_ARGUMENTS // 3  # each has a target, a source and a size
 
 
 @public(static=["axis"], sequences=["arrays"])
@@ -48,6 +50,11 @@ def concat(arrays: Sequence[Tensor], axis: int | None = 0) -> Tensor:
     return apply(Concat(axis, dtype), arrays, shape, dtype, telling.view.order)
 
 
+def concat_into(target: Tensor, arrays: Sequence[Tensor], axis: int) -> None:
+    """Join arrays in a view of a tensor that none of them shares."""
+    record(Concat(axis, target.dtype), arrays, [target])
+
+
 @dataclass(frozen=True)
 class Concat(Primitive):
     """Any number of arrays, joined along `axis` into one of `dtype`."""
@@ -60,7 +67,7 @@ class Concat(Primitive):
         return np.concatenate([x.astype(numpy_dtype(self.dtype), copy=False) for x in arrays], self.axis)
 
     def gradient(self, node: Node, grads: Sequence[Any], wanted: Sequence[bool]) -> Sequence[Any]:
-        return [part for part, _ in _parts(grads[0], node.inputs, self.axis)]
+        return [part for part, _ in parts_of(grads[0], node.inputs, self.axis)]
 
     def call(self, arrays: Sequence[Tensor]) -> Tensor:
         return concat(arrays, self.axis)
@@ -70,7 +77,7 @@ class Concat(Primitive):
         return ([self.example_array(*shape) for _ in range(2)],)
 
 
-def _parts(whole: Tensor, arrays: Sequence[Tensor], axis: int) -> Iterator[tuple[Tensor, Tensor]]:
+def parts_of(whole: Tensor, arrays: Sequence[Tensor], axis: int) -> Iterator[tuple[Tensor, Tensor]]:
     """Yield the part of `whole` that each array fills, with that array."""
     start: Dim = 0
     for x in arrays:
@@ -101,7 +108,16 @@ class Spliced(Implementation[Concat]):
     def lower(self, plan: Plan) -> None:
         (target,), (runs, outer, _) = self.outputs, self._split()
         axes = merged_axes([target, *(x for x, _ in runs if not repeats(x))], outer)
-        splicing(target, runs, axes, plan.isa).lower(plan)
+        (rows, strides), size = axes[0], target.itemsize
+        steps = (sum(run for _, run in runs), *(run for x, run in runs if not repeats(x)))
+        # Shuffling four columns of a vector of rows takes about as long as moving a run of each row.
+        most = min(plan.isa.vector_bytes // max(size, 4) * len(runs) // 4, _MOST_COLUMNS)
+        if len(axes) == 1 and strides == steps and steps[0] <= most * size and rows >= 32:
+            widths, fills = zip(*((int(run) // size, repeats(x)) for x, run in runs), strict=True)
+            arguments, cost = [target, *(x for x, _ in runs)], rows * steps[0] // BYTES_PER_NANOSECOND
+            plan.launch(JoinColumns(f"int{8 * size}", widths, fills), arguments, work=rows, cost=cost)
+        else:
+            splicing(target, runs, axes, plan.isa).lower(plan)
 
 
 @implements(Concat)
@@ -140,5 +156,5 @@ class Copied(Composition[Concat]):
     """One copy for each array, which can convert, transpose, and fuse with what computes the array."""
 
     def expand(self, *tensors: Tensor) -> None:
-        for part, x in _parts(Tensor(self.outputs[0]), tensors, self.attrs.axis):
+        for part, x in parts_of(Tensor(self.outputs[0]), tensors, self.attrs.axis):
             assign(part, x)

@@ -10,8 +10,8 @@ from jitkern.graph.basic import assign, cast, reduce
 from jitkern.graph.checks import has_ndim, in_range, integer
 from jitkern.graph.function import public
 from jitkern.graph.primitive import Composition, Primitive, implements
-from jitkern.graph.tensor import Node, Tensor, apply, record
-from jitkern.primitives.concat import Concat
+from jitkern.graph.tensor import Node, Tensor, apply
+from jitkern.primitives.concat import concat_into
 from jitkern.reference import movement
 from jitkern.runtime.sizes import Shape
 from jitkern.runtime.views import INTEGERS, Array
@@ -22,12 +22,16 @@ Widths = tuple[tuple[int, int], ...]
 @public(static=["widths"])
 def pad(x: Tensor, widths: Any, value: Tensor = 0) -> Tensor:  # type: ignore[assignment]
     """Surround `x` with `value`. `widths` is an integer, a (before, after) pair, or a pair per axis."""
-    pairs = _width_pairs(widths, x.ndim)
+    pairs = width_pairs(widths, x.ndim)
     has_ndim("value", value, 0)
     if x.dtype in INTEGERS:
         in_range("value", value, np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
-    shape = [before + size + after for (before, after), size in zip(pairs, x.shape, strict=True)]
-    return apply(Pad(pairs, x.dtype), [x, value], shape, x.dtype, x.view.order)
+    return apply(Pad(pairs, x.dtype), [x, value], padded_shape(x.shape, pairs), x.dtype, x.view.order)
+
+
+def padded_shape(shape: Shape, widths: Widths) -> Shape:
+    """Return a shape with its borders."""
+    return tuple(before + size + after for (before, after), size in zip(widths, shape, strict=True))
 
 
 @dataclass(frozen=True)
@@ -40,7 +44,7 @@ class Pad(Primitive):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        object.__setattr__(self, "widths", _width_pairs(self.widths, len(self.widths)))
+        object.__setattr__(self, "widths", width_pairs(self.widths, len(self.widths)))
 
     def reference(self, *arrays: Array) -> Array:
         return movement.pad(arrays[0], self.widths, arrays[1])
@@ -86,12 +90,12 @@ class Bordered(Composition[Pad]):
         *borders, rows = _regions(result, shape, tuple(widths))
         fill = cast(value, x.dtype)
         before, after = (fill.broadcast_to((*shape[:axis], count, *shape[axis + 1 :])) for count in ends)
-        record(Concat(axis, x.dtype), [before, x, after], [rows])
+        concat_into(rows, [before, x, after], axis)
         for border in borders:
             assign(border, value)
 
 
-def _width_pairs(widths: Any, ndim: int) -> Widths:
+def width_pairs(widths: Any, ndim: int) -> Widths:
     """Return a (before, after) for each axis, from any of the forms that `np.pad` takes."""
     if not ndim and isinstance(widths, tuple | list) and not widths:
         return ()

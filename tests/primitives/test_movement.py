@@ -278,3 +278,22 @@ def test_new_lengths_stay_right(native):
 def test_bad_arguments(error, words, call):
     with pytest.raises(error, match=words):
         call(counting((4, 6)))
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "float16", "float32", "float64"])
+def test_a_few_columns_are_shuffled_in_registers(native, dtype):
+    for rows, widths in ((32, (1, 1)), (45, (1, 1, 1)), (70, (1,) * 6), (33, (2, 1, 3))):
+        arrays = [guarded(counting((rows, width), dtype, start=i)) for i, width in enumerate(widths)]
+        expected = np.concatenate(arrays, 1)
+        assert_same(run(jk.concat, arrays, 1, out=guarded(np.zeros_like(expected))), expected)
+        assert_same(
+            run(jk.pad, arrays[0], ((0, 0), (1, 1)), 7), np.pad(arrays[0], 1, constant_values=7)[1:-1]
+        )
+        assert max(widths) > 1 or "JoinColumns" in str(jk.explain(jk.concat, arrays, 1))
+
+
+def test_a_quarter_turn_is_a_transpose(native):
+    for turns in (1, 3):
+        x = np.rot90(guarded(counting((37, 50))), turns)
+        assert_same(run(jk.reorder, x), x)
+        assert "Transpose" in str(jk.explain(jk.reorder, x))

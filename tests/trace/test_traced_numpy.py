@@ -38,7 +38,10 @@ np.tile(m, (2, 1, 3)); np.pad(m, (1, 2), constant_values=3); np.tril(x); np.triu
 x[-1, ::-2, None, 1:4]; x[..., 2]; x[5:]; x[1, 2, 3]; x[i]; x[:, i]; x[i, :, i[0]]; x[1, :, i]; x[:, 1, i]
 x[[0, 2], ..., None]; x[i[0, 0]]; m[np.arange(2), i[0]]; np.take(x, i, 2); m.take([7, 0])
 np.take_along_axis(m[:2], i, 1)
-x.cumsum(-1); np.cumsum(x > 0); v[:1].cumsum(); v[:0].cumsum()
+np.roll(x.T, (1, 2, 3, 1), (0, 1, 2, 0)); np.pad(x.T, (1, 6), "symmetric"); np.pad(v, 0, "edge")
+np.take_along_axis(m[:1], i, 1); np.take_along_axis(m, i[:1], 1); x[i.astype(np.int8), ::2]; m.T[:, i.T]
+x.cumsum(-1); np.cumsum(x > 0); np.cumsum(i, 1, np.float32); np.any(x[:0]); np.all(x[:0], 0)
+v[:1].cumsum(); v[:0].cumsum()
 np.nanmax(np.log(x), 0); np.nanmin(np.log(x)); np.nanmax(i); np.linalg.vector_norm(x, ord=1, axis=(0, 1))
 np.polyval([1, -2, 0.5], x); np.polyval(v, m); np.flipud(m); np.fliplr(x); np.append(v, 1); divmod(x, 0.3)
 np.diagonal(m); x.diagonal(1, 2, 0); m.diagonal(-2); m.diagonal(9); np.trace(x); x.real
@@ -104,8 +107,39 @@ def test_updates_through_index_arrays(level, rng, dtype):
     with pytest.raises(IndexError, match="4"):
         compiled(ours, i, 4)
     assert_array_equal(ours, theirs)
-    if level != "reference" and ours.itemsize >= 4:
-        assert "reference" not in implementations(compiled, ours, i, 0)
+    assert level == "reference" or "reference" not in implementations(compiled, ours, i, 0)
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int8", "uint16", "float16", "float32", "uint32", "float64"])
+@pytest.mark.parametrize("width", [1, 3, 16, 70, 1100])
+def test_rows_and_columns_by_index(level, rng, dtype, width):
+    def function(x, rows, columns):
+        taken = x[rows], x[:, columns], x[::-1, ::2][rows], x[rows, columns], x[rows[:, None], columns[:3]]
+        x[rows] = taken[0][::-1]
+        x[rows[:2]] = 1
+        x[:, columns[2:]] = taken[3][2:]
+        np.add.at(x, rows, taken[0])
+        np.add.at(x, rows, taken[3][:, None])
+        return (*taken, x)
+
+    x, rows, columns = rng.integers(100, size=(9, width)), *rng.integers([-9, -width], [9, width], (11, 2)).T
+    args = x.astype(dtype), rows.astype("int8"), columns
+    for ours, theirs in zip(jk.jit(function)(*map(guarded, args)), function(*args), strict=True):
+        assert_array_equal(ours, theirs, strict=True)
+
+
+def test_indices_may_change_after_their_use():
+    def total(x, i):
+        first = x[i].sum()
+        i += 1
+        return first + 2 * x[i].sum()
+
+    def permuted(x):
+        x[x] = np.arange(5)
+        return x
+
+    assert_array_equal(jk.grad(lambda x, i: total(x, i.copy()))(np.ones(3), np.array([0, 1])), [1, 3, 2])
+    assert_array_equal(jk.jit(permuted)(np.array([1, 2, 3, 4, 0])), [4, 0, 1, 2, 3])
 
 
 @pytest.mark.parametrize(

@@ -1,14 +1,17 @@
 """NumPy's functions that copy elements into a new arrangement."""
 
+from collections import Counter
 from typing import Any
 
 import numpy as np
 
 from jitkern.graph import basic
 from jitkern.graph.arguments import lift
-from jitkern.graph.checks import choice, dtype_argument, has_ndim, integer
-from jitkern.graph.tensor import Tensor
+from jitkern.graph.checks import axis_index, choice, dtype_argument, has_ndim, integer
+from jitkern.graph.tensor import Tensor, empty
 from jitkern.primitives import indexed
+from jitkern.primitives.concat import concat_into, parts_of
+from jitkern.primitives.pad import padded_shape, width_pairs
 from jitkern.trace.errors import unsupported
 from jitkern.trace.numpy_api import indexing, jk, views
 from jitkern.trace.numpy_api.indexing import along
@@ -76,10 +79,24 @@ def column_stack(arrays: Any) -> Any:
 def roll(a: Tensor, shift: Any, axis: Any = None) -> Tensor:
     if axis is None:
         return roll(views.ravel(a), sum(integers("shift", shift)), 0).reshape(a.shape)
+    counts: Counter[int] = Counter()
     for count, rolled in np.broadcast(integers("shift", shift), integers("axis", axis)):
-        head, tail = views.array_split(a, [-count % max(int(a.shape[rolled]), 1)], rolled)
-        a = jk.concat([tail, head], int(rolled))
-    return a
+        counts[axis_index("axis", rolled, a.ndim)] += int(count)
+    if not counts:
+        return copy(a)
+    result = empty(a.shape, a.dtype, a.view.order)
+    _roll_into(result, a, [(axis, counts[axis]) for axis in a.view.order if axis in counts])
+    return result
+
+
+def _roll_into(target: Tensor, a: Tensor, counts: list[tuple[int, int]]) -> None:
+    (axis, count), *faster = counts
+    head, tail = views.array_split(a, [-count % max(int(a.shape[axis]), 1)], axis)
+    if faster:
+        for part, source in parts_of(target, [tail, head], axis):
+            _roll_into(part, source, faster)
+    else:
+        concat_into(target, [tail, head], axis)
 
 
 def repeat(a: Tensor, repeats: Any, axis: int | None = None) -> Tensor:
@@ -112,13 +129,30 @@ def pad(a: Tensor, pad_width: Any, mode: str = "constant", *, constant_values: A
         return jk.pad(a, pad_width, constant_values)
     if mode not in ("edge", "reflect", "symmetric", "wrap"):
         raise unsupported(f"np.pad with mode {mode!r}")
-    for axis, (before, after) in enumerate(np.broadcast_to(pad_width, (a.ndim, 2))):
-        length, reach = int(a.shape[axis]), max(before, after) + 1
-        ends = np.r_[: min(reach, length), max(reach, length - reach) : length]  # all that a mode can repeat
-        sources = np.pad(ends, (before, after), mode)  # type: ignore[call-overload]
-        head, _, tail = np.split(sources, [before, len(sources) - after])
-        a = jk.concat([along(a, axis, head.tolist()), a, along(a, axis, tail.tolist())], axis)
-    return a
+    widths = width_pairs(pad_width, a.ndim)
+    result = inside = empty(padded_shape(a.shape, widths), a.dtype, a.view.order)
+    regions = []  # for each padded axis, the fastest first: what is filled once it has had its turn
+    for axis in (axis for axis in a.view.order if any(widths[axis])):
+        regions.insert(0, (axis, inside))
+        inside = inside.narrow(axis, widths[axis][0], a.shape[axis])
+    for turn, (axis, region) in enumerate(regions):
+        sources = _repeated(int(a.shape[axis]), *widths[axis], mode)
+        head, tail = (along(a, axis, rows).dense(a.view.order) for rows in sources)
+        if turn == 0:
+            concat_into(region, [head, a, tail], axis)
+        else:
+            for part, border in list(parts_of(region, [head, a, tail], axis))[::2]:
+                basic.assign(part, border)
+        a = region
+    return result if regions else copy(a)
+
+
+def _repeated(length: int, before: int, after: int, mode: str) -> tuple[list[int], list[int]]:
+    """Return the positions that the two borders of an axis repeat."""
+    reach = max(before, after) + 1
+    ends = np.r_[: min(reach, length), max(reach, length - reach) : length]  # all that a mode can reach
+    sources = np.pad(ends, (before, after), mode).tolist()  # type: ignore[call-overload]
+    return sources[:before], sources[len(sources) - after :]
 
 
 def take(a: Tensor, indices: Tensor, axis: int | None = None) -> Tensor:
