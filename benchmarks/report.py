@@ -13,7 +13,7 @@ import numpy as np
 from benchmarks import limits, startup
 from benchmarks.results import Result, Run, duration, mean_ratio
 
-MARKER = "<!-- benchmarks.report writes everything below. -->"
+MARKER = "<!-- benchmarks.report writes what is between these two marks. -->"
 TIE = 0.9  # the clock's drift can explain a ratio from here to 1
 SHOWN = (  # the starts of the titles of the cases that are listed one by one
     "overhead/add 8 ",
@@ -83,12 +83,16 @@ def plot(runs: list[Run], path: Path) -> None:
         colors = ["tab:red" if ratio < 1 else "tab:blue" for ratio in ratios]
         axes.scatter(ratios, height + jitter.uniform(-0.2, 0.2, len(ratios)), s=9, c=colors, alpha=0.5, lw=0)
         axes.vlines(mean_ratio(results), height - 0.35, height + 0.35, color="black")
+    axes.scatter([], [], s=9, c="tab:blue", label="a case")
+    axes.scatter([], [], s=9, c="tab:red", label="a case behind a peer")
+    axes.scatter([], [], marker="|", c="black", label="geometric mean")
     axes.axvline(1, color="gray", lw=1)
-    axes.axvline(2, color="gray", lw=1, linestyle=":")
+    axes.axvline(2, color="gray", lw=1, linestyle=":", label="the target")
+    figure.legend(loc="outside lower center", ncols=4, frameon=False)
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter("{x:g}x")
     axes.set_yticks(range(len(families)), [family for family, _ in families])
-    axes.set_xlabel("Speed relative to the fastest peer (dot: one case; bar: geometric mean)")
+    axes.set_xlabel("Speed relative to the fastest peer")
     axes.set_title(f"{len(pooled.results)} cases on {runs[0].settings['cpu']}")
     figure.savefig(path, dpi=110)
 
@@ -101,16 +105,16 @@ def sections(runs: list[Run], picture: str) -> list[str]:
     losses.sort(key=lambda loss: loss[1].ratio)
     return [
         "## Results",
-        f"{first.settings['cpu']}. {limits.describe(first.limits)}",
-        "\n".join(["```sh", *(f"python -m benchmarks {run.settings['command']}" for run in runs), "```"]),
         f"![Speed relative to the fastest peer, by family]({picture})",
         "Each cell is the geometric mean of a family's ratios, with its worst ratio in brackets.",
         family_table(runs),
+        f"Measured on {first.settings['cpu']}. {limits.describe(first.limits)}",
+        "\n".join(["```sh", *(f"python -m benchmarks {run.settings['command']}" for run in runs), "```"]),
         *([startup.describe(first.startup)] if first.startup else []),
-        f"## Some cases ({label(first)})",
-        case_table(shown),
         f"## Every case below a ratio of {TIE}",
         case_table(losses) if losses else "None.",
+        f"## Some cases ({label(first)})",
+        case_table(shown),
     ]
 
 
@@ -125,10 +129,10 @@ def main() -> None:
         parser.error(
             f"a report would hide the {len(failed)} cases on which jitkern failed, such as {failed[0]}"
         )
-    introduction = options.page.read_text().partition(MARKER)[0]
+    before, _, after = options.page.read_text().split(MARKER)
     picture = options.page.with_suffix(".png")
     plot(runs, picture)
-    options.page.write_text(introduction + "\n\n".join([MARKER, *sections(runs, picture.name)]) + "\n")
+    options.page.write_text(before + "\n\n".join([MARKER, *sections(runs, picture.name), MARKER]) + after)
 
 
 if __name__ == "__main__":

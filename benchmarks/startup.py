@@ -33,7 +33,8 @@ def measure() -> dict[str, float]:
     for name, program in (("numpy", NUMPY_ONLY), ("jitkern", FIRST_KERNEL)):
         seconds, (peak_kib,) = min(run_python(program + PEAK_KIB) for _ in range(REPEATS))
         figures |= {f"{name} seconds": seconds, f"{name} MB": peak_kib * 1024 / 1e6}
-    _, further = run_python(FIRST_KERNEL + FURTHER_KERNELS)
+    runs = [run_python(FIRST_KERNEL + FURTHER_KERNELS)[1] for _ in range(REPEATS)]
+    further = [min(times) for times in zip(*runs, strict=True)]
     return figures | {
         "median kernel seconds": statistics.median(further),
         "slowest kernel seconds": max(further),
@@ -47,6 +48,6 @@ def describe(figures: dict[str, float]) -> str:
         f"Start-up to the first result takes {ours * 1e3:.0f} ms, "
         f"{ours / numpy:.1f}x a process with NumPy alone, "
         f"and {figures['jitkern MB'] - figures['numpy MB']:.0f} MB more. "
-        f"A further kernel takes {figures['median kernel seconds'] * 1e3:.1f} ms "
+        f"A further kernel, with its imports, takes {figures['median kernel seconds'] * 1e3:.1f} ms "
         f"(median; the slowest, {figures['slowest kernel seconds'] * 1e3:.0f} ms)."
     )

@@ -48,7 +48,8 @@ def main() -> None:
         np.testing.assert_allclose(result, numpys(), rtol=1e-4, atol=1e-4)
         mine, theirs = microseconds(ours), microseconds(numpys)
         print(f"{name:26}{first:9.1f} ms{mine:9.2f} us{theirs:9.2f} us{theirs / mine:9.1f}x")
-    print(f"\n{jk.cache_info()}")
+    cache = jk.cache_info()
+    print(f"\nThat took {cache.entries} kernels, with {cache.code_bytes} bytes of machine code.")
 
 
 if __name__ == "__main__":
