@@ -21,7 +21,8 @@ _EXPORTS = {
     "primitives.binary": "Binary WeightedSum add arctan2 clip copysign divide floor_divide fmax fmin hypot "
     "logaddexp maximum minimum multiply power remainder subtract weighted_sum where",
     "primitives.logic": "bitwise_and bitwise_or bitwise_xor equal greater greater_equal invert isfinite "
-    "isinf isnan less less_equal logical_and logical_not logical_or logical_xor not_equal signbit",
+    "isinf isnan left_shift less less_equal logical_and logical_not logical_or logical_xor not_equal "
+    "right_shift signbit",
     "primitives.optimizers": "Adam Sgd adam adamw sgd",
     "primitives.crf": "CrfDecode crf_decode",
     # Reductions

@@ -465,6 +465,9 @@ def layer_norm(
     `return_stats` adds each row's mean and variance.
     """
 
+def left_shift(x: _Operand, y: _Operand, *, out: _Operand | None = None) -> _Array:
+    """Return x << y, for integers."""
+
 def less(x: _Operand, y: _Operand, *, out: _Operand | None = None) -> _Array:
     """Return x < y."""
 
@@ -749,6 +752,9 @@ def resample(
     `mode` is "nearest" or "linear". Pixel centres lie at half-integers, as for PyTorch's "nearest-exact";
     with `align_corners`, those of the first and last pixels coincide instead. There is no antialiasing.
     """
+
+def right_shift(x: _Operand, y: _Operand, *, out: _Operand | None = None) -> _Array:
+    """Return x >> y, for integers."""
 
 def rint(x: _Operand, *, out: _Operand | None = None) -> _Array:
     """Round to a whole number, ties to even, as a float."""

@@ -19,7 +19,7 @@ def unary(d, name):
     return [d.values(d.shape(0, 4))], d.some(**options)
 
 
-@case(" ".join(name for name in jk.Binary.functions if "bitwise" not in name))
+@case(" ".join(name for name in jk.Binary.functions if "bitwise" not in name and "shift" not in name))
 def binary(d, name):
     shape = d.shape(0, 4)
     x, y = d.values(d.broadcastable(shape)), d.values(d.broadcastable(shape))
@@ -28,7 +28,7 @@ def binary(d, name):
     return [x, d.pick(y, y, y, whole, 2, 5, -0.5, np.float32(3))][:: d.pick(1, 1, -1)], {}
 
 
-@case("bitwise_and bitwise_or bitwise_xor invert where clip weighted_sum")
+@case("bitwise_and bitwise_or bitwise_xor left_shift right_shift invert where clip weighted_sum")
 def other_maps(d, name):
     shape, dtype = d.shape(0, 3), d.pick("int32", "int64", "bool", "uint8")
     x, y = d.values(shape), d.values(d.broadcastable(shape))

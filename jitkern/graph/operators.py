@@ -66,6 +66,7 @@ class ActsAsArray:
     __pow__, __rpow__ = _on_array("__pow__"), _on_array("__rpow__")
     __matmul__, __rmatmul__ = _on_array("__matmul__"), _on_array("__rmatmul__")
     __and__, __or__, __xor__ = _on_array("__and__"), _on_array("__or__"), _on_array("__xor__")
+    __lshift__, __rshift__ = _on_array("__lshift__"), _on_array("__rshift__")
     __lt__, __le__ = _on_array("__lt__"), _on_array("__le__")
     __gt__, __ge__ = _on_array("__gt__"), _on_array("__ge__")
     __eq__, __ne__, __hash__ = _on_array("__eq__"), _on_array("__ne__"), object.__hash__

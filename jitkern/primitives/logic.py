@@ -1,15 +1,16 @@
 """Comparisons, tests of values, and operations on bools and bits. None of them has a gradient."""
 
 from math import inf
-from operator import and_, eq, ge, gt, le, lt, ne, or_, xor
+from operator import and_, eq, ge, gt, le, lshift, lt, ne, or_, rshift, xor
 from operator import invert as not_
 
 import numpy as np
 
 from jitkern.generators.formula import Operation
-from jitkern.graph.basic import map_elements
+from jitkern.graph.basic import map_elements, promote
 from jitkern.graph.tensor import Tensor
 from jitkern.primitives.shared.define import compare, define, like_numpy
+from jitkern.vector import Vec
 
 
 def _on_bools(operation: Operation, *operands: Tensor) -> Tensor:
@@ -18,6 +19,13 @@ def _on_bools(operation: Operation, *operands: Tensor) -> Tensor:
 
 def _on_floats(operation: Operation, x: Tensor) -> Tensor:
     return like_numpy(operation, x, ufunc=np.signbit)
+
+
+_UNSIGNED_SHIFT = Operation("unsigned right_shift", np.right_shift, Vec.shift_right_logical, integers=True)
+
+
+def _by_sign(operation: Operation, x: Tensor, y: Tensor) -> Tensor:
+    return like_numpy(_UNSIGNED_SHIFT if promote(x, y).startswith("uint") else operation, x, y)
 
 
 equal = define(np.equal, eq, None, "Return x == y.", record=compare)
@@ -36,6 +44,9 @@ bitwise_and = define(np.bitwise_and, and_, None, "Return x & y, for bools and in
 bitwise_or = define(np.bitwise_or, or_, None, "Return x | y, for bools and integers.")
 bitwise_xor = define(np.bitwise_xor, xor, None, "Return x ^ y, for bools and integers.")
 invert = define(np.invert, not_, None, "Return ~x, for bools and integers.")
+# Like NumPy, the instructions shift every bit out if a count is negative or past the width.
+left_shift = define(np.left_shift, lshift, None, "Return x << y, for integers.")
+right_shift = define(np.right_shift, rshift, None, "Return x >> y, for integers.", record=_by_sign)
 
 isnan = define(np.isnan, lambda x: x.is_nan(), None, "Tell if x is NaN.", record=_on_floats)
 isinf = define(np.isinf, lambda x: abs(x) == inf, None, "Tell if x is infinite.", record=_on_floats)

@@ -167,17 +167,21 @@ class TracedArray(NDArrayOperatorsMixin):
         return partial(self._numpy, name, self)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        out = options.pop("out", (None,))[0]
+        out, *further = options.pop("out", (None,))
+        if further:
+            raise unsupported(f"np.{ufunc.__name__} with out=")
         caller = sys._getframe(1).f_globals.get("__name__")
         is_operator = caller in (NDArrayOperatorsMixin.__module__, __name__)
         if is_operator and ufunc in _COUNT_BOOLS and all(map(_is_python_bool, inputs)):
             inputs = (inputs[0] + 0, *inputs[1:])
         if is_operator and ufunc is np.power and _is_negative_power(*inputs):
             inputs = (inputs[0] * 1.0, inputs[1])
+        if "where" in options and isinstance(out, TracedArray):
+            options["out"] = out
         if method == "at" and isinstance(inputs[0], TracedArray):
             inputs[0]._check_update()
         result = self._apply(functions.for_ufunc(ufunc, method), *inputs, **options)
-        if result is not None and result.tensor().weak and not is_operator:
+        if isinstance(result, TracedArray) and result.tensor().weak and not is_operator:
             result = result.astype(result.dtype)  # of a Python number, `np.sqrt` gives a NumPy one
         return _stored(result, out)
 
@@ -185,7 +189,7 @@ class TracedArray(NDArrayOperatorsMixin):
         name = f"{function.__module__}.{function.__name__}".removeprefix("numpy.")
         if name in ("shape", "ndim", "size") and len(args) == 1 and not kwargs:
             return getattr(self, name)
-        if name in ("copyto", "fill_diagonal"):
+        if name in ("copyto", "fill_diagonal", "put_along_axis"):
             self._check_update()
         return self._numpy(name, *args, **kwargs)
 
@@ -257,6 +261,7 @@ class TracedArray(NDArrayOperatorsMixin):
     __imod__, __ipow__, __imatmul__ = _in_place(np.remainder), _in_place(np.power), _in_place(np.matmul)
     __iand__, __ior__ = _in_place(np.bitwise_and), _in_place(np.bitwise_or)
     __ixor__ = _in_place(np.bitwise_xor)
+    __ilshift__, __irshift__ = _in_place(np.left_shift), _in_place(np.right_shift)
 
     def __getitem__(self, key: Any) -> Any:
         result = self._apply(indexing.read, self, key)

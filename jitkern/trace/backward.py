@@ -13,6 +13,7 @@ from jitkern.runtime.views import FLOATS
 # Views that change nothing, and that mark a tensor for the backward pass.
 VARIABLE, GRADIENT, STOP = "variable", "gradient", "stop_gradient"
 _PARTS = ("narrow", "diagonal")  # views that leave elements out
+_REPEATS = ("broadcast_to", "windows")  # and those that show an element more than once
 
 
 def marked(x: Tensor, mark: str) -> Tensor:
@@ -28,6 +29,15 @@ def main_diagonal(x: Tensor) -> Tensor:
     view = x.view._replace(shape=(*outer, smaller(rows, columns)), strides=(*strides, down + across))
     result = Tensor(view, base=x.owner)
     record(Viewed("diagonal", ()), [x], [result])
+    return result
+
+
+def windows(x: Tensor, axis: int, size: int) -> Tensor:
+    """Return a view of every run of `size` positions of an axis. The runs lie along a new last axis."""
+    starts = x.view.narrow(axis, 0, x.shape[axis] - size + 1, 1)
+    view = starts._replace(shape=(*starts.shape, size), strides=(*starts.strides, x.view.strides[axis]))
+    result = Tensor(view, base=x.owner)
+    record(Viewed("windows", (axis, size)), [x], [result])
     return result
 
 
@@ -137,7 +147,7 @@ class Backward:
         part = self._parts[owner]
         for node in path:
             how, arguments = _how(node), _arguments(node)
-            if how == "broadcast_to" or (how == "reshape" and part.view.reshape(*arguments) is None):
+            if how in _REPEATS or (how == "reshape" and part.view.reshape(*arguments) is None):
                 return None
             part = _redone(node, part)
         return part
@@ -186,6 +196,12 @@ def _undone(view: Node, grad: Tensor) -> Tensor:
         return grad.reshape(x.shape)
     if how == "transpose":
         return grad.transpose([arguments[0].index(axis) for axis in range(x.ndim)])
+    if how == "windows":
+        (axis, size), whole = arguments, full(x.shape, 0, grad.dtype)
+        for start in range(size):
+            part = whole.narrow(axis, start, grad.shape[axis])
+            assign(part, part + grad.narrow(-1, start, 1).reshape(part.shape))
+        return whole
     if how in _PARTS:
         whole = full(x.shape, 0, grad.dtype)
         assign(_redone(view, whole), grad)

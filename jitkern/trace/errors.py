@@ -21,6 +21,11 @@ def unsupported(what: str, advice: str = "", kind: type[TypeError] = TypeError) 
     return kind(f"{what} is not supported on traced arrays ({user_line()}){advice and ': '}{advice}")
 
 
+def unknown_function(name: str) -> TypeError:
+    """Return the error for a function that has no traced form."""
+    return unsupported(name, "call it outside the compiled function")
+
+
 def updates_plain_array() -> TypeError:
     """Return the error for traced values that would go into an array of NumPy's own."""
     advice = "write a = a + b, make it with np.zeros_like, or pass it as an argument"
@@ -29,10 +34,10 @@ def updates_plain_array() -> TypeError:
 
 def may_read(name: str) -> TypeError:
     """Return the error for a function that mentions something whose changes would go unseen."""
-    return TypeError(
-        f"the function may read {name}, which would happen only once, as it is traced: "
-        "pass it as an argument, or wrap it in jk.constant"
-    )
+    remedy = "pass it as an argument, or wrap it in jk.constant"
+    if name.startswith("the random generator"):
+        remedy = "draw the numbers outside, and pass them as an argument"
+    return TypeError(f"the function may read {name}, which would happen only once, as it is traced: {remedy}")
 
 
 def needs_value(action: str, remedy: str = "") -> TypeError:

@@ -170,7 +170,9 @@ def test_arrays_that_the_function_creates():
     ],
 )
 def test_captured_array_is_refused(function):
-    with pytest.raises(TypeError, match=r"pass it as an argument, or wrap it in jk\.constant"):
+    with pytest.raises(
+        TypeError, match=r"as an argument, or wrap it in jk\.constant|draw the numbers outside"
+    ):
         jk.jit(function)(np.ones(3))
 
 
@@ -187,7 +189,8 @@ def test_captured_array_is_refused(function):
         (lambda x, n: np.fft.fft(x), r"np\.fft\.fft"),
         (lambda x, n: x.tolist(), r"ndarray\.tolist"),
         (lambda x, n: np.subtract.accumulate(x), r"np\.subtract\.accumulate"),
-        (lambda x, n: np.sum(x, where=x > 0), "'where'"),
+        (lambda x, n: np.exp(x, where=x > 0), "where= and no out="),
+        (lambda x, n: np.where(x > 0), "depend on the data"),
         (lambda x, n: x[x > 0], "mask"),
         (lambda x, n: np.add(x, 1, out=np.zeros(4)), "updating a plain array"),
     ],

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jitkern as jk
 from jitkern.graph.explain import lowered_call
 from jitkern.trace.numpy_api.functions import FUNCTIONS
-from support import guarded, implementations
+from support import assert_gradient, guarded, implementations
 
 # x is (3, 4, 5), m is (5, 4), v is (5,), and i is [[2, -1], [0, 1]].
 EXPRESSIONS = """
@@ -53,14 +53,31 @@ np.bincount(i.ravel() + 1, minlength=4); np.bincount(i[1], v[:2], 3); np.cross(x
 np.cov(m, rowvar=False, ddof=0); np.cov(v); np.einsum("ii", m[1:]); np.einsum("aba,bc->ca", x[..., :3], m.T)
 np.convolve(v, m[0]); np.convolve(m[0], v, "same"); np.convolve(i[0], i[1]); np.correlate(v, v[:2])
 np.correlate(m[0], v, "same"); np.correlate(v, m[0], "same"); np.correlate(v[:2], v, "full"); x[:, i[0, 0]]
+i << 2; i >> 1; 1 << i + 1; np.bitwise_count(i); np.fmod(x, v); np.fmod(i * 7, -4); np.divmod(x, v)
+np.float_power(i, -2.0); np.heaviside(i, 0.5); np.sinc(i); np.sinc(x); np.real(v); np.fix(x)
+np.isclose(np.log(x), np.log(x), equal_nan=True); np.diff(x, prepend=0); np.diff(m, 2, 0, m[:1], m)
+np.trapezoid(x, v); np.trapezoid(x, dx=2, axis=0); np.trapezoid(m, m * m, axis=0); np.vdot(m, m.T)
+np.kron(m, v); np.kron(i, x); np.cov(v, v * v, bias=True); np.corrcoef(m, rowvar=False); np.corrcoef(v)
+np.dstack([m, m]); np.hsplit(m, 2); np.hsplit(v, [1]); np.vsplit(x, 3); np.unravel_index(x.argmax(), x.shape)
+np.take(v, i * 7, mode="wrap"); v.take(i * 7, mode="clip"); np.put_along_axis(y := m[:2] + 0, i, 7, 1) or y
+np.subtract.at(y := m.copy(), i, m[0]) or y; np.divide(1, x, out=x * 2, where=v > 0); x.sum(0, where=x > 0)
+x.prod(where=v > 0, initial=2); x.max(1, where=x < 0, initial=-9); v[:0].min(initial=3); i.max(initial=7.5)
+x.mean((0, 2), where=x > -1); x.var(where=v > -1, ddof=1); np.std(x, 2, where=x > -2); i.sum(where=i > 0)
+np.any(x > 1, 0, where=v > 0); np.all(x > 0, where=x > 1); np.add.reduce(x, where=x > 0); np.nanvar(i)
+np.nanprod(np.log(x), 0); np.nancumsum(np.log(v)); np.nanvar(np.log(x), 1, ddof=2); np.nanstd(np.log(x))
+np.lib.stride_tricks.sliding_window_view(x * 2, (2, 3), (0, -1)).std((3, 4)); np.modf(x); np.allclose(x, x)
+np.put_along_axis(y := x + 0, i[:1, :1, None] + np.arange(2), m[:4, :2], 2) or y
+np.matvec(x, v); np.vecmat(v, m)
 """
 
 
-@pytest.mark.filterwarnings("ignore:All-NaN slice")
+@pytest.mark.filterwarnings("ignore:All-NaN slice", "ignore:Degrees of freedom")
 @pytest.mark.parametrize("line", EXPRESSIONS.strip().splitlines())
 def test_function_matches_numpy(line, rng):
     if not hasattr(np, "unstack"):  # it came in NumPy 2.1
         line = line.replace("np.unstack(x, axis=1); ", "")
+    if "matvec" in line and not hasattr(np, "matvec"):
+        pytest.skip("it came in NumPy 2.2")
     function = eval(f"lambda x, m, v, i: [{line.replace(';', ',')}]", {"np": np})
     args = (
         rng.normal(size=(3, 4, 5)),
@@ -78,6 +95,47 @@ def test_function_matches_numpy(line, rng):
 
 def test_every_function_is_covered():
     assert [name for name in FUNCTIONS if f".{name}(" not in EXPRESSIONS] == []
+
+
+def test_einsum_avoids_a_needless_outer_product(rng):
+    a, b, c = rng.normal(size=(3, 30, 30))
+    function = jk.jit(lambda a, b, c: np.einsum("ij,kl,jk->il", a, b, c))
+    assert_allclose(function(a, b, c), a @ c @ b, atol=1e-11)
+    assert lowered_call(function, a, b, c).plan.arena_bytes < 10 * a.nbytes
+
+
+def test_gradient_of_sliding_windows(rng):
+    view = np.lib.stride_tricks.sliding_window_view
+    function = jk.jit(lambda x: np.sin(view(x[1:], (2, 3))[::2]).sum(-1))
+    assert_gradient(function, rng.normal(size=(5, 4)))
+
+
+def test_unselected_elements_stay_out_of_the_gradient():
+    def loss(x, y):
+        return np.divide(1, x, out=np.zeros_like(x), where=x != 0).sum() + np.nanvar(y)
+
+    grads = jk.grad(loss, (0, 1))(np.array([0.0, 2.0]), np.array([np.nan, 1, 3]))
+    assert [grad.tolist() for grad in grads] == [[0, -0.25], [0, -1, 1]]
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "uint16", "int32", "uint32", "int64", "uint64"])
+def test_bit_operations(native, rng, dtype):
+    def function(x, counts):
+        y = x.copy()
+        y >>= 3
+        return (
+            x << counts,
+            x >> counts,
+            y,
+            np.bitwise_count(x),
+            jk.constant(np.arange(70, dtype=dtype)) >> counts,
+        )
+
+    x = np.frombuffer(rng.bytes(70 * np.dtype(dtype).itemsize), dtype).copy()
+    x[9], counts = np.iinfo(dtype).min, np.arange(-3, 67).astype(dtype)
+    for ours, theirs in zip(jk.jit(function)(x, counts), function(x, counts), strict=True):
+        assert_array_equal(ours, theirs, strict=True)
+    assert dtype == "uint64" or "reference" not in implementations(jk.jit(lambda x: x << x >> x), x)
 
 
 @pytest.mark.parametrize("key", [3, (0, 0, 0), (..., ...), 1.5, np.s_[:, [4]], np.s_[[-4]], np.s_[[0], [9]]])

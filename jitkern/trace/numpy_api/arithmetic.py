@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from jitkern.graph.arguments import lift
-from jitkern.graph.basic import float_dtype, promotes_as
+from jitkern.graph.basic import float_dtype, promote, promotes_as
 from jitkern.graph.checks import integer
 from jitkern.graph.tensor import Tensor
-from jitkern.runtime.views import FLOATS, numpy_dtype
+from jitkern.runtime.views import FLOATS, ITEMSIZES, numpy_dtype
 from jitkern.trace.errors import unsupported
-from jitkern.trace.numpy_api import copies, jk, views
+from jitkern.trace.numpy_api import copies, jk, reductions, views
 from jitkern.trace.numpy_api.indexing import along
 
 
@@ -35,7 +35,59 @@ def degrees(a: Tensor) -> Tensor:
     return a * (180 / math.pi)
 
 
-def where(a: Tensor, x: Any, y: Any) -> Any:
+def real(a: Tensor) -> Tensor:
+    return a
+
+
+def fix(a: Tensor) -> Any:
+    return jk.trunc(a)
+
+
+def divmod(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    return jk.floor_divide(a, b), jk.remainder(a, b)
+
+
+def fmod(a: Tensor, b: Tensor) -> Any:
+    if promote(a, b) in FLOATS:
+        a, b = a.astype(promote(a, b)), b.astype(promote(a, b))
+        return jk.copysign(jk.remainder(abs(a), abs(b)), a)
+    rest = jk.remainder(a, b)
+    return jk.where(jk.logical_and(rest, jk.not_equal(a < 0, b < 0)), rest - b, rest)
+
+
+def modf(a: Tensor) -> tuple[Tensor, Tensor]:
+    a = jk.copysign(a, a)  # as the floats that NumPy would choose
+    return jk.copysign(jk.where(jk.isinf(a), 0, a - jk.trunc(a)), a), jk.trunc(a)
+
+
+def float_power(a: Tensor, b: Tensor) -> Tensor:
+    return a.astype("float64") ** b
+
+
+def heaviside(a: Tensor, at_zero: Tensor) -> Any:
+    return jk.where(jk.equal(a, 0), at_zero, jk.maximum(jk.sign(jk.copysign(a, a)), 0))
+
+
+def sinc(a: Tensor) -> Any:
+    angle = math.pi * jk.where(jk.equal(a, 0), 1, a)
+    return jk.where(jk.equal(a, 0), 1, jk.sin(angle) / angle)
+
+
+def bitwise_count(a: Tensor) -> Tensor:
+    """Add up neighbouring fields of bits, whose width doubles each time."""
+    if a.dtype in FLOATS:
+        raise TypeError(f"bitwise_count does not take operands of dtype {a.dtype}")
+    bits = 8 * ITEMSIZES[a.dtype]
+    a = abs(a).astype(f"uint{bits}")
+    for width in (width for width in (1, 2, 4, 8, 16, 32) if width < bits):
+        even_fields = (2**bits - 1) // (2**width + 1)
+        a = jk.bitwise_and(a, even_fields) + jk.bitwise_and(jk.right_shift(a, width), even_fields)
+    return a.astype("uint8")
+
+
+def where(a: Tensor, x: Any = None, y: Any = None) -> Any:
+    if x is None and y is None:
+        raise unsupported("np.where of a condition alone", "the result's shape would depend on the data")
     return jk.where(a, x, y)
 
 
@@ -69,13 +121,23 @@ def nan_to_num(a: Tensor, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = N
     return jk.where(jk.isnan(a), nan, result).astype(a.dtype)
 
 
-def isclose(a: Tensor, b: Tensor, rtol: Any = 1e-5, atol: Any = 1e-8) -> Any:
+def isclose(a: Tensor, b: Tensor, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Any:
     a = a.astype(float_dtype(a, b))
     is_near = jk.logical_and(abs(a - b) <= atol + rtol * abs(b), jk.isfinite(b))
+    if equal_nan:
+        is_near = jk.logical_or(is_near, jk.logical_and(jk.isnan(a), jk.isnan(b)))
     return jk.logical_or(is_near, jk.equal(a, b))
 
 
-def diff(a: Tensor, n: int = 1, axis: int = -1) -> Tensor:
+def allclose(a: Tensor, b: Tensor, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Tensor:
+    return reductions.all(isclose(a, b, rtol, atol, equal_nan))
+
+
+def diff(a: Tensor, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Tensor:
+    if n and (prepend is not None or append is not None):
+        edge = [1 if each == axis % a.ndim else size for each, size in enumerate(a.shape)]
+        parts = [lift("an operand of np.diff", x) for x in (prepend, a, append) if x is not None]
+        a = copies.concatenate([x if x.ndim else x.broadcast_to(edge) for x in parts], axis)
     subtract = jk.not_equal if a.dtype == "bool" else jk.subtract
     for _ in range(integer("n", n, 0)):
         a = subtract(along(a, axis, slice(1, None)), along(a, axis, slice(-1)))
@@ -93,6 +155,14 @@ def gradient(a: Tensor, spacing: Tensor = 1.0, *, axis: Any = None) -> Any:  # t
         inside = (along(a, each, slice(2, None)) - along(a, each, slice(-2))) / 2
         results.append(jk.concat([(x / spacing).astype(a.dtype) for x in (steps[0], inside, steps[1])], each))
     return results[0] if len(results) == 1 else tuple(results)
+
+
+def trapezoid(a: Tensor, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Tensor:
+    if x is not None:
+        x = lift("x", x)
+        dx = diff(x) if x.ndim == 1 else diff(x, 1, axis).move_axis(axis, -1)
+    a = views.moveaxis(a, axis, -1)
+    return reductions.sum((along(a, -1, slice(1, None)) + along(a, -1, slice(-1))) * dx / 2.0, -1)
 
 
 def polyval(p: Any, a: Tensor) -> Tensor:

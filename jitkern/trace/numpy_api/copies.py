@@ -1,5 +1,6 @@
 """NumPy's functions that copy elements into a new arrangement."""
 
+import math
 from collections import Counter
 from typing import Any
 
@@ -12,7 +13,10 @@ from jitkern.graph.tensor import Tensor, empty
 from jitkern.primitives import indexed
 from jitkern.primitives.concat import concat_into, parts_of
 from jitkern.primitives.pad import padded_shape, width_pairs
-from jitkern.trace.errors import unsupported
+from jitkern.primitives.shared.define import check_integers
+from jitkern.primitives.shared.indices import check_indices
+from jitkern.runtime.views import FLOATS
+from jitkern.trace.errors import unsupported, updates_plain_array
 from jitkern.trace.numpy_api import indexing, jk, views
 from jitkern.trace.numpy_api.indexing import along
 from jitkern.trace.numpy_api.views import integers
@@ -70,6 +74,10 @@ def vstack(arrays: Any) -> Any:
 def hstack(arrays: Any) -> Any:
     tensors = [views.atleast_1d(x) for x in _tensors(arrays)]
     return jk.concat(tensors, min(tensors[0].ndim - 1, 1))
+
+
+def dstack(arrays: Any) -> Any:
+    return jk.concat([views.atleast_3d(x) for x in _tensors(arrays)], 2)
 
 
 def column_stack(arrays: Any) -> Any:
@@ -155,14 +163,35 @@ def _repeated(length: int, before: int, after: int, mode: str) -> tuple[list[int
     return sources[:before], sources[len(sources) - after :]
 
 
-def take(a: Tensor, indices: Tensor, axis: int | None = None) -> Tensor:
-    return along(*indexing.with_axis(a, axis), indices)
+def take(a: Tensor, indices: Tensor, axis: int | None = None, *, mode: str = "raise") -> Tensor:
+    a, axis = indexing.with_axis(a, axis)
+    if choice("mode", mode, ("raise", "wrap", "clip")) != "raise":
+        indices, length = indices if indices.dtype in FLOATS else indices.astype("int64"), a.shape[axis]
+        indices = jk.remainder(indices, length) if mode == "wrap" else jk.clip(indices, 0, length - 1)
+    return along(a, axis, indices)
 
 
 def take_along_axis(a: Tensor, indices: Tensor, axis: int | None = -1) -> Tensor:
     a, axis = indexing.with_axis(a, axis)
     has_ndim("indices", indices, a.ndim)
     return indexed.take(*indexing.places_along(a, axis, indices))
+
+
+def put_along_axis(a: Any, indices: Tensor, values: Tensor, axis: int) -> None:
+    if not isinstance(a, Tensor):
+        raise updates_plain_array()
+    has_ndim("indices", indices, a.ndim)
+    check_integers(a.dtype, values)
+    indexed.put(*indexing.places_along(a, axis_index("axis", axis, a.ndim), indices), values)
+
+
+def unravel_index(indices: Tensor, shape: Any) -> tuple[Tensor, ...]:
+    sizes = integers("shape", shape, 1)
+    flat = check_indices("indices", indices, math.prod(sizes)).astype("int64")
+    steps = (math.prod(sizes[axis + 1 :]) for axis in range(len(sizes)))
+    return tuple(
+        jk.remainder(jk.floor_divide(flat, step), size) for step, size in zip(steps, sizes, strict=True)
+    )
 
 
 def _above_diagonal(a: Tensor, k: int) -> Any:

@@ -8,14 +8,17 @@ from typing import Any
 import numpy as np
 
 from jitkern.graph.arguments import lift
-from jitkern.graph.tensor import Tensor
-from jitkern.trace.errors import unsupported
-from jitkern.trace.numpy_api import arithmetic, copies, indexing, jk, products, reductions, views
+from jitkern.graph.basic import promote
+from jitkern.graph.compile import store
+from jitkern.graph.tensor import Tensor, empty
+from jitkern.trace.errors import unknown_function, unsupported
+from jitkern.trace.numpy_api import arithmetic, copies, indexing, jk, masked, products, reductions, views
 
 _ELSEWHERE = {"norm": "linalg.norm", "vector_norm": "linalg.vector_norm", "logsumexp": "logaddexp.reduce"}
+_ELSEWHERE |= {"sliding_window_view": "lib.stride_tricks.sliding_window_view"}
 FUNCTIONS = {
     _ELSEWHERE.get(name, name): function
-    for module in (arithmetic, copies, products, reductions, views)
+    for module in (arithmetic, copies, masked, products, reductions, views)
     for name, function in vars(module).items()
     if (name in vars(np) or name in _ELSEWHERE) and getattr(function, "__module__", "") == module.__name__
 }
@@ -28,7 +31,7 @@ _signature = cache(inspect.signature)
 def for_function(name: str) -> Callable[..., Any]:
     """Return the function of tensors for a name such as "linalg.norm"."""
     if name not in FUNCTIONS:
-        raise unsupported(f"np.{name}")
+        raise unknown_function(f"np.{name}")
     return partial(_call, name, FUNCTIONS[name])
 
 
@@ -36,7 +39,9 @@ def for_ufunc(ufunc: np.ufunc, method: str) -> Callable[..., Any]:
     """Return the function of tensors for a ufunc, or for one of its methods."""
     name = _SPECIAL.get(ufunc.__name__, ufunc.__name__)
     if method == "__call__":
-        return partial(_call_ufunc, name) if name in jk.__all__ else for_function(name)
+        if name not in jk.__all__ and name not in FUNCTIONS:
+            raise unknown_function(f"np.{name}" if name in vars(np) else name)
+        return partial(_call_ufunc, name)
     if method == "outer":
         return partial(_outer, for_ufunc(ufunc, "__call__"))
     if method == "reduce" and name in _REDUCTIONS:
@@ -45,11 +50,15 @@ def for_ufunc(ufunc: np.ufunc, method: str) -> Callable[..., Any]:
         return partial(_call, f"{name}.accumulate", reductions.accumulate, name, axis=0)
     if (name, method) == ("add", "at"):
         return indexing.add_at
-    raise unsupported(f"np.{name}.{method}")
+    if (name, method) == ("subtract", "at"):
+        return _subtract_at
+    raise unknown_function(f"np.{name}.{method}")
 
 
 def _call(name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call a function, with a tensor for each parameter that is annotated as one."""
+    if "where" in kwargs or "initial" in kwargs:
+        function = masked.SELECTIVE.get(name, function)
     signature = _signature(function)
     try:
         bound = signature.bind(*args, **kwargs)
@@ -63,11 +72,30 @@ def _call(name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any)
     return function(*bound.args, **bound.kwargs)
 
 
-def _call_ufunc(name: str, *operands: Any, dtype: Any = None, **options: Any) -> Any:
+def _call_ufunc(
+    name: str, *operands: Any, dtype: Any = None, where: Any = True, out: Any = None, **options: Any
+) -> Any:
+    """Return a ufunc's result, with the elements of `out` wherever `where` is false."""
     if options:
         raise unsupported(f"np.{name} with {', '.join(options)}=")
     tensors = [lift(f"an operand of {name}", operand) for operand in operands]
-    return getattr(jk, name)(*(x if dtype is None else copies.astype(x, dtype, copy=False) for x in tensors))
+    tensors = [x if dtype is None else copies.astype(x, dtype, copy=False) for x in tensors]
+    function = getattr(jk, name) if name in jk.__all__ else FUNCTIONS[name]
+    if where is True:
+        return function(*tensors)
+    if out is None:
+        raise unsupported(f"np.{name} with where= and no out=", "the other elements would be undefined")
+    where = masked.selection(where, out)
+    # Ones in place of the unselected operands keep their errors and infinities out of the gradient.
+    result = function(*(x if x.weak else jk.where(where, x, True) for x in tensors))
+    converted = store(result.broadcast_to(out.shape), empty(out.shape, out.dtype, out.view.order))
+    return jk.where(where, converted, out)
+
+
+def _subtract_at(x: Tensor, key: Any, value: Any) -> None:
+    value = lift("the subtracted value", value)
+    wide = promote(lift("x", x), value)  # a narrower value would wrap as it is negated
+    indexing.add_at(x, key, -value.astype(wide))
 
 
 def _outer(function: Callable[..., Any], a: Any, b: Any, **options: Any) -> Any:

@@ -3,13 +3,16 @@
 import math
 import string
 from collections.abc import Sequence
+from itertools import combinations, zip_longest
 from typing import Any
 
 import numpy as np
 
+from jitkern.graph.arguments import lift
 from jitkern.graph.basic import promote
 from jitkern.graph.checks import choice, has_ndim
 from jitkern.graph.tensor import Tensor
+from jitkern.runtime.sizes import Dim, product
 from jitkern.trace.errors import unsupported
 from jitkern.trace.numpy_api import copies, jk, reductions, views
 
@@ -45,6 +48,25 @@ def vecdot(a: Tensor, b: Tensor, *, axis: int = -1) -> Tensor:
     return reductions.sum(a.move_axis(axis, -1) * b.move_axis(axis, -1), -1, promote(a, b))
 
 
+def vdot(a: Tensor, b: Tensor) -> Tensor:
+    return vecdot(a.reshape((a.size,)), b.reshape((b.size,)))
+
+
+def matvec(a: Tensor, b: Tensor) -> Tensor:
+    return einsum("...ij,...j->...i", a, b)
+
+
+def vecmat(a: Tensor, b: Tensor) -> Tensor:
+    return einsum("...i,...ij->...j", a, b)
+
+
+def kron(a: Tensor, b: Tensor) -> Tensor:
+    pairs = list(zip_longest(a.shape[::-1], b.shape[::-1], fillvalue=1))[::-1]
+    blocks = a.reshape([size for outer, _ in pairs for size in (outer, 1)])
+    within = b.reshape([size for _, inner in pairs for size in (1, inner)])
+    return (blocks * within).reshape([outer * inner for outer, inner in pairs])
+
+
 def cross(a: Tensor, b: Tensor) -> Any:
     if a.shape[-1:] != (3,) or b.shape[-1:] != (3,):
         raise ValueError(f"np.cross needs a last axis of length 3, not shapes {a.shape} and {b.shape}")
@@ -52,11 +74,23 @@ def cross(a: Tensor, b: Tensor) -> Any:
     return copies.stack([u[i] * v[j] - u[j] * v[i] for i, j in ((1, 2), (2, 0), (0, 1))], -1)
 
 
-def cov(a: Tensor, *, rowvar: bool = True, ddof: int = 1) -> Tensor:
-    has_ndim("the operand of np.cov", a, 1, 2)
-    rows = views.atleast_2d(a if rowvar else a.transpose()).astype("float64")
+def cov(a: Tensor, y: Any = None, rowvar: bool = True, bias: bool = False, ddof: Any = None) -> Tensor:
+    parts = [a] if y is None else [a, lift("y", y)]
+    for part in parts:
+        has_ndim("an operand of np.cov", part, 1, 2)
+    parts = [views.atleast_2d(x if rowvar else x.transpose()).astype("float64") for x in parts]
+    rows = parts[0] if y is None else jk.concat(parts)
+    ddof = int(not bias) if ddof is None else ddof
     rows = rows - jk.mean(rows, 1, True)
     return views.squeeze(rows @ rows.transpose() / jk.maximum(jk.subtract(rows.shape[1], ddof), 0))
+
+
+def corrcoef(a: Tensor, y: Any = None, rowvar: bool = True) -> Any:
+    covariance = cov(a, y, rowvar)
+    if not covariance.ndim:
+        return covariance / covariance
+    deviations = jk.sqrt(views.diagonal(covariance))
+    return jk.clip(covariance / views.expand_dims(deviations, 1) / deviations, -1, 1)
 
 
 def correlate(a: Tensor, v: Tensor, mode: str = "valid") -> Any:
@@ -77,13 +111,27 @@ def convolve(a: Tensor, v: Tensor, mode: str = "full") -> Any:
 
 def einsum(subscripts: str, *tensors: Tensor, optimize: Any = False) -> Tensor:
     terms, output = _parse_subscripts(subscripts, tensors)
-    tensors, terms = zip(*map(_without_repeats, tensors, terms), strict=True)
-    result, labels = tensors[0].astype(promote(*tensors)), terms[0]
-    for position in range(1, len(terms)):
-        needed = output + "".join(terms[position + 1 :])
-        kept = "".join(label for label in dict.fromkeys(labels + terms[position]) if label in needed)
-        result, labels = _contract(result, labels, tensors[position], terms[position], kept), kept
-    return _keep(result, labels, output)
+    dtype = promote(*tensors)
+    operands = list(map(_without_repeats, tensors, terms))
+    while len(operands) > 1:
+        first, second = _next_pair(operands)
+        (b, right), (a, left) = operands.pop(second), operands.pop(first)
+        needed = output + "".join(labels for _, labels in operands)
+        kept = "".join(label for label in dict.fromkeys(left + right) if label in needed)
+        operands.insert(first, (_contract(a.astype(dtype), left, b, right, kept), kept))
+    result, labels = operands[0]
+    return _keep(result.astype(dtype), labels, output)
+
+
+def _next_pair(operands: Sequence[tuple[Tensor, str]]) -> tuple[int, int]:
+    """Return the positions of the two operands to multiply: the least work, but outer products last."""
+
+    def cost(pair: tuple[int, int]) -> tuple[bool, Dim]:
+        (a, left), (b, right) = (operands[position] for position in pair)
+        lengths = dict(zip(left + right, a.shape + b.shape, strict=True))
+        return set(left).isdisjoint(right), product(lengths.values())
+
+    return min(combinations(range(len(operands)), 2), key=cost) if len(operands) > 2 else (0, 1)
 
 
 def _parse_subscripts(subscripts: Any, tensors: Sequence[Tensor]) -> tuple[Sequence[str], str]:

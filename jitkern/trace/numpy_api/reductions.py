@@ -1,6 +1,5 @@
 """NumPy's reductions and running totals."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +10,6 @@ from jitkern.graph.checks import has_ndim, integer
 from jitkern.graph.tensor import Tensor
 from jitkern.primitives import reduction
 from jitkern.primitives.shared.indices import check_indices
-from jitkern.runtime.views import FLOATS
 from jitkern.trace.errors import unsupported
 from jitkern.trace.numpy_api import copies, indexing, jk, views
 
@@ -50,28 +48,6 @@ def all(a: Tensor, axis: Any = None, *, keepdims: bool = False) -> Tensor:
 
 def ptp(a: Tensor, axis: Any = None, *, keepdims: bool = False) -> Tensor:
     return max(a, axis, keepdims=keepdims) - min(a, axis, keepdims=keepdims)
-
-
-def nansum(a: Tensor, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
-    return sum(jk.where(jk.isnan(a), 0, a) if a.dtype in FLOATS else a, axis, dtype, keepdims=keepdims)
-
-
-def nanmean(a: Tensor, axis: Any = None, *, keepdims: bool = False) -> Tensor:
-    count = count_nonzero(jk.equal(a, a), axis, keepdims=keepdims)
-    return (nansum(reduction.widened(a), axis, keepdims=keepdims) / count).astype(float_dtype(a))
-
-
-def _ignoring_nan(reduce: Callable[..., Tensor], neutral: float) -> Callable[..., Tensor]:
-    def function(a: Tensor, axis: Any = None, *, keepdims: bool = False) -> Any:
-        if a.dtype not in FLOATS:
-            return reduce(a, axis, keepdims)
-        extreme = reduce(jk.where(jk.isnan(a), neutral, a), axis, keepdims)
-        return jk.where(all(jk.isnan(a), axis, keepdims=keepdims), math.nan, extreme)
-
-    return function
-
-
-nanmax, nanmin = _ignoring_nan(jk.max, -math.inf), _ignoring_nan(jk.min, math.inf)
 
 
 def trace(a: Tensor, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:

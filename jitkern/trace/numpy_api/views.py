@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from jitkern.graph.checks import choice, integer
+from jitkern.graph.checks import axis_index, choice, integer
 from jitkern.graph.lengths import size_argument
 from jitkern.graph.tensor import Tensor, broadcast_shapes
 from jitkern.runtime.sizes import Dim
-from jitkern.trace.backward import main_diagonal
+from jitkern.trace.backward import main_diagonal, windows
 from jitkern.trace.errors import needs_value
 from jitkern.trace.numpy_api.indexing import along
 
@@ -102,3 +102,23 @@ def split(a: Tensor, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
     if not np.ndim(indices_or_sections) and a.shape[axis] % len(parts):
         raise ValueError(f"axis {axis} of shape {a.shape} does not split into {len(parts)} equal parts")
     return parts
+
+
+def vsplit(a: Tensor, indices_or_sections: Any) -> list[Tensor]:
+    return split(a, indices_or_sections)
+
+
+def hsplit(a: Tensor, indices_or_sections: Any) -> list[Tensor]:
+    return split(a, indices_or_sections, min(a.ndim - 1, 1))
+
+
+def sliding_window_view(a: Tensor, window_shape: Any, axis: Any = None) -> Tensor:
+    sizes = integers("window_shape", window_shape, 1)
+    axes = range(a.ndim) if axis is None else [axis_index("axis", x, a.ndim) for x in integers("axis", axis)]
+    if len(sizes) != len(axes):
+        raise ValueError(f"window_shape must have a length for each of {len(axes)} axes, not {window_shape}")
+    for each, size in zip(axes, sizes, strict=True):
+        if size > a.shape[each]:
+            raise ValueError(f"a window of {size} does not fit axis {each} of shape {a.shape}")
+        a = windows(a, each, size)
+    return a
