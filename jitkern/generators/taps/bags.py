@@ -160,8 +160,8 @@ class _Tile:
         vectors = min(ways, 2) if rows > 1 else 1
         with b.loop(start, stop, vectors * rows) as position:
             for first in (position + k * rows for k in range(vectors)):
-                elements = (stop - first).min(rows) * (self.pieces[0].width // rows)
-                self.add_row(totals, first, elements if rows > 1 else None)
+                elements = (stop - first).min(rows) * (self.pieces[0].width // rows) if rows > 1 else None
+                self.add_row(totals, first, elements)
 
     def add_row(self, totals: list[Vec], position: Int, elements: Int | None = None) -> None:
         b, kernel, table = self.b, self.kernel, self.table

@@ -124,6 +124,8 @@ def _bytes_ahead(data: View, reads: str, indexed: bool) -> int:
         return 512 if reads == "column" and size > 2 << 20 else 0
     if not indexed:  # the processor foresees very long rows in the caches by itself
         return 3072 if size > (8 << 20 if row_bytes > 8192 else 1 << 20) else 0
+    if row_bytes <= 80 and size <= 16 << 20:  # the processor has enough such short rows in flight by itself
+        return 0
     if size > 1 << 20 and row_bytes < 20 * CACHE_LINE:
         return 12288 if size > 16 << 20 else 6144
     return 3072 if size > 64 << 10 and row_bytes >= 4 * CACHE_LINE else 0
