@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from jitkern.generators.formula import Input
-from jitkern.generators.rows.statements import Flow, Load
+from jitkern.generators.rows.statements import Flow, Load, still_axes
 from jitkern.graph.basic import Reduce
 from jitkern.graph.groups import MAX_STATEMENTS, Group, Member
 from jitkern.graph.loops import Fusible, Loop
@@ -102,10 +102,9 @@ class _Grouping:
                 group = merged
             else:
                 self._order.append(other)
-        self._open[group] = None
-        for buffer in group.views:
-            self._users[buffer][group] = None
-        self._writer |= dict.fromkeys(group.written, group)
+        if isinstance(task.attrs, Reduce):
+            group = self._with_siblings(group)
+        self._keep_open(group)
 
     def add_alone(self, task: Task) -> None:
         """Add a task that joins no loop."""
@@ -116,6 +115,20 @@ class _Grouping:
         """Return everything in an order that it may run in."""
         self._close(list(self._open))
         return self._order
+
+    def _with_siblings(self, group: Group) -> Group:
+        """Merge reductions of the same array over the same axes, so that it is read once."""
+        for buffer in [buffer for buffer, views in group.views.items() if not still_axes(views[0])]:
+            for other in [other for other in self._users[buffer] if other.folds]:
+                if "argmax" in group.folds + other.folds:  # which would keep a long sum from being cut up
+                    continue
+                self._forget(other)
+                merged = other.merged(group, buffer)
+                if merged:
+                    group = merged
+                else:
+                    self._keep_open(other)
+        return group
 
     def _belongs_elsewhere(self, task: Task, group: Group) -> bool:
         """Tell whether a map needs only row values of a group, and leads to a reduction over other axes.
@@ -138,6 +151,12 @@ class _Grouping:
         for group in groups:
             self._forget(group)
             self._order.append(group)
+
+    def _keep_open(self, group: Group) -> None:
+        self._open[group] = None
+        for buffer in group.views:
+            self._users[buffer][group] = None
+        self._writer |= dict.fromkeys(group.written, group)
 
     def _forget(self, group: Group) -> None:
         del self._open[group]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from jitkern.graph.basic import computed_as, full, map_elements
+from jitkern.graph.basic import computed_as, full, map_elements, reduce
 from jitkern.graph.checks import Flag, Positive, flag, has_channels, has_shape, in_range, integer
 from jitkern.graph.constant import result_dtype
 from jitkern.graph.function import public
@@ -34,22 +34,39 @@ class Normalize(Primitive):
         return reference.normalize(x, weight, bias, eps, self.axes, self.centered)
 
     def gradient(self, node: Node, grads: Sequence[Any], wanted: Sequence[bool]) -> Sequence[Any]:
-        (x, weight, _, eps), (_, mean, variance) = node.inputs, node.outputs
-        dtype, axes = mean.dtype, self.axes
+        (x, weight, bias, eps), (_, mean, variance) = node.inputs, node.outputs
+        dtype, count = mean.dtype, runtime_number(count_of(x, self.axes))
         grad = full(x.shape, 0, dtype, x.view.order) if grads[0] is None else grads[0].astype(dtype)
         x, scale = x.astype(dtype), _inverse_deviation(variance, eps)
-        weighted, unit = _scaled(grad, weight, None), (x - mean if self.centered else x) * scale
-        along = average(weighted * unit, axes)
-        x_grad = ((weighted - average(weighted, axes) if self.centered else weighted) - unit * along) * scale
-        count = runtime_number(count_of(x, axes))
+        deviation = x - mean if self.centered else x
+
+        def times_opposite() -> Tensor:
+            """For sums in a loop of their own. To share `deviation` with them would store it."""
+            return grad * (mean - x if self.centered else -x)
+
+        # Sums over the axes along which the parameters stand still serve all three gradients.
+        varying = broadcast_shapes(
+            (1,) * x.ndim, *(each.shape for each in (weight, bias) if each is not None)
+        )
+        first, rest = ([axis for axis in self.axes if (varying[axis] == 1) == now] for now in (True, False))
+        sums, moments = _sum(grad, first), -_sum(times_opposite(), first) if first else grad * deviation
+        along = _sum(_scaled(moments, weight, None), rest) * scale / count
+        offset = _sum(_scaled(sums, weight, None), rest) / -count if self.centered else None
+        x_grad = _scaled(grad, weight, _scaled(deviation, -along * scale, offset)) * scale
         if grads[1] is not None and self.centered:
             x_grad = x_grad + grads[1] / count
         if grads[2] is not None:
             x_grad = x_grad + (x - mean) * (2 * grads[2] / count)
-        # This is summed over other axes, in a loop of its own. To share a term with `unit` would store that.
-        weight_grad = (mean - x) * grad * -scale if wanted[1] else None
-        eps_grad = along * count / (-2 * (variance + eps.astype(dtype))) if wanted[3] else None
-        return [x_grad, weight_grad, grad if wanted[2] else None, eps_grad]
+        weight_grad = moments * scale if first else times_opposite() * -scale
+        eps_grad = along * count / (-2 * (variance + eps.astype(dtype)))
+        return [
+            each if is_wanted else None
+            for each, is_wanted in zip((x_grad, weight_grad, sums, eps_grad), wanted, strict=True)
+        ]
+
+
+def _sum(x: Tensor, axes: Sequence[int]) -> Tensor:
+    return reduce("sum", x, axes) if axes else x
 
 
 def _sample(x: Tensor, axes: Sequence[int]) -> Tensor:

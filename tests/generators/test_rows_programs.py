@@ -212,6 +212,12 @@ def test_chains_fuse_through_reshapes_and_reductions(native, rng):
     np.testing.assert_allclose(run(Function(program), x, 0.5), expected, rtol=1e-14)
 
 
+def test_reductions_of_one_array_share_a_loop(native, rng):
+    x, program = rng.standard_normal((24, 50)), Function(lambda x: (jk.sum(x, 0), jk.max(x * x, 0)))
+    assert len(implementations(program, x)) == 1
+    np.testing.assert_allclose(run(program, x), [x.sum(0), (x * x).max(0)], rtol=1e-12)
+
+
 def test_updates_in_place_keep_program_order(native, rng):
     def program(a, b):
         old = a * 2
