@@ -34,7 +34,6 @@ class RowsCode(JitCode):
     blocked: bool = False  # whether sums are long enough to need blocks
     large: bool = False  # whether the operands overflow the caches
     stream: bool = False  # whether the first output goes past them
-    realign: bool = False  # whether inputs are loaded as whole cache lines, and shifted into place
     prefetch: int = 0  # how many bytes ahead of their use operands are fetched, if at all
     lines_ahead: int = 0  # or instead how many runs, where the lanes' axis leaves gaps in memory
 

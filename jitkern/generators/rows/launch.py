@@ -50,7 +50,11 @@ def launch(plan: Plan, nest: Nest) -> None:
     elif along:
         code = _along(code, nest, axes, total_bytes)
     else:
-        code = _down_columns(code, nest, lane_axis.size, elements(inner)) if inner else _flat(code, nest)
+        code = (
+            _down_columns(code, nest, lane_axis.size, elements(inner), total_bytes)
+            if inner
+            else _flat(code, nest, total_bytes)
+        )
 
     arguments: list[View | Dim] = [axis.size for axis in axes]
     for i, (view, operand) in enumerate(zip(nest.views, operands, strict=True)):
@@ -155,16 +159,19 @@ def _streams(code: RowsCode, nest: Nest) -> bool:
     return output.itemsize >= 4 and output.steps[-1] == UNIT
 
 
-def _flat(code: RowsCode, nest: Nest) -> RowsCode:
+def _flat(code: RowsCode, nest: Nest, total_bytes: int) -> RowsCode:
     is_update = _in_place(nest) and not all(map(still_axes, nest.views[1:]))
     if code.large and is_update and _cost(nest) <= COMPUTING:
         # Several arrays that change in place are quickest if they take turns, two cache lines at a time.
         vectors = 2 * CACHE_LINE // (code.lanes * nest.views[0].itemsize)
         return replace(code, item=FLAT_ITEM, unroll=min(code.unroll, vectors))
-    return replace(code, item=FLAT_ITEM, stream=_streams(code, nest), prefetch=FAR if code.large else 0)
+    few_arrays = sum(not still_axes(view) for view in nest.views) <= 3
+    in_last_cache = 2 * host.cache_sizes().l2 < total_bytes < LARGE_BYTES * 2 // 3  # and with room to spare
+    prefetch = FAR if code.large else NEAR // 2 if few_arrays and in_last_cache else 0
+    return replace(code, item=FLAT_ITEM, stream=_streams(code, nest), prefetch=prefetch)
 
 
-def _down_columns(code: RowsCode, nest: Nest, rows: Dim, length: Dim) -> RowsCode:
+def _down_columns(code: RowsCode, nest: Nest, rows: Dim, length: Dim, total_bytes: int) -> RowsCode:
     code = replace(code, lanes=_fewest_lanes(rows, code.lanes))
     vectors = ceil_div(rows, code.lanes)
     strips = 1 if vectors < 2 * code.unroll else ceil_div(vectors, code.unroll)  # one reads memory in order
@@ -173,7 +180,8 @@ def _down_columns(code: RowsCode, nest: Nest, rows: Dim, length: Dim) -> RowsCod
         code = replace(code, unroll=unroll, width=unroll * code.lanes, ragged=rows < unroll * code.lanes)
     code = replace(code, item=code.unroll * code.lanes, blocked=length > SUM_BLOCK)
     if not code.large:
-        return code
+        is_far = strips != 1 and now(length) >= 64 and total_bytes > 2 * host.cache_sizes().l2
+        return replace(code, prefetch=NEAR, lines_ahead=8) if is_far else code
     if strips != 1 and code.item * nest.views[0].itemsize < 512:
         return replace(code, prefetch=512)  # memory serves longer runs better: fetch the next strips
     return replace(code, prefetch=FAR, lines_ahead=16)
@@ -200,8 +208,7 @@ def _along(code: RowsCode, nest: Nest, axes: list[Axis], total_bytes: int) -> Ro
     if rows == 1 or width > min(max(UNROLLED_INSTRUCTIONS // cost, 2), 8) * lanes:
         stream = _streams(code, nest) and width * nest.views[0].itemsize >= STREAMED_ROW
         blocked = code.blocked or length > SUM_BLOCK * code.unroll * lanes
-        realign = stream or (prefetch > 0 and not nest.folds and cost <= MOVING)
-        return replace(code, blocked=blocked, stream=stream, realign=realign)
+        return replace(code, blocked=blocked, stream=stream)
     lanes = lanes if nest.folds else _fewest_lanes(width, lanes)
     if isinstance(width, Size):
         return replace(code, lanes=lanes, width=int(ceil_div(width, lanes)) * lanes, ragged=True)

@@ -48,7 +48,7 @@ class Layout:
         self.b, self.code, self.lanes = b, code, code.lanes
         # Zeros in idle lanes would send functions such as power down their rare, slow branch.
         fill = int(len(code.phases) == 1 and code.phases[0].formula.cost >= 8)
-        self.memory = Operands(b, code.operands, code.lanes, code.realign, fill)
+        self.memory = Operands(b, code.operands, code.lanes, code.stream and code.layout == "along", fill)
         self.rows, self.last = code.outer, len(self.memory.sizes) - 1  # axes
         self.scalars: Known = {}
         self.columns: list[Port] = []  # these differ along the last axis alone, as a bias does
