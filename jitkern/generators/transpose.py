@@ -2,24 +2,23 @@
 
 The two axes form a matrix whose *rows* are contiguous in the source and whose *columns* are
 contiguous in the target. It is moved in tiles that are transposed in registers. A last tile steps
-back to overlap its neighbour, so only a matrix smaller than one tile needs masks.
+back to overlap its neighbour, so only a matrix smaller than one tile needs masks. An axis that is too
+short for a tile, such as an image's colours, is *folded* into the one that continues it in memory.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple
 
 from jitkern.generators.blocks import BLOCK_BYTES, STREAM_BYTES, Axis, BlockCopy, Span, blocked, merged_axes
-from jitkern.generators.kernel import Passed
+from jitkern.generators.kernel import Fixed, Passed
 from jitkern.generators.splice import splicing
 from jitkern.runtime.sizes import Dim, next_power_of_two, now, smaller
 from jitkern.runtime.views import CACHE_LINE, ITEMSIZES, View
 from jitkern.vector import Builder, Condition, Int, Vec, deinterleave, interleave, select, transpose
 from jitkern.vector.dtypes import STORAGE
 from jitkern.x86 import Isa
-
-Steps: TypeAlias = tuple[Int, Int]  # a stride, and three times that
 
 _TARGET, _SOURCE = range(2)  # the order of pointers and strides
 _LARGE_BYTES = 1 << 19  # a smaller copy ignores its strides, so that one plan serves every length
@@ -30,16 +29,47 @@ _PREFETCH_AHEAD = 4 * CACHE_LINE
 _CONFLICTING_STRIDE = 2048  # lines near multiples of this fall in a few sets of the first cache
 
 
+class _Side(NamedTuple):
+    """The rows or the columns of a tile."""
+
+    lines: int
+    tiled: bool  # or else the matrix has no more than these
+    fold: int = 1  # the lines for each position on the axis
+
+    @property
+    def positions(self) -> int:
+        return self.lines // self.fold
+
+
+class _Lines:
+    """The addresses of a tile's lines in the array where they are contiguous."""
+
+    def __init__(self, side: _Side, stride: Int, fold_stride: Int) -> None:
+        self.side, self.outer, self.inner = side, (stride, stride * 3), (fold_stride, fold_stride * 3)
+
+    def starts(self, tile: Int) -> Iterator[Int]:
+        for start in self._spaced(tile, *self.outer, self.side.positions):
+            yield from self._spaced(start, *self.inner, self.side.fold)
+
+    @staticmethod
+    def _spaced(start: Int, stride: Int, triple: Int, count: int) -> Iterator[Int]:
+        for line in range(count):  # four share a register
+            if line and line % 4 == 0:
+                start = start + stride * 4
+            yield (start, start + stride, start + stride * 2, start + triple)[line % 4]
+
+
 @dataclass(frozen=True)
 class Transpose(BlockCopy):
     """Transposes a batch of matrices, converting as a store does. The last axes are the rows and columns."""
 
     strip: Passed  # columns
+    fold_strides: Passed  # of the folded columns in the target, and of the folded rows in the source
     source: str
     target: str
     lanes: int
-    height: int  # of a tile; any other than `lanes` is the whole matrix's
-    width: int
+    down: _Side
+    across: _Side
     packed: str  # "source" or "target" if, on that side, a tile's short lines lie end to end
     aligns: tuple[bool, bool]  # whether tiles shift to align their stores; their loads
 
@@ -50,19 +80,23 @@ class Transpose(BlockCopy):
 
     def _matrix(self, b: Builder, pointers: Sequence[Int], rows: Span, columns: Span) -> None:
         """Go down one narrow strip of columns after another, so that few target lines are open at once."""
-        steps = [(step, step * 3) for step in (columns.strides[_TARGET], rows.strides[_SOURCE])]
+        lines = (
+            _Lines(self.across, columns.strides[_TARGET], self.fold_strides[_TARGET]),
+            _Lines(self.down, rows.strides[_SOURCE], self.fold_strides[_SOURCE]),
+        )
         source_size, target_size = ITEMSIZES[self.source], ITEMSIZES[self.target]
         if self.aligns[_TARGET]:
             rows = self._shifted(rows, pointers[_TARGET] // target_size)
         if self.aligns[_SOURCE]:
             columns = self._shifted(columns, pointers[_SOURCE] // source_size)
-        with self._strips(b, columns) as strip, self._tiles(b, rows, self.height) as row:
-            target = pointers[_TARGET] + row * target_size
-            source = pointers[_SOURCE] + row * steps[_SOURCE][0]
+        with self._strips(b, columns) as strip, self._tiles(b, rows, self.down) as row:
+            target = pointers[_TARGET] + row * (self.down.fold * target_size)
+            source = pointers[_SOURCE] + row * rows.strides[_SOURCE]
 
-            def each_tile(move: Callable[[Builder, Int, Int, Sequence[Steps]], None]) -> None:
-                with self._tiles(b, strip, self.width) as column:
-                    move(b, target + column * steps[_TARGET][0], source + column * source_size, steps)
+            def each_tile(move: Callable[[Builder, Int, Int, Sequence[_Lines]], None]) -> None:
+                with self._tiles(b, strip, self.across) as column:
+                    right = column * (self.across.fold * source_size)
+                    move(b, target + column * columns.strides[_TARGET], source + right, lines)
 
             needs_plain: Condition | bool = True
             if self.stream and not self.aligns[_TARGET]:
@@ -75,16 +109,16 @@ class Transpose(BlockCopy):
             with b.if_(needs_plain):
                 each_tile(self._move_tile)
 
-    def _move_tile(self, b: Builder, target: Int, source: Int, steps: Sequence[Steps]) -> None:
-        lines = self._read(b, source, steps[_SOURCE])
+    def _move_tile(self, b: Builder, target: Int, source: Int, lines: Sequence[_Lines]) -> None:
+        vectors, height = self._read(b, source, lines[_SOURCE]), self.down.lines
 
         def write(stream: bool) -> None:
             if self.packed == "target":
-                pieces = self._packed_pieces(target, self.target, self.height)
+                pieces = self._packed_pieces(target, self.target, height)
             else:
-                pieces = ((at, self.height) for at in _line_starts(target, steps[_TARGET], self.width))
-            for (at, count), line in zip(pieces, lines, strict=True):
-                b.store(at, line, self.target, count=count, stream=stream)
+                pieces = ((at, height) for at in lines[_TARGET].starts(target))
+            for (at, count), x in zip(pieces, vectors, strict=True):
+                b.store(at, x, self.target, count=count, stream=stream)
 
         if not (self.stream and self.aligns[_TARGET]):
             write(stream=False)
@@ -94,17 +128,17 @@ class Transpose(BlockCopy):
         with b.else_():
             write(stream=False)
 
-    def _stream_lines(self, b: Builder, target: Int, source: Int, steps: Sequence[Steps]) -> None:
+    def _stream_lines(self, b: Builder, target: Int, source: Int, lines: Sequence[_Lines]) -> None:
         """Transpose two cache lines' worth of each column, and write the one whole line that lies in them."""
         staged = b.buffer(self.lanes * 2 * CACHE_LINE)
         for offset in range(0, 2 * CACHE_LINE, self.lanes * ITEMSIZES[self.target]):
-            for column, line in enumerate(self._read(b, source, steps[_SOURCE])):
+            for column, line in enumerate(self._read(b, source, lines[_SOURCE])):
                 b.store(staged + offset + column * 2 * CACHE_LINE, line, self.target)
             if offset >= CACHE_LINE:  # the rows before were read for the line above
-                for start in _line_starts(source, steps[_SOURCE], self.lanes):
+                for start in lines[_SOURCE].starts(source):
                     b.prefetch(start + _PREFETCH_AHEAD)
-            source = source + steps[_SOURCE][0] * self.lanes
-        for column, start in enumerate(_line_starts(target, steps[_TARGET], self.lanes)):
+            source = source + lines[_SOURCE].outer[0] * self.lanes
+        for column, start in enumerate(lines[_TARGET].starts(target)):
             gap = -start % CACHE_LINE
             for part in range(0, CACHE_LINE, b.isa.vector_bytes):
                 line = b.load(staged + gap + column * 2 * CACHE_LINE + part, "int32")
@@ -119,45 +153,36 @@ class Transpose(BlockCopy):
 
     @contextmanager
     def _strips(self, b: Builder, columns: Span) -> Iterator[Span]:
-        if self.height != self.lanes or self.width != self.lanes:
+        if not (self.down.tiled and self.across.tiled):
             yield columns
             return
         with b.loop(columns.start, columns.stop, self.strip) as start:
             yield columns._replace(start=start, stop=(start + self.strip).min(columns.stop))
 
     @contextmanager
-    def _tiles(self, b: Builder, axis: Span, side: int) -> Iterator[Int]:
-        if side != self.lanes:
+    def _tiles(self, b: Builder, axis: Span, side: _Side) -> Iterator[Int]:
+        if not side.tiled:
             yield b.int(0)
             return
-        last = axis.extent - side
-        with b.loop(axis.start, axis.stop, side) as start:
+        last = axis.extent - side.positions
+        with b.loop(axis.start, axis.stop, side.positions) as start:
             yield start.min(last).max(0) if any(self.aligns) else start.min(last)
 
-    def _read(self, b: Builder, tile: Int, steps: Steps) -> list[Vec]:
+    def _read(self, b: Builder, tile: Int, lines: _Lines) -> list[Vec]:
         """Return a tile as the vectors that the target takes."""
+        width = self.across.lines
         if self.packed == "source":
-            pieces = self._packed_pieces(tile, self.source, self.width)
+            pieces = self._packed_pieces(tile, self.source, width)
             return deinterleave(*[b.load(at, self.source, lanes=self.lanes, count=n) for at, n in pieces])
-        starts = _line_starts(tile, steps, self.height)
-        rows = [b.load(at, self.source, lanes=self.lanes, count=self.width) for at in starts]
+        rows = [b.load(at, self.source, lanes=self.lanes, count=width) for at in lines.starts(tile)]
         if self.packed == "target":
             return interleave(*rows)
-        return transpose(rows + rows[:1] * (self.lanes - self.height))[: self.width]
+        return transpose(rows + rows[:1] * (self.lanes - len(rows)))[:width]
 
     def _packed_pieces(self, tile: Int, storage: str, vectors: int) -> Iterator[tuple[Int, int]]:
         """Yield the address of each vector of a tile that lies in one piece, and the elements left there."""
         for start in range(0, vectors * self.lanes, self.lanes):
-            yield tile + start * ITEMSIZES[storage], self.height * self.width - start
-
-
-def _line_starts(start: Int, steps: Steps, count: int) -> Iterator[Int]:
-    """Yield `count` addresses a stride apart. Four share a register."""
-    stride, triple = steps
-    for line in range(count):
-        if line and line % 4 == 0:
-            start = start + stride * 4
-        yield (start, start + stride, start + stride * 2, start + triple)[line % 4]
+            yield tile + start * ITEMSIZES[storage], self.down.lines * self.across.lines - start
 
 
 def _worth_packing(short: int, long: int, lanes: int) -> bool:
@@ -168,26 +193,50 @@ def _worth_packing(short: int, long: int, lanes: int) -> bool:
     return short < lanes and short <= long and shuffles <= lanes * lanes.bit_length()
 
 
-def _tile(rows: Axis, columns: Axis, source: View, target: View, most: int) -> tuple[int, int, int, str]:
-    """Return the best tile for vectors of at `most` so many lanes: its lanes, height, width and packing."""
+def _tile(rows: Axis, columns: Axis, source: View, target: View, most: int) -> tuple[int, _Side, _Side, str]:
+    """Return the best tile for vectors of at `most` so many lanes: its lanes, sides and packing."""
     height, width = (int(smaller(axis.extent, most)) for axis in (rows, columns))
     down, across = (max(4, next_power_of_two(side)) for side in (height, width))
     if _worth_packing(width, height, down) and rows.strides[_SOURCE] == width * source.itemsize:
-        return down, height, width, "source"
-    if _worth_packing(height, width, across) and columns.strides[_TARGET] == height * target.itemsize:
-        return across, height, width, "target"
-    lanes = min(down, across)
-    return lanes, min(height, lanes), min(width, lanes), ""
+        lanes, packed = down, "source"
+    elif _worth_packing(height, width, across) and columns.strides[_TARGET] == height * target.itemsize:
+        lanes, packed = across, "target"
+    else:
+        lanes, packed = min(down, across), ""
+    return lanes, _Side(min(height, lanes), height >= lanes), _Side(min(width, lanes), width >= lanes), packed
+
+
+def _square(lanes: int) -> tuple[int, _Side, _Side, str]:
+    return lanes, _Side(lanes, True), _Side(lanes, True), ""
+
+
+def _fold(batch: list[Axis], axis: Axis, array: int, lanes: int) -> tuple[Axis, _Side, Passed]:
+    """Return an axis that is contiguous in one array, its side of a tile, and the stride within its fold.
+
+    A short axis is folded into one that continues it, which then leaves the `batch`.
+    """
+    lines = int(smaller(axis.extent, lanes))
+    for outer in batch if 2 * lines <= lanes else ():
+        if outer.strides[array] == lines * axis.strides[array] and outer.extent >= lanes // lines:
+            batch.remove(outer)
+            return outer, _Side(lanes - lanes % lines, True, lines), axis.strides[1 - array]
+    return axis, _Side(lines, lines == lanes), Fixed(0)
 
 
 def _transposing(source: View, target: View, axes: Sequence[Axis], isa: Isa) -> Transpose:
     """Return the copy of the matrices whose rows and columns are the last two of `axes`."""
-    (rows, columns), size = axes[-2:], target.size * target.itemsize
+    (*batch, rows, columns), size = axes, target.size * target.itemsize
     bits = f"int{8 * source.itemsize}"  # which move if nothing converts, so that every NaN keeps its payload
     reads, writes = (bits, bits) if source.dtype == target.dtype else (source.dtype, target.dtype)
     most = isa.vector_bytes // max(source.itemsize, target.itemsize, 4)
     tile, is_large = _tile(rows, columns, source, target, most), size >= _LARGE_BYTES
-    is_tuned = is_large and tile == (most, most, most, "")
+    is_tuned = is_large and tile == _square(most)
+    long_rows, down, within_rows = _fold(batch, rows, _TARGET, most)
+    long_columns, across, within_columns = _fold(batch, columns, _SOURCE, most)
+    folds = Fixed(0), Fixed(0)
+    if down.fold * across.fold > 1 and 2 * min(down.lines, across.lines) > most:
+        rows, columns, tile = long_rows, long_columns, (most, down, across, "")
+        axes, folds = [*batch, rows, columns], (within_columns, within_rows)
     stream = is_tuned and rows.extent >= _ALIGN_FROM and target.itemsize >= 4 and size >= STREAM_BYTES
     # Aligning costs a tile in each line of tiles, and needs all lines to start alike.
     stores, loads = (
@@ -196,7 +245,7 @@ def _transposing(source: View, target: View, axes: Sequence[Axis], isa: Isa) -> 
     )
     stores &= not stream or most * target.itemsize == CACHE_LINE  # a streamed line must be written at once
     if stream and not stores and most > 8:  # shorter bursts of stores overlap better with the loads
-        tile = 8, 8, 8, ""
+        tile = _square(8)
     apart = columns.strides[_TARGET] if is_large else now(columns.strides[_TARGET])
     slack = 0 if stream else CACHE_LINE // 2
     # The cache lines of a source row in one strip, and the rows in one work item.
@@ -204,13 +253,14 @@ def _transposing(source: View, target: View, axes: Sequence[Axis], isa: Isa) -> 
         lines, most_rows = 2 if stream else 1, 1024
     else:  # streaming leaves no target line open, so the source can be read along its rows
         lines, most_rows = (128, 64) if stream else (2, 1024)
-    strip, elements = max(tile[0], lines * CACHE_LINE // source.itemsize), BLOCK_BYTES // target.itemsize
+    strip = tile[2].positions * max(1, lines * CACHE_LINE // source.itemsize // tile[0])
+    elements = BLOCK_BYTES // (target.itemsize * tile[1].fold * tile[2].fold)
     row_block = max(most_rows, elements // now(columns.extent) // CACHE_LINE * CACHE_LINE)
     height = min(row_block, now(rows.extent))
     column_block = strip * max(1, elements // (height * strip))
     matrices = max(1, elements // (height * min(column_block, now(columns.extent))))
     blocks = blocked(axes, matrices, row_block, column_block)
-    return Transpose((target, source), blocks, stream, strip, reads, writes, *tile, aligns=(stores, loads))
+    return Transpose((target, source), blocks, stream, strip, folds, reads, writes, *tile, (stores, loads))
 
 
 def _as_matrices(axes: list[Axis], target_step: Dim, source_step: Dim) -> list[Axis] | None:

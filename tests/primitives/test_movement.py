@@ -297,3 +297,10 @@ def test_a_quarter_turn_is_a_transpose(native):
         x = np.rot90(guarded(counting((37, 50))), turns)
         assert_same(run(jk.reorder, x), x)
         assert "Transpose" in str(jk.explain(jk.reorder, x))
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "float32", "float64"])
+def test_short_axes_fold_into_their_neighbours(native, dtype):
+    for shape in ((3, 23, 37), (37, 23, 3), (2, 9, 11, 4), (8, 5, 13), (4, 70, 600)):
+        x = guarded(counting(shape, dtype)).T
+        assert_same(run(jk.reorder, x, out=guarded(np.zeros(x.shape, dtype))), x)
