@@ -4,7 +4,7 @@
 
 A trial picks an instruction set and a thread count, draws arguments, lays them out in odd ways between
 unreadable pages, and sometimes spoils one. It calls the function eagerly, as a stream of changing lengths,
-on large arrays, under `jit` or under `grad`. Each call runs twice, since the second takes the entry stub,
+on large arrays, on slices, under `jit` or under `grad`. Each call runs twice, as the second takes the stub,
 and must give the reference's result or its error, in the same bits on any plan. The name "jit" stands for
 random programs, which are compared with NumPy itself. `trial(name, seed)` repeats one trial.
 """
@@ -185,6 +185,30 @@ def under_jit(name, seed):
         compare(d, surrounded, [arrays], {})
 
 
+def on_slices(name, seed):
+    """Take each array out of a longer one, at bounds that change from call to call."""
+    d, args, kwargs = drawn(name, seed, growth=(1, 1, 16)[seed[0] % 3])
+    function, first = of_arrays(name, args, kwargs)
+    axes = [int(d.rng.integers(x.ndim)) if x.ndim and d.chance(0.7) else None for x in first]
+
+    def cut(x, axis, start, stop):
+        return x if axis is None else x[(*[slice(None)] * axis, slice(start, x.shape[axis] - stop))]
+
+    def extended(x, axis, margins):
+        return x if axis is None else np.pad(x, [margins if i == axis else (0, 0) for i in range(x.ndim)])
+
+    sliced = jk.jit(
+        lambda arrays, *margins: function([cut(*x, *margins) for x in zip(arrays, axes, strict=True)])
+    )
+    for call in range(7):
+        d, *arguments = drawn(name, seed, call, growth=(1, 1, 16)[seed[0] % 3])
+        arrays, margins = arrays_in(arguments), (2 + call % 5, 2 + call % 3)
+        if [(x.dtype, x.ndim) for x in arrays] == [(x.dtype, x.ndim) for x in first]:
+            compare(
+                d, sliced, [[extended(*x, margins) for x in zip(arrays, axes, strict=True)], *margins], {}
+            )
+
+
 def under_grad(name, seed):
     """Compare a gradient with that of the reference, and in float64 with central differences too."""
     calls = list(calls_of(name, seed))
@@ -222,6 +246,7 @@ def assert_slope(d, loss, arrays, grads, relative):
 
 
 WAYS = [*[eagerly] * 6, *[as_a_stream] * 2, *[under_jit] * 3, *[under_grad] * 4, *[on_large_arrays] * 2]
+WAYS += [on_slices]
 
 
 def trial(name, seed):
