@@ -127,10 +127,12 @@ def drawn(name, seed, call=0, growth=1, mistakes=0.0):
 
 def of_arrays(name, args, kwargs):
     """Return the call as a function of a list of its arrays, and that list."""
+    # The function must not capture the arrays, or `jit` would refuse it.
+    form = map_tree(lambda x: ... if isinstance(x, np.ndarray) else x, (args, kwargs))
 
     def function(arrays):
         given = iter(arrays)
-        mine, named = map_tree(lambda x: next(given) if isinstance(x, np.ndarray) else x, (args, kwargs))
+        mine, named = map_tree(lambda x: next(given) if x is ... else x, form)
         return getattr(jk, name)(*mine, **named)
 
     return function, arrays_in((args, kwargs))
