@@ -57,9 +57,10 @@ def encoder(weights):
         return norm(linear(hidden, f"{name}.output.dense") + x, f"{name}.output")
 
     @jk.jit
-    def encode(ids, positions):
+    def encode(ids):
         x = jk.embedding(weights["embeddings.word_embeddings.weight"], ids)
-        x += jk.embedding(weights["embeddings.position_embeddings.weight"], positions)
+        # With shape[0], one plan serves many lengths. With len(), each would have its own.
+        x += weights["embeddings.position_embeddings.weight"][: ids.shape[0]]
         x += weights["embeddings.token_type_embeddings.weight"][0]
         x = norm(x, "embeddings")
         for layer in range(LAYERS):
@@ -68,8 +69,7 @@ def encoder(weights):
         pooled = x.mean(axis=0)
         return pooled / np.linalg.norm(pooled)
 
-    # Since `encode` never asks for the number of tokens, one plan serves many lengths.
-    return lambda ids: encode(ids, np.arange(len(ids)))
+    return encode
 
 
 def read_lines(path, encoding):

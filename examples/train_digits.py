@@ -31,12 +31,12 @@ def initial_parameters(rng):
 def logits(params, images):
     x = jk.relu(jk.conv(images, params["first.weight"], params["first.bias"], padding=1))
     x = jk.relu(jk.conv(x, params["second.weight"], params["second.bias"], padding=1))
-    x = jk.max_pool(x, 2).reshape(len(images), -1)
+    x = jk.max_pool(x, 2).reshape(images.shape[0], -1)
     return jk.linear(x, params["output.weight"], params["output.bias"])
 
 
 def cross_entropy(params, images, labels):
-    return -jk.log_softmax(logits(params, images))[np.arange(len(labels)), labels].mean()
+    return -np.take_along_axis(jk.log_softmax(logits(params, images)), labels[:, None], axis=1).mean()
 
 
 @jk.jit

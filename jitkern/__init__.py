@@ -4,6 +4,8 @@ from typing import Any
 
 from jitkern import lazy
 
+__version__ = "0.1.0"
+
 # Modules load when one of their names is first used, which keeps start-up short.
 _EXPORTS = {
     "graph.explain": "explain",

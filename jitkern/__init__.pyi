@@ -63,6 +63,7 @@ class _SupportsDLPack(Protocol):
 
 _Operand: TypeAlias = ArrayLike | _SupportsDLPack
 _Array: TypeAlias = NDArray[Any]
+__version__: str
 
 def abs(x: _Operand, *, out: _Operand | None = None) -> _Array:
     """Return |x|."""

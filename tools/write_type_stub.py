@@ -31,6 +31,7 @@ class _SupportsDLPack(Protocol):
 
 _Operand: TypeAlias = ArrayLike | _SupportsDLPack
 _Array: TypeAlias = NDArray[Any]
+__version__: str
 '''
 
 

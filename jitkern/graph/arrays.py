@@ -16,7 +16,9 @@ def as_array(name: str, value: Any) -> Array:
     """Return `value` as a plain array of a supported dtype, on the same memory if it has any."""
     array: Array = value if type(value) in (np.ndarray, np.memmap) else convert(name, value)
     if dtype_name(array.dtype) not in ITEMSIZES:
-        raise TypeError(f"{name} has dtype {array.dtype}: only floats, integers and bools are supported")
+        is_foreign = array.dtype == object and not array.ndim
+        found = f"is a {type(array.item()).__name__}" if is_foreign else f"has dtype {array.dtype}"
+        raise TypeError(f"{name} {found}: only bools, integers and floats of up to 64 bits are supported")
     if array.ndim > MAX_RANK:
         raise ValueError(f"{name} has {array.ndim} axes, and the limit is {MAX_RANK}")
     return array

@@ -19,7 +19,8 @@ if TYPE_CHECKING:
 def integer(name: str, value: Any, low: int | None = None) -> int:
     """Return an argument that must be an integer, of at least `low`."""
     if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be an integer, not {value!r}")
+        advice = ": name the argument that it comes from in static_argnums" if hasattr(value, "weak") else ""
+        raise TypeError(f"{name} must be an integer, not {value!r}{advice}")
     if low is not None and value < low:
         raise ValueError(f"{name} must be at least {low}, not {value}")
     return operator.index(value)
@@ -43,7 +44,7 @@ def axis_index(name: str, value: Any, ndim: int) -> int:
     """Return an axis, counted from the front."""
     axis = integer(name, value)
     if not -ndim <= axis < ndim:
-        raise np.exceptions.AxisError(axis, ndim, name)
+        raise np.exceptions.AxisError(axis, ndim, None if name == "axis" else name)
     return axis % ndim
 
 

@@ -301,12 +301,21 @@ class TracedArray(NDArrayOperatorsMixin):
     def __float__(self) -> NoReturn:
         raise needs_value("take a Python float from", "use NumPy's functions, or static_argnums")
 
+    def __round__(self, digits: int | None = None) -> NoReturn:
+        raise unsupported("round()", "use np.round")
+
+    def __format__(self, spec: str) -> str:
+        if spec:
+            raise needs_value("format", "return it, and print it outside")
+        return repr(self)
+
     def __array__(self, dtype: Any = None, copy: Any = None) -> NoReturn:
         self.tensor()
         raise needs_value(
             "make a plain array (as np.array, np.asarray and a plain array's [] do) from",
-            "use it as it is, or np.stack for a list; to index a plain array, wrap that in jk.constant; "
-            "to fill one, make it with np.zeros_like(x, shape=...)",
+            "use it as it is, or its .copy(), or np.stack for a list; to index a plain array, wrap that in "
+            "jk.constant; to fill one, make it with np.zeros_like(x, shape=...); "
+            "for a length, as in np.arange(n), use static_argnums",
         )
 
     def __repr__(self) -> str:

@@ -185,6 +185,8 @@ def test_captured_array_is_refused(function):
         (lambda x, n: x[: x.argmax()], "integer arguments"),
         (lambda x, n: float(x[0]), "Python float"),
         (lambda x, n: np.asarray(x), "plain array"),
+        (lambda x, n: round(x[0]), "use np.round"),
+        (lambda x, n: f"{x[0]:.2f}", "print it outside"),
         (lambda x, n: np.sort(x), r"np\.sort"),
         (lambda x, n: np.fft.fft(x), r"np\.fft\.fft"),
         (lambda x, n: x.tolist(), r"ndarray\.tolist"),
