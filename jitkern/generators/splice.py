@@ -19,6 +19,7 @@ from jitkern.x86 import Isa
 
 _UNROLLED_VECTORS = 4  # a longer run is a loop, whose size is read at run time
 _SHORTEST_STREAM = 4096  # bytes; the two ends of a streamed run still go through the cache, slowly
+_SHORTEST_STRING = 4096  # bytes, from which the processor's own copy is quicker than vectors
 _PREFETCH_AHEAD = 1024  # bytes
 
 
@@ -137,13 +138,21 @@ def write_run(b: Builder, target: Int, source: Int | Vec, size: Int, stream: boo
             number = source.to_int() if isinstance(source, Vec) else b.load_int(source + offset, storage)
             b.store_int(target + offset, number, storage)
 
-    if short:
-        for start in range(0, short - piece, piece):
-            move(start)
-    else:  # all stores but the first and the last are aligned
+    def in_vectors() -> None:  # all stores but the first and the last are aligned
         move(0)
         with b.loop(widest - (target & widest - 1), size - widest, widest) as offset:
             if stream and isinstance(source, Int):
                 b.prefetch(source + offset + _PREFETCH_AHEAD)
             move(offset, stream)
-    move(size - piece)
+        move(size - piece)
+
+    if short:
+        for start in (*range(0, short - piece, piece), short - piece):
+            move(start)
+    elif stream or isinstance(source, Vec):
+        in_vectors()
+    else:
+        with b.if_(size >= _SHORTEST_STRING):
+            b.copy_bytes(target, source, size)
+        with b.else_():
+            in_vectors()

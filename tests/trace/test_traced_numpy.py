@@ -186,6 +186,12 @@ def test_rows_and_columns_by_index(level, rng, dtype, width):
         assert_array_equal(ours, theirs, strict=True)
 
 
+@pytest.mark.parametrize("width", [2, 100])
+def test_a_large_table_is_prefetched_within_the_indices(native, rng, width):
+    x, i = np.zeros((10**6 // width, width)), guarded(rng.permutation(5000)[:99] - 5000)
+    assert jk.jit(lambda x, i: np.add.at(x, i, 1) or x[None][:, i])(x, i).all() and x.sum() == 99 * width
+
+
 def test_indices_may_change_after_their_use():
     def total(x, i):
         first = x[i].sum()

@@ -10,7 +10,7 @@ from jitkern.generators.splice import pattern_of, run_size, write_run
 from jitkern.generators.walk import Run, walk
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.sizes import Dim, now, product
-from jitkern.runtime.views import FLOATS, ITEMSIZES, View
+from jitkern.runtime.views import CACHE_LINE, FLOATS, ITEMSIZES, View
 from jitkern.vector import Builder, Int
 from jitkern.vector.scalar import known
 
@@ -46,11 +46,19 @@ def move_indexed(
         tuple(outer),
         Fixed(int(count)) if outer and count <= _UNROLLED else count,
         tuple(map(_fixed_if, steps, usual)),
+        _rows_ahead(width * size, max(now(n * abs(stride)) for _, n, stride in indexed)) * any(steps[2:]),
     )
     # Rows that may meet in the table are stored in order, by one thread.
     extent, (_, apart, *_) = (*outer, Axis(count, steps))[0]
     cost = product(axis.extent for axis in outer) * count * (width * size + 24) // 64
     kernel.launch(plan, work=extent, cost=cost if action == "take" or apart != 0 else 0)
+
+
+def _rows_ahead(row_bytes: Dim, table_bytes: int) -> int:
+    """Return how far to prefetch. Of short rows in the caches, the processor has enough in flight anyway."""
+    if now(row_bytes) < 2 * CACHE_LINE:
+        return 64 if table_bytes > 6 << 20 else 0
+    return 16 if table_bytes > 1 << 20 else 0
 
 
 def _fixed_if(stride: Dim, usual: Dim) -> Passed:
@@ -89,6 +97,7 @@ class MoveIndexed(Kernel):
     outer: Passed  # the `Axis` of each loop but the last
     count: Passed  # the turns of the last
     steps: Passed
+    ahead: int  # the turns by which rows are prefetched
 
     def emit(self, b: Builder) -> None:
         first, *others = (Run(*axis) for axis in (*self.outer, (self.count, self.steps)))
@@ -110,6 +119,12 @@ class MoveIndexed(Kernel):
             offsets = (axis.offset(address + turn * step) for axis, address, step in moving)
             self._move(b, plain + turn * self.steps[0], sum(offsets, table + turn * self.steps[1]))
 
+        def prefetch(turn: Int) -> None:
+            offsets = (b.load_int(at + turn * step, axis.dtype) * axis.stride for axis, at, step in moving)
+            row, size = sum(offsets, table + turn * self.steps[1]), known(self.row_bytes) or 6 * CACHE_LINE
+            for offset in (*range(0, size - 8, CACHE_LINE), size - 1):
+                b.prefetch(row + offset)
+
         if (turns := known(count)) is not None:
             for turn in range(turns):
                 move(b.int(turn))
@@ -118,6 +133,8 @@ class MoveIndexed(Kernel):
         for together in (_UNROLLED, 1) if known(self.row_bytes) else (1,):
             with b.loop(done, count - (together - 1), together) as done:
                 for turn in range(together):
+                    if self.ahead:
+                        prefetch((done + turn + self.ahead).min(count - 1))
                     move(done + turn)
 
     def _move(self, b: Builder, plain: Int, place: Int) -> None:
