@@ -4,7 +4,7 @@ from jitkern.generators.brgemm.mirror import launch_mirror, may_be_symmetric
 from jitkern.generators.brgemm.output import Output
 from jitkern.generators.brgemm.pack import Packing
 from jitkern.generators.brgemm.problem import SMALL_PRODUCT, Cut, Operands, fixed
-from jitkern.generators.brgemm.tile import BLOCK_STEPS, INDEPENDENT_SUMS, Format, tile_shape
+from jitkern.generators.brgemm.tile import BLOCK_STEPS, INDEPENDENT_SUMS, MOST_ROWS, Format, tile_shape
 from jitkern.generators.brgemm.tiled import PARTIAL_TILES, Tail, TiledCode
 from jitkern.generators.kernel import Fixed
 from jitkern.runtime import host
@@ -40,6 +40,10 @@ class Tiling:
                 rows = plan.isa.registers * 3 // 4  # loads bound so narrow a tile; more rows share those of B
             elif self.in_place and m <= self.tallest:
                 rows = self.tallest
+        elif (
+            self.in_place and m <= MOST_ROWS <= self.tallest
+        ):  # worth a variant, to save a second pass over B
+            rows = MOST_ROWS
         self.one_tile = m <= rows
         self.heights = (int(m),) if self.one_tile else self._heights(rows)
         if self.in_place and (self.one_tile or self.heights[0] <= 4):
@@ -119,10 +123,13 @@ class Tiling:
         n, width = self.n, self.width
         if not isinstance(n, Size) and not self.operands.swapped:
             return n >= width, Tail(n % width, n % width)
-        if n > 4 * width:  # too small a part of the work to be worth a variant
+        if n > 32 * width:  # too small a part of the work to be worth a variant
             return True, Tail(0, width)
-        before, vectors = divmod(int(ceil_div(n, self.lanes)) - 1, width // self.lanes)
-        return before > 0, Tail(vectors * self.lanes, (vectors + 1) * self.lanes)
+        before = ceil_div(n, self.lanes) - 1  # the last vector
+        if n <= 4 * width:  # the width then depends on their number
+            before = int(before)
+        start = int(before % (width // self.lanes)) * self.lanes
+        return n > width, Tail(start, start + self.lanes)
 
     def _most_steps(self) -> int:
         """Return the most steps of k in a block."""
