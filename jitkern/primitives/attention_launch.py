@@ -9,7 +9,7 @@ from jitkern.generators.attention.problem import Matrix, Problem
 from jitkern.generators.kernel import Fixed
 from jitkern.graph.basic import computed_as
 from jitkern.runtime.plan import Plan
-from jitkern.runtime.sizes import Dim, Shape, Size, ceil_div, larger, product, smaller
+from jitkern.runtime.sizes import Dim, Shape, ceil_div, larger, product, smaller
 from jitkern.runtime.views import ITEMSIZES, View
 from jitkern.x86 import Isa
 
@@ -105,9 +105,9 @@ class Heads:
             rest = 0 if self.is_training else self.queries % self.lanes
             most = min(self.lanes * 3 // 8, (self.depth + self.value_depth) // 16)  # sums across lanes cost
             left = rest * smaller(larger(most + 1 - rest, 0), 1)  # 0 if there are more, without relying on it
-            rows = 2 if isinstance(left, Size) or left else 0
+            rows = 2
         blocks = ceil_div(self.queries - left, MOST_VECTORS * self.lanes)
-        problem, items = self._problem(), blocks + ceil_div(left, rows or 1)
+        problem, items = self._problem(), blocks + ceil_div(left, rows)
         Forward(problem, not self.are_few, rows, self.queries - left, blocks, items).launch(
             plan, work=product(self.lengths) * items, cost=self._cost(), scratch=scratch_bytes(problem)
         )

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from math import inf
 
-from jitkern.generators.attention.block import KEY_BLOCK, MOST_VECTORS, QueryBlock, query_blocks
+from jitkern.generators.attention.block import KEY_BLOCK, MOST_VECTORS, QueryBlock
 from jitkern.generators.attention.problem import Head, Matrix, Problem
 from jitkern.generators.brgemm import Output, Place, Tile, tile_shape
 from jitkern.generators.kernel import Kernel, Passed
@@ -32,8 +32,7 @@ class Backward(Kernel):
                 head = Head(b, problem, position)
                 # Parts take turns, so that they get even shares of causal work.
                 with b.loop(part * width, problem.queries, self.parts * width) as first:
-                    for block in query_blocks(head, first, problem.queries):
-                        _pull_back(block, part * problem.keys)
+                    _pull_back(QueryBlock(head, first, problem.queries), part * problem.keys)
 
 
 def _pull_back(block: QueryBlock, first_row: Int) -> None:
@@ -43,19 +42,20 @@ def _pull_back(block: QueryBlock, first_row: Int) -> None:
     weights, d_scores, d_q = block.new_rows(KEY_BLOCK), block.new_rows(KEY_BLOCK), block.new_sums(depth)
     largest, factors, delta = (_statistics(block, name) for name in ("largest", "reciprocal", "delta"))
     for first, count in block.key_blocks():
-        for _, offset, score in block.scores(queries, first, count):
-            b.store(weights + offset, score)
-        with b.loop(weights, block.at(weights, count), block.row_bytes) as row:
-            for vector in block.vectors:
-                score = b.load(block.at(row, 0, vector), dtype)
-                weight = block.head.exp(raw_min(0.0, score - largest[vector])) * factors[vector]
-                b.store(block.at(row, 0, vector), where(score != -inf, weight, 0.0))
-        for row, tile in block.key_products("v", first, count, d_out):
-            for vector, offset, total in block.each(row, tile):
-                weight = b.load(weights + offset, dtype)
-                b.store(d_scores + offset, where(weight != 0.0, (total - delta[vector]) * weight, 0.0))
-        for _, offset, part in block.weighted_sum("k", first, count, d_scores):
-            block.head.add_block(d_q + offset, depth * block.row_bytes, part)
+        for _ in block.widths():
+            for _, offset, score in block.scores(queries, first, count):
+                b.store(weights + offset, score)
+            with b.loop(weights, block.at(weights, count), block.row_bytes) as row:
+                for vector in block.vectors:
+                    score = b.load(block.at(row, 0, vector), dtype)
+                    weight = block.head.exp(raw_min(0.0, score - largest[vector])) * factors[vector]
+                    b.store(block.at(row, 0, vector), where(score != -inf, weight, 0.0))
+            for row, tile in block.key_products("v", first, count, d_out):
+                for vector, offset, total in block.each(row, tile):
+                    weight = b.load(weights + offset, dtype)
+                    b.store(d_scores + offset, where(weight != 0.0, (total - delta[vector]) * weight, 0.0))
+            for _, offset, part in block.weighted_sum("k", first, count, d_scores):
+                block.head.add_block(d_q + offset, depth * block.row_bytes, part)
         _add_to_keys(block, weights, matrices["d_out"], matrices["d_v"], first_row + first, count)
         _add_to_keys(block, d_scores, matrices["q"], matrices["d_k"], first_row + first, count)
         if "d_mask" in matrices:

@@ -6,6 +6,7 @@ across lanes, and the keys and values, whose elements the tiles broadcast, are r
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import product
 from typing import NamedTuple
 
 from jitkern.generators.attention.problem import Head, Matrix, Problem, Scratch
@@ -32,28 +33,30 @@ class _Square(NamedTuple):
     corner: Int  # in the transposed array
 
 
-def query_blocks(head: Head, first: Int, end: Int) -> Iterator["QueryBlock"]:
-    """Generate the body once for a block of full width, and once for a last block of one vector."""
-    count = (end - first).min(MOST_VECTORS * head.lanes)
-    for vectors in head.b.switch((count + (head.lanes - 1)) // head.lanes, range(MOST_VECTORS, 0, -1)):
-        yield QueryBlock(head, first, count, vectors)
-
-
 class QueryBlock:
-    """`count` queries from `first` on. Lanes past the last repeat it.
+    """The queries from `first` on, up to `end` or a full block. Lanes past the last repeat it.
 
     With the matrix "pairs", whose rows interleave the values of two keys, it multiplies bfloat16 pairs.
     """
 
-    def __init__(self, head: Head, first: Int, count: Int, vectors: int) -> None:
-        self.head, self.matrices, self.first, self.count = head, head.matrices, first, count
+    def __init__(self, head: Head, first: Int, end: Int) -> None:
+        self.head, self.matrices, self.first = head, head.matrices, first
+        self.count = (end - first).min(MOST_VECTORS * head.lanes)
         self.b, self.problem, self.dtype, self.lanes = head.b, head.problem, head.dtype, head.lanes
-        self.vectors, self.row_bytes = range(vectors), vectors * self.b.isa.vector_bytes
+        self.vectors, self.row_bytes = range(MOST_VECTORS), MOST_VECTORS * self.b.isa.vector_bytes
         self.paired = "pairs" in self.matrices
         self.format = Format("bfloat16", "bfloat16", 2) if self.paired else Format(self.dtype, self.dtype)
         self.height = tile_shape(self.b.isa, self.format, MOST_VECTORS * self.lanes).rows
         self._scratch = Scratch(self.b)
         self._mask = self.new_rows(KEY_BLOCK)
+
+    def widths(self) -> Iterator[int]:
+        """Generate the body for a full block, and for a last one of fewer `vectors`."""
+        needed = (self.count + (self.lanes - 1)) // self.lanes
+        for vectors in self.b.switch(needed, range(MOST_VECTORS, 0, -1)):
+            self.vectors = range(vectors)
+            yield vectors
+        self.vectors = range(MOST_VECTORS)
 
     def new_rows(self, count: int) -> Int:
         """Return scratch memory for a transposed array."""
@@ -67,9 +70,10 @@ class QueryBlock:
         """Return a transposed array of zeros. In a long problem, as many rows of carries follow."""
         count *= 1 + self.problem.is_long
         rows = self.new_rows(count)
-        with self.b.loop(rows, self.at(rows, count), 4 * self.row_bytes) as corner:
-            for index in range(4 * len(self.vectors)):
-                self.b.store(self.at(corner, 0, index), self.b.zeros(self.dtype))
+        for _ in self.widths():
+            with self.b.loop(rows, self.at(rows, count), 4 * self.row_bytes) as corner:
+                for row, vector in product(range(4), self.vectors):
+                    self.b.store(self.at(corner, row, vector), self.b.zeros(self.dtype))
         return rows
 
     def _squares(self, rows: Int, columns: IntLike) -> Iterator[_Square]:
@@ -110,8 +114,11 @@ class QueryBlock:
                 b.store(address, vectors[lane], matrix.storage, count=square.width)
 
     def key_blocks(self) -> Iterator[tuple[Int, Int]]:
-        """Loop over the blocks of keys that the queries see, as first and count."""
-        return self.head.key_blocks(self.first, self.first + self.count, KEY_BLOCK)
+        """Loop over the blocks of keys that the queries see, as first and count, with their mask staged."""
+        for first, count in self.head.key_blocks(self.first, self.first + self.count, KEY_BLOCK):
+            if self.head.mask:
+                self._stage_mask(first, count)
+            yield first, count
 
     def key_tiles(self, count: Int, height: int) -> Iterator[tuple[Int, int]]:
         """Loop over `count` keys, `height` at a time and then singly, as row and height."""
@@ -150,8 +157,6 @@ class QueryBlock:
     def scores(self, queries: Int, first: Int, count: Int) -> Iterator[tuple[int, Int, Vec]]:
         """Loop over a key block's masked scores, as `each` yields them."""
         head, problem = self.head, self.problem
-        if head.mask:
-            self._stage_mask(first, count)
         scale = head.scale() if self.paired else None
         for row, tile in self.key_products("k", first, count, queries):
             for index, totals in enumerate(tile.totals):

@@ -9,7 +9,7 @@ from jitkern.generators.brgemm import Format, Place, Prefetch, Tile
 from jitkern.generators.pieces import pieces, vectors
 from jitkern.runtime.sizes import ceil_div, round_up
 from jitkern.runtime.views import CACHE_LINE, ITEMSIZES
-from jitkern.vector import Int, Vec, fma, interleave, permute, raw_max, reduce_each
+from jitkern.vector import Condition, Int, Vec, fma, interleave, permute, raw_max, reduce_each, select
 
 UNROLLED = 8  # vectors of a row
 
@@ -17,14 +17,14 @@ UNROLLED = 8  # vectors of a row
 class FewQueries:
     """`rows` queries, a power of two, from `first` on. A vector holds a few keys' scores for each of them.
 
-    One `careful` query never touches the values of hidden keys, and keeps subnormal weights. Otherwise
-    the values of both are multiplied by zero.
+    If `careful`, it takes one query, never touches the values of hidden keys, and keeps subnormal weights.
+    Otherwise the values of both are multiplied by zero.
     """
 
-    def __init__(self, head: Head, first: Int, rows: int, careful: bool = False) -> None:
+    def __init__(self, head: Head, first: Int, rows: int, careful: Condition) -> None:
         self.head, self.first, self.rows, self.careful = head, first, rows, careful
         self.b, self.problem, self.dtype, self.lanes = head.b, head.problem, head.dtype, head.lanes
-        self.end = (first + rows).min(self.problem.queries)
+        self.end = (first + select(careful, 1, rows)).min(self.problem.queries)
         self.key_bytes = rows * head.itemsize  # of one key's scores, or of one feature
         self.sum_bytes = round_up(self.problem.value_depth, self.lanes) * self.key_bytes
         # A block's values are prefetched while its keys are read, and the next keys while its values are.
@@ -46,7 +46,7 @@ class FewQueries:
         b, head = self.b, self.head
         self._start()
         softmax = RunningSoftmax(head)
-        for first, count in head.key_blocks(self.first, self.end, self.key_block, flush=not self.careful):
+        for first, count in head.key_blocks(self.first, self.end, self.key_block, flush=~self.careful):
             if head.mask:
                 self._stage_mask(first, count)
             largest = self._score(first, count, softmax.largest)
@@ -91,7 +91,7 @@ class FewQueries:
         b, head, keys = self.b, self.head, self.lanes // self.rows
         k, v = head.matrices["k"], head.matrices["v"]
         value_bytes = min(self.problem.value_depth, UNROLLED * self.lanes) * ITEMSIZES[v.storage]
-        value_lines = range(0, 0 if self.careful else value_bytes, CACHE_LINE)
+        value_lines = range(0, value_bytes, CACHE_LINE)
         largest, lanes = b.var(largest_before), range(self.lanes)
         with b.loop(0, count, keys) as key:
             start, last, sums = k.at(first + key), count - key - 1, []
@@ -143,13 +143,14 @@ class FewQueries:
     def _runs(self, count: Int) -> Iterator[tuple[Int, Int]]:
         """Loop over the keys of a block whose values are multiplied, as first and count."""
         b = self.b
-        if not (self.careful and self.head.mask):
+        if not self.head.mask:
             yield b.int(0), count
             return
-        with b.loop(count) as key:
+        run = select(self.careful, 1, count)
+        with b.loop(0, count, run) as key:
             mask = b.broadcast(self._at(self.mask, 0, key), self.dtype)
-            with b.if_((mask != -inf).any()):
-                yield key, b.int(1)
+            with b.if_(~self.careful | (mask != -inf).any()):
+                yield key, run
 
     def _finish(self, factors: Vec) -> Vec:
         b, out = self.b, self.head.matrices["out"]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from math import inf
 
-from jitkern.generators.attention.block import KEY_BLOCK, MOST_VECTORS, QueryBlock, query_blocks
+from jitkern.generators.attention.block import KEY_BLOCK, MOST_VECTORS, QueryBlock
 from jitkern.generators.attention.few import FewQueries
 from jitkern.generators.attention.problem import Head, Problem, RunningSoftmax, reciprocal
 from jitkern.generators.kernel import Kernel, Passed
@@ -20,7 +20,7 @@ class Forward(Kernel):
 
     problem: Problem
     has_blocks: bool
-    rows: int  # 0 if the blocks leave no query over
+    rows: int
     blocked: Passed
     blocks: Passed
     items: Passed  # of each head
@@ -31,39 +31,50 @@ class Forward(Kernel):
             position, index = item.divmod(self.items)
             if problem.causal:  # cheap and dear items alternate, so that threads get even shares
                 index = select(index.has_bit(0), self.items - 1 - (index >> 1), index >> 1)
-            head, watched = Head(b, problem, position), b.var(b.zeros(problem.dtype))
-            is_block = index < self.blocks if self.has_blocks and self.rows else self.has_blocks
+            head, careful = Head(b, problem, position), b.var(0)
+            is_block = self.has_blocks and index < self.blocks
             first = select(is_block, index * width, self.blocked + (index - self.blocks) * self.rows)
-            with b.if_(is_block):
-                for block in query_blocks(head, first, self.blocked) if self.has_blocks else ():
-                    watched.set(_attend(block))
-            with b.else_():
-                if self.rows:
-                    watched.set(FewQueries(head, first, self.rows).attend())
-            end = select(is_block, self.blocked.min(first + width), first + self.rows)
-            # A NaN may be infinity times the zero weight of a hidden key, or of a very unlikely one.
-            with b.if_(watched.is_nan().any(), rare=True), b.loop(first, end.min(problem.queries)) as query:
-                FewQueries(head, query, 1, careful=True).attend()
+            end = select(is_block, self.blocked.min(first + width), problem.queries.min(first + self.rows))
+            query = b.var(first)
+
+            def settle(watched: Vec, done: Int) -> None:
+                # A NaN may be infinity times the zero weight of a hidden key, or of a very unlikely one.
+                with b.if_(watched.is_nan().any() & (careful == 0)):
+                    careful.set(1)
+                with b.else_():
+                    query.set(done)
+
+            if self.has_blocks:
+                with b.if_(is_block):
+                    settle(_attend(QueryBlock(head, first, end)), end)
+            with b.while_(lambda: query < end):
+                few = FewQueries(head, query + 0, self.rows, careful != 0)
+                settle(few.attend(), few.end)
 
 
 def _attend(block: QueryBlock) -> Vec:
     """Write a block's results, and return a vector that has a NaN if they have."""
     b, depth, values = block.b, block.problem.value_depth, "pairs" if block.paired else "v"
-    queries = block.read_queries()
+    queries, watched = block.read_queries(), b.var(b.zeros(block.dtype))
     weights, sums = block.new_rows(KEY_BLOCK + 1), block.new_sums(depth)
-    softmaxes = [RunningSoftmax(block.head) for _ in block.vectors]
+    every = [RunningSoftmax(block.head) for _ in range(MOST_VECTORS)]
     for first, count in block.key_blocks():
-        largest = [b.var(softmax.largest) for softmax in softmaxes]
-        for vector, offset, score in block.scores(queries, first, count):
-            b.store(weights + offset, score)
-            largest[vector].set(raw_max(score, largest[vector]))
-        shrinks = [softmax.raise_to(top) for softmax, top in zip(softmaxes, largest, strict=True)]
-        totals = _weigh(block, weights, count, softmaxes)
-        for softmax, shrink, total in zip(softmaxes, shrinks, totals, strict=True):
-            softmax.add(shrink, total)
-        for vector, offset, part in block.weighted_sum(values, first, count, weights):
-            block.head.add_block(sums + offset, depth * block.row_bytes, part, shrinks[vector])
-    return _finish(block, sums, softmaxes)
+        for vectors in block.widths():
+            softmaxes = every[:vectors]
+            largest = [b.var(softmax.largest) for softmax in softmaxes]
+            for vector, offset, score in block.scores(queries, first, count):
+                b.store(weights + offset, score)
+                largest[vector].set(raw_max(score, largest[vector]))
+            shrinks = [softmax.raise_to(top) for softmax, top in zip(softmaxes, largest, strict=True)]
+            totals = _weigh(block, weights, count, softmaxes)
+            for softmax, shrink, total in zip(softmaxes, shrinks, totals, strict=True):
+                softmax.add(shrink, total)
+            for vector, offset, part in block.weighted_sum(values, first, count, weights):
+                block.head.add_block(sums + offset, depth * block.row_bytes, part, shrinks[vector])
+    for vectors in block.widths():
+        watched.set(_normalize(block, sums, every[:vectors]))
+    block.write(sums, depth, block.matrices["out"])
+    return watched
 
 
 def _weigh(block: QueryBlock, rows: Int, count: Int, softmaxes: list[RunningSoftmax]) -> list[Vec]:
@@ -86,7 +97,7 @@ def _bfloat16_pairs(even: Vec, odd: Vec) -> Vec:
     return (even.as_int() + 0x8000).shift_right_logical(16) | ((odd.as_int() + 0x8000) & 0xFFFF0000)
 
 
-def _finish(block: QueryBlock, sums: Int, softmaxes: list[RunningSoftmax]) -> Vec:
+def _normalize(block: QueryBlock, sums: Int, softmaxes: list[RunningSoftmax]) -> Vec:
     b, depth = block.b, block.problem.value_depth
     factors, watched = [reciprocal(softmax.total) for softmax in softmaxes], b.var(b.zeros(block.dtype))
     with b.loop(sums, block.at(sums, depth), block.row_bytes) as row:
@@ -95,7 +106,6 @@ def _finish(block: QueryBlock, sums: Int, softmaxes: list[RunningSoftmax]) -> Ve
         for address, result in zip(addresses, results, strict=True):
             b.store(address, result)
         watched.set(watched + sum(results[1:], results[0]))
-    block.write(sums, depth, block.matrices["out"])
     for vector in block.vectors if "largest" in block.matrices else ():
         for name, value in (("largest", softmaxes[vector].largest), ("reciprocal", factors[vector])):
             address, count = block.statistic(name, vector)

@@ -9,7 +9,7 @@ import numpy as np
 from jitkern.generators.kernel import Part, Passed
 from jitkern.runtime.sizes import round_up
 from jitkern.runtime.views import ITEMSIZES
-from jitkern.vector import Builder, Int, IntLike, Vec, fma, raw_min, where
+from jitkern.vector import Builder, Condition, Int, IntLike, Vec, fma, raw_min, where
 from jitkern.vector.dtypes import INTEGER
 from jitkern.vector.math import coefficients, exp_nonpositive
 from jitkern.vector.math.common import LOG2_E, add_carrying, polynomial
@@ -89,7 +89,9 @@ class Head:
         fraction = self.b.raw("vreduceps", x, _TO_NEAREST, like=x)  # 0 for minus infinity
         return polynomial(fraction, coefficients.EXP2[x.dtype]).scalef(x - fraction)
 
-    def key_blocks(self, low: Int, high: Int, size: int, flush: bool = True) -> Iterator[tuple[Int, Int]]:
+    def key_blocks(
+        self, low: Int, high: Int, size: int, flush: Condition | bool = True
+    ) -> Iterator[tuple[Int, Int]]:
         """Loop over the blocks of keys that the queries from `low` to `high` see, as first key and count."""
         b, problem = self.b, self.problem
         end = problem.keys.min(high + problem.diagonal) if problem.causal else problem.keys
