@@ -8,6 +8,7 @@ from jitkern.generators.attention.forward import Forward
 from jitkern.generators.attention.problem import Matrix, Problem
 from jitkern.generators.kernel import Fixed
 from jitkern.graph.basic import computed_as
+from jitkern.runtime import host
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.sizes import Dim, Shape, ceil_div, larger, product, smaller
 from jitkern.runtime.views import ITEMSIZES, View
@@ -77,6 +78,7 @@ class Heads:
             mask_per_query=mask is not None and mask.strides[-2] != 0,
             mask_per_key=mask is not None and mask.strides[-1] != 0,
             is_long=self.keys >= LONG,
+            prefetches=self.are_few and self._repays_prefetch(),
             matrices=tuple(matrices),
             lengths=tuple(self.lengths[axis] for axis in axes),
             queries=self.queries,
@@ -85,6 +87,12 @@ class Heads:
             scale=self.scale,
             scale_storage=self.scale.dtype,
         )
+
+    def _repays_prefetch(self) -> bool:
+        """Rows that lie apart crowd into few cache sets, so they are only fetched ahead from far away."""
+        k = self.views["k"]
+        size = product(self.lengths[:-1]) * self.keys * (self.depth + self.value_depth) * k.itemsize
+        return k.strides[-2] <= 2 * self.depth or size > host.cache_sizes().l3 // 4
 
     def _cost(self) -> Dim:
         """Return the nanoseconds of the two products."""

@@ -134,7 +134,7 @@ class QueryBlock:
             tile = Tile(self.b, self.format, height, len(self.vectors) * self.lanes)
             ways = 4 if height == 1 else 1  # a lone key's few sums would wait on themselves
             rows = Place(keys.at(first + row), keys.row_stride)
-            tile.accumulate(rows, features, depth, self.row_bytes, unroll=2, ways=ways)
+            tile.accumulate(rows, features, depth, self.row_bytes, ways=ways)
             yield row, tile
 
     def weighted_sum(self, name: str, first: Int, count: Int, weights: Int) -> Iterator[tuple[int, Int, Vec]]:

@@ -91,7 +91,7 @@ class FewQueries:
         b, head, keys = self.b, self.head, self.lanes // self.rows
         k, v = head.matrices["k"], head.matrices["v"]
         value_bytes = min(self.problem.value_depth, UNROLLED * self.lanes) * ITEMSIZES[v.storage]
-        value_lines = range(0, value_bytes, CACHE_LINE)
+        value_lines = range(0, value_bytes if self.problem.prefetches else 0, CACHE_LINE)
         largest, lanes = b.var(largest_before), range(self.lanes)
         with b.loop(0, count, keys) as key:
             start, last, sums = k.at(first + key), count - key - 1, []
@@ -129,7 +129,7 @@ class FewQueries:
         width = min(b.isa.registers // 2 // self.rows, UNROLLED) * self.lanes
         for column, columns in pieces(b, self.problem.value_depth, width):
             tile = Tile(b, Format(self.dtype, v.storage), self.rows, columns)
-            lines = ceil_div(columns * ITEMSIZES[k.storage], CACHE_LINE)
+            lines = ceil_div(columns * ITEMSIZES[k.storage], CACHE_LINE) if self.problem.prefetches else 0
             ahead = Prefetch(b.var(k.at(first + self.key_block, column)), k.row_stride, lines, level=1)
             for key, run in self._runs(count):
                 weights = Place(self._at(self.weights, 0, key), self.head.itemsize)

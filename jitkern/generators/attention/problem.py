@@ -44,6 +44,7 @@ class Problem(Part):
     mask_per_query: bool
     mask_per_key: bool
     is_long: bool  # whether sums over the blocks of keys carry their rounding errors along
+    prefetches: bool  # whether a few queries fetch the keys and values ahead
     matrices: tuple[Matrix, ...]
     lengths: Passed  # of the leading axes
     queries: Passed
