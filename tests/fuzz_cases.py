@@ -159,6 +159,7 @@ def pooling(d, name):
 @case("attention")
 def attention(d, name):
     batch, heads, queries, keys, depth = d.size(2), d.size(3, low=1), d.size(), d.size(), d.size(40, low=1)
+    heads, queries = (4 * heads, 1) if d.chance(0.2) else (heads, queries)  # a decoding step
     q = d.values((batch, heads * d.pick(1, 2), queries, depth), scale=1.0)
     k, v = (d.values((batch, heads, keys, width), scale=1.0) for width in (depth, d.pick(depth, 7)))
     mask = d.pick(d.integers((queries, keys), 3, "bool"), d.values((batch, 1, 1, keys)))

@@ -14,6 +14,7 @@ from jitkern.runtime.sizes import Dim, Shape, ceil_div, larger, product, smaller
 from jitkern.runtime.views import ITEMSIZES, View
 from jitkern.x86 import Isa
 
+HEADS_TOGETHER = 4  # in a decoding step, if their keys lie side by side or are short
 LONG = 8192  # keys, or queries, from which adding one block after another would lose accuracy
 
 
@@ -41,6 +42,7 @@ class Heads:
         self.lengths = [*batch, key_heads, heads // key_heads]
         self.views = {name: self._split_heads(view, heads) for name, view in given.items()}
         self.is_training = "largest" in given
+        self.head_strides: tuple[Dim, ...] = ()
         if self.queries == 1 and not self.is_training:
             self._use_heads_as_queries()
 
@@ -53,13 +55,19 @@ class Heads:
         return view._replace(shape=(*self.lengths, *view.shape[-2:]), strides=(*outer, *strides, row, column))
 
     def _use_heads_as_queries(self) -> None:
-        """With one query each, the heads that share their keys are done together."""
+        """With one query each, heads are done together: those that share their keys, or else neighbours."""
         if self.causal:
             self.keys, self.causal = smaller(self.keys, self.diagonal + 1), False
-        *outer, group = range(len(self.lengths))
+        k, v, axis = self.views["k"], self.views["v"], len(self.lengths) - 1
+        are_close = k.strides[-4] == self.depth or self.depth <= 2 * self.lanes
+        has_enough = self.lengths[-2] % HEADS_TOGETHER == 0 and product(self.lengths) >= 2 * HEADS_TOGETHER
+        if self.lengths[-1] == 1 and are_close and has_enough:
+            axis, self.head_strides = axis - 1, (k.byte_strides[-4], v.byte_strides[-4])
+        order = list(range(k.ndim))
+        order[axis], order[-2] = order[-2], axis
         for name in self.views.keys() - {"k", "v", "pairs"}:
-            self.views[name] = self.views[name].transpose((*outer, group + 1, group, group + 2))
-        self.queries, self.lengths[-1] = self.lengths[-1], 1
+            self.views[name] = self.views[name].transpose(order)
+        self.queries, self.lengths[axis] = self.lengths[axis], 1
 
     def _problem(self) -> Problem:
         axes = [axis for axis, length in enumerate(self.lengths) if length != 1]
@@ -78,9 +86,10 @@ class Heads:
             mask_per_query=mask is not None and mask.strides[-2] != 0,
             mask_per_key=mask is not None and mask.strides[-1] != 0,
             is_long=self.keys >= LONG,
-            prefetches=self.are_few and self._repays_prefetch(),
+            prefetches=self.are_few and not self.head_strides and self._repays_prefetch(),
             matrices=tuple(matrices),
             lengths=tuple(self.lengths[axis] for axis in axes),
+            head_strides=self.head_strides,
             queries=self.queries,
             keys=self.keys,
             diagonal=self.diagonal,
@@ -97,17 +106,20 @@ class Heads:
     def _cost(self) -> Dim:
         """Return the nanoseconds of the two products."""
         queries = self.queries + 2 if self.are_few else larger(self.queries, self.lanes)
+        queries = 3 * self.queries if self.head_strides else queries
         scores = product(self.lengths) * queries * (self.keys + 8)
         return scores * (self.depth + self.value_depth + 16) // (self.lanes * (14 if self.causal else 7))
 
     @property
     def are_few(self) -> bool:
         """Whether the queries would fill at most half a vector, and need no blocks."""
-        return not self.is_training and self.queries <= self.lanes // 2
+        return bool(self.head_strides) or (not self.is_training and self.queries <= self.lanes // 2)
 
     def launch_forward(self, plan: Plan) -> None:
         """Add the kernel. The queries past the last whole vector stay out of the blocks, if they are few."""
-        if self.are_few:
+        if self.head_strides:
+            left, rows = self.queries, HEADS_TOGETHER
+        elif self.are_few:
             left, rows = self.queries, next(rows for rows in (1, 2, 4, 8) if self.queries <= rows)
         else:
             rest = 0 if self.is_training else self.queries % self.lanes

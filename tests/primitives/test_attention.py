@@ -50,6 +50,19 @@ def test_masks(native, rng, queries, kind, shape):
     check(*draw(rng, "float32", 4, 2, queries, 101, 16, 16), guarded(mask))
 
 
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", None), ("float64", None), ("float16", 2e-3)])
+@pytest.mark.parametrize("depth", [7, 150])
+def test_neighbouring_heads_decode_together(native, rng, dtype, tolerance, depth):
+    for keys in (1, 16, 37, 70):
+        q, *cache = draw(rng, dtype, 12, 12, 1, keys, depth, depth + 2)
+        k, v = (guarded(x.swapaxes(1, 2).copy()).swapaxes(1, 2) for x in cache)
+        check(q, k, v, tolerance=tolerance)
+        seen = rng.random((2, 12, 1, keys)) < 0.6
+        expected = check(q, k, v, seen, tolerance=tolerance)
+        k[~seen[:, :, 0]], v[~seen[:, :, 0]] = np.inf, np.nan
+        np.testing.assert_allclose(jk.attention(q, k, v, seen), expected, atol=tolerance or 1e-6)
+
+
 @given(st.data())
 def test_drawn_shapes(data):
     key_heads, group, queries, keys, depth, value_depth = (

@@ -1,7 +1,7 @@
 """Attention for a few queries, as in decoding: features lie along the lanes, and each key is read once."""
 
 from collections.abc import Iterator
-from itertools import product
+from itertools import cycle, product
 from math import inf
 
 from jitkern.generators.attention.problem import Head, RunningSoftmax, Scratch, reciprocal
@@ -29,6 +29,9 @@ class FewQueries:
         self.sum_bytes = round_up(self.problem.value_depth, self.lanes) * self.key_bytes
         # A block's values are prefetched while its keys are read, and the next keys while its values are.
         self.key_block = 32 if ITEMSIZES[head.matrices["k"].storage] >= 4 else 64
+        self.heads = rows if self.problem.head_strides else 1  # that have keys and values of their own
+        if self.heads > 1:
+            self.key_block //= 2
         scratch = Scratch(self.b)
         self.queries = scratch.take(round_up(self.problem.depth, self.lanes) * self.key_bytes)
         self.sums = scratch.take(2 * self.sum_bytes)  # and their carries
@@ -37,6 +40,11 @@ class FewQueries:
     def _query(self, row: int) -> Int:
         """Return the position of a query. Rows past the last repeat it."""
         return (self.first + row).min(self.end - 1)
+
+    def _head_offsets(self, name: str) -> list[Int]:
+        """Return where each head starts within "k" or "v"."""
+        stride = self.problem.head_strides["kv".index(name)] if self.heads > 1 else 0
+        return [self._query(row) * stride for row in range(self.heads)]
 
     def _at(self, start: Int, row: int, column: Int) -> Int:
         return start + column * self.key_bytes + row * self.b.isa.vector_bytes
@@ -92,12 +100,12 @@ class FewQueries:
         k, v = head.matrices["k"], head.matrices["v"]
         value_bytes = min(self.problem.value_depth, UNROLLED * self.lanes) * ITEMSIZES[v.storage]
         value_lines = range(0, value_bytes if self.problem.prefetches else 0, CACHE_LINE)
-        largest, lanes = b.var(largest_before), range(self.lanes)
+        largest, lanes, heads = b.var(largest_before), range(self.lanes), self._head_offsets("k")
         with b.loop(0, count, keys) as key:
             start, last, sums = k.at(first + key), count - key - 1, []
             for base in range(0, keys, self.rows):
                 some = range(base, min(base + self.rows, keys))
-                sums += self._dot([start + last.min(index) * k.row_stride for index in some])
+                sums += self._dot([start + last.min(index) * k.row_stride for index in some], heads)
                 for index, line in product(some, value_lines):
                     b.prefetch(v.at(first + key) + v.row_stride * index + line)
             scores = reduce_each(sums, "sum")
@@ -111,34 +119,37 @@ class FewQueries:
             largest.set(raw_max(scores, largest))
         return largest
 
-    def _dot(self, keys: list[Int]) -> list[Vec]:
+    def _dot(self, keys: list[Int], heads: list[Int]) -> list[Vec]:
         """Return, for each key and then each query, a vector whose lanes add up to their product."""
         b, storage = self.b, self.head.matrices["k"].storage
         sums = [b.var(b.zeros(self.dtype)) for _ in range(len(keys) * self.rows)]
         for column, count in vectors(b, self.problem.depth, self.lanes, UNROLLED):
             queries = [b.load(self._at(self.queries, row, column), self.dtype) for row in range(self.rows)]
             offset = column * ITEMSIZES[storage]
-            parts = [b.load(key + offset, storage, self.dtype, count=count) for key in keys]
-            for total, (part, query) in zip(sums, product(parts, queries), strict=True):
+            addresses = (key + head + offset for key, head in product(keys, heads))
+            parts = [b.load(address, storage, self.dtype, count=count) for address in addresses]
+            pairs = product(parts, queries) if self.heads == 1 else zip(parts, cycle(queries))
+            for total, (part, query) in zip(sums, pairs, strict=True):
                 total.set(fma(part, query, total))
         return sums
 
     def _add_values(self, first: Int, count: Int, shrink: Vec) -> None:
-        b, k, v = self.b, self.head.matrices["k"], self.head.matrices["v"]
-        shrinks = [permute(shrink, [row] * self.lanes) for row in range(self.rows)]
-        width = min(b.isa.registers // 2 // self.rows, UNROLLED) * self.lanes
-        for column, columns in pieces(b, self.problem.value_depth, width):
-            tile = Tile(b, Format(self.dtype, v.storage), self.rows, columns)
-            lines = ceil_div(columns * ITEMSIZES[k.storage], CACHE_LINE) if self.problem.prefetches else 0
-            ahead = Prefetch(b.var(k.at(first + self.key_block, column)), k.row_stride, lines, level=1)
-            for key, run in self._runs(count):
-                weights = Place(self._at(self.weights, 0, key), self.head.itemsize)
-                operands = weights, v.at(first + key, column), run, v.row_stride
-                tile.accumulate(*operands, a_step=self.key_bytes, padded=False, prefetch=ahead)
-            for row, totals in enumerate(tile.totals):
-                for vector, total in enumerate(totals):
-                    address = self._at(self.sums, row, column + vector * self.lanes)
-                    self.head.add_block(address, self.sum_bytes, total, shrinks[row])
+        b, k, v, height = self.b, self.head.matrices["k"], self.head.matrices["v"], self.rows // self.heads
+        width, size = min(b.isa.registers // 2 // height, UNROLLED) * self.lanes, self.head.itemsize
+        for top, offset in enumerate(self._head_offsets("v")):
+            shrinks = {row: permute(shrink, [row] * self.lanes) for row in range(top, top + height)}
+            for column, columns in pieces(b, self.problem.value_depth, width):
+                tile = Tile(b, Format(self.dtype, v.storage), height, columns)
+                lines = ceil_div(columns * ITEMSIZES[k.storage], CACHE_LINE) if self.problem.prefetches else 0
+                ahead = Prefetch(b.var(k.at(first + self.key_block, column)), k.row_stride, lines, level=1)
+                for key, run in self._runs(count):
+                    weights = Place(self._at(self.weights + top * size, 0, key), size)
+                    operands = weights, v.at(first + key, column) + offset, run, v.row_stride
+                    tile.accumulate(*operands, a_step=self.key_bytes, padded=False, prefetch=ahead)
+                for row, totals in enumerate(tile.totals, top):
+                    for vector, total in enumerate(totals):
+                        address = self._at(self.sums, row, column + vector * self.lanes)
+                        self.head.add_block(address, self.sum_bytes, total, shrinks[row])
 
     def _runs(self, count: Int) -> Iterator[tuple[Int, Int]]:
         """Loop over the keys of a block whose values are multiplied, as first and count."""

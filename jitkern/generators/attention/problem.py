@@ -47,6 +47,7 @@ class Problem(Part):
     prefetches: bool  # whether a few queries fetch the keys and values ahead
     matrices: tuple[Matrix, ...]
     lengths: Passed  # of the leading axes
+    head_strides: Passed  # empty, or those of "k" and "v" if each query is a head with keys of its own
     queries: Passed
     keys: Passed
     diagonal: Passed  # the last key that a causal query 0 sees
