@@ -122,8 +122,8 @@ def pack(x: Vec, storage: str) -> View:
     if storage == "bool":
         return _narrow((x != 0).as_vec(4) & 1, "uint8")
     if dtype[0] == "i":
-        if storage in ("int8", "int16") and x.dtype == "int32":
-            return _narrow(x, storage)
+        if size < 4 and x.dtype == "int32":
+            return _narrow(x.max(0) if storage[0] == "u" and x.b.avx512 else x, storage)
         whole = saturate(x, storage)
         return whole.view if size >= 4 else _narrow(whole, storage)
     if size >= 4:
@@ -163,12 +163,12 @@ def to_float32_for_narrowing(x: Vec, storage: str) -> Vec:
 
 
 def _narrow(x: Vec, storage: str) -> View:
-    """Pack int32 lanes. Signed dtypes saturate; for unsigned ones the lanes must be in range."""
+    """Pack int32 lanes, and saturate them. For unsigned dtypes on AVX-512, none may be negative."""
     b, size, signed = x.b, STORAGE[storage][0], storage[0] == "i"
     if b.avx512:
-        mnemonic = ("vpmovsd" if signed else "vpmovd") + ("b" if size == 1 else "w")
+        mnemonic = ("vpmovsd" if signed else "vpmovusd") + ("b" if size == 1 else "w")
         return b.emit(mnemonic, vector_kind(size * x.lanes), x)
     low = View(x.view.virtual, "xmm")
     high = upper_half(b, x.view) if x.view.kind == "ymm" else low
-    words = b.emit("vpackssdw" if signed else "vpackusdw", "xmm", low, high)
+    words = b.emit("vpackusdw" if storage == "uint16" else "vpackssdw", "xmm", low, high)
     return words if size == 2 else b.emit("vpacksswb" if signed else "vpackuswb", "xmm", words, words)

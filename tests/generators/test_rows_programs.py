@@ -1,5 +1,7 @@
 """The rows generator and fusion, on drawn programs, layouts and sizes."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -197,6 +199,11 @@ def test_small_elements_share_lanes(native, rng, dtype):
         results = run(Function(lambda x, y: program(jk, x, y, name)), x, y)  # noqa: B023
         for result, expected in zip(results, program(np, x, y, name), strict=True):
             np.testing.assert_array_equal(result, expected, strict=True)
+    for name, count in itertools.product(("left_shift", "right_shift"), np.array([0, 1, 7, 9, 40, -1])):
+        pair = x, count.astype(dtype)
+        np.testing.assert_array_equal(getattr(jk, name)(*pair), getattr(np, name)(*pair), strict=True)
+    folds = lambda x, y: (x.min(), x.max(), (x < y).sum(), (x == 1).sum(), (x >= y).min())  # noqa: E731
+    np.testing.assert_array_equal(run(jk.jit(folds), x, y), folds(x, y))
     column = y[:9, None]
     np.testing.assert_array_equal(run(jk.maximum, x, column), np.maximum(x, column), strict=True)
 

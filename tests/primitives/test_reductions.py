@@ -126,6 +126,17 @@ def test_large_columns_prefetch_in_one_strip_or_several(native, rng, monkeypatch
     np.testing.assert_allclose(run(jk.logsumexp, x, 0), np.log(np.exp(x).sum(0)), rtol=1e-13)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_extremes_of_long_rows_of_floats(native, rng, dtype):
+    x = rng.integers(-99, 99, (64, 2501)).astype(dtype)
+    x[0], x[1], x[2] = -np.inf, np.sort(x[1]), np.sort(x[2])[::-1]
+    for value in (np.nan, np.inf, -np.inf, np.nan, np.inf):
+        x[rng.integers(3, 64, 30), rng.integers(2501, size=30)] = value
+    for name in ("max", "min", "argmax", "argmin"):
+        for axis in (0, 1):
+            np.testing.assert_array_equal(run(getattr(jk, name), x, axis), getattr(np, name)(x, axis))
+
+
 @pytest.mark.parametrize("dtype", ["bool", "uint8", "int8", "uint16", "int16"])
 def test_first_extreme_in_long_rows_of_small_integers(native, rng, dtype):
     low, high = (0, 1) if dtype == "bool" else (np.iinfo(dtype).min, np.iinfo(dtype).max)

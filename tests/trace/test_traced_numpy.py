@@ -135,7 +135,7 @@ def test_bit_operations(native, rng, dtype):
     x[9], counts = np.iinfo(dtype).min, np.arange(-3, 67).astype(dtype)
     for ours, theirs in zip(jk.jit(function)(x, counts), function(x, counts), strict=True):
         assert_array_equal(ours, theirs, strict=True)
-    assert dtype == "uint64" or "reference" not in implementations(jk.jit(lambda x: x << x >> x), x)
+    assert "reference" not in implementations(jk.jit(lambda x: x << x >> x), x)
 
 
 @pytest.mark.parametrize("key", [3, (0, 0, 0), (..., ...), 1.5, np.s_[:, [4]], np.s_[[-4]], np.s_[[0], [9]]])

@@ -7,11 +7,11 @@ from functools import reduce
 from itertools import accumulate
 from typing import NamedTuple
 
-from jitkern.generators.rows.folds import Accumulator, Argmax, Totals, accumulators, across_lanes
+from jitkern.generators.rows.folds import Argmax, Totals, accumulators, across_lanes
 from jitkern.generators.rows.layout import Known, Layout, Run
 from jitkern.generators.rows.operands import Pointers, Span
 from jitkern.generators.rows.phases import Phase
-from jitkern.generators.rows.words import extremes, sought_extreme
+from jitkern.generators.rows.words import result_dtypes, run_words
 from jitkern.runtime.sizes import ceil_div
 from jitkern.runtime.views import CACHE_LINE
 from jitkern.vector import Condition, Int, IntLike, permute, select
@@ -119,20 +119,25 @@ class Along(Layout):
             for total in every_total:
                 total.flush()
 
-    def _fold_small(
-        self, phase: Phase, pointers: Pointers, span: Span, total: Accumulator, at: IntLike
+    def _step(
+        self, phase: Phase, here: Pointers, span: Span, known: Known, totals: Totals, at: IntLike
     ) -> None:
-        """Fold a long span of small elements. An argmax widens them only if they hold a new extreme."""
-        b, place, fold = self.b, phase.sources[0].place, sought_extreme(phase, self.code.operands)
-        dtype, count = self.code.operands[place].dtype, span.vectors * self.lanes
-        self.prefetch(phase, pointers, span)
-        found = extremes(b, fold, pointers[place], dtype, count, self.lanes)
-        if not isinstance(total, Argmax):
-            total.add([found], at)
-            return
-        with total.if_record(found if fold == "max" else ~found):
-            (vectors,) = self.evaluate(phase, pointers, span, {}).values()
-            total.add(vectors, at)
+        """Evaluate and fold a span. In a long row, an argmax notes positions only at a new maximum."""
+        small = run_words(self.memory, phase, here, span, known) if phase.folds else None
+        if small:
+            self.prefetch(phase, here, span)
+        for port, vectors in (small or self.evaluate(phase, here, span, known)).items():
+            total = totals[port]
+            if isinstance(total, Argmax) and (small or (self.code.blocked and span.vectors > 1)):
+                with total.if_record(vectors):
+                    total.add(
+                        self.evaluate(phase, here, span, known)[port] if small else vectors, at, span.tail
+                    )
+            else:
+                total.add(vectors, at, span.tail)
+            is_search = len(self.code.passes) == 1 and port.fold != "sum" and not self.code.width
+            if small and is_search and result_dtypes(phase, self.code.operands) == ["bool"]:
+                self.b.break_if((vectors[0] == int(port.fold != "min")).any())  # nothing can beat that
 
     def _rows(self, tile: Tile) -> Int:
         return self.b.int(tile.span.tail if tile.span.tail is not None else self.lanes)
@@ -149,12 +154,7 @@ class Along(Layout):
             known[port] = [permute(rows, b.full(row, rows.as_int().dtype, self.lanes))]
 
         def step(position: IntLike, span: Span) -> None:
-            here = self.memory.moved(line, last, position)
-            if span.vectors % 16 == 0 and span.tail is None and sought_extreme(phase, self.code.operands):
-                self._fold_small(phase, here, span, totals[phase.targets[0]], position)
-                return
-            for port, vectors in self.evaluate(phase, here, span, known).items():
-                totals[port].add(vectors, position, span.tail)
+            self._step(phase, self.memory.moved(line, last, position), span, known, totals, position)
 
         if self.code.stream and not phase.folds:
             # The line that two rows share goes through the caches, and a miss would hold up all later stores.

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from jitkern.generators.rows.phases import Port
-from jitkern.vector import Builder, IntLike, Vec, maximum, minimum, reduce, reduce_each, where
+from jitkern.vector import Builder, IntLike, Mask, Vec, maximum, minimum, reduce, reduce_each, where
 
 LAST_POSITION = 2**31 - 1024  # of an argmax, leaving room for the lanes of a step
 _SIGN = -(2**31)
@@ -19,6 +19,7 @@ COMBINE: dict[str, Callable[[Vec, Vec], Vec]] = {
     "max": maximum,
     "min": minimum,
     "fmax": lambda total, x: x.max(total),  # ignores NaN, in one instruction, as long as `total` is none
+    "fmin": lambda total, x: x.min(total),
     "argmax": minimum,  # of the candidate positions that `Argmax.merged` gives
 }
 
@@ -40,6 +41,11 @@ def tree(operation: str, vectors: Sequence[Vec]) -> Vec:
     return COMBINE[operation](tree(operation, vectors[:half]), tree(operation, vectors[half:]))
 
 
+def _may_be_nan(vectors: Sequence[Vec]) -> Mask:
+    """Return at least the lanes in which any is NaN. Additions run on other units than maxima do."""
+    return tree("sum", vectors).is_nan()
+
+
 class Accumulator:
     """Several independent running vectors. A `blocked` sum is added to its total now and then, by `flush`."""
 
@@ -58,10 +64,20 @@ class Accumulator:
         self._take(vectors, position)
 
     def _take(self, vectors: Sequence[Vec], position: IntLike) -> None:
-        for which, running in enumerate(self.running[: len(vectors)]):
-            share = vectors[which :: len(self.running)]
-            for x in share if self.operation == "fmax" else [tree(self.operation, share)]:
-                running.set(COMBINE[self.operation](running, x))
+        count = len(self.running)
+        shares = [
+            (running, vectors[which::count]) for which, running in enumerate(self.running[: len(vectors)])
+        ]
+        # One test for NaN serves many vectors, whose extremes then take one instruction each.
+        tests = self.operation in ("max", "min") and self.start.is_float and len(vectors) >= 4
+        operation = f"f{self.operation}" if tests else self.operation
+        for running, share in shares:
+            for x in share if self.operation == "fmax" else [tree(operation, share)]:
+                running.set(COMBINE[operation](running, x))
+        if tests:
+            with self.b.if_(_may_be_nan(vectors).any(), rare=True):
+                for running, share in shares:
+                    running.set(tree(self.operation, [running, *share]))
 
     def flush(self) -> None:
         """End a block."""
@@ -93,10 +109,12 @@ class Argmax(Accumulator):
         self.record = b.var(self.start)
 
     @contextmanager
-    def if_record(self, scores: Vec) -> Iterator[None]:
-        """Run a block only if one of some integer scores beats all that came before it in the row."""
-        with self.b.if_((scores > self.record).any(), rare=True):
-            self.record.set(reduce(scores, "max"))
+    def if_record(self, scores: Sequence[Vec]) -> Iterator[None]:
+        """Run a block only if one of some scores is NaN, or beats all that came before it in the row."""
+        peak = tree("fmax", scores)
+        beats = peak > self.record
+        with self.b.if_((beats | _may_be_nan(scores) if peak.is_float else beats).any(), rare=True):
+            self.record.set(reduce(peak.max(self.record), COMBINE["fmax"]))
             yield
 
     def _take(self, vectors: Sequence[Vec], position: IntLike) -> None:
@@ -112,7 +130,7 @@ class Argmax(Accumulator):
             best.set(x.max(best))
         if self.start.dtype[0] != "f":
             return
-        with self.b.if_(tree("sum", vectors).is_nan().any(), rare=True):
+        with self.b.if_(_may_be_nan(vectors).any(), rare=True):
             for x, place, best, found in steps:
                 found.set(where(x.is_nan() & (found >= 0), place | _SIGN, found))
                 best.set(where(x.is_nan(), math.inf, best))

@@ -11,7 +11,7 @@ from jitkern.generators.rows.nest import Axis, Nest, elements
 from jitkern.generators.rows.operands import SHORT_STEPS, STILL, STRIDED, UNIT, Operand
 from jitkern.generators.rows.phases import ports
 from jitkern.generators.rows.statements import still_axes
-from jitkern.generators.rows.words import sought_extreme
+from jitkern.generators.rows.words import word_size
 from jitkern.runtime import host
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.sizes import Dim, Size, ceil_div, now
@@ -203,7 +203,10 @@ def _along(code: RowsCode, nest: Nest, axes: list[Axis], total_bytes: int) -> Ro
     pointers = sum(len(phase.loads + phase.stores) for phase in nest.passes)
     code = replace(code, staggered=passes > 1 and rows > code.tile and pointers <= 8)  # more would be spilled
     shortest = LONG_ROW if any(port.fold == "argmax" for port in nest.folds) else 16 * lanes
-    if all(sought_extreme(phase, code.operands) for phase in nest.passes) and width >= shortest:
+    if (
+        all(phase.folds and word_size(phase, code.operands, -1) for phase in nest.passes)
+        and width >= shortest
+    ):
         code = replace(code, unroll=16)  # which are only a few vectors until they are widened
     if rows == 1 or width > min(max(UNROLLED_INSTRUCTIONS // cost, 2), 8) * lanes:
         stream = _streams(code, nest) and width * nest.views[0].itemsize >= STREAMED_ROW

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 from jitkern.generators.rows.folds import Accumulator
 from jitkern.generators.rows.operands import STILL, UNIT, Operands, Pointers, Span
 from jitkern.generators.rows.phases import Phase, Port
-from jitkern.generators.rows.words import as_bytes, evaluate_words, word_size
+from jitkern.generators.rows.words import run_words
 from jitkern.runtime.sizes import ceil_div
 from jitkern.runtime.views import CACHE_LINE
 from jitkern.vector import Builder, Int, IntLike, Vec, select
@@ -90,7 +90,7 @@ class Layout:
     def evaluate(self, phase: Phase, pointers: Pointers, span: Span, known: Known) -> Known:
         """Evaluate and store a phase on each vector of a span. Return the results that are not stored."""
         self.prefetch(phase, pointers, span)
-        if self._in_words(phase, pointers, span, known):
+        if not phase.folds and run_words(self.memory, phase, pointers, span, known) is not None:
             return {}
         sources = [
             known.get(port) or self.memory.read(port, pointers, span, masks=True) for port in phase.sources
@@ -103,31 +103,6 @@ class Layout:
                 self.memory.write(port, pointers, span, values)
                 span = span._replace(stream=False)  # only the first output is aligned for it
         return kept
-
-    def _in_words(self, phase: Phase, pointers: Pointers, span: Span, known: Known) -> bool:
-        """Run a span of small elements without widening them, if that is possible."""
-        b, operands, vector_bytes = self.b, self.code.operands, self.b.isa.vector_bytes
-        size = word_size(phase, operands, span.axis)
-        if not size or span.tail is not None or self.lanes != b.lanes("int32"):
-            return False
-        step = vector_bytes // min(operands[port.place].itemsize for port in phase.targets)  # in elements
-        if span.vectors * self.lanes % step:
-            return False
-        still = [port for port in phase.loads if operands[port.place].steps[span.axis] == STILL]
-        numbers = {port: known.get(port) or self.memory.read(port, pointers, span) for port in still}
-        dtypes = ["" if port in numbers else operands[port.place].dtype for port in phase.sources]
-
-        def results_at(i: int) -> list[Vec]:
-            sources = [numbers.get(p) or [b.load(pointers[p.place] + i, "int32")] for p in phase.sources]
-            return evaluate_words(b, phase.formula, [x[0] for x in sources], dtypes, size)
-
-        for first in range(0, span.vectors * self.lanes, step):
-            results = [results_at(i) for i in range(first * size, (first + step) * size, vector_bytes)]
-            for port, *vectors in zip(phase.targets, *results, strict=True):
-                itemsize = operands[port.place].itemsize
-                for i, x in enumerate(vectors if itemsize == size else [as_bytes(*vectors)]):
-                    b.store(pointers[port.place] + (first * itemsize + i * vector_bytes), x)
-        return True
 
     def computed(self, phase: Phase, sources: Sequence[Sequence[Vec]], count: int) -> list[list[Any]]:
         """Return the results for each of `count` vectors. As many as registers allow go side by side."""

@@ -149,7 +149,7 @@ class Flow:
             value = self._add(fold, fold.dtype)
         else:
             value = self._add(Term(operation, operands, dtypes), dtypes[-1])
-        if output.dtype in _WRAPS:
+        if output.dtype in _WRAPS and getattr(operation, "name", "") != f"saturate_{output.dtype}":
             return self._add(Term(_WRAPS[output.dtype], (value,), ("int32",)), "int32")
         if output.dtype != dtypes[-1] and STORAGE[output.dtype][0] != 2:
             return self._add(Term(COPY, (value,), (output.dtype,)), output.dtype)

@@ -13,7 +13,7 @@ _TWINS = {"uint32": "int32", "uint64": "int64"}
 _SAME_BITS = {"copy", "where", "add", "subtract", "multiply", "multiply_add", "negative", "square"}
 _SAME_BITS |= {"equal", "not_equal", "bitwise_and", "bitwise_or", "bitwise_xor", "invert"}
 _SAME_BITS |= {"logical_and", "logical_or", "logical_xor", "logical_not"}
-_SAME_BITS |= {"unsigned floor_divide", "unsigned remainder"}
+_SAME_BITS |= {"unsigned floor_divide", "unsigned remainder", "left_shift", "unsigned right_shift"}
 _ORDERED = {"less", "less_equal", "greater", "greater_equal"}
 _ORDERED |= {"minimum", "maximum", "fmin", "fmax", "clip below", "clip above"}
 
