@@ -78,7 +78,7 @@ def bitwise_count(a: Tensor) -> Tensor:
     if a.dtype in FLOATS:
         raise TypeError(f"bitwise_count does not take operands of dtype {a.dtype}")
     bits = 8 * ITEMSIZES[a.dtype]
-    a = abs(a).astype(f"uint{bits}")
+    a = (abs(a) if a.dtype.startswith("int") else a).astype(f"uint{bits}")
     for width in (width for width in (1, 2, 4, 8, 16, 32) if width < bits):
         even_fields = (2**bits - 1) // (2**width + 1)
         a = jk.bitwise_and(a, even_fields) + jk.bitwise_and(jk.right_shift(a, width), even_fields)
