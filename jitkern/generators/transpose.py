@@ -23,7 +23,7 @@ from jitkern.x86 import Isa
 _TARGET, _SOURCE = range(2)  # the order of pointers and strides
 _LARGE_BYTES = 1 << 19  # a smaller copy ignores its strides, so that one plan serves every length
 _ALIGN_FROM = 256  # elements in a line
-_LONGEST_RUN = 128  # bytes, for matrices whose elements are runs
+_LONGEST_RUN = 2048  # bytes, for matrices whose elements are runs
 _RUNS_AT_ONCE = 16  # more open lines would clash in the first cache
 _PREFETCH_AHEAD = 4 * CACHE_LINE
 _CONFLICTING_STRIDE = 2048  # lines near multiples of this fall in a few sets of the first cache
@@ -291,6 +291,7 @@ def transposing_copy(source: View, target: View, isa: Isa) -> BlockCopy | None:
     if run <= _LONGEST_RUN and (found := _as_matrices(axes[:-1], run, run)):
         *batch, rows, columns = found
         return splicing(target, [(source, run)], [*batch, columns, rows], isa, _RUNS_AT_ONCE)
-    if target.itemsize < 4 and 4 * CACHE_LINE < run <= _LARGE_BYTES:  # other loops widen these to 32 bits
+    shortest = 32 if now(target.size) > 10_000 else 4 * CACHE_LINE  # a short run's size goes into the code
+    if target.itemsize < 4 and shortest < run <= _LARGE_BYTES:  # other loops widen these to 32 bits
         return splicing(target, [(source, run)], axes[:-1] or [Axis(1, (0, 0))], isa)
     return None

@@ -21,15 +21,15 @@ class InRange(JitCode):
         address, last, highest = b.args(3)
         integers, end = Flat(address, self.dtype), b.end
         ceiling = b.full(highest, integers.register)
-        lanes = ceiling.lanes
+        lanes, limit = ceiling.lanes, ceiling + 1
         if self.kind == "offsets":
             b.fail_if((integers.integer(b.int(0)) != 0) | (integers.integer(last) != highest))
             end = end.min(last)
 
         def signs(position: Int, count: Int | None = None) -> Vec:
             x, following = (b.load(integers.at(position + k), self.dtype, count=count) for k in (0, 1))
-            if self.kind == "signed":
-                return ceiling - (x ^ (x >> 8 * x.itemsize - 1))
+            if self.kind == "signed":  # in 32 bits, the sum could overflow
+                return (x + limit) | (ceiling - x) if x.itemsize == 8 else ceiling - (x ^ (x >> 31))
             return x | ((following if self.kind == "offsets" else ceiling) - x)
 
         seen = b.var(b.zeros(integers.register))
