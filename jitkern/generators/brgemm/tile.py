@@ -53,7 +53,7 @@ class Format:
     def load_b(self, address: Int, count: IntLike | None) -> Vec:
         """Return a vector of columns of B."""
         b = address.b
-        if self.a == "int16":  # only whole vectors, from panels
+        if (self.a, self.b) == ("int16", "int8"):  # only whole vectors, from panels
             return b.raw("vpmovsxbw", b.memory(address, b.isa.vector_bytes // 2), like=b.zeros("int32"))
         return b.load(address, *((self.b, self.total) if self.group == 1 else ("int32",)), count=count)
 

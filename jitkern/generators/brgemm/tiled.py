@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from jitkern.generators.brgemm.mirror import DIAGONAL_VECTORS
@@ -50,7 +50,7 @@ class TiledCode(ProductKernel):
     @property
     def packs_in_first_tile(self) -> bool:
         """Whether the first tile to use a panel packs it, which hides the copy behind arithmetic."""
-        return self.packing is not None and self.packing.is_plain_copy
+        return self.packing is not None and (self.prepacked or self.packing.is_plain_copy)
 
     @property
     def has_partials_apart(self) -> bool:
@@ -175,7 +175,7 @@ class _Block:
         for case in b.switch(self._height(row), cases) if len(cases) > 1 else cases:
             height = case or code.heights[0]
             top = row.min(self.m - height)  # a last tile reaches back, so as not to pass the end
-            format = Format(code.format.a, code.packing.dtype) if code.packing and not case else code.format
+            format = replace(code.format, b=code.packing.dtype) if code.packing and not case else code.format
             tile = Tile(b, format, height, counts)
             self._accumulate(tile, top, column, prefetch, packs=not case)
             if direct:
@@ -200,7 +200,7 @@ class _Block:
             unroll=SHORT_DEPTH // 2 + 1 if short else 2 if sums <= 12 else 1,
             ways=code.ways,
             prefetch=prefetch,
-            copy_to=Place(self.panels.at(column), self.panels.step) if packs else None,
+            copy_to=Place(self.panels.at(column), self.panels.step * group) if packs else None,
         )
 
     def _finish(self, row: Int, column: Int, counts: list[IntLike]) -> None:

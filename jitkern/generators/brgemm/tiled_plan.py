@@ -14,6 +14,7 @@ from jitkern.runtime.views import ITEMSIZES
 
 ALIASING_STRIDE = 2048  # rows that are a multiple of so many bytes apart crowd into few cache sets
 FEW_ROWS = 48  # the most that do not repay a copy of a B that is in the caches
+WIDENING_ROWS = 12  # the fewest for which the first tile widens a panel of bytes for the others
 BAND_ROWS = 48  # the fewest that are worth a thread's own pass over all of B
 MOST_COLUMNS = 4096  # in a group
 
@@ -33,6 +34,9 @@ class Tiling:
 
         rows, self.width = tile_shape(plan.isa, format, panel or now(n))
         self.packing = None if self.prepacked else self._packing()
+        if self.prepacked and format.a == "int16" and m >= WIDENING_ROWS:
+            self.format = Format("int16", "int16", 2)
+            self.packing = Packing("int8", self.format, self.width, False, True)
         self.in_place = not self.prepacked and not self.packing  # so no panel sets the width
         if not isinstance(m, Size) and not isinstance(k, Size):  # so one register reaches every row
             crowded = operands.a.byte_strides[-2] % ALIASING_STRIDE == 0
@@ -55,7 +59,9 @@ class Tiling:
         most = self._most_steps()
         depth = round_up(k if k <= most else ceil_div(k, ceil_div(k, most)), 16)
         # In nanoseconds. Reading B costs as much as a few more rows, and packing it apart as several.
-        rows = m + (8 * format.group if self.packing and not self.packing.is_plain_copy else 3)
+        rows = m + (
+            8 * format.group if self.packing and not (self.prepacked or self.packing.is_plain_copy) else 3
+        )
         cost = ceil_div(n, self.lanes) * rows * (k // format.group + 4) // 8 + 1
         whole = k <= most and cost < SMALL_PRODUCT and self.b_bytes <= self.caches.l2 // 4
         columns = round_up(n, self.width) if whole else self._group_columns(depth)
@@ -149,7 +155,7 @@ class Tiling:
             return self.m * self.k * self.operands.a.itemsize > 8 * l2 and not self.one_tile
         if self.in_place:
             return self.one_tile and self.n > 256 and size >= l3 // 2
-        if self.packing:
+        if self.packing and not self.prepacked:
             return (self.packing.transposed or self.packing.is_plain_copy) and size > l2
         return self.m != 1 and size > (l2 if self.one_tile else l2 // 4)
 
