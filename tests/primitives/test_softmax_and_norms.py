@@ -22,7 +22,7 @@ def images(rng, shape, dtype, last):
 @pytest.mark.parametrize("log", [False, True])
 def test_softmax(level, rng, dtype, tolerance, log):
     function = jk.log_softmax if log else jk.softmax
-    for shape, axis in (((277, 3), 1), ((18, 19), -1), ((5, 300), 1), ((2, 21, 40), 1)):
+    for shape, axis in (((277, 3), 1), ((18, 19), -1), ((5, 300), 1), ((3, 8201), 1), ((2, 21, 40), 1)):
         x = guarded((3 * rng.standard_normal(shape) + 500).astype(dtype))
         assert len(implementations(function, x, axis)) == 1
         np.testing.assert_allclose(

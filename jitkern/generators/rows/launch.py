@@ -9,7 +9,7 @@ from jitkern.generators.rows.kernel import RowsCode
 from jitkern.generators.rows.layout import CHEAP, COMPUTING, SUM_BLOCK, UNROLL
 from jitkern.generators.rows.nest import Axis, Nest, elements
 from jitkern.generators.rows.operands import SHORT_STEPS, STILL, STRIDED, UNIT, Operand
-from jitkern.generators.rows.phases import ports
+from jitkern.generators.rows.phases import Port, ports
 from jitkern.generators.rows.statements import still_axes
 from jitkern.generators.rows.words import word_size
 from jitkern.runtime import host
@@ -36,6 +36,8 @@ def launch(plan: Plan, nest: Nest) -> None:
     element_bytes = sum(view.itemsize for view in nest.views if not still_axes(view))
     total_bytes = now(elements(nest.axes)) * element_bytes
     large = total_bytes >= LARGE_BYTES * min(plan.threads, 2)  # one core can saturate streaming stores
+    if nest.caches and not large:
+        nest = _cached_in_output(nest)
     as_bytes = total_bytes > host.cache_sizes().l1 and not large and _copies_long_runs(nest)
     kept, inner, along = (nest.axes, [], False) if as_bytes else _arranged(nest)
     axes, lane_axis = kept + inner, inner[-1] if along else kept[-1]
@@ -69,6 +71,21 @@ def launch(plan: Plan, nest: Nest) -> None:
     items = elements(kept[:-1]) * ceil_div(kept[-1].size, code.item)
     picoseconds = max(80 * (_cost(nest) + 4 * len(nest.passes)) // code.lanes, 7 * element_bytes)
     plan.launch(code, arguments, work=items, cost=elements(axes) * picoseconds // 1000, scratch=scratch)
+
+
+def _cached_in_output(nest: Nest) -> Nest:
+    """Keep what a long row hands to its last pass in the result, so that less competes for the caches."""
+    row, stores = nest.axes[-1], nest.passes[-1].stores
+    if not stores or not row.reduced or _in_place(nest):
+        return nest
+    place, output = stores[0].place, nest.views[stores[0].place]
+    if list(nest.caches) != [output.dtype] or row.strides[place] != 1 or now(row.size) < LONG_ROW:
+        return nest
+
+    def moved(port: Port) -> Port:
+        return port._replace(place=place) if port.place == len(nest.views) and not port.carried else port
+
+    return nest._replace(phases=tuple(phase.rewired(moved) for phase in nest.phases), caches=())
 
 
 def _copies_long_runs(nest: Nest) -> bool:
@@ -142,7 +159,7 @@ def _unroll(plan: Plan, nest: Nest, axes: list[Axis], lane_axis: Axis, lanes: in
         return UNROLL
     if lane_axis.size < 32 * lanes:
         return 2 if cost <= 100 else 1
-    if cost <= 180 and plan.isa.vector_bytes == 64 and elements(axes) >= 1 << 17:
+    if cost <= 180 and plan.isa.vector_bytes == 64 and elements(axes) >= 1 << 14:
         return 2 * UNROLL
     return UNROLL if cost <= 500 else 2
 
