@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import fuzz
 import jitkern as jk
 from fuzz import trial
 from fuzz_cases import CASES, ONE_OF_EACH_KIND
@@ -17,6 +18,16 @@ def test_every_public_function_has_a_case():
 def test_trials_match_the_reference(name):
     for seed in range(3):
         trial(name, seed)
+
+
+@pytest.mark.parametrize("way", dict.fromkeys(fuzz.WAYS))
+def test_each_way_gets_results_and_not_only_errors(way, monkeypatch):
+    results, compare = [], fuzz.compare
+    monkeypatch.setattr(fuzz, "compare", lambda *args: results.append(compare(*args)) or results[-1])
+    monkeypatch.setattr(fuzz, "WAYS", [way])
+    for seed in range(6):
+        trial("tanh", seed)
+    assert sum(map(bool, results)) > len(results) / 2
 
 
 def test_argmax_of_one_element_beside_its_input(native):

@@ -81,7 +81,10 @@ class Length:
 
 def length_of(size: Dim | None) -> Any:
     """Return a size as a user's function gets it."""
-    return Length(size) if isinstance(size, Size) else size
+    if not isinstance(size, Size):
+        return size
+    graph = active_graph.get()
+    return int(size) if graph is None or graph.needs_ints else Length(size)
 
 
 def size_of(value: Any) -> Any:

@@ -63,6 +63,7 @@ class Graph:
         self.bindings: list[Binding] = []  # what users' functions captured
         self.holds_captured_arrays = False  # as they are in this call
         self.has_gradients = False  # whether a backward pass may follow what is recorded now
+        self.needs_ints = False  # whether a user's function could tell a `Length` from an int
         self.user_calls = 0  # of operations, by users' functions
         self.derived: set[Buffer] = set()  # computed from constants alone
 

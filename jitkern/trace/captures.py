@@ -83,6 +83,7 @@ class Captures:
         self._holders: list[tuple[Any, set[str]]] = []  # loose objects, with the names of their attributes
         self._paths: set[tuple[Step, ...]] = set()  # that start at a local variable
         self._reads_any_attribute = False
+        self.calls_type = False  # the builtin
         self._pending: list[tuple[str, Any, tuple[Step, ...]]] = [("an argument", roots, ())]
         tried: set[object] = set()
         while self._pending:
@@ -211,6 +212,7 @@ class Captures:
             if _ANY_ATTRIBUTE.intersection([name, *(key for _, key in steps)]):
                 self._reads_any_attribute = True
             if scope == "global":
+                self.calls_type |= name == "type"
                 self._read(name, function.__globals__, name, steps)
             elif scope == "cell" and name in cells:
                 self._read(name, cells[name], "cell_contents", steps)

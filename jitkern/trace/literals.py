@@ -24,6 +24,7 @@ _ARITHMETIC: dict[object, Callable[..., Any]] = {
     np.floor_divide: operator.floordiv,
     np.remainder: operator.mod,
     np.negative: operator.neg,
+    np.abs: abs,
     np.minimum: min,
     np.maximum: max,
 }

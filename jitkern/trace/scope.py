@@ -115,6 +115,7 @@ def run_user_function(
         given = [_presented(value) for value in args]
         named = {name: _presented(value) for name, value in kwargs.items()}
         captures = Captures() if outer else Captures(function, *given, *named.values())
+        scope.graph.needs_ints |= captures.calls_type
         if scope.may_capture:
             captures.note_contents()
         result = lift("the result", function(*given, **named), TREE)

@@ -27,6 +27,7 @@ SHARING = [
 ]
 PINNING = [
     lambda x: x / len(x),
+    lambda x: x if type(x.shape[0]) is int else -x,
     lambda x: x + np.arange(x.shape[0], dtype=x.dtype)[:, None],
     lambda x: x * (np.ones(6, np.float32) * x.shape[0]),
     lambda x: x * np.where(np.arange(6) > 2, x.shape[0], np.float32(1)),
@@ -86,7 +87,7 @@ def test_decoding_with_a_growing_cache(native, rng):
 def test_slices_at_numbers_are_numpys(rng, kind):
     def function(x, start, stop):
         start, stop = np.maximum(start, -13), np.minimum(stop, 13) - 1
-        return x[start:stop], x[stop:start:-2], x[start * 2 : -stop], x[start % 3 : stop // 2]
+        return x[start:stop], x[stop:start:-2], x[abs(start) * 2 : -stop], x[start % 3 : stop // 2]
 
     compiled, x = jk.jit(function), np.arange(12.0)
     for bounds in rng.integers(-14, 15, (40, 2)):
