@@ -135,7 +135,8 @@ def draw(draw: Draw) -> Case:
         options["p"] = draw.pick(None, 1, 3, 1.5, np.inf)
     if draw.random() < 0.3 and name != "prod":
         whole = () if name in ("logsumexp", "norm", "var", "std") else ("int64", "int32", "uint8", "bool")
-        options["stored"] = draw.pick("float16", "bfloat16", *whole)
+        halves = ("bfloat16",) if name == "logsumexp" else ("float16", "bfloat16")  # PyTorch's would overflow
+        options["stored"] = draw.pick(*halves, *whole)
     elif "arg" not in name and name != "prod":
         options["gradient"] = draw.random() < 0.2
     return Case(reduce, name, shape, axis, **options)

@@ -218,7 +218,8 @@ def _along(code: RowsCode, nest: Nest, axes: list[Axis], total_bytes: int) -> Ro
     if nest.folds and rows != 1 and length <= (32 if passes > 1 else 64) * lanes:
         code = replace(code, tile=4 if length > 8 * lanes else lanes)
     pointers = sum(len(phase.loads + phase.stores) for phase in nest.passes)
-    code = replace(code, staggered=passes > 1 and rows > code.tile and pointers <= 8)  # more would be spilled
+    staggered = passes > 1 and rows > code.tile and pointers <= 8  # more would be spilled
+    code = replace(code, staggered=staggered and (code.large or not _crowds_the_cache(nest, inner)))
     shortest = LONG_ROW if any(port.fold == "argmax" for port in nest.folds) else 16 * lanes
     if (
         all(phase.folds and word_size(phase, code.operands, -1) for phase in nest.passes)
@@ -233,6 +234,13 @@ def _along(code: RowsCode, nest: Nest, axes: list[Axis], total_bytes: int) -> Ro
     if isinstance(width, Size):
         return replace(code, lanes=lanes, width=int(ceil_div(width, lanes)) * lanes, ragged=True)
     return replace(code, lanes=lanes, width=width)
+
+
+def _crowds_the_cache(nest: Nest, inner: list[Axis]) -> bool:
+    """Tell whether several rows in progress would leave the nearest cache, with little work to hide that."""
+    row_bytes = now(inner[-1].size) * nest.views[0].itemsize
+    is_cheap = all(phase.cost <= CHEAP for phase in nest.passes)
+    return is_cheap and bool(nest.passes[-1].stores) and row_bytes > host.cache_sizes().l1 // 6
 
 
 def _fewest_lanes(count: Dim, lanes: int) -> int:

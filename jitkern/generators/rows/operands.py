@@ -72,7 +72,7 @@ class Operands:
         b, operand, lanes = self.b, self.operands[port.place], self.lanes
         storage, step, stride = operand.dtype, operand.steps[span.axis], self._strides[port.place][span.axis]
         whole_lines = step == UNIT and operand.itemsize * lanes == CACHE_LINE and span.tail is None
-        if self._realign and whole_lines and span.vectors > 1:
+        if self._realign and span.stream and whole_lines and span.vectors > 1:
             vectors = self._realigned(pointers[port.place], storage, span.vectors)
             return [x.astype(port.dtype) for x in vectors]
 
