@@ -53,6 +53,8 @@ LAYERS = {
     "depthwise, 3d": (jk.conv, (1, 30, 4, 5, 6), 30, 3, {"groups": 30, "padding": 1}),
     "depthwise, wide 3d": (jk.conv, (2, 7, 5, 4, 25), 7, 3, {"groups": 7, "stride": (2, 1, 2), "padding": 1}),
     "depthwise, 15x15": (jk.conv, (1, 21, 6, 7), 21, 15, {"groups": 21, "padding": 7}),
+    "depthwise, dilated": (jk.conv, (1, 18, 31, 14), 18, 3, {"groups": 18, "dilation": 6, "padding": (6, 7)}),
+    "depthwise, few channels": (jk.conv, (1, 3, 9, 35), 3, 5, {"groups": 3, "padding": 2}),
     "few outputs": (jk.conv, (2, 9, 5, 20), 1, 3, {"padding": 1}),
     "one pixel": (jk.conv, (3, 40, 1, 1), 9, 1, {}),
     "1d": (jk.conv, (2, 5, 300), 9, 3, {"dilation": 64, "stride": 9, "padding": 20}),
@@ -259,6 +261,22 @@ def test_a_transposed_weight_reaches_only_its_own_outputs(native, rng, groups, p
     assert np.count_nonzero(~np.isfinite(result)) == 2 * 11 * 12  # the first row and last column fall outside
     (gradient,) = jk.vjp(lambda image: jk.conv(image, w, **options), result)[1](x)
     assert (np.isfinite(gradient) == np.isfinite(result)).all()
+
+
+@pytest.mark.parametrize("order", ORDERS)
+def test_depthwise_padding_takes_part_in_the_sums(native, rng, order):
+    x, w, _ = operands(rng, jk.conv, (2, 21, 9, 29), 21, 3, groups=21)
+    options = {"padding": (3, 0), "groups": 21}
+    grad = rng.standard_normal((2, 21, 13, 27), np.float32)
+    w[5, 0, 0, 1] = grad[1, 7, 0, 4] = x[0, 20, -1, -1] = np.inf  # that output reads only padding
+
+    def both(x, w, grad):
+        y = jk.conv(x, w, **options, post=jk.tanh)
+        return y, jk.vjp(lambda w: jk.conv(x, w, **options), w)[1](grad)[0]
+
+    results = jk.jit(both)(guarded(order(x)), w, guarded(order(grad)))
+    for result, expected in zip(results, oracle(both, x, w, grad), strict=True):
+        assert_close(result, expected)
 
 
 @pytest.mark.parametrize(("groups", "sides"), [(1, ()), (1, (6,)), (32, ())])

@@ -2,104 +2,110 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial
-from itertools import chain, product
+from functools import cache, partial
+from itertools import product
 
-from jitkern.generators.brgemm import Output
+from jitkern.generators.brgemm import Output, Place
+from jitkern.generators.brgemm.output import each_row
+from jitkern.generators.conv.blocks import Block
 from jitkern.generators.conv.problem import Problem
-from jitkern.generators.conv.strips import AHEAD, BAND_AXES, Band, Strip, Strips
+from jitkern.generators.conv.strips import CHANNELS, Strip, Strips
+from jitkern.generators.conv.strips_plan import StripsPlanner
 from jitkern.generators.kernel import Kernel, Passed
-from jitkern.generators.walk import Run, walk
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.views import ITEMSIZES, View
-from jitkern.vector import Builder, Int, Vec, fma, reduce, where
-
-# By their age, which is the steps since each was started, and their side among the strips abreast.
-Sums = dict[tuple[int, int], Vec]
-Weights = dict[tuple[int, int, int], Vec]  # by their plane and row of the window, and their column
+from jitkern.vector import Builder, Int, Vec, reduce
 
 
 @dataclass(frozen=True)
 class Depthwise(Kernel):
-    """Slides down each strip, and adds each input row to the sums of all the output rows that read it."""
+    """Keeps the sums of a strip in registers."""
 
     strips: Strips
     output: Output
-    weights: Passed  # (taps, channels) or (channels, taps), with the lanes' axis last
-    ahead: Passed  # bytes by which to prefetch the result
+    weights: Passed  # (channels, taps), or in panels of one vector
+    weight_sum: Passed  # nothing; or the address of a sum that is finite if the padding may be skipped
 
     @classmethod
-    def add_to(cls, plan: Plan, problem: Problem, weights: View) -> None:
+    def add_to(cls, plan: Plan, problem: Problem, weights: View, weight_sum: View | None) -> None:
         """Add the kernel to a plan."""
-        strips = Strips.of(plan, problem, weights.dtype, share=True)
-        steps = strips.targets[0].steps
-        ahead = steps[3] * AHEAD if strips.along_channels else steps[2] * strips.items.block[3]
-        kernel = cls(strips, problem.output, weights, ahead)
+        strips = StripsPlanner(problem, plan.isa, weights.dtype).strips()
+        kernel = cls(strips, problem.output, weights, (weight_sum,) if weight_sum else ())
         kernel.launch(plan, work=strips.items.size, cost=strips.cost)
 
     def emit(self, b: Builder) -> None:
-        with self.strips.bands(b) as band:
-            self.strips.for_strips(b, band, partial(self._slide, b, self._weights(b, band)))
+        fast, exact = self.strips, self.strips.one_by_one()
+        with fast.items.blocks(b, b.begin, b.end) as band:
+            for address in self.weight_sum:
+                with b.if_((b.load(address, fast.dtype, lanes=1) * 0).is_nan().any(), rare=True):
+                    exact.for_strips(b, band, partial(self._sum, b, exact))
+            with b.else_() if self.weight_sum else nullcontext():
+                fast.for_strips(b, band, partial(self._sum, b, fast))
 
-    def _weights(self, b: Builder, band: Band) -> Weights:
-        strips, dtype, itemsize = self.strips, self.strips.dtype, ITEMSIZES[self.strips.dtype]
-        taps = enumerate(product(range(strips.deep.size), range(strips.down.size), strips.across.taps))
-        if not strips.along_channels:
-            start = self.weights + band.channel * (strips.taps * itemsize)
-            return {tap: b.broadcast(start + index * itemsize, dtype) for index, tap in taps}
-        start, step = self.weights + band.channel * itemsize, strips.channels * itemsize
-        return {tap: b.load(start + step * index, dtype, count=band.lanes) for index, tap in taps}
+    def _sum(self, b: Builder, strips: Strips, strip: Strip) -> None:
+        dtype, itemsize = strips.dtype, ITEMSIZES[strips.dtype]
+        weights = self.weights + strip.channel * (strips.taps * itemsize)
+        total, sides = cache(lambda row, side: b.var(b.zeros(dtype))), range(len(strip.lanes))
+        finish = self._finisher(b, strips, strip)
+        if not strips.is_one_slice:  # or else each sum needs a register only while its rows are read
+            for row, side in product(range(strips.rows.outputs), sides):
+                total(row, side)
+        with strips.slices(b, strip) as part:
+            weight = cache(partial(self._weight, b, weights + part.tap * self._tap_bytes(b)))
+            for row in strips.multiply(b, part, lambda row, side, tap: (total(row, side), weight(tap))):
+                if strips.is_one_slice:
+                    finish(row, [total(row, side) for side in sides])
+        for row in range(0 if strips.is_one_slice else strips.rows.outputs):
+            finish(row, [total(row, side) for side in sides])
 
-    def _slide(self, b: Builder, weights: Weights, strip: Strip) -> None:
-        band, strips, down, across = strip.band, self.strips, self.strips.down, self.strips.across
-        # A step reads `stride` rows, and its last completes an output. So the first step may have some spare.
-        spare = -down.span % down.stride
-        row, source = b.var(band.top - spare), b.var(strip.source - strips.x.steps[2] * spare)
-        schedule = [divmod(at + spare, down.stride) for at in down.taps]  # each tap's step, and row in it
-        oldest = schedule[-1][0]
+    def _tap_bytes(self, b: Builder) -> int:
+        return b.isa.vector_bytes if self.strips.along_channels else ITEMSIZES[self.strips.dtype]
 
-        def step(older: Sums, most_age: int) -> Sums:
-            """Start a sum in each strip, and return them with the older ones."""
-            sums = {(age + 1, side): total for (age, side), total in older.items()}
-            for place in range(down.stride):
-                ages = {tap: age for tap, (age, at) in enumerate(schedule) if at == place and age <= most_age}
-                for plane in range(strips.deep.size if ages else 0):  # a dilation may leave a row unread
-                    for column, x in strips.read(b, strip, plane, row + place, source):
-                        for side, (tap, age) in product(range(strips.abreast), ages.items()):
-                            weight = weights.get((plane, tap, column - side * across.stride))
-                            if weight is not None:
-                                total = sums.get((age, side))
-                                sums[age, side] = x * weight if total is None else fma(x, weight, total)
-                source.set(source + strips.x.steps[2])
-            row.set(row + down.stride)
-            return sums
+    def _weight(self, b: Builder, first: Int, tap: int) -> Vec:
+        address, dtype = first + tap * self._tap_bytes(b), self.strips.dtype
+        return b.load(address, dtype) if self.strips.along_channels else b.broadcast(address, dtype)
 
-        started: Sums = {}
-        for age in range(oldest):
-            started = step(started, age)
-        carried = {key: b.var(total) for key, total in started.items()}
-        with walk(b, [Run(band.rows, [y.steps[2] for y in band.targets])], strip.targets) as pointers:
-            sums = step(carried, oldest)
-            self._store(b, strip, [sums[oldest, side] for side in range(strips.abreast)], pointers)
-            for key in sorted(carried, reverse=True):
-                carried[key].set(sums[key])
+    def _finisher(self, b: Builder, strips: Strips, strip: Strip) -> Callable[[int, list[Vec]], None]:
+        """Return what stores each row of a strip in turn. A long epilogue waits for the last, and loops."""
+        output, (height, _, apart), size = self.output, strips.rows, b.isa.vector_bytes
+        pointers, steps = list(strip.targets), [y.steps[2] * apart for y in strips.targets]
+        ahead, pitch = steps[0] * height, len(strip.lanes) * size
+        staged = None if output.is_short else Place(b.buffer(height * pitch), pitch)
 
-    def _store(self, b: Builder, strip: Strip, sums: list[Vec], pointers: Sequence[Int]) -> None:
-        """Finish one row of the strips that go abreast. At an edge, only the first is sure to exist."""
-        for side, total in enumerate(sums):
-            places = [at + y.steps[3] * side for at, y in zip(pointers, strip.band.targets, strict=True)]
-            is_sure = side == 0 or strip.lanes is None
-            with nullcontext() if is_sure else b.if_(strip.column + side < strip.band.columns[1]):
-                self.output.store(b, [total], places, [strip.lanes])
-            b.prefetch(places[0] + self.ahead)
+        def store(totals: Sequence[Vec], starts: Sequence[Int]) -> None:
+            for total, count, column in zip(totals, strip.lanes, strips.columns.places, strict=True):
+                places = [at + y.steps[3] * column for at, y in zip(starts, strips.targets, strict=True)]
+                with b.if_(strip.has_column(column)):
+                    output.store(b, [total], places, [count])
+                if strips.prefetches:
+                    b.prefetch(places[0] + ahead, 2 if strips.along_channels else 1)
+
+        def finish(row: int, totals: list[Vec]) -> None:
+            if staged is None:
+                with b.if_(row == 0 or strip.rows > row * apart):
+                    store(totals, pointers)
+                pointers[:] = map(operator.add, pointers, steps)
+                return
+            for side, total in enumerate(totals):
+                b.store(staged.row(row) + side * size, total)
+            if row == height - 1:
+                used = ((strip.rows - 1) // apart + 1).min(height)
+                with each_row(b, [staged, *map(Place, pointers, steps)], used) as (source, *starts):
+                    store([b.load(source + side * size, strips.dtype) for side in range(len(totals))], starts)
+
+        return finish
 
 
 @dataclass(frozen=True)
 class DepthwiseWeightGradient(Kernel):
-    """Keeps one sum for each tap over a band, and writes them as (bands, taps, channels)."""
+    """Keeps the gradient of a strip in registers, and a band's sums in scratch memory, a vector for each tap.
+
+    It writes them as (bands, taps, channels).
+    """
 
     strips: Strips
     grad_dtype: str
@@ -108,31 +114,69 @@ class DepthwiseWeightGradient(Kernel):
     @classmethod
     def add_to(cls, plan: Plan, problem: Problem, sums: View) -> None:
         """Add the kernel to a plan. The problem's one output is the gradient of the result."""
-        strips, (grad,) = Strips.of(plan, problem, sums.dtype), problem.outputs
-        kernel = cls(strips, grad.dtype, sums)
-        kernel.launch(plan, work=strips.items.size, cost=2 * strips.cost)
+        strips, (grad,) = (
+            StripsPlanner(problem, plan.isa, sums.dtype, is_gradient=True).strips(),
+            problem.outputs,
+        )
+        scratch = strips.items.block[CHANNELS] * strips.taps * plan.isa.vector_bytes
+        cls(strips, grad.dtype, sums).launch(plan, work=strips.items.size, cost=strips.cost, scratch=scratch)
 
     def emit(self, b: Builder) -> None:
-        strips, itemsize = self.strips, ITEMSIZES[self.strips.dtype]
-        with strips.bands(b) as band:
-            totals = [b.var(b.zeros(strips.dtype)) for _ in range(strips.taps)]
-            strips.for_strips(b, band, partial(self._add, b, totals))
-            run, step = b.int(0), strips.channels * itemsize
-            for axis in BAND_AXES:
-                run = run * strips.items.counts[axis] + band.origin[axis] // strips.items.block[axis]
-            start = self.sums + run * step * strips.taps + band.channel * itemsize
-            for tap, total in enumerate(totals):
-                value = total if strips.along_channels else reduce(total, "sum").low(1)
-                b.store(start + step * tap, value, count=band.lanes)
+        with self.strips.items.blocks(b, b.begin, b.end) as band:
+            # Strips skip the padding, and multiply zeros past the last output. Only finite sums hide that.
+            with b.if_((self._band(b, self.strips, band) * 0).is_nan().any(), rare=True):
+                self._band(b, self.strips.one_by_one(), band)
+            self._store(b, band)
 
-    def _add(self, b: Builder, totals: Sequence[Vec], strip: Strip) -> None:
-        band, strips, down, row_bytes = strip.band, self.strips, self.strips.down, self.strips.x.steps[2]
-        # Lanes past the last output may read real pixels, which must not count even if they are not finite.
-        used = None if strip.lanes is None or strips.along_channels else b.first(strip.lanes, strips.dtype)
-        run = Run(band.rows, [down.stride, row_bytes * down.stride, band.targets[0].steps[2]])
-        with walk(b, [run], [band.top, strip.source, *strip.targets]) as (row, source, address):
-            grad = b.load(address, self.grad_dtype, strips.dtype, count=strip.lanes)
-            rows = product(range(strips.deep.size), down.taps)
-            reads = (strips.read(b, strip, plane, row + at, source + row_bytes * at) for plane, at in rows)
-            for total, (_, x) in zip(totals, chain.from_iterable(reads), strict=True):
-                total.set(fma(x if used is None else where(used, x, 0), grad, total))
+    def _band(self, b: Builder, strips: Strips, band: Block) -> Vec:
+        """Sum a band. Return a vector that is finite only if its gradient and its sums are."""
+        dtype, size, check = strips.dtype, b.isa.vector_bytes, b.var(b.zeros(strips.dtype))
+        sharing = b.lanes(dtype) if strips.along_channels else 1  # channels in a vector
+
+        def add(strip: Strip) -> None:
+            grads = self._grads(b, strips, strip)
+            check.set(check + sum(list(grads.values())[1:], grads[0, 0]))
+            own = b.scratch + (strip.channel - band.origin[CHANNELS]) * (strips.taps * size // sharing)
+            with strips.slices(b, strip) as part:
+                first = own + part.tap * size
+                total = cache(lambda tap: b.var(b.load(first + tap * size, dtype)))
+                list(strips.multiply(b, part, lambda row, side, tap: (total(tap), grads[row, side])))
+                for column, row in product(range(strips.columns.taps), range(strips.rows.taps)):
+                    tap = column * strips.down.size + row
+                    b.store(first + tap * size, total(tap))
+
+        end = b.scratch + (band.counts[CHANNELS] + (sharing - 1)) // sharing * (strips.taps * size)
+        with b.loop(b.scratch, end, size) as address:
+            b.store(address, b.zeros(dtype))
+        strips.for_strips(b, band, add)
+        with b.loop(b.scratch, end, size) as address:
+            check.set(check + b.load(address, dtype))
+        return check
+
+    def _grads(self, b: Builder, strips: Strips, strip: Strip) -> dict[tuple[int, int], Vec]:
+        """Load the gradient of a strip, by row and side. It is 0 past the edge."""
+        (_, _, down, across), grads = strips.targets[0].steps, {}
+        for side, (column, count) in enumerate(zip(strips.columns.places, strip.lanes, strict=True)):
+            address, step = strip.targets[0] + across * column, down * strips.rows.apart
+            mask = None if count is None else b.first(count, strips.dtype)
+            for row, place in enumerate(strips.rows.places):
+                grads[row, side] = b.var(b.zeros(strips.dtype))
+                with b.if_((strip.rows > place) & strip.has_column(column)):
+                    grads[row, side].set(b.load(address, self.grad_dtype, strips.dtype, mask=mask))
+                address = address + step
+        return grads
+
+    def _store(self, b: Builder, band: Block) -> None:
+        strips, items, itemsize = self.strips, self.strips.items, ITEMSIZES[self.strips.dtype]
+        run, step, channels = b.int(0), items.lengths[CHANNELS] * itemsize, band.counts[CHANNELS]
+        for axis, at in enumerate(band.origin):
+            run = run if axis == CHANNELS else run * items.counts[axis] + at // items.block[axis]
+        sums = self.sums + run * step * strips.taps + band.origin[CHANNELS] * itemsize
+        source, sharing = b.var(b.scratch), b.lanes(strips.dtype) if strips.along_channels else 1
+        with b.loop(0, channels, sharing) as channel, b.loop(strips.taps) as tap:
+            total, target = b.load(source, strips.dtype), sums + step * tap + channel * itemsize
+            if strips.along_channels:
+                b.store(target, total, count=channels - channel)
+            else:
+                b.store(target, reduce(total, "sum").low(1))
+            source.set(source + b.isa.vector_bytes)

@@ -21,7 +21,7 @@ from jitkern.generators.conv.stage import InPlace, Stage
 from jitkern.generators.kernel import Kernel, Part, Passed
 from jitkern.runtime.sizes import round_up
 from jitkern.runtime.views import ITEMSIZES
-from jitkern.vector import Builder, Int, fma, select
+from jitkern.vector import Builder, Int, select
 
 
 class Share(NamedTuple):
@@ -121,7 +121,6 @@ class Products(Part):
 class AlongChannels(Products):
     """A tile's rows are any pixels, and its columns are output channels."""
 
-    by_lane: bool  # whether each output channel reads the input channel of its own number
     in_place: bool  # then neither padding nor the inputs of pixels past a block's last may be read
     prefetch_step: Passed  # bytes of the next pass's weights to fetch with each product
     pixel_table: Passed  # the offset of each output's first input
@@ -136,7 +135,7 @@ class AlongChannels(Products):
             with self._spans(b, site, pixel, start, end) as (rows, first, stop):
                 weights = b.var(site.weights + first * row_bytes)
                 with self._offsets(b, first, stop) as offset:
-                    self._step(tile, [row + offset for row in rows], weights)
+                    tile.step([row + offset for row in rows], weights)
                     weights.set(weights + row_bytes)
                     b.prefetch(ahead, 2)
                     ahead.set(ahead + self.prefetch_step)
@@ -165,14 +164,6 @@ class AlongChannels(Products):
                 inside = (live.is_inside(b, place + number, tap) for number in numbers)
                 rows = [select(is_inside, row, zeros) for is_inside, row in zip(inside, rows, strict=True)]
             yield rows, first, stop
-
-    def _step(self, tile: Tile, inputs: Sequence[Int], weights: Int) -> None:
-        if not self.by_lane:
-            tile.step(inputs, weights)
-            return
-        factors = tile.b.load(weights, self.format.b)
-        for (total,), address in zip(tile.totals, inputs, strict=True):
-            total.set(fma(tile.b.load(address, self.format.a), factors, total))
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from jitkern.generators.brgemm import Format
-from jitkern.generators.brgemm.tile import MOST_ROWS
 from jitkern.generators.conv import blocks, estimates, stage
 from jitkern.generators.conv.blocks import Drain, Grid, Shape, dense_steps, flat_axes, odd_lines
 from jitkern.generators.conv.direct import AlongChannels, AlongPixels, Direct, Products, Share, Unit
@@ -39,19 +38,15 @@ class DirectPlanner:
     def __init__(
         self, problem: Problem, isa: Isa, format: Format, along_channels: bool, skips: bool = False
     ) -> None:
-        # A depthwise layer is one group, in which each lane reads its own input channel.
-        one_each = problem.groups > 1 and problem.group_inputs == problem.group_outputs == 1
-        self.by_lane = along_channels and one_each and format.group == 1
-        problem = problem._replace(groups=1) if self.by_lane else problem
         self.problem, self.isa, self.format, self.along_channels = problem, isa, format, along_channels
         self.lanes, self.itemsize = format.lanes(isa), ITEMSIZES[format.total]
         self.inputs, self.outputs = problem.group_inputs, problem.group_outputs
-        self.summed_inputs = range(0, 1 if self.by_lane else self.inputs, format.group)
+        self.summed_inputs = range(0, self.inputs, format.group)
         self.depth = problem.taps * len(self.summed_inputs)
 
         adjacent = has_adjacent_channels(problem.x)
-        self.interleaved = along_channels and (adjacent or format.group > 1 or self.by_lane)
-        self.spare_inputs = -self.inputs % (self.lanes if self.by_lane else format.group)  # in the last load
+        self.interleaved = along_channels and (adjacent or format.group > 1)
+        self.spare_inputs = -self.inputs % format.group  # in the last load
         is_readable = along_channels and self.interleaved == adjacent and not self.spare_inputs
         self.live_share = live_share(problem) if skips else 1
         needs_padding = problem.is_padded and not (adjacent and self.live_share < 1)
@@ -68,8 +63,6 @@ class DirectPlanner:
 
     def _tiles(self) -> list[tuple[int, int]]:
         """Return the rows and columns of the tiles to choose from. They have equally many channels."""
-        if self.by_lane:
-            return [(MOST_ROWS, self.lanes)]
         if self.along_channels:
             rows, width = estimates.channel_tile(self.isa, self.format, self.outputs)
             return [(rows, width), (rows - 1, width)]
@@ -193,9 +186,9 @@ class DirectPlanner:
             groups = min(self.share_groups, self.problem.groups - first)
             end, known = min(start + self.part, self.outputs), len(units)
             for group, at in itertools.product(range(groups), range(start, end, self.width)):
-                read = at if self.by_lane else group * self.inputs
                 weights = (first + group) * group_step + at // self.width * unit_step
-                units.append(Unit(read, group * self.outputs + at - start, self.outputs - at, weights))
+                output = group * self.outputs + at - start
+                units.append(Unit(group * self.inputs, output, self.outputs - at, weights))
             inputs = first * self.inputs, groups * self.inputs
             outputs = first * self.outputs + start, groups * (end - start)
             shares.append(Share(*inputs, int(start > 0), *outputs, known, len(units)))
@@ -236,7 +229,7 @@ class DirectPlanner:
         # Between them, the tiles of one pass fetch the weights of the next.
         ahead = min(ceil_div(self.width * self.format.column_bytes, ceil_div(len(pixels), rows)), CACHE_LINE)
         pixel_table = plan.table(np.append(pixels, [0] * rows))
-        return AlongChannels(*shared, self.by_lane, self.in_place, ahead, pixel_table, live)
+        return AlongChannels(*shared, self.in_place, ahead, pixel_table, live)
 
 
 class OverlapPlanner(DirectPlanner):

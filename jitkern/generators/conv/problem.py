@@ -145,6 +145,11 @@ class Problem(NamedTuple):
         return int(self.outputs[0].shape[0]) // self.groups
 
     @property
+    def is_depthwise(self) -> bool:
+        """Whether each channel is a group."""
+        return self.group_inputs == self.group_outputs == 1
+
+    @property
     def taps(self) -> int:
         """The positions in a window."""
         return math.prod(axis.size for axis in self.axes)

@@ -1,123 +1,87 @@
 """The walk over an image that the depthwise kernels share. They read it where it is.
 
-A strip is one vector wide: some channels of one column, or some columns of one channel. Strips of channels
-may go several abreast, to share their loads. A work item is a band of rows and columns, for some channels.
+A strip is a few rows of outputs, one vector wide: some columns of a channel, or some channels of a column.
+Several may go abreast. A loop takes the window in slices, and loads each input once for all the taps of a
+slice. A work item is a band of rows and columns, for some channels.
 """
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from functools import cache, lru_cache
+from typing import NamedTuple
 
-import numpy as np
-
-from jitkern.generators.conv.blocks import Grid
+from jitkern.generators.conv.blocks import Block, Grid
 from jitkern.generators.conv.move import Strided
-from jitkern.generators.conv.problem import Axis, Problem, has_adjacent_channels, rounded, typical
-from jitkern.generators.kernel import Part, Passed
-from jitkern.runtime.plan import Plan
-from jitkern.runtime.sizes import Dim, ceil_div, product, round_up
-from jitkern.runtime.views import CACHE_LINE, FLOATS, ITEMSIZES
-from jitkern.vector import Builder, Int, Mask, Vec, deinterleave, select
+from jitkern.generators.conv.problem import Axis
+from jitkern.generators.kernel import Part
+from jitkern.generators.walk import Run, walk
+from jitkern.runtime.sizes import Dim, product
+from jitkern.runtime.views import ITEMSIZES
+from jitkern.vector import Builder, Condition, Int, Mask, Vec, deinterleave, fma, select
 
-MOST_TAPS = 121
-MOST_SPAN = 13  # rows; each needs a register for its sum
-MOST_STRIDE = 4
-BAND_ROWS = 16  # each is a stream of reads and one of writes
-BAND_COLUMNS = 16  # where vectors lie along the channels
-ITEM_VECTORS = 512  # where they do not
-MOST_ABREAST = 4
-WEIGHT_REGISTERS = 16  # which the sums of strips abreast may not take
-STEP_PRODUCTS = 54  # strips go abreast until they have about so many between them
-AHEAD = 3  # columns by which to prefetch, where vectors lie along the channels
-BAND_AXES = (0, 1, 3, 4)  # of the work items: all but that of the channels
+CHANNELS, ROWS, COLUMNS = 2, 3, 4  # axes of the work items, after the images and the planes
 
-T = TypeVar("T")
+Reads = dict[int, list[tuple[int, int]]]
 
 
-class Band(NamedTuple):
-    """The rows and columns that a work item has of one vector of channels, or of one channel."""
+class Extent(NamedTuple):
+    """A strip and a slice, along one axis."""
 
-    origin: Sequence[Int]  # of the work item
-    channel: Int
-    lanes: Int | None  # in use, where they are channels
-    rows: Int
-    columns: tuple[Int, Int]
-    top: Int  # the first row that the window covers
-    source: Int  # the address of that row
-    heights: Sequence[Int]  # of each plane that the window covers, which is 0 in the padding
-    targets: Sequence[Strided]  # from the band's first row
+    outputs: int
+    taps: int
+    apart: int  # from one of the outputs to the next
+
+    @property
+    def reach(self) -> int:
+        """The outputs that a strip spans, with those that lie between its own."""
+        return self.outputs * self.apart
+
+    @property
+    def places(self) -> range:
+        """Where its outputs are, from the first."""
+        return range(0, self.reach, self.apart)
+
+    def reads(self, axis: Axis) -> Reads:
+        """Return the positions that are read, in order, each with the outputs and taps that read it."""
+        return _reads(self, axis.stride, axis.dilation)
+
+
+@lru_cache(maxsize=256)
+def _reads(extent: Extent, stride: int, dilation: int) -> Reads:
+    reads: Reads = {}
+    for output, tap in itertools.product(range(extent.outputs), range(extent.taps)):
+        reads.setdefault(output * extent.apart * stride + tap * dilation, []).append((output, tap))
+    return dict(sorted(reads.items()))
 
 
 class Strip(NamedTuple):
-    """One strip of a band. Away from the edges it has no count of `lanes` in use, and no masks."""
+    """One strip of a band, with those abreast of it."""
 
-    band: Band
-    column: Int
-    source: Int  # the address of the window's first tap
-    targets: Sequence[Int]  # and those of its first output
-    lanes: Int | None
-    masks: Sequence[Mask | None]
+    channel: Int
+    corner: Sequence[Int]  # the plane, row and column of the first output's first tap
+    source: Int  # the address of that
+    targets: Sequence[Int]  # and those of the first output
+    rows: Int  # of the result, from here on
+    columns: Int | None  # likewise; or None if it needs no masks, being away from the edges
+    lanes: Sequence[Int | None]  # that each of the strips has left
 
-
-def reason_to_decline(problem: Problem) -> str | None:
-    """Return why strips do not suit a problem whose axes have not been merged, if there is a reason."""
-    x, y = problem.x, problem.outputs[0]
-    if not problem.groups == x.shape[0] == y.shape[0]:
-        return "it needs one input and one output channel in each group"
-    if problem.stores_channels:
-        suits = has_adjacent_channels(x) and x.strides[-1] > 0
-    else:
-        suits = x.strides[-1] == y.strides[-1] == 1 and x.shape[-1] < 2**30
-    if not suits or x.dtype not in FLOATS:
-        return "the memory order does not suit it"
-    return None if takes_window(problem) else "the window or its stride is too large"
+    def has_column(self, column: int) -> Condition | bool:
+        """Tell whether the result has a column so far from the first."""
+        return column == 0 or self.columns is None or self.columns > column
 
 
-def takes_window(problem: Problem) -> bool:
-    """Tell whether the registers hold what the window needs."""
-    _, _, down, across = _four_axes(problem)
-    small = down.span <= MOST_SPAN and problem.taps <= MOST_TAPS and across.span <= MOST_TAPS
-    return small and max(down.stride, across.stride) <= MOST_STRIDE
+class Slice(NamedTuple):
+    """Some rows and columns of the window, as a strip sees them."""
 
-
-def _as_volume(problem: Problem, values: Sequence[T], missing: T) -> tuple[T, ...]:
-    """Return one value each for the batch, the planes, the rows and the columns."""
-    if len(values) == 2 and problem.stores_channels:  # strips of channels run down a sequence
-        return values[0], missing, values[1], missing
-    return (values[0], *[missing] * (4 - len(values)), *values[1:])
-
-
-def _four_axes(problem: Problem) -> tuple[Axis, ...]:
-    return _as_volume(problem, problem.axes, Axis(1, 1))
-
-
-def work_items(problem: Problem, lanes: int) -> Grid:
-    """Cut the result along its images, planes, channels, rows and columns."""
-    batch, deep, down, across = _four_axes(problem)
-    height = rounded(down.outputs) if len(problem.axes) == 2 else down.outputs
-    width, channels = typical(across.outputs), problem.groups
-    _, _, row_bytes, _ = _as_volume(problem, problem.x.byte_strides[1:], 0)
-    crowded = row_bytes % 2048 == 0  # then all rows share a few sets of the cache
-    tallest = max(BAND_ROWS, 8 * (down.span - 1) // down.stride)  # a band's last rows start sums in vain
-    rows = ceil_div(height, ceil_div(height, tallest // 2 if crowded else tallest))
-    if problem.stores_channels:
-        most = BAND_COLUMNS if channels > 2 * lanes else BAND_COLUMNS // 4
-        block = channels, rows, round_up(ceil_div(width, ceil_div(width, most)), MOST_ABREAST)
-    else:
-        several = 1 if rows < height else ceil_div(ITEM_VECTORS, rows * ceil_div(width, lanes))
-        block = several, rows, ITEM_VECTORS * lanes
-    return Grid.of((batch.outputs, deep.outputs, channels, down.outputs, across.outputs), (1, 1, *block))
-
-
-def _abreast(problem: Problem, registers: int) -> int:
-    """Return how many strips of channels go together. Most should be away from the edges."""
-    _, _, down, across = _four_axes(problem)
-    sums = ceil_div(down.span, down.stride)
-    most = min((registers - WEIGHT_REGISTERS) // sums, STEP_PRODUCTS // problem.taps, across.outputs // 6 + 1)
-    return MOST_ABREAST if most >= MOST_ABREAST else 2 if most >= 2 else 1
+    tap: Int  # the number of the first, counted by plane, column and row
+    top: Int  # the first row that they read
+    source: Int  # and its address
+    height: Int  # of the image, or 0 if they read only padding
+    masks: dict[int, Mask]  # of the vectors to load in each row, by their first column
 
 
 @dataclass(frozen=True)
@@ -127,32 +91,22 @@ class Strips(Part):
     storage: str
     dtype: str
     along_channels: bool
-    abreast: int
+    rows: Extent
+    columns: Extent
+    top_padding: int
+    prefetches: bool  # the strip below
     deep: Axis
     down: Axis
     across: Axis
     x: Strided
     targets: tuple[Strided, ...]  # the outputs of the problem
     items: Grid
-    zeros: Passed  # stands for a row of padding
-    ahead: Passed  # bytes by which to prefetch
+    skips: bool = True  # the padding, which only matters where it would make a sum NaN
 
-    @classmethod
-    def of(cls, plan: Plan, problem: Problem, dtype: str, share: bool = False) -> Strips:
-        """Plan the walk. Strips only go abreast if they may `share`."""
-        _, deep, down, across = _four_axes(problem)
-        views, along_channels = (problem.x, *problem.outputs), problem.stores_channels
-        x, *targets = (
-            Strided(y, y.byte_strides[0], _as_volume(problem, y.byte_strides[1:], 0)) for y in views
-        )
-        items = work_items(problem, plan.isa.vector_bytes // ITEMSIZES[dtype])
-        abreast = _abreast(problem, plan.isa.registers) if share and along_channels else 1
-        span = across.span + (abreast - 1) * across.stride
-        zeros = plan.table(np.zeros(span * int(x.steps[3]) + (MOST_STRIDE + 1) * CACHE_LINE, np.uint8))
-        columns = AHEAD * across.stride + across.span - 1
-        ahead = x.steps[3] * columns if along_channels else x.steps[2] * items.block[3] * down.stride
-        shape = problem.x.dtype, dtype, along_channels, abreast, deep, down, across
-        return cls(*shape, x, tuple(targets), items, zeros, ahead)
+    def one_by_one(self) -> Strips:
+        """Return a slow walk that takes every product, those of the padding too, and no other."""
+        columns = Extent(1, 1, self.columns.apart)
+        return replace(self, rows=Extent(1, 1, 1), columns=columns, prefetches=False, skips=False)
 
     @property
     def taps(self) -> int:
@@ -160,75 +114,163 @@ class Strips(Part):
         return self.deep.size * self.down.size * self.across.size
 
     @property
-    def channels(self) -> Passed:
-        """The number of channels."""
-        return self.items.lengths[2]
+    def is_one_slice(self) -> bool:
+        """Whether a slice is the whole window."""
+        return self.taps == self.rows.taps * self.columns.taps
 
     @property
     def cost(self) -> Dim:
         """Roughly, the nanoseconds of the walk."""
         return product(self.items.lengths) * ITEMSIZES[self.dtype] * (self.taps + 4) // 400
 
-    @contextmanager
-    def bands(self, b: Builder) -> Iterator[Band]:
-        """Loop over the kernel's work items, and over the channels of each."""
-        lanes, items, deep, down = b.lanes(self.dtype), self.items, self.deep, self.down
-        with items.blocks(b, b.begin, b.end) as (origin, (_, _, channels, rows, width)):
-            image, plane, first, row, left = origin
-            front, top = plane * deep.stride - deep.before, row * down.stride - down.before
-            heights = [select((front + at).below(deep.length), down.length, 0) for at in deep.taps]
-            x = self.x.at(0, [image, front, top])
-            targets = [y.at(0, [image, plane, row]) for y in self.targets]
-            with b.loop(first, first + channels, lanes if self.along_channels else 1) as channel:
-                used = (self.channels - channel).min(lanes) if self.along_channels else None
-                source, own = x.at(channel).address, [y.at(channel) for y in targets]
-                yield Band(origin, channel, used, rows, (left, left + width), top, source, heights, own)
-
-    def for_strips(self, b: Builder, band: Band, body: Callable[[Strip], None]) -> None:
+    def for_strips(self, b: Builder, band: Block, body: Callable[[Strip], None]) -> None:
         """Loop over a band's strips. The body is written once for those at an edge, and once for the rest."""
-        lanes, pieces = b.lanes(self.dtype), self._pieces(b)
-        with b.loop(*band.columns, self.abreast if self.along_channels else lanes) as column:
-            left = column * self.across.stride - self.across.before
-            targets = [y.address + column * y.steps[3] for y in band.targets]
-            place = band, column, band.source + left * self.x.steps[3], targets
-            count = (self.across.outputs - column).min(lanes) if band.lanes is None else band.lanes
-            reach = max(pieces) + (1 if self.along_channels else lanes)
-            whole = (count == lanes) & (self.abreast == 1 or column + self.abreast <= band.columns[1])
-            with b.if_((left >= 0) & (left + reach <= self.across.length) & whole):
-                body(Strip(*place, None, [None] * len(pieces)))
+        across, lanes, sides = self.across, b.lanes(self.dtype), self.columns.outputs
+        with self._positions(b, band) as ((_, plane, channel, row, column), (source, *targets)):
+            corner, left = self._corner(plane, row, column), across.outputs - column
+            counts = [left - side * lanes for side in range(sides)]
+            if self.along_channels:
+                counts = [self.items.lengths[CHANNELS] - channel] * sides
+            strip = Strip(channel, corner, source, targets, self.down.outputs - row, left, counts)
+            if not self.skips or b.avx512:  # whose masks cost next to nothing
+                body(strip)
+                return
+            last = max(self._pieces(b)) + (across.size - self.columns.taps) * across.dilation
+            fits = (corner[2] >= 0) & (corner[2] + last + self.columns.apart <= across.length)
+            with b.if_((self._skips_columns or fits) & (counts[-1] >= lanes) & (left >= sides)):
+                body(strip._replace(columns=None, lanes=[None] * sides))
             with b.else_():
-                body(Strip(*place, count, self._masks(b, left, count)))
+                body(strip)
+
+    def _corner(self, *position: Int) -> list[Int]:
+        """Return the plane, row and column that an output reads first."""
+        axes = zip(position, (self.deep, self.down, self.across), strict=True)
+        return [at * axis.stride - axis.before for at, axis in axes]
+
+    @contextmanager
+    def _positions(self, b: Builder, band: Block) -> Iterator[tuple[list[Int], list[Int]]]:
+        """Loop over a band in the order of memory, with the addresses in the image and in each target."""
+        at, ends = list(band.origin), [sum(pair) for pair in zip(*band, strict=True)]
+        (image, plane, channel, row, column), images = at, (self.x, *self.targets)
+        corners = self._corner(plane, row, column), *[(plane, row, column)] * len(self.targets)
+        pointers = [
+            y.at(channel, [image, *corner]).address for y, corner in zip(images, corners, strict=True)
+        ]
+        # Where the rows of a strip are apart, a second loop takes the strips that lie between them.
+        loops = [(ROWS, self.rows.reach), *[(ROWS, 1)] * (self.rows.apart > 1), (COLUMNS, self.columns.reach)]
+        loops = [*loops, (CHANNELS, b.lanes(self.dtype))] if self.along_channels else [(CHANNELS, 1), *loops]
+        moves = [self._moves(axis, step) for axis, step in loops]
+        with ExitStack() as nest:
+            for (axis, step), each in zip(loops, moves, strict=True):
+                at[axis], pointers = nest.enter_context(_follow(at[axis], ends[axis], step, pointers, each))
+                ends[axis] = (at[axis] + self.rows.apart).min(ends[axis])
+            yield at, pointers
+
+    def _moves(self, axis: int, count: int) -> list[Int]:
+        """Return the bytes that so many outputs along an axis take, in the image and in each target."""
+        steps = [y.channel if axis == CHANNELS else y.steps[axis - 1] for y in (self.x, *self.targets)]
+        stride = {ROWS: self.down.stride, COLUMNS: self.across.stride}.get(axis, 1)
+        return [steps[0] * (count * stride), *(step * count for step in steps[1:])]
+
+    @property
+    def _skips_columns(self) -> bool:
+        """Whether a slice reads a single column, which is either inside the image or not."""
+        return self.along_channels and self.columns.outputs == self.columns.taps == 1
+
+    @contextmanager
+    def slices(self, b: Builder, strip: Strip) -> Iterator[Slice]:
+        """Loop over the slices of the window."""
+        (front, top, left), (_, plane_bytes, row_bytes, column_bytes) = strip.corner, self.x.steps
+        planes = _slicing(self.deep, 1, plane_bytes, self.down.size * self.across.size)
+        columns = _slicing(self.across, self.columns.taps, column_bytes, self.down.size)
+        with (
+            walk(b, planes, [front, strip.source, b.int(0)]) as (plane, *rest),
+            walk(b, columns, [left, *rest]) as (column, *rest),
+            walk(b, _slicing(self.down, self.rows.taps, row_bytes, 1), [top, *rest]) as (row, source, tap),
+        ):
+            is_inside, count = plane.below(self.deep.length), strip.lanes[0]
+            if self._skips_columns:
+                is_inside &= column.below(self.across.length)
+            if count is not None and not self.skips:
+                count = select(is_inside & row.below(self.down.length), count, 0)
+            height = select(is_inside, self.down.length, 0) if self.is_one_slice else self.down.length
+            with b.if_(is_inside) if self.skips and not self.is_one_slice else nullcontext():
+                yield Slice(tap, row, source, height, {} if count is None else self._masks(b, column, count))
 
     def _pieces(self, b: Builder) -> list[int]:
-        """Return the columns, from the window's first, at which vectors of a row are loaded."""
-        taps, stride = self.across.taps, self.across.stride
-        if self.along_channels:
-            return sorted({tap + side * stride for tap in taps for side in range(self.abreast)})
-        starts = sorted({tap // stride * stride for tap in taps})
-        return [start + piece * b.lanes(self.dtype) for start in starts for piece in range(stride)]
+        """Return the columns, from a slice's first, at which vectors of a row are loaded."""
+        places, stride = self.columns.reads(self.across), 1 if self.along_channels else self.across.stride
+        return sorted(
+            {at - at % stride + piece * b.lanes(self.dtype) for at in places for piece in range(stride)}
+        )
 
-    def _masks(self, b: Builder, left: Int, count: Int) -> list[Mask]:
-        """Return the lanes of each piece that lie in the image."""
-        width = self.across.length
+    def _masks(self, b: Builder, left: Int, count: Int) -> dict[int, Mask]:
+        """Return the lanes of each piece that lie in the image, for `count` lanes of outputs."""
+        pieces, width, lanes = self._pieces(b), self.across.length, b.lanes(self.dtype)
         if self.along_channels:
-            return [b.first(select((left + at).below(width), count, 0), self.dtype) for at in self._pieces(b)]
+            inside = {at: self._skips_columns or (left + at).below(width) for at in pieces}
+            return {at: b.first(select(inside[at], count, 0), self.dtype) for at in pieces}
         integer = "int64" if self.dtype == "float64" else "int32"
-        columns, end = b.full(left, integer) + b.iota(integer), b.full(width, integer)
-        return [(places > -1) & (end > places) for places in (columns + at for at in self._pieces(b))]
+        reach = width - left if self.skips else (width - left).min(count * self.across.stride)
+        start, end = b.full(-1 - left, integer), b.full(reach, integer)
+        numbers = {at: b.vector(list(range(at, at + lanes)), integer) for at in pieces}
+        return {at: (each > start) & (end > each) for at, each in numbers.items()}
 
-    def read(self, b: Builder, strip: Strip, plane: int, row: Int, source: Int) -> Iterator[tuple[int, Vec]]:
-        """Yield what the taps read in the row at `source`, in one of the window's planes, by column."""
-        taps, stride, pieces = self.across.taps, self.across.stride, self._pieces(b)
-        source = source + self.x.steps[1] * self.deep.taps[plane]
-        for side in range(self.abreast):
-            b.prefetch(source + self.ahead + self.x.steps[3] * (side * stride))
-        address = select(row.below(strip.band.heights[plane]), source, self.zeros)
+    def multiply(
+        self, b: Builder, part: Slice, factors: Callable[[int, int, int], tuple[Vec, Vec]]
+    ) -> Iterator[int]:
+        """Add the products of a slice, one input row at a time. Yield each output row after its last.
+
+        Given an output's row and side and a tap, each from the first, `factors` returns the variable that
+        takes the product, and what multiplies the input.
+        """
+        down, columns, step = self.down, self.columns.reads(self.across), cache(self.x.steps[2].__mul__)
+        address, last, room = part.source, 0, part.height - part.top
+        ahead = step(self.rows.reach * down.stride)
+        for at, rows in self.rows.reads(down).items():
+            address, last = address + step(at - last), at
+            terms = [
+                [factors(row, side, left * down.size + top) for row, top in rows for side, left in sides]
+                for sides in columns.values()
+            ]
+            with b.if_(not self.skips or (room > at) & (at >= self.top_padding or part.top >= -at)):
+                if self.prefetches and at + down.stride > (self.rows.taps - 1) * down.dilation:
+                    self._prefetch(b, address + ahead)  # the rows before are this strip's too
+                for x, pairs in zip(self._read(b, part, address), terms, strict=True):
+                    for total, factor in pairs:
+                        total.set(fma(x, factor, total))
+            yield from (row for row, top in rows if top == self.rows.taps - 1)
+
+    def _prefetch(self, b: Builder, address: Int) -> None:
+        apart, level = (self.x.steps[3], 2) if self.along_channels else (b.isa.vector_bytes, 1)
+        for index in range(self.across.stride * self.columns.outputs):
+            b.prefetch(address + apart * index, level)
+
+    def _read(self, b: Builder, part: Slice, address: Int) -> Iterator[Vec]:
+        """Yield what a slice reads in one row, by column."""
         step = self.x.steps[3] if self.along_channels else ITEMSIZES[self.storage]
-        places = zip(pieces, strip.masks, strict=True)
-        vectors = (b.load(address + step * at, self.storage, self.dtype, mask=mask) for at, mask in places)
-        if self.along_channels:
-            yield from zip(pieces, vectors, strict=True)
-            return
-        for start in pieces[::stride]:
-            split = deinterleave(*(next(vectors) for _ in range(stride)))
-            yield from ((at, split[at - start]) for at in taps if 0 <= at - start < stride)
+        stride, lanes = 1 if self.along_channels else self.across.stride, b.lanes(self.dtype)
+
+        def load(at: int) -> Vec:
+            return b.load(address + step * at, self.storage, self.dtype, mask=part.masks.get(at))
+
+        split = cache(lambda start: deinterleave(*map(load, range(start, start + stride * lanes, lanes))))
+        return (split(at - at % stride)[at % stride] for at in self.columns.reads(self.across))
+
+
+def _slicing(axis: Axis, taps: int, step: Int, numbers: int) -> list[Run]:
+    """Return the loop over slices of so many taps, if it takes one: of a position, an address and a tap."""
+    apart = axis.dilation * taps
+    return [Run(axis.size // taps, [apart, step * apart, numbers * taps])] if axis.size > taps else []
+
+
+@contextmanager
+def _follow(
+    first: Int, end: Int, step: int, starts: Sequence[Int], moves: Sequence[Int]
+) -> Iterator[tuple[Int, list[Int]]]:
+    """Loop over a range, with pointers that follow."""
+    pointers = [first.b.var(start) for start in starts]
+    with first.b.loop(first, end, step) as index:
+        yield index, pointers
+        for pointer, move in zip(pointers, moves, strict=True):
+            pointer.set(pointer + move)

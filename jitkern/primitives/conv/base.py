@@ -120,7 +120,6 @@ class Choice(Composition[Layer]):
             if not along_channels:
                 return [w.astype(format.a).dense(), None]
             total = reduce("sum", w, range(1, w.ndim), format.total) if skips else None
-            w = w.move_axis(1, 2) if planner.by_lane else w  # whose groups are the outputs of one
             return [pack_panels(w.move_axis(2, 3), format, planner.width), total]
 
         def launch(plan: Plan, problem: Problem, w: View | None, total: View | None) -> None:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from jitkern.generators.conv import depthwise, strips
+from jitkern.generators.conv import depthwise, strips_plan
 from jitkern.generators.conv.direct_plan import OverlapPlanner
 from jitkern.graph.basic import reduce
 from jitkern.graph.primitive import implements
@@ -19,12 +19,12 @@ from jitkern.primitives.conv.sums import Sums
 from jitkern.primitives.conv.winograd import Subgrids, Winograd
 from jitkern.primitives.logic import isnan
 from jitkern.primitives.matmul import matmul
+from jitkern.primitives.products.panels import pack_panels
 from jitkern.primitives.shared.windows import image_order, is_channels_last
 from jitkern.runtime.sizes import product
 from jitkern.runtime.views import FLOATS, View
 
 MANY_PIXELS = 48  # in a plane, to fill the vectors of a matrix product
-FEWEST_VOLUME_COLUMNS = 12  # for strips of columns to be worth it in three dimensions
 MOST_PLANES = 4  # for each input channel, which bounds the memory that they take
 MOST_PASSES = 3  # over the image, one for each output
 PACKING_CYCLES = 0.4  # for each weight
@@ -38,18 +38,37 @@ class Depthwise(Choice):
     def can_use(self) -> bool | str:
         if self.has_empty_sums:
             return "some outputs have nothing to sum"
-        x, stores_channels = self.inputs[0], self.problems[0].stores_channels
-        is_thin = x.ndim == 3 or (x.ndim == 5 and x.shape[-1] < FEWEST_VOLUME_COLUMNS)
-        fewest_channels = 4 if x.ndim == 5 else 3
-        if self.attrs.groups < fewest_channels if stores_channels else is_thin:
-            return "the direct kernel fills its vectors better"
-        return next(filter(None, map(strips.reason_to_decline, self.problems)), True)
+        if self.inputs[0].ndim == 3 and not self.problems[0].stores_channels:
+            return "the direct kernel serves a single row better"
+        return next(filter(None, map(strips_plan.reason_to_decline, self.problems)), True)
 
     def sums(self, x: Tensor, weight: Tensor) -> Tensor:
-        order = (0, 2, 3, 1) if self.problems[0].stores_channels else None
-        weight = weight.astype(self.attrs.dtype)
-        filters = [self.matrices(weight, phase, taps_first=False).dense(order) for phase in self.phases]
-        return self.record("depthwise convolution", depthwise.Depthwise.add_to, x, weight, None, *filters)
+        weight, prepared = weight.astype(self.attrs.dtype), []
+        takes_padding = self.problems[0].is_padded and not self.attrs.is_transposed
+        for phase in self.phases:
+            w = self.attrs.phase_weight(weight, phase)
+            w = (w.move_axis(-1, -2) if x.ndim > 3 else w).reshape((phase.repeats, self.attrs.groups, -1))
+            total = reduce("sum", w, [1, 2]) if takes_padding else None
+            if self.problems[0].stores_channels:
+                w = pack_panels(w.move_axis(1, 2), self.format, self.format.lanes(self.isa))
+            prepared += [w.dense(), total]
+        return self.record("depthwise convolution", depthwise.Depthwise.add_to, x, weight, None, *prepared)
+
+
+class Reordered(Choice):
+    """A depthwise layer with few channels or short rows, on a copy in the other memory order."""
+
+    family = "depthwise"
+
+    def can_use(self) -> bool | str:
+        gains = not self.has_empty_sums and strips_plan.gains_by_reordering(
+            self.longest, self.format.lanes(self.isa)
+        )
+        return gains or "the other memory order is no faster"
+
+    def sums(self, x: Tensor, weight: Tensor) -> Tensor:
+        (y,), order = self.outputs, image_order(x.ndim, not self.longest.stores_channels)
+        return apply(self.attrs, [x.dense(order), weight, None], y.shape, y.dtype, order).dense(y.order)
 
 
 class Pointwise(Choice):
@@ -139,8 +158,8 @@ class ByOutput(Choice):
         attrs, x, lanes = self.attrs, self.inputs[0], self.format.lanes(self.isa)
         if attrs.groups > 1 or attrs.is_transposed or self.has_empty_sums or x.ndim == 3:
             return "it needs one group, and an image or a volume that is not transposed"
-        if x.strides[1] != 1 or x.dtype not in FLOATS or not strips.takes_window(self.problems[0]):
-            return "it needs floats with the channels last, and a small window"
+        if x.strides[1] != 1 or x.dtype not in FLOATS:
+            return "it needs floats with the channels last"
         is_few = attrs.outputs == 1 or (x.ndim == 5 and attrs.outputs * self.outputs[0].shape[-1] <= lanes)
         is_deep = attrs.inputs >= 2 * lanes
         return (is_few and is_deep and attrs.outputs <= MOST_PASSES) or "the direct form is faster"
@@ -172,5 +191,16 @@ class Direct(Choice):
 
 def implement(*kinds: type[Layer]) -> None:
     """Give some kinds of layer this list."""
-    for entry in (Narrow, Pointwise, Depthwise, Winograd, Subgrids, Overlap, ByOutput, Direct, Bytes):
+    for entry in (
+        Narrow,
+        Pointwise,
+        Reordered,
+        Depthwise,
+        Winograd,
+        Subgrids,
+        Overlap,
+        ByOutput,
+        Direct,
+        Bytes,
+    ):
         implements(*kinds)(entry)

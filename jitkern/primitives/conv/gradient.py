@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from jitkern import lazy
-from jitkern.generators.conv import strips
+from jitkern.generators.conv import strips_plan
 from jitkern.generators.conv.depthwise import DepthwiseWeightGradient
 from jitkern.generators.conv.problem import Problem
+from jitkern.generators.conv.strips import CHANNELS
 from jitkern.generators.conv.weight_gradient import WeightGradientPlanner
 from jitkern.graph.basic import full, reduce
 from jitkern.graph.primitive import Composition, Implementation, Primitive, implements
@@ -142,7 +143,9 @@ class Paired(Choice):
         used = lanes if self._is_last else min(lanes, problem.lengths[-1])
         is_faster = 5 * outputs <= 2 * used  # a strip does 2/5 of the products that a tile does in its time
         is_small = inputs * outputs > 1 and (problem.groups == 1 or inputs <= MOST_PAIRED_INPUTS)
-        return (is_faster and is_small and strips.takes_window(problem)) or "a tile suits it better"
+        return (
+            is_faster and is_small and (self._is_last or strips_plan.takes_columns(problem))
+        ) or "a tile suits it better"
 
     @property
     def _is_last(self) -> bool:
@@ -175,12 +178,18 @@ class Generated(Choice):
         if any(tensor.size == 0 for tensor in tensors):
             return full(shape, 0, attrs.dtype)
         x, grad = (as_image(tensor, attrs.dtype) for tensor in tensors)
+        if strips_plan.gains_by_reordering(self.problem, self.isa.vector_bytes // ITEMSIZES[attrs.dtype]):
+            x, grad = (y.dense(image_order(x.ndim, not self.problem.stores_channels)) for y in (x, grad))
         problem = Problem.of(x.view, [grad.view], attrs.windows, attrs.groups)
-        step = WeightSums(attrs.windows, attrs.groups, attrs.dtype, strips.reason_to_decline(problem) is None)
+        step = WeightSums(
+            attrs.windows, attrs.groups, attrs.dtype, strips_plan.reason_to_decline(problem) is None
+        )
         if step.is_depthwise:
-            items = strips.work_items(problem, self.isa.vector_bytes // ITEMSIZES[attrs.dtype])
-            bands = product(items.counts[axis] for axis in strips.BAND_AXES)
-            runs = apply(step, [x, grad], (bands, problem.depth, attrs.groups), attrs.dtype).move_axis(1, 2)
+            items = strips_plan.StripsPlanner(problem, self.isa, attrs.dtype, is_gradient=True).strips().items
+            bands = product(count for axis, count in enumerate(items.counts) if axis != CHANNELS)
+            taps = [*shape[2:-2], *shape[:1:-1][:2]]  # columns come before rows
+            runs = apply(step, [x, grad], (bands, *taps, attrs.groups), attrs.dtype).move_axis(-1, 1)
+            runs = runs.move_axis(-1, -2) if len(taps) > 1 else runs
         else:
             count = WeightGradientPlanner(problem.merged(), self.isa, attrs.dtype).runs
             runs = apply(step, [x, grad], (count, shape[0], problem.depth), attrs.dtype)
