@@ -6,6 +6,7 @@ from dataclasses import dataclass, fields
 from typing import Any, TypeAlias, TypeVar
 
 from jitkern.generators.jitcode import JitCode
+from jitkern.runtime.callback import Callback
 from jitkern.runtime.plan import Argument, Plan
 from jitkern.runtime.sizes import Dim
 from jitkern.runtime.views import View
@@ -35,7 +36,9 @@ class Kernel(Part, JitCode):
         """Write the kernel, whose passed values are now `Int`s."""
         raise NotImplementedError
 
-    def launch(self, plan: Plan, *, work: Dim, cost: Dim, scratch: Dim = 0) -> None:
+    def launch(
+        self, plan: Plan, *, work: Dim, cost: Dim, scratch: Dim = 0, on_error: Callback | None = None
+    ) -> None:
         """Add the kernel to a plan."""
         arguments: list[Argument] = []
 
@@ -45,7 +48,9 @@ class Kernel(Part, JitCode):
             arguments.append(value)
             return None
 
-        plan.launch(_with_passed(self, take_out), arguments, work=work, cost=cost, scratch=scratch)
+        plan.launch(
+            _with_passed(self, take_out), arguments, work=work, cost=cost, scratch=scratch, on_error=on_error
+        )
 
     def gen_code(self, b: Builder) -> None:
         positions = itertools.count()

@@ -45,6 +45,11 @@ class Primitive:
             elif isinstance(value, list):
                 object.__setattr__(self, name, _as_tuples(value))
 
+    @property
+    def only_guards_updates(self) -> bool:
+        """Whether this is a check that a later kernel repeats, and so needless if no argument can change."""
+        return False
+
     def reference(self, *arrays: Any) -> Any:
         """Compute the outputs with NumPy: an array or a tuple. An in-place kind updates, and returns None."""
         raise NotImplementedError(f"{type(self).__name__} has no reference")

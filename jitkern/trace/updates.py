@@ -11,6 +11,8 @@ from jitkern.runtime.views import Buffer
 def checks_first(graph: Graph) -> None:
     """Move the nodes that can fail, and what they need, ahead of every update of an argument."""
     if not _updated_arguments(graph.nodes):
+        if not graph.has_gradients:  # whose forward kernels may be dropped
+            graph.nodes = [node for node in graph.nodes if not node.primitive.only_guards_updates]
         return
     early, late = _split(graph.nodes)
     if needed_early := _updated_arguments(early):

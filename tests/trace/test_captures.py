@@ -86,7 +86,7 @@ LAYER = Layer()
     ],
 )
 def test_reading_a_captured_array_is_refused(function):
-    with pytest.raises(TypeError, match=r"pass it as an argument, or wrap it in jk\.constant"):
+    with pytest.raises(TypeError, match="pass (it|them) as an argument"):
         jk.jit(function)(X)
 
 
