@@ -14,6 +14,9 @@ from jitkern.vector import Vec
 
 
 def _on_bools(operation: Operation, *operands: Tensor) -> Tensor:
+    operands = tuple(
+        x if x.ndim else x.astype("bool") for x in operands
+    )  # a wide number would halve the lanes
     return map_elements(operation, *operands, dtypes=["bool"] * len(operands))
 
 

@@ -45,7 +45,7 @@ class Elements(NamedTuple):
         return self.b.derived(y, ("single", self.size), lambda: y.shift_right_logical(32 - 8 * self.size))
 
     def shift(self, x: Vec, y: Vec, move: Callable[[Vec, Vec], Vec]) -> Vec:
-        """Shift whole lanes by the count that all elements hold, and clear the bits that came from neighbours."""
+        """Shift whole lanes by the count that all elements hold, and clear the bits from neighbours."""
         count, ones = self._single(y), x.coerce(2 ** (8 * self.size) - 1)
         return move(x, count) & self.full(self.b.derived(count, move, lambda: move(ones, count)))
 
@@ -91,6 +91,7 @@ _BY_NAMES: dict[str, Callable[..., Vec]] = {
     "subtract": lambda t, x, y: t.do("sub", x, y),
     "multiply": Elements.multiply,
     "square": lambda t, x: t.multiply(x, x),
+    "relu": lambda t, x: t.do("max", x, t.full(0)),
     "sign": Elements.sign,
     "negative": lambda t, x: t.do("sub", t.full(0), x),
     "abs": lambda t, x: t.do("max", x, t.do("sub", t.full(0), x)) if t.dtype[0] == "i" else x,
@@ -116,4 +117,6 @@ BY_A_NUMBER: dict[str, Callable[..., Vec]] = {
     "unsigned right_shift": partial(Elements.shift, move=Vec.shift_right_logical),
     "right_shift": Elements.shift_signed,
 }
-OPERATIONS = BY_A_NUMBER | {name: function for names, function in _BY_NAMES.items() for name in names.split(",")}
+OPERATIONS = BY_A_NUMBER | {
+    name: function for names, function in _BY_NAMES.items() for name in names.split(",")
+}

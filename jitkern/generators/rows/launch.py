@@ -47,6 +47,10 @@ def launch(plan: Plan, nest: Nest) -> None:
     )
     code = RowsCode(nest.phases, operands, "across", _lanes(plan, nest), len(kept) - 1, large=large)
     code = replace(code, unroll=_unroll(plan, nest, axes, lane_axis, code.lanes))
+    shortest = LONG_ROW if any(port.fold == "argmax" for port in nest.folds) else 16 * code.lanes
+    in_words = lane_axis is axes[-1] and all(word_size(phase, operands, -1) for phase in nest.passes)
+    if in_words and (nest.folds or _cost(nest) <= CHEAP) and lane_axis.size >= shortest:
+        code = replace(code, unroll=16)  # which are only a few vectors until they are widened
     if as_bytes:
         code = replace(code, layout="bytes", item=FLAT_ITEM)
     elif along:
@@ -220,12 +224,6 @@ def _along(code: RowsCode, nest: Nest, axes: list[Axis], total_bytes: int) -> Ro
     pointers = sum(len(phase.loads + phase.stores) for phase in nest.passes)
     staggered = passes > 1 and rows > code.tile and pointers <= 8  # more would be spilled
     code = replace(code, staggered=staggered and (code.large or not _crowds_the_cache(nest, inner)))
-    shortest = LONG_ROW if any(port.fold == "argmax" for port in nest.folds) else 16 * lanes
-    if (
-        all(phase.folds and word_size(phase, code.operands, -1) for phase in nest.passes)
-        and width >= shortest
-    ):
-        code = replace(code, unroll=16)  # which are only a few vectors until they are widened
     if rows == 1 or width > min(max(UNROLLED_INSTRUCTIONS // cost, 2), 8) * lanes:
         stream = _streams(code, nest) and width * nest.views[0].itemsize >= STREAMED_ROW
         blocked = code.blocked or length > SUM_BLOCK * code.unroll * lanes

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 from jitkern.generators.rows.folds import Accumulator
 from jitkern.generators.rows.operands import STILL, UNIT, Operands, Pointers, Span
 from jitkern.generators.rows.phases import Phase, Port
-from jitkern.generators.rows.words import run_words
+from jitkern.generators.rows.words import run_words, word_size
 from jitkern.runtime.sizes import ceil_div
 from jitkern.runtime.views import CACHE_LINE
 from jitkern.vector import Builder, Int, IntLike, Vec, select
@@ -50,6 +50,12 @@ class Layout:
         fill = int(len(code.phases) == 1 and code.phases[0].formula.cost >= 8)
         self.memory = Operands(b, code.operands, code.lanes, code.stream and code.layout == "along", fill)
         self.rows, self.last = code.outer, len(self.memory.sizes) - 1  # axes
+        # Small elements are widened in anything less than a whole step, so the last one overlaps instead.
+        first = code.phases[0]
+        only_stores = not first.folds and not {p.place for p in first.loads} & {p.place for p in first.stores}
+        self._may_overlap = (
+            len(code.phases) == 1 and only_stores and word_size(first, code.operands, self.last)
+        )
         self.scalars: Known = {}
         self.columns: list[Port] = []  # these differ along the last axis alone, as a bias does
         for port in sorted({port for phase in code.phases for port in phase.loads}):
@@ -152,7 +158,7 @@ class Layout:
         if code.operands[place].cache:  # which is aligned already
             return None
         head = -pointers[place] // code.operands[place].itemsize & (self.lanes - 1)
-        return select(length >= PEEL_FROM * self.lanes, head, 0)
+        return select(length >= PEEL_FROM * self.lanes * (8 if self._may_overlap else 1), head, 0)
 
     def sweep(self, runs: Sequence[Run], axis: int, totals: Sequence[Accumulator] = ()) -> None:
         """Cover some runs. Their unrolled steps take turns in one loop; each has its own head and rest."""
@@ -176,7 +182,12 @@ class Layout:
                 with b.if_(len(runs) == 1 or position < length):
                     whole_vectors(run, start + position, unroll)
         for run, start, length in zip(runs, starts, unrolled, strict=True):
-            position = start + length
+            position, least = start + length, UNROLL * lanes
+            if self._may_overlap:
+                with b.loop(position, select(run.length >= least, run.length, 0), least) as position:
+                    whole_vectors(run, position.min(run.length - least), UNROLL)
+                partial_vectors(run, position, run.length)
+                return
             for vectors in (UNROLL, 1) if run.cost <= CHEAP or self.code.stream else ():
                 if vectors < unroll:
                     with b.loop(position, run.length - (vectors * lanes - 1), vectors * lanes) as position:
