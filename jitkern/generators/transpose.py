@@ -18,10 +18,12 @@ from jitkern.runtime.sizes import Dim, next_power_of_two, now, smaller
 from jitkern.runtime.views import CACHE_LINE, ITEMSIZES, View
 from jitkern.vector import Builder, Condition, Int, Vec, deinterleave, interleave, select, transpose
 from jitkern.vector.dtypes import STORAGE
+from jitkern.vector.scalar import known
 from jitkern.x86 import Isa
 
 _TARGET, _SOURCE = range(2)  # the order of pointers and strides
 _LARGE_BYTES = 1 << 19  # a smaller copy ignores its strides, so that one plan serves every length
+_PREFETCHED_BYTES = 6 << 20  # from which the processor follows too few of a copy's lines by itself
 _ALIGN_FROM = 256  # elements in a line
 _LONGEST_RUN = 2048  # bytes, for matrices whose elements are runs
 _RUNS_AT_ONCE = 16  # more open lines would clash in the first cache
@@ -64,6 +66,7 @@ class Transpose(BlockCopy):
     """Transposes a batch of matrices, converting as a store does. The last axes are the rows and columns."""
 
     strip: Passed  # columns
+    ahead: Passed  # the bytes by which each array is prefetched
     fold_strides: Passed  # of the folded columns in the target, and of the folded rows in the source
     source: str
     target: str
@@ -111,6 +114,10 @@ class Transpose(BlockCopy):
 
     def _move_tile(self, b: Builder, target: Int, source: Int, lines: Sequence[_Lines]) -> None:
         vectors, height = self._read(b, source, lines[_SOURCE]), self.down.lines
+        for array, tile in enumerate((target, source)):
+            if known(self.ahead[array]) != 0:
+                for start in lines[array].starts(tile + self.ahead[array]):
+                    b.prefetch(start)
 
         def write(stream: bool) -> None:
             if self.packed == "target":
@@ -206,6 +213,11 @@ def _tile(rows: Axis, columns: Axis, source: View, target: View, most: int) -> t
     return lanes, _Side(min(height, lanes), height >= lanes), _Side(min(width, lanes), width >= lanes), packed
 
 
+def _distance(stride: int, lines: int, along: int) -> int:
+    """Return the bytes by which to prefetch: so many `lines` on if they are short, or else `along` each."""
+    return max(lines * stride, 4096) if 0 < stride < 2048 else along
+
+
 def _square(lanes: int) -> tuple[int, _Side, _Side, str]:
     return lanes, _Side(lanes, True), _Side(lanes, True), ""
 
@@ -259,8 +271,14 @@ def _transposing(source: View, target: View, axes: Sequence[Axis], isa: Isa) -> 
     height = min(row_block, now(rows.extent))
     column_block = strip * max(1, elements // (height * strip))
     matrices = max(1, elements // (height * min(column_block, now(columns.extent))))
+    ahead: Passed = Fixed(0), Fixed(0)
+    if now(size) >= _PREFETCHED_BYTES and not (tile[3] and target.itemsize < 4):  # packed bytes are too busy
+        target_ahead = Fixed(0) if stream else _distance(now(apart), strip, _PREFETCH_AHEAD)
+        ahead = target_ahead, _distance(now(rows.strides[_SOURCE]), 64, 2 * _PREFETCH_AHEAD)
     blocks = blocked(axes, matrices, row_block, column_block)
-    return Transpose((target, source), blocks, stream, strip, folds, reads, writes, *tile, (stores, loads))
+    return Transpose(
+        (target, source), blocks, stream, strip, ahead, folds, reads, writes, *tile, (stores, loads)
+    )
 
 
 def _as_matrices(axes: list[Axis], target_step: Dim, source_step: Dim) -> list[Axis] | None:

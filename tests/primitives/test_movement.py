@@ -292,6 +292,12 @@ def test_a_few_columns_are_shuffled_in_registers(native, dtype):
         assert max(widths) > 1 or "JoinColumns" in str(jk.explain(jk.concat, arrays, 1))
 
 
+@pytest.mark.parametrize("width", [9, 2500])
+def test_a_prefetched_transpose(native, rng, width):
+    x = guarded(rng.integers(256, size=(7_000_000 // width, width), dtype="uint8"))
+    assert (jk.reorder(jk.reorder(x.T).T) == x).all()
+
+
 def test_a_quarter_turn_is_a_transpose(native):
     for turns in (1, 3):
         x = np.rot90(guarded(counting((37, 50))), turns)
