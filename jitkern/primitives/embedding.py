@@ -171,10 +171,14 @@ class GeneratedEmbedding(Implementation[Embedding]):
         if data.dtype == y.dtype:
             data, y = (view._replace(dtype=COPIED_AS[y.itemsize]) for view in (data, y))
         table = Table.of(data, indices, scales)
-        if table.width * data.itemsize > 2048 and now(y.size) < 1 << 20:
-            table = replace(table, bytes_ahead=0)  # the processor foresees a few long rows by itself
+        row_bytes = table.width * data.itemsize
+        is_foreseen = row_bytes > 2048 and now(y.size) < 1 << 20  # a few long rows need no prefetching
+        as_strings = is_foreseen and row_bytes >= 4096 and data.dtype == y.dtype and table.reads == "row"
         if table.width:
-            GatherRows(table, Flat.of(y)).launch(plan, work=table.length, cost=2 * table.cost)
+            kernel = GatherRows(
+                replace(table, bytes_ahead=0) if is_foreseen else table, Flat.of(y), as_strings
+            )
+            kernel.launch(plan, work=table.length, cost=2 * table.cost)
 
 
 @implements(EmbeddingBag)

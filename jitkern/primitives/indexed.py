@@ -1,7 +1,7 @@
 """Elements that are read, stored or added to at places that index arrays give.
 
 The places form a *box*. A key says, for each axis of the array, which position every point of the box has
-on it: by checked indices that broadcast to the box, or by the number of an axis of the box that it follows.
+on it: by indices that broadcast to the box, or by the number of an axis of the box that it follows.
 """
 
 from collections.abc import Sequence
@@ -17,7 +17,9 @@ from jitkern.graph.primitive import Implementation, Primitive, implements
 from jitkern.graph.tensor import Node, Tensor, apply, empty, number, record
 from jitkern.primitives.bag_gradients import table_gradient
 from jitkern.primitives.binary import where
-from jitkern.primitives.logic import equal
+from jitkern.primitives.logic import equal, logical_and
+from jitkern.reference import bags
+from jitkern.runtime.callback import Callback
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.sizes import Dim, Shape, product
 from jitkern.runtime.views import Array
@@ -40,9 +42,9 @@ def put(x: Tensor, key: Key, box: Shape, values: Tensor, action: str = "put") ->
 
 
 def from_front(indices: Tensor, length: Dim) -> Tensor:
-    """Return checked indices with the negative ones counted from the end."""
+    """Count negative indices from the end. Those out of range stay, for an error to name."""
     indices = indices.astype("int64")
-    result: Tensor = where(indices < 0, indices + length, indices)
+    result: Tensor = where(logical_and(indices < 0, indices >= -length), indices + length, indices)
     return result
 
 
@@ -72,8 +74,15 @@ class Indexed(Primitive):
         rest = iter(indices)
         return [next(rest) if axis is None else axis for axis in self.follows]
 
+    def check(self, x: Array, *rest: Array) -> None:
+        """Raise an IndexError for an index that is out of range."""
+        for item, length in zip(self.key(rest), x.shape, strict=True):
+            if not isinstance(item, int):
+                bags.check_indices("index", item, length, signed=True)
+
     def reference(self, *arrays: Array) -> Any:
         x, *rest = arrays
+        self.check(*arrays)
         ndim = rest[0].ndim
         key = tuple(
             np.arange(length).reshape(-1, *[1] * (ndim - 1 - item)) if isinstance(item, int) else item
@@ -138,4 +147,5 @@ class GeneratedIndexed(Implementation[Indexed]):
             else:
                 indexed.append((item.broadcast_to(plain.shape), length, stride * x.itemsize))
         if plain.size != 0:
-            move_indexed(plan, action, plain, x._replace(shape=plain.shape, strides=tuple(strides)), indexed)
+            table = x._replace(shape=plain.shape, strides=tuple(strides))
+            move_indexed(plan, action, plain, table, indexed, Callback(self.attrs.check, self.inputs))

@@ -177,3 +177,9 @@ def test_unsigned_indices_run_as_generated_code(native, rng, dtype, wrap):
     np.testing.assert_array_equal(computed(table, indices.astype("int64")), table[indices])
     with pytest.raises(IndexError, match="4294967295"):
         jk.embedding(table, np.array([2**32 - 1], dtype))
+
+
+def test_long_rows_are_copied_whole(native, rng):
+    table, indices = guarded(rng.random((5, 1031), np.float32)), [4, 0, 4]
+    for view in (table, table[::-1, 1:], table[:, ::-1]):
+        np.testing.assert_array_equal(run(jk.embedding, view, indices), view[indices])

@@ -192,6 +192,19 @@ def test_a_large_table_is_prefetched_within_the_indices(native, rng, width):
     assert jk.jit(lambda x, i: np.add.at(x, i, 1) or x[None][:, i])(x, i).all() and x.sum() == 99 * width
 
 
+@pytest.mark.parametrize("width", [1, 40])
+def test_a_wrong_index_is_named_on_a_warm_call(level, width):
+    x, out, take = np.ones((5, width)), np.zeros((9, width)), jk.jit(lambda x, i: x[i])
+    into = jk.jit(lambda x, i, out: np.take(x, i, 0, out=out))
+    gradient = jk.grad(lambda x, i: x[i].sum())
+    for function in (take, gradient, lambda x, i: into(x, i, out)):
+        function(x * 0, np.arange(-5, 4))
+        for wrong in (5, -6, -(2**63)):
+            with pytest.raises(IndexError, match=f"holds {wrong},"):
+                function(x, np.array([0] * 8 + [wrong]))
+    assert not out.any()
+
+
 def test_indices_may_change_after_their_use():
     def total(x, i):
         first = x[i].sum()

@@ -8,6 +8,7 @@ from jitkern.generators.kernel import Fixed, Kernel, Part, Passed
 from jitkern.generators.pieces import vectors
 from jitkern.generators.splice import pattern_of, run_size, write_run
 from jitkern.generators.walk import Run, walk
+from jitkern.runtime.callback import Callback
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.sizes import Dim, now, product
 from jitkern.runtime.views import CACHE_LINE, FLOATS, ITEMSIZES, View
@@ -18,7 +19,12 @@ _UNROLLED = 4  # rows in a round of the innermost loop
 
 
 def move_indexed(
-    plan: Plan, action: str, plain: View, table: View, indexed: Sequence[tuple[View, Dim, Dim]]
+    plan: Plan,
+    action: str,
+    plain: View,
+    table: View,
+    indexed: Sequence[tuple[View, Dim, Dim]],
+    on_error: Callback,
 ) -> None:
     """Add the step that does "take" from `table` into `plain`, or "put" or "add" the other way.
 
@@ -51,7 +57,7 @@ def move_indexed(
     # Rows that may meet in the table are stored in order, by one thread.
     extent, (_, apart, *_) = (*outer, Axis(count, steps))[0]
     cost = product(axis.extent for axis in outer) * count * (width * size + 24) // 64
-    kernel.launch(plan, work=extent, cost=cost if action == "take" or apart != 0 else 0)
+    kernel.launch(plan, work=extent, cost=cost if action == "take" or apart != 0 else 0, on_error=on_error)
 
 
 def _rows_ahead(row_bytes: Dim, table_bytes: int) -> int:
@@ -79,7 +85,7 @@ class _Picked(Part):
         index = b.var(b.load_int(address, self.dtype))
         with b.if_(index.not_below(self.length), rare=True):
             index.set(index + self.length)
-            b.fail_if(index.not_below(self.length))  # another thread has changed it since the check
+            b.fail_if(index.not_below(self.length))
         offset: Int = index * self.stride
         return offset
 

@@ -61,6 +61,11 @@ class CheckIndices(Primitive):
     name: str
     kind: str  # "indices", "signed" ones, or "offsets"
 
+    @property
+    def only_guards_updates(self) -> bool:
+        """Whatever reads signed indices also refuses wrong ones, but only as it comes to them."""
+        return self.kind == "signed"
+
     def reference(self, *arrays: Array) -> None:
         if self.kind == "offsets":
             bags.check_offsets(self.name, arrays[0], len(arrays[1]))

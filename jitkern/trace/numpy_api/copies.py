@@ -15,6 +15,7 @@ from jitkern.primitives.concat import concat_into, parts_of
 from jitkern.primitives.pad import padded_shape, width_pairs
 from jitkern.primitives.shared.define import check_integers
 from jitkern.primitives.shared.indices import check_indices
+from jitkern.runtime.sizes import Dim, larger, smaller
 from jitkern.runtime.views import FLOATS
 from jitkern.trace.errors import unsupported, updates_plain_array
 from jitkern.trace.numpy_api import indexing, jk, views
@@ -99,12 +100,19 @@ def roll(a: Tensor, shift: Any, axis: Any = None) -> Tensor:
 
 def _roll_into(target: Tensor, a: Tensor, counts: list[tuple[int, int]]) -> None:
     (axis, count), *faster = counts
-    head, tail = views.array_split(a, [-count % max(int(a.shape[axis]), 1)], axis)
+    length = a.shape[axis]
+    moved = count % larger(length, 1)
+    head, tail = a.narrow(axis, 0, length - moved), a.narrow(axis, length - moved, moved)
     if faster:
         for part, source in parts_of(target, [tail, head], axis):
             _roll_into(part, source, faster)
     else:
         concat_into(target, [tail, head], axis)
+
+
+def _in_c_order(a: Tensor) -> Tensor:
+    """Return an array that is about to be repeated, transposed once if it would be for each repetition."""
+    return a if a.view.order == tuple(range(a.ndim)) else basic.copy(a)
 
 
 def repeat(a: Tensor, repeats: Any, axis: int | None = None) -> Tensor:
@@ -113,7 +121,9 @@ def repeat(a: Tensor, repeats: Any, axis: int | None = None) -> Tensor:
     if len(counts) != 1:
         return along(a, axis, np.arange(int(a.shape[axis])).repeat(counts))
     before, after = a.shape[: axis + 1], a.shape[axis + 1 :]
-    repeated = basic.copy(views.expand_dims(a, axis + 1).broadcast_to((*before, *counts, *after)))
+    repeated = basic.copy(
+        views.expand_dims(_in_c_order(a), axis + 1).broadcast_to((*before, *counts, *after))
+    )
     return repeated.reshape((*before[:-1], before[-1] * counts[0], *after))
 
 
@@ -121,7 +131,7 @@ def tile(a: Tensor, reps: Any) -> Tensor:
     counts = integers("reps", reps, 0)
     sizes = [1] * (len(counts) - a.ndim) + list(a.shape)
     pairs = list(zip([1] * (a.ndim - len(counts)) + counts, sizes, strict=True))
-    a = a.reshape([length for size in sizes for length in (1, size)])
+    a = _in_c_order(a).reshape([length for size in sizes for length in (1, size)])
     tiled = basic.copy(a.broadcast_to([length for pair in pairs for length in pair]))
     return tiled.reshape([count * size for count, size in pairs])
 
@@ -139,12 +149,13 @@ def pad(a: Tensor, pad_width: Any, mode: str = "constant", *, constant_values: A
         raise unsupported(f"np.pad with mode {mode!r}")
     widths = width_pairs(pad_width, a.ndim)
     result = inside = empty(padded_shape(a.shape, widths), a.dtype, a.view.order)
-    regions = []  # for each padded axis, the fastest first: what is filled once it has had its turn
+    # For each padded axis, the fastest first: what is filled once it has had its turn.
+    regions: list[tuple[int, Tensor]] = []
     for axis in (axis for axis in a.view.order if any(widths[axis])):
         regions.insert(0, (axis, inside))
         inside = inside.narrow(axis, widths[axis][0], a.shape[axis])
     for turn, (axis, region) in enumerate(regions):
-        sources = _repeated(int(a.shape[axis]), *widths[axis], mode)
+        sources = _repeated(a.shape[axis], widths[axis], mode)
         head, tail = (along(a, axis, rows).dense(a.view.order) for rows in sources)
         if turn == 0:
             concat_into(region, [head, a, tail], axis)
@@ -155,11 +166,11 @@ def pad(a: Tensor, pad_width: Any, mode: str = "constant", *, constant_values: A
     return result if regions else copy(a)
 
 
-def _repeated(length: int, before: int, after: int, mode: str) -> tuple[list[int], list[int]]:
-    """Return the positions that the two borders of an axis repeat."""
-    reach = max(before, after) + 1
-    ends = np.r_[: min(reach, length), max(reach, length - reach) : length]  # all that a mode can reach
-    sources = np.pad(ends, (before, after), mode).tolist()  # type: ignore[call-overload]
+def _repeated(length: Dim, widths: tuple[int, int], mode: str) -> tuple[list[int], list[int]]:
+    """Return the positions that the two borders of an axis repeat. Those near its end count from there."""
+    (before, after), count = widths, int(smaller(length, 2 * max(widths) + 2))  # all that a mode can reach
+    ends = np.r_[: count // 2, count // 2 - count : 0]
+    sources = np.pad(ends, widths, mode).tolist()  # type: ignore[call-overload]
     return sources[:before], sources[len(sources) - after :]
 
 

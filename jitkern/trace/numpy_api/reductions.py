@@ -81,7 +81,7 @@ def bincount(a: Tensor, weights: Any = None, minlength: int = 0) -> Tensor:
         raise unsupported("np.bincount without minlength", "the result's shape would depend on the data")
     has_ndim("the operand of np.bincount", a, 1)
     counts = full([integer("minlength", minlength, 1)], 0, "int64" if weights is None else "float64")
-    bins = check_indices("the operand of np.bincount", a, minlength)
+    bins = a if a.dtype in ("uint8", "uint16") else check_indices("the operand of np.bincount", a, minlength)
     indexing.add_at(counts, bins, 1 if weights is None else weights)
     return counts
 
