@@ -71,8 +71,8 @@ def matmul(a: Tensor, b: Tensor, *, out: Tensor | None = None) -> Tensor:
     result = record_matmul(a, b, dtype)
     if out is None:
         return result
-    is_plain = a.ndim == b.ndim == out.ndim == 2 and dtype in FLOATS and not any(map(is_constant, (a, b)))
-    if is_plain and out.view.strides[0] == 1 != out.view.strides[1] and min(result.shape) > 1:
+    is_plain = min(a.ndim, b.ndim, out.ndim) >= 2 and dtype in FLOATS and not any(map(is_constant, (a, b)))
+    if is_plain and out.view.strides[-2] == 1 != out.view.strides[-1] and min(result.shape[-2:]) > 1:
         result = transposed(record_matmul(transposed(b), transposed(a), dtype))  # which lies as `out` does
     return store(result, out)
 

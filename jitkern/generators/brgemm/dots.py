@@ -25,6 +25,8 @@ def launch_dots(plan: Plan, operands: Operands) -> None:
     """Add a product whose operands have their elements adjacent along k."""
     m, n, k, format = operands.m, operands.n, operands.k, Format(operands.a.dtype, operands.b.dtype)
     lanes = format.lanes(plan.isa)
+    if k <= lanes // 2:  # half vectors cross fewer cache lines, and are sooner summed
+        lanes //= 2
     rows, columns = _best_tile(plan.isa, operands, lanes)
     by_rows = n == columns or m > n
     tiles = ceil_div(m, rows) if by_rows else ceil_div(n, columns)
@@ -42,7 +44,7 @@ def launch_dots(plan: Plan, operands: Operands) -> None:
     distant = is_once and not whole and size * operands.count > (caches.l3 // 4 if spread else 2 * caches.l2)
     problem = operands.problem(exact_rows=m == rows)
     code = DotsCode(
-        problem, operands.output, cut, whole, format, rows, columns, ways, by_rows, spread, distant
+        problem, operands.output, cut, whole, format, lanes, rows, columns, ways, by_rows, spread, distant
     )
     code.launch(plan, work=operands.count * (1 if whole else tiles), cost=operands.count * cost)
 
@@ -91,6 +93,7 @@ class DotsCode(ProductKernel):
     """C = A B by tiles of dot products. A tile that would pass an end reaches back instead."""
 
     format: Format
+    lanes: int
     rows: int
     columns: int
     ways: int  # the sets of sums that take turns, so that a small tile does not wait on itself
@@ -151,8 +154,8 @@ class DotsCode(ProductKernel):
     def _sums(self, rows: Sequence[Int], columns: Sequence[Int]) -> list[list[Vec]]:
         """Return, for each row and column, a vector whose lanes add up to their dot product."""
         b, depth, total = rows[0].b, self.problem.k, self.format.total
-        lanes = b.lanes(total)
-        copies = [[[b.var(b.zeros(total)) for _ in columns] for _ in rows] for _ in range(self.ways)]
+        lanes = self.lanes
+        copies = [[[b.var(b.zeros(total, lanes)) for _ in columns] for _ in rows] for _ in range(self.ways)]
         streams = [] if not self.distant else rows if self.by_rows else columns
         streamed_bytes = ITEMSIZES[self.format.a if self.by_rows else self.format.b]
         row_bytes = depth * streamed_bytes
@@ -161,7 +164,7 @@ class DotsCode(ProductKernel):
 
         def step(totals: list[list[Vec]], at: Int, count: IntLike | None = None) -> None:
             def load(start: Int, storage: str) -> Vec:
-                return b.load(start + at * ITEMSIZES[storage], storage, total, count=count)
+                return b.load(start + at * ITEMSIZES[storage], storage, total, lanes=lanes, count=count)
 
             for start in streams:
                 b.prefetch(start + at * streamed_bytes + lead)

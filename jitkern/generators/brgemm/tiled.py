@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import NamedTuple
 
 from jitkern.generators.brgemm.mirror import DIAGONAL_VECTORS
@@ -19,6 +20,7 @@ from jitkern.vector.scalar import Condition, known
 # A product whose C is too narrow to hold partial sums keeps them in scratch memory, for so many tiles.
 PARTIAL_TILES = 64
 SHORT_DEPTH = 9  # the most steps of k that are written out, as a loop's own cost would show
+OUTPUT_LEAD = 512  # how many bytes ahead the rows of a distant C are fetched
 PANEL_LEAD = 2048  # how many bytes ahead a lone tile fetches its panel
 
 
@@ -44,6 +46,7 @@ class TiledCode(ProductKernel):
     packing: Packing | None  # how each block of B is copied to scratch memory; None reads it in place
     prepacked: bool  # whether B is in panels already
     distant: bool  # whether to prefetch, as an operand comes from beyond the second-level cache
+    distant_output: bool  # whether short sums would wait for the lines of C
     ways: int  # see `Tile.accumulate`
     mirrored: bool  # whether `MirrorCode` follows, so that tiles below the diagonal may be left out
 
@@ -171,6 +174,10 @@ class _Block:
         b, code = self.b, self.code
         direct = code.one_block and code.output.is_short
         prefetch = self._prefetch(row, column) if code.distant else None
+        if code.distant_output:
+            place, size = code.places(self.run, row, column)[0], code.width * code.output.column_bytes[0]
+            for index, offset in product(range(code.heights[0]), range(0, size, CACHE_LINE)):
+                b.prefetch(place.row(index) + offset + OUTPUT_LEAD)
         cases = (*code.heights, 0) if code.packs_in_first_tile else code.heights
         for case in b.switch(self._height(row), cases) if len(cases) > 1 else cases:
             height = case or code.heights[0]

@@ -88,6 +88,7 @@ class Tiling:
             packing=self.packing,
             prepacked=self.prepacked,
             distant=self._is_distant(whole),
+            distant_output=k <= 32 and n >= 8 * self.width and m * n * operands.c.itemsize > self.caches.l3 // 2,
             ways=min(max(self.plan.isa.registers // 2 // sums, 1), 4) if self.one_tile and k >= 32 else 1,
             mirrored=self._is_mirrored(),
         )
