@@ -53,12 +53,23 @@ def test_linear_is_one_step_with_its_epilogue(native, rng, shape, wrap):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-@pytest.mark.parametrize(("n", "k"), [(3, 3), (1, 2), (2, 4)])
+@pytest.mark.parametrize(("n", "k"), [(3, 3), (1, 2), (2, 4), (1, 6), (7, 14), (4, 3), (7, 5)])
 def test_short_rows_take_an_epilogue_and_keep_nan_to_themselves(native, rng, dtype, n, k):
     x, w, bias, residual = (normal(rng, each, dtype) for each in ((101, k), (n, k), (n,), (101, n)))
     x[50, 0] = np.nan
     result = run(jk.linear, x, w, bias, residual=residual)
     np.testing.assert_allclose(result, x @ w.T + bias + residual, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "shapes", [((5, 37, 3), (5, 3, 2)), ((70, 3), (2, 3, 2)), ((2, 1, 45, 2), (3, 2, 1))]
+)
+def test_stacks_of_short_rows(native, rng, shapes):
+    a, b = (normal(rng, shape) for shape in shapes)
+    assert "short rows" in str(jk.explain(jk.matmul, a, b))
+    assert_product(run(jk.matmul, a, b), a, b)
+    assert_product(run(jk.matmul, b.mT, a.mT), b.mT, a.mT)
+    assert_product(run(jk.gemm, a, b, b[0, 0]), a, b, b[0, 0])
 
 
 @given(st.data())

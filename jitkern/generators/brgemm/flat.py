@@ -1,65 +1,94 @@
-"""Products of many short rows by one tiny matrix, such as points by a rotation: several rows to a vector."""
+"""Products of many short rows by a tiny matrix, such as points by a rotation: several rows to a vector."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from jitkern.generators.brgemm.output import Output
-from jitkern.generators.brgemm.problem import Operands
-from jitkern.generators.kernel import Kernel, Passed
+from jitkern.generators.brgemm.output import Place
+from jitkern.generators.brgemm.problem import Cut, Operands, ProductKernel
+from jitkern.runtime import host
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.sizes import ceil_div
 from jitkern.runtime.views import ITEMSIZES
-from jitkern.vector import Builder, Int, fma, permute
+from jitkern.vector import Builder, Int, Vec, deinterleave, fma, interleave, permute
 from jitkern.vector.dtypes import INTEGER
 
 
 def launch_flat(plan: Plan, operands: Operands) -> None:
     """Add a product of a dense A, whose epilogue's operands are dense or the same for every row."""
-    m, n, k, output = operands.m, int(operands.n), int(operands.k), operands.output
-    rows = plan.isa.vector_bytes // operands.a.itemsize // max(n, k)
+    n, k, output, total = int(operands.n), int(operands.k), operands.output, operands.a.dtype
+    lanes = plan.isa.vector_bytes // ITEMSIZES[total]
+    # Interleaving many columns takes too many shuffles, but masked stores are slow beyond the cache.
+    fewest = 3 if operands.c.size * ITEMSIZES[total] < host.cache_sizes().l2 else 4
+    rows = lanes // n if max(k, fewest) <= n and operands.count == 1 else lanes
     sources = zip(operands.views[2:], output.column_bytes, strict=True)
-    repeated = tuple(step != 0 and x.strides[0] == 0 for x, step in sources)
-    code = FlatCode(operands.problem(exact_rows=False), operands.a.dtype, output, n, k, rows, repeated)
-    code.launch(plan, work=ceil_div(m, rows), cost=m * (k + 2) // (6 * rows))
+    repeated = tuple(step != 0 and x.strides[-2] == 0 for x, step in sources)
+    problem, tiles = operands.problem(exact_rows=False), ceil_div(operands.m, rows)
+    code = FlatCode(problem, output, Cut(tiles), False, total, n, k, rows, repeated)
+    cost = operands.count * operands.m * (n + 1) * (k + 1) // (6 * lanes)
+    code.launch(plan, work=operands.count * tiles, cost=cost)
 
 
 @dataclass(frozen=True)
-class FlatCode(Kernel):
-    """C = A B. A work item is the rows that one vector holds."""
+class FlatCode(ProductKernel):
+    """C = A B. A work item is `rows` rows, of which the last reach back."""
 
-    problem: Passed
     total: str
-    output: Output
     n: int
     k: int
-    rows: int
+    rows: int  # one for each lane, or as many as one vector of C holds
     repeated: tuple[bool, ...]  # for C and each operand of the epilogue: whether it is one row, as a bias is
 
     def emit(self, b: Builder) -> None:
-        (left, right, *results), n, k = self.problem.matrices, self.n, self.k
-        lanes, size = b.lanes(self.total), ITEMSIZES[self.total]
-        columns = [lane % n for lane in range(lanes)]
-        firsts = [min(lane // n, self.rows - 1) * k for lane in range(lanes)]
-        offsets = b.vector(columns, INTEGER[size]) * b.full(right.column, INTEGER[size])
-        factors = [
-            b.gather(right.address + right.row * step, offsets, self.total, scale=1) for step in range(k)
-        ]
-        origins = [matrix.address for matrix in results]
-        for position, repeated in enumerate(self.repeated):
-            if repeated:
-                row = b.load(origins[position], self.total, count=n)
-                origins[position] = b.buffer(lanes * size)
-                b.store(origins[position], permute(row, columns))
+        (left, right, *results), rows, lanes = self.problem.matrices, self.rows, b.lanes(self.total)
+        with self.runs(b) as run:
+            method = self._in_columns if rows == lanes else self._in_one_vector
+            multiply = method(Place(run.starts[1], right.row), right.column)
+            origins = [
+                self._repeat(x) if once else x for x, once in zip(run.starts[2:], self.repeated, strict=True)
+            ]
+            done, end = b.var(run.first * rows), (run.stop * rows).min(self.problem.m)
+            with b.while_(lambda: done < end):  # a second time if the last rows reach back
+                with b.loop(done.min(end - rows), end - (rows - 1), rows) as row:
+                    sums = multiply(run.starts[0] + row * left.row)
+                    starts = [start + row * x.row for start, x in zip(origins, results, strict=True)]
+                    self.output.store(b, sums, starts, [rows * self.n] * len(sums))
+                done.set(row)
 
-        def multiply(row: Int, count: Int) -> None:
-            x = b.load(left.address + row * left.row, self.total, count=count * k)
-            total = b.zeros(self.total)
-            for step, factor in enumerate(factors):
-                total = fma(permute(x, [first + step for first in firsts]), factor, total)
-            starts = [origin + row * matrix.row for origin, matrix in zip(origins, results, strict=True)]
-            self.output.store(b, [total], starts, [count * n])
+    def _in_columns(self, right: Place, column_bytes: Int) -> Callable[[Int], list[Vec]]:
+        """Load B, and return a function that multiplies the rows at an address, with a row to each lane."""
+        b, total = column_bytes.b, self.total
+        columns = [Place(right.address + column_bytes * column, right.stride) for column in range(self.n)]
+        factors = [[b.broadcast(column.row(step), total) for column in columns] for step in range(self.k)]
 
-        end = (b.end * self.rows).min(self.problem.m)
-        with b.loop(b.begin * self.rows, end - (self.rows - 1), self.rows) as first:
-            multiply(first, b.int(self.rows))
-        with b.if_(first < end):
-            multiply(first, end - first)
+        def multiply(source: Int) -> list[Vec]:
+            xs = deinterleave(*(b.load(source + at * b.isa.vector_bytes, total) for at in range(self.k)))
+            sums = [b.zeros(total)] * self.n
+            for x, ys in zip(xs, factors, strict=True):
+                sums = [fma(x, y, old) for y, old in zip(ys, sums, strict=True)]
+            return interleave(*sums)
+
+        return multiply
+
+    def _in_one_vector(self, right: Place, column_bytes: Int) -> Callable[[Int], list[Vec]]:
+        """Do the same with an element of C to each lane."""
+        b, total, integers = column_bytes.b, self.total, INTEGER[ITEMSIZES[self.total]]
+        lanes = range(b.lanes(total))
+        offsets = b.vector([lane % self.n for lane in lanes], integers) * b.full(column_bytes, integers)
+        factors = [b.gather(right.row(step), offsets, total, scale=1) for step in range(self.k)]
+        firsts = [min(lane // self.n, self.rows - 1) * self.k for lane in lanes]
+
+        def multiply(source: Int) -> list[Vec]:
+            x, sums = b.load(source, total, count=self.rows * self.k), b.zeros(total)
+            for step, y in enumerate(factors):
+                sums = fma(permute(x, [first + step for first in firsts]), y, sums)
+            return [sums]
+
+        return multiply
+
+    def _repeat(self, row: Int) -> Int:
+        """Return the address of a copy of an operand's one row for each of the rows."""
+        b, row_bytes = row.b, self.n * ITEMSIZES[self.total]
+        values, copies = b.load(row, self.total, count=self.n), b.buffer((self.n + 1) * b.isa.vector_bytes)
+        for index in range(self.rows):
+            b.store(copies + index * row_bytes, values)
+        return copies

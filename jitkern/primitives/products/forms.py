@@ -50,9 +50,12 @@ def _product(a: Tensor, b: Tensor, total: str, isa: Isa) -> Tensor:
 
 
 def _has_short_rows(a: Tensor, b: Tensor, total: str, lanes: int) -> bool:
-    k, n = b.shape[-2:]
-    is_tiny = b.ndim == 2 and larger(n, k) <= lanes // 2 and k <= 5 * n
-    return is_tiny and product(a.shape[:-1]) >= 64 and a.dtype == total and a.view.is_dense()
+    """Tell whether it pays to sort the elements of many rows into lanes. An odd k takes more shuffles."""
+    (m, k), n, rows = a.shape[-2:], b.shape[-1], product(a.shape[:-1])
+    if n > lanes // 2 or k > 20 or rows < 64 or (b.ndim > 2 and m < larger(n * k, 2 * lanes)):
+        return False
+    is_short = k <= smaller(n * min(lanes - 1, 7), 12) or (lanes == 16 and n > 2 and k % 2 == 0)
+    return is_short and a.dtype == total and a.view.is_dense()
 
 
 def _forms(a: Tensor, b: Tensor, lanes: int) -> Iterator["Form"]:

@@ -35,7 +35,7 @@ class Product(Primitive):
 
 
 class ShortRows(Product):
-    """With several rows to a vector: A is one dense matrix, and B one tiny matrix."""
+    """With several rows to a vector: A is dense, and B tiny."""
 
 
 def transposed(x: Tensor) -> Tensor:
@@ -73,7 +73,8 @@ def record_product(
 def record_short_rows(a: Tensor, b: Tensor) -> Tensor:
     """Record a product with several rows to a vector."""
     step = ShortRows(Format(a.dtype, b.dtype), "short rows")
-    return apply(step, [a, b.dense(b.view.order)], (*a.shape[:-1], b.shape[-1]), a.dtype)
+    batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    return apply(step, [a, b.dense(b.view.order)], (*batch, a.shape[-2], b.shape[-1]), a.dtype)
 
 
 @implements(Product)
