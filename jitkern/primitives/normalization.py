@@ -85,6 +85,12 @@ def _scaled(x: Tensor, scale: Tensor | None, shift: Tensor | None) -> Tensor:
     return map_elements(binary.MULTIPLY_ADD, x, *terms, dtypes=[x.dtype] * 3)
 
 
+def _scales_channels(x: Tensor, scale: Tensor, weight: Tensor) -> bool:
+    """Tell whether to multiply the two beforehand: in batch norm, or if groups of channels lie last."""
+    shape, fastest = broadcast_shapes(weight.shape, scale.shape), x.view.order[-1]
+    return shape == scale.shape or (shape != x.shape and shape[fastest] != scale.shape[fastest])
+
+
 @implements(Normalize)
 class FromMoments(Composition[Normalize]):
     """The mean, the deviations from it and the result, which fuse into one kernel."""
@@ -102,9 +108,10 @@ class FromMoments(Composition[Normalize]):
         residue = average(deviation, axes)
         variance = binary.maximum(average(deviation * deviation, axes) - residue * residue, 0)
         scale = _inverse_deviation(variance, eps)
-        if weight is not None and broadcast_shapes(weight.shape, scale.shape) == scale.shape:  # batch norm
+        if weight is not None and _scales_channels(x, scale, weight):
             # The residue stays out of the shift, where an infinite weight would swamp each deviation's sign.
-            y = _scaled(x - rough - residue, _scaled(scale, weight, None), bias)
+            factor = _scaled(scale, weight, None)  # first, so that the rest joins the loop that uses it
+            y = _scaled(x - rough - residue, factor, bias)
         else:
             y = _scaled(_scaled(deviation, scale, -residue * scale), weight, bias)
         return y, rough + residue, variance

@@ -27,8 +27,9 @@ class Across(Layout):
             else:
                 self.tile(here, span)
 
-        head = self.head(phases[0], pointers, rows, count) if flat else None
-        self.sweep([Run(step, sum(phase.cost for phase in phases), count, head)], rows)
+        cost = sum(phase.cost for phase in phases)
+        run = self.run_of(phases[0], step, pointers, rows, count) if flat else Run(step, cost, count, None)
+        self.sweep([run], rows)
 
     def _in_strips(self, pointers: Pointers, count: Int) -> None:
         """Take `width` rows at a time. The last strip overlaps the one before, and stores the same bits."""

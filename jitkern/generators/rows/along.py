@@ -162,4 +162,4 @@ class Along(Layout):
             with b.if_(start & (CACHE_LINE - 1) != 0):
                 b.prefetch(start)
         length = select(self._has(tile, row), self.memory.sizes[last], 0)
-        return Run(step, phase.cost, length, self.head(phase, line, last, length))
+        return self.run_of(phase, step, line, last, length)

@@ -39,6 +39,7 @@ class Run(NamedTuple):
     cost: int
     length: Int
     head: Int | None
+    least: int = 0  # if steps may overlap, the vectors in the shortest, which spare a slow partial one
 
 
 class Layout:
@@ -50,12 +51,6 @@ class Layout:
         fill = int(len(code.phases) == 1 and code.phases[0].formula.cost >= 8)
         self.memory = Operands(b, code.operands, code.lanes, code.stream and code.layout == "along", fill)
         self.rows, self.last = code.outer, len(self.memory.sizes) - 1  # axes
-        # Small elements are widened in anything less than a whole step, so the last one overlaps instead.
-        first = code.phases[0]
-        only_stores = not first.folds and not {p.place for p in first.loads} & {p.place for p in first.stores}
-        self._may_overlap = (
-            len(code.phases) == 1 and only_stores and word_size(first, code.operands, self.last)
-        )
         self.scalars: Known = {}
         self.columns: list[Port] = []  # these differ along the last axis alone, as a bias does
         for port in sorted({port for phase in code.phases for port in phase.loads}):
@@ -139,7 +134,18 @@ class Layout:
             for offset in range(0, span.vectors * self.lanes * step * operand.itemsize, CACHE_LINE):
                 self.b.prefetch(ahead[place] + offset)
 
-    def head(self, phase: Phase, pointers: Pointers, axis: int, length: Int) -> Int | None:
+    def run_of(
+        self, phase: Phase, step: Callable[[IntLike, Span], None], pointers: Pointers, axis: int, length: Int
+    ) -> Run:
+        """Return the run of a phase. If it only reads what it does not write, steps may be repeated."""
+        in_place = {port.place for port in phase.loads} & {port.place for port in phase.stores}
+        # Small elements would be widened in fewer vectors than these.
+        least = UNROLL if word_size(phase, self.code.operands, axis) else int(phase.cost <= CHEAP)
+        least = 0 if phase.folds or in_place or self.code.stream else least
+        head = self._head(phase, pointers, axis, length, PEEL_FROM * max(least, 1) ** 2)
+        return Run(step, phase.cost, length, head, least)
+
+    def _head(self, phase: Phase, pointers: Pointers, axis: int, length: Int, shortest: int) -> Int | None:
         """Return how many elements come before the widest operand is aligned.
 
         Among equals that is the output; but an input if there are several passes, whose loads add up.
@@ -158,7 +164,7 @@ class Layout:
         if code.operands[place].cache:  # which is aligned already
             return None
         head = -pointers[place] // code.operands[place].itemsize & (self.lanes - 1)
-        return select(length >= PEEL_FROM * self.lanes * (8 if self._may_overlap else 1), head, 0)
+        return select(length >= shortest * self.lanes, head, 0)
 
     def sweep(self, runs: Sequence[Run], axis: int, totals: Sequence[Accumulator] = ()) -> None:
         """Cover some runs. Their unrolled steps take turns in one loop; each has its own head and rest."""
@@ -175,23 +181,24 @@ class Layout:
                 run.step(position, Span(axis, 1, (stop - position).min(lanes), stream))
 
         for run in runs:
-            if run.head is not None:
+            if run.head is not None and run.least:
+                with b.if_(run.head != 0):
+                    whole_vectors(run, b.int(0), run.least)
+            elif run.head is not None:
                 partial_vectors(run, 0, run.head, self.code.stream)
         with self.in_blocks(reduce(Int.max, unrolled), whole, totals) as position:
             for run, start, length in zip(runs, starts, unrolled, strict=True):
                 with b.if_(len(runs) == 1 or position < length):
                     whole_vectors(run, start + position, unroll)
         for run, start, length in zip(runs, starts, unrolled, strict=True):
-            position, least = start + length, UNROLL * lanes
-            if self._may_overlap:
-                with b.loop(position, select(run.length >= least, run.length, 0), least) as position:
-                    whole_vectors(run, position.min(run.length - least), UNROLL)
-                partial_vectors(run, position, run.length)
-                return
+            position, least = start + length, run.least * lanes
             for vectors in (UNROLL, 1) if run.cost <= CHEAP or self.code.stream else ():
-                if vectors < unroll:
+                if run.least < vectors < unroll:
                     with b.loop(position, run.length - (vectors * lanes - 1), vectors * lanes) as position:
                         whole_vectors(run, position, vectors)
+            if least:
+                with b.loop(position, select(run.length >= least, run.length, 0), least) as position:
+                    whole_vectors(run, position.min(run.length - least), run.least)
             partial_vectors(run, position, run.length)
 
     @contextmanager
