@@ -10,7 +10,7 @@ from jitkern.generators.formula import Formula, Input, Literal, Term
 from jitkern.generators.rows.elements import BY_A_NUMBER, OPERATIONS, Elements
 from jitkern.generators.rows.operands import STILL, UNIT, Operand, Operands, Pointers, Span
 from jitkern.generators.rows.phases import Phase, Port
-from jitkern.vector import Builder, Vec, halves, permute, where
+from jitkern.vector import Builder, Vec, halves, permute
 from jitkern.vector.convert import unpack
 
 _SIZES = {"bool": 1, "uint8": 1, "int8": 1, "uint16": 2, "int16": 2}
@@ -139,22 +139,26 @@ def _evaluate(
     """Emit a formula on vectors that hold `dtypes` as memory does. The dtype of a single number is ""."""
     values: list[Any] = []
     numbers: set[int] = set()  # the values that are not yet spread over the elements
+    bools: set[int] = set()  # and those that hold only 0 and 1
 
     def operand(index: int, kind: Elements) -> Vec:
-        x = values[index]
-        if index in numbers and kind.dtype == "bool":
-            x = where(x != 0, b.full(1, "int32"), 0) if isinstance(x, Vec) else bool(x)
-        x = kind.full(x) if index in numbers else x
-        return kind.truth(x) if kind.dtype == "bool" else x
+        x, is_bool = values[index], kind.dtype == "bool"
+        if index not in numbers:
+            return kind.truth(x) if is_bool and index not in bools else x
+        if is_bool and isinstance(x, Vec):
+            return kind.full(b.derived(x, "truth", lambda: (x != 0).as_vec(4) & 1))
+        return kind.full(bool(x) if is_bool else x)
 
-    for term in formula.terms:
+    for index, term in enumerate(formula.terms):
         if isinstance(term, Literal) or (isinstance(term, Input) and not dtypes[term.position]):
-            numbers.add(len(values))
+            numbers.add(index)
+        elif (dtypes[term.position] if isinstance(term, Input) else term.dtypes[-1]) == "bool":
+            bools.add(index)
         if isinstance(term, Literal):
             values.append(term.value)
         elif isinstance(term, Input):
             x = inputs[term.position]
-            values.append(Elements(b, "bool", size).truth(x) if dtypes[term.position] == "bool" else x)
+            values.append(Elements(b, "bool", size).truth(x) if index in bools else x)
         elif _wraps(term):
             values.append(values[term.operands[0]])
         else:
