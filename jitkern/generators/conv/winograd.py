@@ -3,13 +3,15 @@
 A work item transforms the staged inputs of a block of patches, unless the item before did. For one panel of
 output channels it then takes a matrix product for each transformed position, and transforms the sums back.
 
-Transforms spread a NaN, an infinity or the rounding error of a huge value over a whole patch. So a patch
-that holds one is summed again, directly.
+Transforms spread a NaN, an infinity or the rounding error of a huge value over a whole patch. So the
+pixels that this spoils are summed again, directly.
 """
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -25,7 +27,7 @@ from jitkern.vector import Builder, Int, IntLike, Vec, fma, fms, reduce
 
 Box = tuple[Int, Sequence[IntLike]]  # an address, and the bytes along each axis
 
-MOST_CONTRAST = 2.0**14  # of the sizes of a patch's outputs: their sum over the least
+MOST_CONTRAST = 32.0  # of the sizes of a patch's outputs: their mean over the least
 
 
 def transform(b: Builder, matrices: Sequence[Matrix], dtype: str, source: Box, target: Box) -> None:
@@ -130,16 +132,24 @@ class Winograd(Kernel):
         ]
         total, least = b.var(b.zeros(self.dtype)), b.var(b.full(math.inf, self.dtype))
         with walk(b, runs_of(inside, pixels[1]), [pixels[0]]) as (pixel,):
-            sizes = [
-                abs(b.load(pixel + at, self.dtype)) for at in range(0, self.row_bytes, b.isa.vector_bytes)
-            ]
-            size = sum(sizes[1:], sizes[0])
+            size = self._size(b, pixel)
             total.set(total + size)
             least.set(least.min(size))
-        margin = fms(least, MOST_CONTRAST, total)
+        contrast = MOST_CONTRAST * math.prod(self.patch)
         # One lane can be small by chance, so it takes their sum to decide.
-        with b.if_(~(margin >= 0).all(), rare=True), b.if_(~(reduce(margin, "sum") >= 0).all()):
-            self._sum_directly(b, self.inputs.boxes(b, position)[0], pixels, panel)
+        with b.if_(~(reduce(fms(least, contrast, total), "sum") >= 0).all(), rare=True):
+            inputs, steps = self.inputs.boxes(b, position)[0]
+            strides = [step * stride for step, stride in zip(steps, self.strides, strict=True)]
+            with walk(b, runs_of(inside, pixels[1], strides), [pixels[0], inputs]) as (pixel, corner):
+                margin = reduce(fms(self._size(b, pixel), contrast, total), "sum")
+                with b.if_(~(margin >= 0).all()):
+                    self._sum_directly(b, (corner, steps), pixel, panel, total * 0)
+
+    def _size(self, b: Builder, pixel: Int) -> Vec:
+        first, *rest = (
+            abs(b.load(pixel + at, self.dtype)) for at in range(0, self.row_bytes, b.isa.vector_bytes)
+        )
+        return sum(rest, first)
 
     def _transform(
         self, b: Builder, matrices: Sequence[Matrix], source: Box, target: Box, size: IntLike
@@ -165,15 +175,20 @@ class Winograd(Kernel):
                 tile.accumulate(rows, weights, self.input_channels, self.row_bytes, prefetch=ahead)
                 tile.store(Output(self.dtype), [Place(sums + patch * right.steps[-1], right.steps[-1])])
 
-    def _sum_directly(self, b: Builder, inputs: Box, outputs: Box, panel: Int) -> None:
-        """Compute a patch as the direct kernel would, with a tile for each of its rows."""
-        matrix_bytes = self.input_channels * self.row_bytes
-        steps = [step * stride for step, stride in zip(inputs[1], self.strides, strict=True)]
-        *rows, row = runs_of([self.patch[axis] for axis in self.transformed], steps, outputs[1])
-        with walk(b, rows, [inputs[0], outputs[0]]) as (corner, target):
-            tile = Tile(b, Format(self.dtype, self.dtype), self.patch[self.transformed[-1]], self.width)
-            weights = b.var(self.plain_weights + panel * math.prod(self.window, start=matrix_bytes))
-            with walk(b, runs_of(self.window, inputs[1]), [corner]) as (tap,):
-                tile.accumulate(Place(tap, row.steps[0]), weights, self.input_channels, self.row_bytes)
-                weights.set(weights + matrix_bytes)
-            tile.store(Output(self.dtype), [Place(target, row.steps[1])])
+    def _sum_directly(self, b: Builder, window: Box, target: Int, panel: Int, zero: Vec) -> None:
+        """Compute one pixel as the direct kernel would.
+
+        Most that come here lie in a region of zeros. Their taps are skipped, unless `zero` is NaN.
+        """
+        matrix_bytes, itemsize = self.input_channels * self.row_bytes, ITEMSIZES[self.dtype]
+        tile = Tile(b, Format(self.dtype, self.dtype), 1, self.width)
+        weights = b.var(self.plain_weights + panel * math.prod(self.window, start=matrix_bytes))
+        with walk(b, runs_of(self.window, window[1]), [window[0]]) as (tap,):
+            size = b.var(zero)
+            with b.loop(0, self.input_channels, b.lanes(self.dtype)) as at:
+                size.set(size + abs(b.load(tap + at * itemsize, self.dtype, count=self.input_channels - at)))
+            is_settled = functools.reduce(operator.and_, (total.is_nan() for total in tile.totals[0])).all()
+            with b.if_(~((size == 0).all() | is_settled)):
+                tile.accumulate([tap], weights, self.input_channels, self.row_bytes, ways=2)
+            weights.set(weights + matrix_bytes)
+        tile.store(Output(self.dtype), [Place(target, 0)])
