@@ -60,6 +60,7 @@ LAYERS = {
     "1d": (jk.conv, (2, 5, 300), 9, 3, {"dilation": 64, "stride": 9, "padding": 20}),
     "3d": (jk.conv, (1, 4, 5, 6, 7), 17, 2, {"stride": (1, 2, 1), "padding": 1}),
     "up": (jk.conv_transpose, (1, 18, 6, 7), 3, 3, {"stride": 2, "padding": 1, "output_padding": 1}),
+    "up from one pixel": (jk.conv_transpose, (3, 40, 1, 1), 9, 4, {}),
     "up, far": (jk.conv_transpose, (2, 5, 4, 3), 6, 9, {"stride": (4, 11), "padding": 3}),
     "up, with holes": (jk.conv_transpose, (2, 6, 19), 20, 2, {"stride": 3, "groups": 2}),
 }
@@ -176,7 +177,7 @@ def test_winograd(native, rng, shape, size, order):
     assert "Winograd" in steps(jk.conv, x, weight, b, padding="same")[0]
     assert "Winograd" not in " ".join(steps(jk.conv, x, w, b, padding="same"))
     assert_close(run(jk.conv, x, weight, b, padding="same"), oracle(jk.conv, x, w, b, padding="same"), 1e-5)
-    for special in (np.inf, np.nan, 3e38, 1e20, -1e7):  # 3e38 overflows only in a transform
+    for special in (np.inf, np.nan, 3e38, 1e20, -1e7, 1e5):  # 3e38 overflows only in a transform
         x[(0, 1, *[5] * (x.ndim - 2))] = special
         small = jk.constant(w / 16)
         result, expected = jk.conv(x, small, b, padding="same"), oracle(jk.conv, x, small, b, padding="same")
@@ -184,6 +185,17 @@ def test_winograd(native, rng, shape, size, order):
         untouched = oracle(jk.conv, x == x.dtype.type(special), w != 0, padding="same") == 0
         if not np.isnan(special):
             assert_close(result[untouched], expected[untouched], 1e-5)
+
+
+def test_winograd_keeps_regions_of_zeros(native, rng):
+    x, w, _ = operands(rng, jk.conv, (1, 33, 23, 30), 40, 3)
+    x *= rng.random((23, 30)) < 0.05
+    for special in (1, np.inf):
+        w.flat[0] = special
+        assert "Winograd" in steps(jk.conv, x, jk.constant(w), padding=1)[0]
+        result, expected = jk.conv(x, jk.constant(w), padding=1), oracle(jk.conv, x, w, padding=1)
+        assert_close(result, expected, 1e-5)
+        assert ((result == 0) == (expected == 0)).all()
 
 
 @pytest.mark.parametrize(
@@ -264,14 +276,15 @@ def test_a_transposed_weight_reaches_only_its_own_outputs(native, rng, groups, p
 
 
 @pytest.mark.parametrize("order", ORDERS)
-def test_depthwise_padding_takes_part_in_the_sums(native, rng, order):
-    x, w, _ = operands(rng, jk.conv, (2, 21, 9, 29), 21, 3, groups=21)
-    options = {"padding": (3, 0), "groups": 21}
-    grad = rng.standard_normal((2, 21, 13, 27), np.float32)
+@pytest.mark.parametrize("groups", [1, 24])
+def test_skipped_padding_takes_part_in_the_sums(native, rng, order, groups):
+    x, w, _ = operands(rng, jk.conv, (2, 24, 9, 29), 24, 3, groups)
+    options = {"padding": (3, 0), "groups": groups}
+    grad = rng.standard_normal((2, 24, 13, 27), np.float32)
     w[5, 0, 0, 1] = grad[1, 7, 0, 4] = x[0, 20, -1, -1] = np.inf  # that output reads only padding
 
     def both(x, w, grad):
-        y = jk.conv(x, w, **options, post=jk.tanh)
+        y = jk.conv(x, w, **options, post=jk.silu)
         return y, jk.vjp(lambda w: jk.conv(x, w, **options), w)[1](grad)[0]
 
     results = jk.jit(both)(guarded(order(x)), w, guarded(order(grad)))

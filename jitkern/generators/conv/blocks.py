@@ -43,6 +43,11 @@ def block_shapes(lengths: Sequence[Dim], most_pixels: int) -> Iterator[tuple[Sha
             return
 
 
+def evenly(length: int, most: int, multiple: int) -> int:
+    """Return the size of equal pieces of a length, each about `most` or less."""
+    return round_up(ceil_div(length, ceil_div(length, most)), multiple)
+
+
 def offsets(places: Sequence[Sequence[int]], steps: Sequence[Dim]) -> Array:
     """Return the offset of every position of a box, in C order, given its places on each axis."""
     total = np.zeros(1, np.int64)

@@ -31,22 +31,32 @@ def _image_axes(problem: Problem) -> list[Axis]:
     return list(dropwhile(lambda axis: axis.is_pointwise, problem.axes))
 
 
+def _inside(axis: Axis) -> Array:
+    """Return (outputs, taps) bools: which read the image."""
+    places: Array = np.add.outer(np.arange(int(axis.outputs)) * axis.stride - int(axis.before), axis.taps)
+    return (places >= 0) & (places < int(axis.length))
+
+
+def reached_outputs(axis: Axis) -> list[tuple[int, int]]:
+    """Return for each tap the first output at which it reads the image, and the one past the last."""
+    return [(int(tap.argmax()), int(tap.argmax() + tap.sum())) for tap in _inside(axis).T]
+
+
 def _needed(problem: Problem, rows: int) -> Array:
     """Return (pixels, taps) bools: what the tile needs that starts at each output pixel of an image."""
     inside: Array = np.ones((1, 1), bool)
     for axis in _image_axes(problem):
-        places = np.add.outer(np.arange(int(axis.outputs)) * axis.stride - int(axis.before), axis.taps)
-        inside = np.kron(inside, (places >= 0) & (places < int(axis.length)))
+        inside = np.kron(inside, _inside(axis))
     needed: Array = np.any([np.roll(inside, -row, axis=0) for row in range(rows)], axis=0)
     return needed
 
 
-def live_share(problem: Problem) -> float:
+def live_share(problem: Problem, rows: int = TYPICAL_ROWS) -> float:
     """Return the share of the products that skipping leaves. The image's lengths must not be open."""
     pixels = math.prod(axis.outputs for axis in _image_axes(problem))
     if not problem.is_padded or problem.taps > MOST_TAPS or pixels > MOST_PIXELS:
         return 1
-    return float(_needed(problem, TYPICAL_ROWS).mean())
+    return float(_needed(problem, rows).mean())
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import math
 from collections.abc import Sequence
 from typing import TypeVar
 
-from jitkern.generators.conv.blocks import Grid, Shape
+from jitkern.generators.conv.blocks import Grid, Shape, evenly
 from jitkern.generators.conv.move import Strided
 from jitkern.generators.conv.problem import Axis, Problem, has_adjacent_channels, rounded
 from jitkern.generators.conv.strips import Extent, Strips
@@ -141,13 +141,8 @@ class StripsPlanner:
     def _band(self, rows: Extent, columns: Extent) -> Shape:
         """Return the channels, rows and columns of a work item."""
         if self.along_channels:
-            channels = _evenly(self.problem.groups, ceil_div(BAND_WEIGHTS, self.problem.taps), self.lanes)
-            width = _evenly(self.width, BAND_COLUMNS, columns.reach)
+            channels = evenly(self.problem.groups, ceil_div(BAND_WEIGHTS, self.problem.taps), self.lanes)
+            width = evenly(self.width, BAND_COLUMNS, columns.reach)
             return channels, round_up(ceil_div(BAND_COLUMNS // 2, width), rows.reach), width
         height = round_up(ceil_div(BAND_VECTORS, ceil_div(self.width, self.lanes)), rows.reach)
         return max(height // self.height, 1), height, round_up(BAND_VECTORS * self.lanes, columns.reach)
-
-
-def _evenly(length: int, most: int, multiple: int) -> int:
-    """Return the size of equal pieces of a length, each about `most` or less."""
-    return round_up(ceil_div(length, ceil_div(length, most)), multiple)

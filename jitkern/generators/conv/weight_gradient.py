@@ -2,11 +2,13 @@
 
 A tile's rows are (input channel, tap) pairs, its columns are output channels, and it sums over the pixels
 of a block. A work item adds up a run of blocks for some input channels and one panel. The runs are summed
-afterwards, and do not depend on the number of threads.
+afterwards, and do not depend on the number of threads. Where much of the window meets padding, the rows of a
+tile share a tap, and it skips the pixels at which that reads none of the image.
 """
 
 from __future__ import annotations
 
+import itertools
 import math
 from dataclasses import dataclass
 
@@ -14,23 +16,36 @@ import numpy as np
 
 from jitkern.generators.brgemm import Format, Output, Place, Tile
 from jitkern.generators.conv import blocks, stage
-from jitkern.generators.conv.blocks import ENTRY, Grid, Pieces, Shape, dense_steps, flat_axes
+from jitkern.generators.conv.blocks import (
+    Block,
+    Grid,
+    Pieces,
+    Shape,
+    dense_steps,
+    evenly,
+    flat_axes,
+    table_row,
+)
 from jitkern.generators.conv.estimates import CYCLES_PER_NANOSECOND, channel_tile
+from jitkern.generators.conv.live_taps import live_share, reached_outputs
 from jitkern.generators.conv.move import ALONG_CHANNELS, Move, Strided, best_spacing
 from jitkern.generators.conv.problem import Problem, has_adjacent_channels, rounded
-from jitkern.generators.conv.stage import Stage
+from jitkern.generators.conv.stage import Reading, Stage
 from jitkern.generators.kernel import Kernel, Passed
+from jitkern.generators.walk import runs_of, walk
 from jitkern.runtime import host
 from jitkern.runtime.plan import Plan
-from jitkern.runtime.sizes import ceil_div, larger, smaller
-from jitkern.runtime.views import ITEMSIZES, View
-from jitkern.vector import Builder, Int
+from jitkern.runtime.sizes import ceil_div, larger, round_up, smaller
+from jitkern.runtime.views import ITEMSIZES, Array, View
+from jitkern.vector import Builder, Int, IntLike, select
 from jitkern.x86 import Isa
 
 ITEM_ROWS = 576
 BLOCK_PIXELS = 128
 RUN_PIXELS = 1024  # the fewest that are worth a run of their own
 ITEMS = 128  # enough for any number of threads
+MOST_LIVE = 0.96  # of the products are left, for skipping to be worth it
+FAR = 2**60  # past any pixel
 
 
 @dataclass(frozen=True)
@@ -49,8 +64,12 @@ class WeightGradient(Kernel):
     sums: Strided
     totals: Passed  # where an item's sums are in the scratch memory
     taps: Passed
-    row_table: Passed
-    pixel_table: Passed
+    pixel_steps: Passed  # in the staged block
+    skips: bool
+    tiles: Passed
+    tile_table: (
+        Passed  # of each tile's place in the totals, the offsets of its rows, and the box that it needs
+    )
 
     @property
     def row_bytes(self) -> int:
@@ -67,25 +86,40 @@ class WeightGradient(Kernel):
                 corner = self.stage.load(b, block.origin, channel, inputs, zeros)
                 images = [self.grad.at(output, block.origin), self.panel.within(b.scratch)]
                 self.move.copy(b, images, outputs, block.counts)
-                self._add(b, corner, inputs * self.taps, block.pixels, earlier)
+                self._add(b, corner, block, earlier)
                 earlier.set(earlier + 1)
             self._store(b, self.sums.at(output, [run, first * self.taps]), outputs, inputs * self.taps)
 
-    def _add(self, b: Builder, corner: Int, count: Int, pixels: Int, earlier: Int) -> None:
-        """Add one block to `count` rows of totals, which hold so many `earlier` blocks."""
-        with b.loop(0, count, self.rows) as top:
-            places = [(top + row).min(count - 1) for row in range(self.rows)]
-            rows = [corner + b.load_int(self.row_table + place * ENTRY) for place in places]
+    def _add(self, b: Builder, corner: Int, block: Block, earlier: Int) -> None:
+        """Add one block to the totals, which hold so many `earlier` blocks."""
+        images = Strided(b.int(0), 0, self.pixel_steps), self.panel.within(b.scratch)
+        margin, axes = self._margin(b, images[1].address, block) if self.skips else 0, len(block.counts)
+        with b.loop(self.tiles) as number:
+            place, *entries = table_row(b, self.tile_table, number, 1 + self.rows + 2 * axes)
+            rows, (firsts, counts) = (
+                [corner + offset for offset in entries[: self.rows]],
+                ([0] * axes, block.counts),
+            )
+            if self.skips:
+                firsts, counts = _clipped(block, entries[self.rows :: 2], entries[self.rows + 1 :: 2], margin)
             tile = Tile(b, Format(self.dtype, self.dtype), self.rows, self.width)
-            grad = b.var(b.scratch + self.panel.address)
-            with b.loop(self.pixel_table, self.pixel_table + pixels * ENTRY, ENTRY) as entry:
-                offset = b.load_int(entry)
+            runs = runs_of(counts, *(image.steps for image in images))
+            with walk(b, runs, [image.at(0, firsts).address for image in images]) as (offset, grad):
                 tile.step([row + offset for row in rows], grad)
-                grad.set(grad + self.row_bytes)
-            totals = Place(b.scratch + self.totals + top * self.row_bytes, self.row_bytes)
+            totals = Place(b.scratch + self.totals + place, self.row_bytes * (self.taps if self.skips else 1))
             with b.if_(earlier != 0):
                 tile.add(totals)
+            with b.else_():  # or the sign of a sum that underflows would depend on what is skipped
+                tile.add(Place(b.table(bytes(self.row_bytes)), 0))
             tile.store(Output(self.dtype), [totals])
+
+    def _margin(self, b: Builder, panel: Int, block: Block) -> Int:
+        """Return how far into the padding to go: all the way if it would make a NaN of the gradient."""
+        checks = [b.var(b.zeros(self.dtype)) for _ in range(0, self.row_bytes, b.isa.vector_bytes)]
+        with b.loop(panel, panel + block.pixels * self.row_bytes, self.row_bytes) as row:
+            for index, check in enumerate(checks):
+                check.set(check + b.load(row + index * b.isa.vector_bytes, self.dtype))
+        return select((sum(checks[1:], checks[0]) * 0).is_nan().any(), b.int(FAR), 0)
 
     def _store(self, b: Builder, sums: Strided, outputs: Int, count: Int) -> None:
         """Transpose the totals into the order of a weight."""
@@ -94,15 +128,26 @@ class WeightGradient(Kernel):
         move.copy(b, [totals, Strided(sums.address, sums.channel, sums.steps[1:])], outputs, [count])
 
 
+def _clipped(
+    block: Block, firsts: list[Int], ends: list[Int], margin: IntLike
+) -> tuple[list[Int], list[Int]]:
+    """Return the part of a block that lies in a box with a margin: where it starts there, and its lengths."""
+    starts = [(first - margin - at).max(0) for first, at in zip(firsts, block.origin, strict=True)]
+    stops = [(end + margin - at).min(count) for end, at, count in zip(ends, *block, strict=True)]
+    return starts, [stop - start for start, stop in zip(starts, stops, strict=True)]
+
+
 class WeightGradientPlanner:
-    """Plans it for a problem whose one output is the gradient of the result."""
+    """Plans it for a problem that is not merged, and whose one output is the gradient of the result."""
 
     def __init__(self, problem: Problem, isa: Isa, dtype: str) -> None:
+        self.is_sequence, problem = len(problem.axes) == 2, problem.merged()
         self.problem, self.dtype, self.itemsize = problem, dtype, ITEMSIZES[dtype]
         inputs, outputs = problem.group_inputs, problem.group_outputs
         self.rows, self.width = channel_tile(isa, Format(dtype, dtype), outputs)
         self.lanes, self.taps = isa.vector_bytes // self.itemsize, problem.taps
-        self.inputs = min(inputs, ceil_div(ITEM_ROWS, self.taps * self.lanes) * self.lanes)  # of an item
+        most = round_up(ceil_div(ITEM_ROWS, self.taps), self.lanes)
+        self.inputs = min(inputs, evenly(inputs, most, self.lanes))  # of an item
         first, *others = problem.lengths  # only lengths that fit into a block need be known
         lengths = rounded(first), *(int(n) if n <= BLOCK_PIXELS else rounded(n) for n in others)
         self.block, _ = min(blocks.block_shapes(lengths, BLOCK_PIXELS), key=self._waste)
@@ -119,6 +164,24 @@ class WeightGradientPlanner:
         held = copied * self.inputs * self.itemsize / host.cache_sizes().l2
         return sum(number for _, number in pieces) * (4 + copied / self.taps / 8) * max(1, 4 * held) ** 2
 
+    def _skips(self) -> bool:
+        """Tell whether skipping saves more than tiles of one tap waste."""
+        waste = round_up(self.inputs, self.rows) / self.inputs
+        return not self.is_sequence and waste < 1.5 and live_share(self.problem, rows=1) * waste < MOST_LIVE
+
+    def _tiles(self, reading: Reading, skips: bool) -> Array:
+        """Return the table of tiles."""
+        offsets = np.add.outer(blocks.offsets([range(self.inputs)], [reading.channel]), reading.taps).ravel()
+        reached = (
+            reached_outputs(axis) if skips and axis.is_padded else [(0, FAR)] * (axis.size if skips else 1)
+            for axis in self.problem.axes
+        )
+        boxes = [sum(box, ()) for box in itertools.product(*reached)]  # one for each tap, or for all
+        rows, row_bytes = np.arange(self.rows) * len(boxes), self.width * self.itemsize
+        tops = range(0, offsets.size, self.rows * len(boxes))
+        tiles = ((first, box) for top in tops for first, box in enumerate(boxes, top))
+        return np.array([(at * row_bytes, *offsets.take(at + rows, mode="clip"), *box) for at, box in tiles])
+
     def launch(self, plan: Plan, sums: View) -> None:
         """Add the kernel."""
         problem, block, dtype, (grad,) = self.problem, self.block, self.dtype, self.problem.outputs
@@ -126,7 +189,8 @@ class WeightGradientPlanner:
         staging, reading = Stage.of(plan, problem, stage.segments(problem, block), self.inputs, dtype, pixel)
         row_bytes = self.width * self.itemsize
         totals = reading.scratch + row_bytes * math.prod(block)
-        rows = np.add.outer(blocks.offsets([range(self.inputs)], [reading.channel]), reading.taps)
+        skips = self._skips()
+        tiles = self._tiles(reading, skips)
         kernel = WeightGradient(
             dtype,
             self.rows,
@@ -142,9 +206,11 @@ class WeightGradientPlanner:
             sums=Strided.of(sums.transpose((1, 0, 2))),
             totals=totals,
             taps=self.taps,
-            row_table=plan.table(rows),
-            pixel_table=plan.table(blocks.offsets(list(map(range, block)), reading.steps)),
+            pixel_steps=reading.steps,
+            skips=skips,
+            tiles=len(tiles),
+            tile_table=plan.table(tiles),
         )
         cost = grad.size * problem.depth // (self.lanes * 2 * CYCLES_PER_NANOSECOND)
-        scratch = totals + row_bytes * (rows.size + self.rows + self.lanes)
+        scratch = totals + row_bytes * ((self.inputs + self.rows) * self.taps + self.lanes)
         kernel.launch(plan, work=self.items.size, cost=cost, scratch=scratch)

@@ -104,6 +104,23 @@ class Pointwise(Choice):
         return matmul(pixels, matrix.transpose()).reshape((batch, *lengths, attrs.outputs)).move_axis(-1, 1)
 
 
+class OnePixel(Choice):
+    """A transposed layer spreads a single pixel over its window: a matrix product with a column for each tap."""
+
+    family = "pointwise"
+
+    def can_use(self) -> bool | str:
+        attrs, x, (y,) = self.attrs, self.inputs[0], self.outputs
+        is_whole = set(attrs.dilation) == {1} and not any(w.before for w in attrs.windows)
+        is_spread = attrs.is_transposed and product(x.shape[2:]) == 1 and y.shape[2:] == attrs.size
+        return (is_spread and is_whole and attrs.groups == 1) or "it needs one pixel to fill a whole window"
+
+    def sums(self, x: Tensor, weight: Tensor) -> Tensor:
+        (y,), attrs = self.outputs, self.attrs
+        matrix = weight.astype(attrs.dtype).reshape((attrs.inputs, -1))
+        return matmul(x.astype(attrs.dtype).reshape(x.shape[:2]), matrix).reshape(y.shape).dense(y.order)
+
+
 class Overlap(Choice):
     """Few outputs would leave a tile idle. So a matrix product gives a plane for each tap, to be added up."""
 
@@ -191,16 +208,6 @@ class Direct(Choice):
 
 def implement(*kinds: type[Layer]) -> None:
     """Give some kinds of layer this list."""
-    for entry in (
-        Narrow,
-        Pointwise,
-        Reordered,
-        Depthwise,
-        Winograd,
-        Subgrids,
-        Overlap,
-        ByOutput,
-        Direct,
-        Bytes,
-    ):
+    special = Narrow, Pointwise, OnePixel, Reordered, Depthwise, Winograd, Subgrids, Overlap, ByOutput
+    for entry in (*special, Direct, Bytes):
         implements(*kinds)(entry)

@@ -191,7 +191,7 @@ class Generated(Choice):
             runs = apply(step, [x, grad], (bands, *taps, attrs.groups), attrs.dtype).move_axis(-1, 1)
             runs = runs.move_axis(-1, -2) if len(taps) > 1 else runs
         else:
-            count = WeightGradientPlanner(problem.merged(), self.isa, attrs.dtype).runs
+            count = WeightGradientPlanner(problem, self.isa, attrs.dtype).runs
             runs = apply(step, [x, grad], (count, shape[0], problem.depth), attrs.dtype)
         return _added(runs).reshape(shape)
 
@@ -220,4 +220,4 @@ class WeightSumsKernel(Implementation[WeightSums]):
         if self.attrs.is_depthwise:
             DepthwiseWeightGradient.add_to(plan, problem, sums)
         else:
-            WeightGradientPlanner(problem.merged(), self.isa, sums.dtype).launch(plan, sums)
+            WeightGradientPlanner(problem, self.isa, sums.dtype).launch(plan, sums)
