@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jitkern as jk
-from support import guarded, run
+from support import guarded, run, threads
 
 MODES = ("sum", "mean", "sqrt", "max")
 
@@ -123,3 +123,14 @@ def test_bad_arguments():
 def test_large_columns_prefetch_past_their_end(native, rng):
     x, offsets = guarded(rng.standard_normal((60_001, 5)).astype("float64", order="F")), [0, 7, 60_001]
     assert_close(run(jk.seq_pool, x, np.array(offsets), "mean"), oracle(x, offsets, "mean"))
+
+
+@pytest.mark.parametrize("order", "CF")
+def test_threads_share_the_columns_of_a_few_sequences(native, rng, order):
+    x = np.asarray(rng.random((90, 2100 * 3), np.float32), order=order)
+    for offsets in (None, [0, 7, 90]):
+        with threads(1):
+            expected = jk.seq_pool(x, offsets)
+        with threads(3):
+            np.testing.assert_array_equal(run(jk.seq_pool, x, offsets), expected)
+            assert "on 3 thread" in str(jk.explain(jk.seq_pool, x, offsets))

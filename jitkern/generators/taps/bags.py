@@ -1,5 +1,6 @@
 """Pools bags of rows: the kernel under `seq_pool` and `embedding_bag`."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -64,15 +65,15 @@ def pool_bags(
         count = ceil_div(table.length, part)
         parts = plan.temporary((count, table.width), kernel.out.register)
         shares = Bags("max" if bags.mode == "max" else "sum", count, table.length, part)
-        replace(kernel, bags=shares, out=Flat.of(parts)).launch(plan, work=count, cost=table.cost)
+        replace(kernel, bags=shares, out=Flat.of(parts)).share(plan, table.cost)
         whole = Bags.of(bags.mode, 1, count)
         kernel = PoolBags(Table.of(parts), whole, kernel.out, of_parts=True, rows=table.length)
-    kernel.launch(plan, work=out.shape[0], cost=kernel.table.cost + out.size // 16)
+    kernel.share(plan, kernel.table.cost + out.size // 16)
 
 
 @dataclass(frozen=True)
 class PoolBags(Kernel):
-    """A work item is a bag. Its totals stay in registers, a tile of columns at a time."""
+    """The totals of a bag stay in registers, a tile of columns at a time."""
 
     table: Table
     bags: Bags
@@ -82,22 +83,37 @@ class PoolBags(Kernel):
     padding: Passed = None
     of_parts: bool = False  # whether the table holds partial results, to which `rows` rows were pooled
     rows: Passed = None
+    by_columns: bool = False  # whether a work item is a column, which may start a tile, and not a bag
+
+    def share(self, plan: Plan, cost: Dim) -> None:
+        """Add the kernel to a plan. Where the bags are too few for the threads, these share the columns."""
+        width, bags = self.table.width, self.bags.count
+        is_wide = width >= (64 if self.table.reads == "column" else 1024)
+        by_columns = is_wide and bags < 4 * (plan.threads - 1)
+        replace(self, by_columns=by_columns).launch(plan, work=width if by_columns else bags, cost=cost)
 
     def emit(self, b: Builder) -> None:
         table, lanes = self.table, b.lanes(self.out.dtype)
+        bags = (b.int(0), self.bags.count) if self.by_columns else (b.begin, b.end)
+
+        def own_tiles(lanes: int, most: int) -> Iterator[tuple[Int, list[Piece]]]:
+            for column, pieces in tiles(b, table.width, lanes, most):
+                with b.if_(not self.by_columns or (column >= b.begin) & (column < b.end)):
+                    yield column, pieces
+
         if table.reads == "column":  # going down a few columns to their end suits the caches
             stack = stack_for(b, lanes)
-            for column, pieces in tiles(b, table.width, lanes, 1):
-                with b.loop(b.begin, b.end) as bag:
+            for column, pieces in own_tiles(lanes, 1):
+                with b.loop(*bags) as bag:
                     _Tile(b, self, column, pieces).pool(bag, *self.bags.bounds(bag), stack)
             return
         lanes = table.lanes(lanes)
         most = 8 if lanes == 1 else 26 if b.avx512 else 16
         stack = stack_for(b, min(ceil_div(table.width, lanes), most) + 1)
         for early in table.line_offsets(b):
-            with b.loop(b.begin, b.end) as bag:
+            with b.loop(*bags) as bag:
                 start, stop = self.bags.bounds(bag)
-                for column, pieces in tiles(b, table.width, lanes, most):
+                for column, pieces in own_tiles(lanes, most):
                     if early is not None:
                         column, pieces = column - early, whole_lines(pieces, early, self.out.dtype)
                     _Tile(b, self, column, pieces).pool(bag, start, stop, stack)

@@ -19,6 +19,7 @@ from jitkern.runtime.sizes import Dim
 from jitkern.runtime.views import FLOATS, Array, View
 
 LONGEST_ROW = 1 << 16  # elements
+LONGEST_CACHED_ROW = 24 << 10  # bytes, that stay in the first cache beside their sources
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,9 @@ def _pixels_as_rows(planes: View, taps: Taps) -> bool:
     """Tell whether to stage single pixels, which costs as much as 64 more channels for each tap."""
     *_, length, channels = planes.shape
     is_long = planes.ndim == 3 and length * channels > LONGEST_ROW
-    is_cheaper = 2 * len(taps.first) * taps.size * (channels + 64) < 3 * length * channels
+    leaves_cache = length * channels * max(planes.itemsize, 4) > LONGEST_CACHED_ROW
+    staging = (5 if leaves_cache else 3) * length * channels // 2  # a whole row, in the same units
+    is_cheaper = len(taps.first) * taps.size * (channels + 64) < staging
     return channels >= 16 and (is_long or is_cheaper)
 
 
