@@ -24,6 +24,7 @@ NATIVE = {
     "less": ("Less", "", ""),
 }
 TORCH_NAMES = {"subtract": "sub", "multiply": "mul", "divide": "div", "power": "pow", "equal": "eq"}
+TORCH_NAMES |= {name: f"bitwise_{name}" for name in ("left_shift", "right_shift")}
 TESTS = ["equal", "not_equal", "less", "less_equal", "greater", "greater_equal"]
 TESTS += ["logical_and", "logical_or", "logical_xor"]
 ON_ANY = [*NATIVE, *TESTS, "fmax", "fmin", "remainder", "floor_divide"]
@@ -39,13 +40,13 @@ def pair(
     values = data.normal(*shape)
     x = laid_out(data, abs(values) + 0.5 if name == "power" else values, layout, first)
     z = laid_out(data, data.normal(*other or (1,)), layout if other == shape else "", second).reshape(other)
-    if name == "power" and z.dtype.kind in "iu":
+    if (name == "power" or "shift" in name) and z.dtype.kind in "iu":
         z %= 4
     operand = z if other else z.item()
     result = getattr(np, name)(x[:1], np.broadcast_to(z, shape)[:1] if other else operand).dtype.name
     out = laid_out(data, values, "F" if layout == "F" else "", result)
     rivals = [peers.numpy(getattr(np, name), x, operand, out=out)]
-    if first == second:  # PyTorch promotes by rules of its own
+    if first == second and first not in ("uint16", "uint32"):  # PyTorch lacks these, and promotes otherwise
         rivals += torch(TORCH_NAMES.get(name, name), x, z, out=out)
     if name in NATIVE and not layout and not dtypes:
         operator, array_kind, scalar_kind = NATIVE[name]
@@ -135,8 +136,10 @@ def draw(draw: Draw) -> Case:
         )
     other: Shape = draw.choice([shape, shape, (width,), (rows, 1), ()])
     if kind < 0.45:
-        dtype = draw.pick("bool", "uint8", "int16", "int32", "int32", "int64", "int64")
-        name = draw.choice(TESTS + ON_BITS if dtype == "bool" else ON_ANY + ON_BITS)
+        dtype = draw.pick("bool", "int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "int64")
+        name = draw.choice(
+            TESTS + ON_BITS if dtype == "bool" else ON_ANY + ON_BITS + ["left_shift", "right_shift"]
+        )
         return Case(pair, name, shape, other, layout=layout, dtypes=(dtype, dtype))
     mixed = [("float16",) * 2, ("bfloat16",) * 2, ("float32", "float64"), ("", "int32"), ("uint8", "")]
     dtypes = draw.choice(mixed) if kind < 0.6 else ()

@@ -40,7 +40,7 @@ class Normalize(Primitive):
         x, scale = x.astype(dtype), _inverse_deviation(variance, eps)
         deviation = x - mean if self.centered else x
 
-        def times_opposite() -> Tensor:
+        def times_opposite() -> Any:
             """For sums in a loop of their own. To share `deviation` with them would store it."""
             return grad * (mean - x if self.centered else -x)
 

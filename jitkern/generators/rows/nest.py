@@ -22,6 +22,11 @@ class Axis(NamedTuple):
         """Return the views in which a step of a slower axis does not carry on where this one ends."""
         return [i for i, stride in enumerate(self.strides) if slower.strides[i] != stride * self.size]
 
+    @property
+    def is_spaced(self) -> bool:
+        """Whether, in some view, its elements are not adjacent."""
+        return any(stride not in (0, 1) for stride in self.strides)
+
 
 class Nest(NamedTuple):
     """Phases on views of one shape. Places past the views are caches, of the dtypes `caches`."""
@@ -46,6 +51,11 @@ class Nest(NamedTuple):
         """The views that are stored to."""
         targets = (port for phase in self.phases for port in phase.targets if not port.carried)
         return {port.place for port in targets if port.place < len(self.views)}
+
+    @property
+    def in_place(self) -> bool:
+        """Whether a view is both loaded and stored to."""
+        return any(port.place in self.written for phase in self.phases for port in phase.loads)
 
     @property
     def axes(self) -> list[Axis]:

@@ -25,17 +25,15 @@ def word_size(phase: Phase, operands: Sequence[Operand], axis: int) -> int:
     numbers = [port for port in phase.sources if operands[port.place].steps[axis] == STILL]
     inputs = [operands[port.place] for port in phase.sources if port not in numbers]
     arrays = inputs + [operands[port.place] for port in phase.stores]
-    if any(port.dtype != "int32" for port in numbers + phase.stores) or any(
-        x.steps[axis] != UNIT for x in arrays
-    ):
-        return 0
     terms = [term for term in phase.formula.terms if isinstance(term, Term) and not _wraps(term)]
+    still = [Input(phase.sources.index(port)) for port in numbers]
+    is_dense = all(x.steps[axis] == UNIT for x in arrays)
+    if not is_dense or any(port.dtype != "int32" for port in numbers + phase.stores):
+        return 0
     for term in terms:
         last = phase.formula.terms[term.operands[-1]]
-        by_number = isinstance(last, Literal) or (
-            isinstance(last, Input) and phase.sources[last.position] in numbers
-        )
-        if term.operation.name not in OPERATIONS or (term.operation.name in BY_A_NUMBER and not by_number):
+        by_number = isinstance(last, Literal) or last in still
+        if term.operation.name not in (OPERATIONS if by_number else OPERATIONS.keys() - BY_A_NUMBER):
             return 0
     dtypes = [*(x.dtype for x in arrays), *(dtype for term in terms for dtype in term.dtypes)]
     sizes = {_SIZES.get(dtype, 0) for dtype in dtypes if dtype != "bool"}
@@ -75,42 +73,35 @@ def run_words(
     """Store a span's results, or return one vector for each fold; or return None if that takes widening."""
     b, operands, vector_bytes = memory.b, memory.operands, memory.b.isa.vector_bytes
     size, count = word_size(phase, operands, span.axis), span.vectors * memory.lanes
-    step = vector_bytes // min(
-        (operands[port.place].itemsize for port in phase.stores), default=1
-    )  # in elements
+    narrowest = min((operands[port.place].itemsize for port in phase.stores), default=1)
+    step = vector_bytes // narrowest  # the elements that fill a vector of each result
     if not size or span.tail is not None or count % step or (phase.folds and span.vectors < 16):
         return None
     still = [port for port in phase.sources if operands[port.place].steps[span.axis] == STILL]
-    numbers = {
-        port: _in_every_lane(*known.get(port) or memory.read(port, pointers, span._replace(vectors=1)))
-        for port in still
-    }
+    numbers = {port: _spread((known.get(port) or memory.read(port, pointers, span))[0]) for port in still}
     dtypes = ["" if port in numbers else operands[port.place].dtype for port in phase.sources]
 
-    def results(first: int, stop: int) -> list[tuple[Vec, ...]]:
-        """Return the vectors of each result, for a range of elements."""
-        each = []
-        for at in range(first * size, stop * size, vector_bytes):
-            sources = [
-                numbers[p] if p in numbers else b.load(pointers[p.place] + at, "int32") for p in phase.sources
-            ]
-            each.append(_evaluate(b, phase.formula, sources, dtypes, size))
-        return list(zip(*each, strict=True))
+    def results_at(at: int) -> list[Vec]:
+        inputs = [
+            numbers[p] if p in still else b.load(pointers[p.place] + at, "int32") for p in phase.sources
+        ]
+        return _evaluate(b, phase.formula, inputs, dtypes, size)
 
     if phase.folds:
-        folds = zip(phase.targets, result_dtypes(phase, operands), results(0, count), strict=True)
-        return {
-            port: [_fold(Elements(b, dtype, size), port.fold, x, memory.lanes)] for port, dtype, x in folds
-        }
+        results = map(results_at, range(0, count * size, vector_bytes))
+        kinds = [Elements(b, dtype, size) for dtype in result_dtypes(phase, operands)]
+        folds = zip(phase.targets, kinds, *results, strict=True)
+        return {port: [_fold(kind, port.fold, vectors, memory.lanes)] for port, kind, *vectors in folds}
     for first in range(0, count, step):
-        for port, vectors in zip(phase.targets, results(first, first + step), strict=True):
+        results = map(results_at, range(first * size, (first + step) * size, vector_bytes))
+        for port, *vectors in zip(phase.targets, *results, strict=True):
             itemsize = operands[port.place].itemsize
             for i, x in enumerate(vectors if itemsize == size else [_as_bytes(*vectors)]):
                 b.store(pointers[port.place] + (first * itemsize + i * vector_bytes), x)
     return {}
 
 
-def _in_every_lane(x: Vec) -> Vec:
+def _spread(x: Vec) -> Vec:
     return x if x.lanes == x.b.lanes("int32") else x.b.derived(x, "spread", lambda: x.b.spread(x))
 
 
