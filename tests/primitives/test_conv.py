@@ -60,7 +60,6 @@ LAYERS = {
     "1d": (jk.conv, (2, 5, 300), 9, 3, {"dilation": 64, "stride": 9, "padding": 20}),
     "3d": (jk.conv, (1, 4, 5, 6, 7), 17, 2, {"stride": (1, 2, 1), "padding": 1}),
     "up": (jk.conv_transpose, (1, 18, 6, 7), 3, 3, {"stride": 2, "padding": 1, "output_padding": 1}),
-    "up from one pixel": (jk.conv_transpose, (3, 40, 1, 1), 9, 4, {}),
     "up, far": (jk.conv_transpose, (2, 5, 4, 3), 6, 9, {"stride": (4, 11), "padding": 3}),
     "up, with holes": (jk.conv_transpose, (2, 6, 19), 20, 2, {"stride": 3, "groups": 2}),
 }
@@ -85,9 +84,12 @@ def test_layers(native, rng, name, order):
 
 
 @pytest.mark.parametrize("order", ORDERS)
-@pytest.mark.parametrize("function", [jk.conv, jk.conv_transpose])
-def test_pointwise_layers_are_products(native, rng, function, order):
-    x, w, b = operands(rng, function, (2, 7, 11, 13), 40, 1)
+@pytest.mark.parametrize(
+    ("function", "sides", "size"),
+    [(jk.conv, (11, 13), 1), (jk.conv_transpose, (11, 13), 1), (jk.conv_transpose, (1, 1), 4)],
+)
+def test_pointwise_layers_are_products(native, rng, function, sides, size, order):
+    x, w, b = operands(rng, function, (2, 7, *sides), 40, size)
     assert "pointwise:avx" in str(jk.explain(function, order(x), w, b)).splitlines()[0]
     assert_close(function(order(x), w, b), oracle(function, x, w, b))
 

@@ -105,7 +105,7 @@ class Pointwise(Choice):
 
 
 class OnePixel(Choice):
-    """A transposed layer spreads a single pixel over its window: a matrix product with a column for each tap."""
+    """A transposed layer spreads a lone pixel over its window: a matrix product, with a column a tap."""
 
     family = "pointwise"
 
