@@ -114,9 +114,16 @@ class Pool(Separable):
         if self.mode == "avg":
             return super().gradient(node, grads, wanted)
         (x,), (y,) = node.inputs, node.outputs
-        order = image_order(x.ndim, is_channels_last(x.view))
-        inputs = [each.astype(x.dtype).dense(order) for each in (x, y, grads[0])]
-        return (apply(MaxPoolGradient(self, x.dtype), inputs, x.shape, computed_as(x.dtype), order),)
+        inputs, last, channels = [x, y, *grads], is_channels_last(x.view), x.shape[1]
+        if not last and channels >= 8 and self.windows[-1].size > 2:
+            # Channels in the lanes repay the transposes, and threads can share groups of them.
+            group, last = 16 if channels % 16 == 0 else channels, True
+            groups = x.shape[0] * (channels // group)
+            inputs = [each.reshape((groups, group, *each.shape[2:])) for each in inputs]
+        order = image_order(x.ndim, last)
+        inputs = [each.astype(x.dtype).dense(order) for each in inputs]
+        routed = apply(MaxPoolGradient(self, x.dtype), inputs, inputs[0].shape, computed_as(x.dtype), order)
+        return (routed.reshape(x.shape),)
 
     def call(self, x: Tensor) -> Tensor:
         return _pool(self, x)

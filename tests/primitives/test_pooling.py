@@ -151,6 +151,11 @@ def test_lrn_gradients(native, size, last, within):
     check_gradient(lambda x: jk.lrn(x, size, 0.3, within_channel=within), image((2, 6, 3, 5), last=last))
 
 
+@pytest.mark.parametrize("channels", [9, 32])
+def test_a_gradient_with_groups_of_planes_in_the_lanes(native, channels):
+    check_gradient(partial(jk.max_pool, size=3, stride=2, padding=1), image((2, channels, 5, 6)))
+
+
 @pytest.mark.parametrize("last", [False, True])
 def test_the_first_largest_tap_gets_the_gradient(level, last):
     x = image((1, 17, 4, 4), last=last)
