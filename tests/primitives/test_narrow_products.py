@@ -125,6 +125,16 @@ def test_few_rows_of_bytes_read_a_plain_matrix_in_place(extension, rng, dtype, r
     np.testing.assert_array_equal(run(jk.quantized_matmul, a, b, a_zero_point=3), (a - 3.0) @ b)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "m", "n", "k"), [("uint8", 1, 301, 204), ("int8", 3, 150, 1028), ("uint8", 70, 3, 132)]
+)
+def test_thin_products_of_bytes_are_dot_products(extension, rng, dtype, m, n, k):
+    a = guarded(rng.integers(256, size=(m, k)).astype(dtype))
+    b = guarded(rng.integers(256, size=(n, k)).astype("int8")).T
+    assert "in dot products" in str(jk.explain(jk.matmul, a, b))
+    np.testing.assert_array_equal(run(jk.matmul, a, b), a.astype("int64") @ b)
+
+
 def test_bytes_do_not_saturate(extension):
     assert jk.matmul(np.full(64, 255, "uint8"), np.full(64, 127, "int8")) == 2_072_640
 

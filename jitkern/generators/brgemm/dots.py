@@ -16,18 +16,18 @@ from jitkern.runtime import host
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.sizes import ceil_div, larger, now, smaller
 from jitkern.runtime.views import ITEMSIZES
-from jitkern.vector import Builder, Int, IntLike, Vec, fma, reduce_each, select, transpose
+from jitkern.vector import Builder, Int, IntLike, Vec, reduce_each, select, transpose
 from jitkern.vector.scalar import known
 from jitkern.x86 import Isa
 
 
-def launch_dots(plan: Plan, operands: Operands) -> None:
+def launch_dots(plan: Plan, operands: Operands, format: Format) -> None:
     """Add a product whose operands have their elements adjacent along k."""
-    m, n, k, format = operands.m, operands.n, operands.k, Format(operands.a.dtype, operands.b.dtype)
+    m, n, k = operands.m, operands.n, operands.k // format.group
     lanes = format.lanes(plan.isa)
     if k <= lanes // 2:  # half vectors cross fewer cache lines, and are sooner summed
         lanes //= 2
-    rows, columns = _best_tile(plan.isa, operands, lanes)
+    rows, columns = _best_tile(plan.isa, operands, format, lanes)
     by_rows = n == columns or m > n
     tiles = ceil_div(m, rows) if by_rows else ceil_div(n, columns)
     ways = INDEPENDENT_SUMS if m * n == 1 else 4 if m * n == 2 else 2 if m * n <= 4 else 1
@@ -39,7 +39,7 @@ def launch_dots(plan: Plan, operands: Operands) -> None:
     cut = Cut(Fixed(1) if tiles == 1 else tiles)
     count = rows if by_rows else columns
     is_once = (n == columns if by_rows else m == rows) and tiles >= count  # `streamed` is read just once
-    size, caches = larger(m, n) * k * streamed.itemsize, host.cache_sizes()
+    size, caches = larger(m, n) * operands.k * streamed.itemsize, host.cache_sizes()
     spread = is_once and size > caches.l1 and smaller(m, n) <= 4 and k >= 2 * lanes * smaller(m, n)
     distant = is_once and not whole and size * operands.count > (caches.l3 // 4 if spread else 2 * caches.l2)
     problem = operands.problem(exact_rows=m == rows)
@@ -49,9 +49,9 @@ def launch_dots(plan: Plan, operands: Operands) -> None:
     code.launch(plan, work=operands.count * (1 if whole else tiles), cost=operands.count * cost)
 
 
-def _best_tile(isa: Isa, operands: Operands, lanes: int) -> tuple[int, int]:
+def _best_tile(isa: Isa, operands: Operands, format: Format, lanes: int) -> tuple[int, int]:
     """Return the rows and columns of the tiles that take the fewest cycles. They do not change the sums."""
-    m, n, vectors = now(operands.m), now(operands.n), ceil_div(now(operands.k), lanes)
+    m, n, vectors = now(operands.m), now(operands.n), ceil_div(now(operands.k), lanes * format.group)
 
     def cycles(tile: tuple[int, int]) -> float:
         rows, columns = tile
@@ -62,8 +62,11 @@ def _best_tile(isa: Isa, operands: Operands, lanes: int) -> tuple[int, int]:
         return ceil_div(m, rows) * ceil_div(n, columns) * each * (0.85 if streams else 1)
 
     widest = min(lanes, 12 if n <= 12 else 8)
+    parts = 1 if format.is_native(isa) else 2  # the registers that a vector of A or B takes
     tiles = itertools.product(range(1, smaller(operands.m, 6) + 1), range(1, smaller(operands.n, widest) + 1))
-    return min((x for x in tiles if x[0] * (x[1] + 1) < isa.registers), key=cycles)
+    return min(
+        (x for x in tiles if x[0] * (x[1] + parts) + parts <= isa.registers - 2 * (parts - 1)), key=cycles
+    )
 
 
 class _Lines(NamedTuple):
@@ -153,11 +156,12 @@ class DotsCode(ProductKernel):
 
     def _sums(self, rows: Sequence[Int], columns: Sequence[Int]) -> list[list[Vec]]:
         """Return, for each row and column, a vector whose lanes add up to their dot product."""
-        b, depth, total = rows[0].b, self.problem.k, self.format.total
-        lanes = self.lanes
+        b, format, total, lanes = rows[0].b, self.format, self.format.total, self.lanes
+        depth = self.problem.k // format.group
+        a_storage, b_storage = (format.a, format.b) if format.group == 1 else ("int32", "int32")
         copies = [[[b.var(b.zeros(total, lanes)) for _ in columns] for _ in rows] for _ in range(self.ways)]
         streams = [] if not self.distant else rows if self.by_rows else columns
-        streamed_bytes = ITEMSIZES[self.format.a if self.by_rows else self.format.b]
+        streamed_bytes = ITEMSIZES[a_storage if self.by_rows else b_storage]
         row_bytes = depth * streamed_bytes
         is_short = not self.spread and row_bytes < 4 * LEAD  # so it is fetched at least a tile ahead
         lead = select(is_short, (row_bytes * len(streams)).max(4 * LEAD), LEAD)
@@ -168,11 +172,11 @@ class DotsCode(ProductKernel):
 
             for start in streams:
                 b.prefetch(start + at * streamed_bytes + lead)
-            xs = [load(row, self.format.a) for row in rows]
+            xs = [load(row, a_storage) for row in rows]
             for index, column in enumerate(columns):
-                y = load(column, self.format.b)
+                y = load(column, b_storage)
                 for x, sums in zip(xs, totals, strict=True):
-                    sums[index].set(fma(x, y, sums[index]))
+                    sums[index].set(format.multiply_add(sums[index], x, y))
 
         rounds, vectors = depth & -(self.ways * lanes), depth & -lanes
         with steps(b, 0, rounds, self.ways * lanes) as at:

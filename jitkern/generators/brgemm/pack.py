@@ -49,14 +49,20 @@ class Packing:
         starts = range(0, self.width, lanes)
         counts = [columns - start for start in starts]
         reading, writing = b.var(source.address), b.var(target)
-        with b.loop(depth, 0, -group) as left:
+
+        def copy_group(present: Int) -> None:
             for start, count in zip(starts, counts, strict=True):
                 rows = Place(reading + start * ITEMSIZES[self.dtype], source.stride)
-                limits = [count, *(select(left > step, count, 0) for step in range(1, group))]
-                vectors = [self._load(b, rows.row(step), limit) for step, limit in enumerate(limits)]
+                vectors = [self._load(b, rows.row(i), select(present > i, count, 0)) for i in range(group)]
                 self._store(b, writing + start * self.format.column_bytes, vectors)
             reading.set(reading + b.int(source.stride) * group)
             writing.set(writing + self.row_bytes)
+
+        with b.loop(depth // group, 0, -1):
+            copy_group(b.int(group))
+        if not self.whole_groups:
+            with b.if_(depth % group != 0):
+                copy_group(depth % group)
 
     def _transpose(self, b: Builder, source: Place, target: Int, depth: Int, columns: Int) -> None:
         group, lanes = self.format.group, self.format.lanes(b.isa)

@@ -39,6 +39,10 @@ class Format:
         """Return the columns in one vector."""
         return isa.vector_bytes // ITEMSIZES[self.total]
 
+    def is_native(self, isa: Isa) -> bool:
+        """Tell whether the vectors are multiplied as they are, and not first split in two."""
+        return self.group == 1 or {"bfloat16": isa.bf16, "int16": True, "uint8": isa.vnni}[self.a]
+
     def multiply_add(self, total: Vec, x: Vec, y: Vec) -> Vec:
         """Add the products of a vector of A and one of B."""
         if self.group == 1:
@@ -71,8 +75,7 @@ def tile_shape(isa: Isa, format: Format, columns: int | None = None, rows: int |
     Given `rows`, it is as wide as leaves room for that many.
     """
     lanes = format.lanes(isa)
-    is_native = format.group == 1 or {"bfloat16": isa.bf16, "int16": True, "uint8": isa.vnni}[format.a]
-    free, for_b = (isa.registers - 2, 1) if is_native else (isa.registers - 4, 2)
+    free, for_b = (isa.registers - 2, 1) if format.is_native(isa) else (isa.registers - 4, 2)
     vectors = isa.registers // 8 if rows is None else max((free + 1) // (rows + for_b), 1)
     if rows == 1:  # each vector of B is used once, straight from memory
         vectors, for_b = max(vectors, 12), 0

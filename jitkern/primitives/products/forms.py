@@ -108,7 +108,7 @@ class Form(NamedTuple):
             if not self.is_packed_once and not adjacent(b, -1):
                 cost += passes * vectors * depth * (7 * lanes)
         if dotted != 0:
-            beyond_l1 = k * ITEMSIZES[total] > 4096 and smaller(rows, dotted) > 8
+            beyond_l1 = isa.vector_bytes == 64 and k * ITEMSIZES[total] > 4096 and smaller(rows, dotted) > 8
             each = depth * (10 if beyond_l1 else 8) + 14  # in sevenths, with the sum across lanes
             cost += (rows + passes) * (dotted * each // 7 + depth // 3 + 6)
             copies += [] if adjacent(a, -1) else [a.size]

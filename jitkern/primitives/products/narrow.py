@@ -11,7 +11,7 @@ from jitkern.graph.tensor import Tensor, empty, is_constant, record
 from jitkern.primitives.products.forms import wide_product
 from jitkern.primitives.products.steps import adjacent, record_product, transposed
 from jitkern.runtime.plan import Plan
-from jitkern.runtime.sizes import product, round_up
+from jitkern.runtime.sizes import product, round_up, smaller
 from jitkern.runtime.views import FLOATS
 from jitkern.x86 import Isa
 
@@ -20,6 +20,7 @@ QUADS = Format("uint8", "int8", 4)
 WORDS = Format("int16", "int8", 2)  # for bytes without VNNI: A is widened once, and not in every tile
 SINGLES = Format("int32", "int8")  # reads B where it is
 MOST_SINGLE_ROWS = 3  # with more, packing B for the dot-product instructions pays
+MOST_DOTTED_ROWS = 16  # the same for a transposed B
 DISTANT_BYTES = 1 << 23  # so large a B is slow to pack, which doubles those rows
 FEWEST_NARROW_OUTPUTS = 20  # with fewer, rounding the other operand costs more than it saves
 LONGEST_QUANTIZED = 2**31 // (255 * 127)  # the most steps of k whose sum fits an int32
@@ -46,9 +47,10 @@ def grouped_product(a: Tensor, b: Tensor, isa: Isa) -> Tensor:
     """Multiply by a bfloat16 or int8 `b`. Bytes give an exact int32, and floats are rounded to suit it."""
     if are_bytes(a, b) and _is_better_in_place(a, b):
         return record_product(a.astype("int32"), b, SINGLES, isa)
-    format = PAIRS if b.dtype == "bfloat16" else QUADS if isa.vnni else WORDS
+    by_dots = b.dtype == "int8" and _suits_dots(a, b, isa)
+    format = PAIRS if b.dtype == "bfloat16" else QUADS if isa.vnni or by_dots else WORDS
     values, *quantization = narrow_rows(a, format)
-    total = record_product(values, b, format, isa)
+    total = record_product(values, b, format, isa, dotted=b.shape[-1] if by_dots else 0)
     if quantization:
         scales, zero_points = quantization
         return (total - reduce("sum", b, [-2], "int32") * zero_points).astype("float32") * scales
@@ -62,6 +64,15 @@ def _is_better_in_place(a: Tensor, b: Tensor) -> bool:
         return False
     rows = product(a.shape[:-1]) if b.ndim == 2 else a.shape[-2]
     return rows <= MOST_SINGLE_ROWS * (2 if product(b.shape[-2:]) >= DISTANT_BYTES else 1)
+
+
+def _suits_dots(a: Tensor, b: Tensor, isa: Isa) -> bool:
+    """Tell whether dot products beat tiles of bytes: for few columns, or to spare few rows the packing."""
+    (k, n), rows = b.shape[-2:], product(a.shape[:-1]) if b.ndim == 2 else a.shape[-2]
+    if k < isa.vector_bytes or k % QUADS.group != 0:
+        return False
+    has_few_rows = rows <= smaller(k // (2 * QUADS.lanes(isa)), MOST_DOTTED_ROWS)
+    return n <= QUADS.lanes(isa) // 2 or (has_few_rows and adjacent(b, -2) and not is_constant(b))
 
 
 def narrow_rows(x: Tensor, format: Format) -> list[Tensor]:

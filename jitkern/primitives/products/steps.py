@@ -1,6 +1,6 @@
 """The steps that multiply, once the form of a product has been chosen."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from jitkern.generators.brgemm import Format, Output, tile_shape
 from jitkern.generators.brgemm.dots import launch_dots
@@ -95,7 +95,8 @@ class Generated(Implementation[Product]):
             else:
                 Tiling(plan, operands, format, self.attrs.width).launch()
         if for_dots:
-            launch_dots(plan, self._operands(for_dots, first))
+            dots_format = replace(self.attrs.format, b=for_dots.dtype)
+            launch_dots(plan, self._operands(for_dots, first), dots_format)
 
     @property
     def _axis(self) -> int:
