@@ -137,10 +137,13 @@ def _read(b: Builder, address: Int, size: int, lanes: int, limit: int | Mask) ->
     if size >= 4:
         return b.emit("vmaskmovps", kind, limit.matching(size, lanes).trimmed(), whole)
     gathered, chosen = b.var(b.vec(zeros, "int32", 4)), limit.matching(limit.itemsize, lanes).bits()
-    for lane in range(lanes):
-        with b.if_(chosen.has_bit(lane)):
-            source = memory(b, address, size, lane * size)
-            gathered.set(gathered.at(b.emit("vpinsr" + _LETTERS[size], kind, gathered, source, lane)))
+    with b.if_(chosen == 2**lanes - 1):
+        gathered.set(gathered.at(_read(b, address, size, lanes, lanes)))
+    with b.else_():
+        for lane in range(lanes):
+            with b.if_(chosen.has_bit(lane)):
+                source = memory(b, address, size, lane * size)
+                gathered.set(gathered.at(b.emit("vpinsr" + _LETTERS[size], kind, gathered, source, lane)))
     return gathered.view
 
 
