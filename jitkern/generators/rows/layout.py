@@ -125,6 +125,8 @@ class Layout:
         wanted = phase.loads + (phase.stores if code.large and not code.stream else [])
         if code.lines_ahead:
             ahead = self.memory.moved(pointers, self.last - (span.axis == self.last), code.lines_ahead)
+            if span.axis != self.last:  # a strip's first line came with the strip before, but not its last
+                ahead = [pointer + (CACHE_LINE - 1) for pointer in ahead]
         else:
             ahead = [pointer + code.prefetch for pointer in pointers]
         for place in sorted({port.place for port in wanted} - earlier):

@@ -105,11 +105,11 @@ class Tuning:
             unroll = int(ceil_div(vectors, strips))
             code = replace(code, unroll=unroll, width=unroll * code.lanes, ragged=rows < unroll * code.lanes)
         code = replace(code, item=code.unroll * code.lanes, blocked=length > SUM_BLOCK)
-        if not code.large:
-            is_far = strips != 1 and now(length) >= 64 and self.total_bytes > 2 * self.caches.l2
-            return replace(code, prefetch=NEAR, lines_ahead=8) if is_far else code
-        if strips != 1 and code.item * self.nest.views[0].itemsize < 512:
-            return replace(code, prefetch=512)  # memory serves longer runs better: fetch the next strips
+        is_far = strips != 1 and now(length) >= 64 and self.total_bytes > 2 * self.caches.l2
+        if not code.large and not is_far:
+            return code
+        if strips != 1 and code.item * self.nest.views[0].itemsize <= 2 * CACHE_LINE:
+            return replace(code, prefetch=256)  # memory serves longer runs better: fetch the next strips
         return replace(code, prefetch=FAR, lines_ahead=16)
 
     def _along(self, code: RowsCode) -> RowsCode:
