@@ -166,25 +166,30 @@ def test_bias_residual_and_post_run_in_the_kernel(native, rng, order, size, grou
 
 
 @pytest.mark.parametrize(
-    ("shape", "size", "order"),
+    ("shape", "size", "groups", "order"),
     [
-        ((1, 256, 14, 14), 3, channels_last),
-        ((2, 33, 23, 30), 3, np.asarray),
-        ((1, 48, 201), 5, channels_last),
+        ((1, 256, 14, 14), 3, 1, channels_last),
+        ((2, 33, 23, 30), 3, 1, np.asarray),
+        ((2, 42, 15, 18), 3, 2, channels_last),
+        ((1, 48, 201), 5, 1, channels_last),
     ],
 )
-def test_winograd(native, rng, shape, size, order):
-    x, w, b = operands(rng, jk.conv, shape, 40, size)
-    x, weight = guarded(order(np.maximum(x, 0))), jk.constant(w)
-    assert "Winograd" in steps(jk.conv, x, weight, b, padding="same")[0]
-    assert "Winograd" not in " ".join(steps(jk.conv, x, w, b, padding="same"))
-    assert_close(run(jk.conv, x, weight, b, padding="same"), oracle(jk.conv, x, w, b, padding="same"), 1e-5)
+def test_winograd(native, rng, shape, size, groups, order):
+    x, w, b = operands(rng, jk.conv, shape, 40 * groups, size, groups)
+    x, weight, options = (
+        guarded(order(np.maximum(x, 0))),
+        jk.constant(w),
+        {"padding": "same", "groups": groups},
+    )
+    assert "Winograd" in steps(jk.conv, x, weight, b, **options)[0]
+    assert "Winograd" not in " ".join(steps(jk.conv, x, w, b, **options))
+    assert_close(run(jk.conv, x, weight, b, **options), oracle(jk.conv, x, w, b, **options), 1e-5)
     for special in (np.inf, np.nan, 3e38, 1e20, -1e7, 1e5):  # 3e38 overflows only in a transform
         x[(0, 1, *[5] * (x.ndim - 2))] = special
         small = jk.constant(w / 16)
-        result, expected = jk.conv(x, small, b, padding="same"), oracle(jk.conv, x, small, b, padding="same")
+        result, expected = jk.conv(x, small, b, **options), oracle(jk.conv, x, small, b, **options)
         assert_close(result, expected, 1e-5)
-        untouched = oracle(jk.conv, x == x.dtype.type(special), w != 0, padding="same") == 0
+        untouched = oracle(jk.conv, x == x.dtype.type(special), w != 0, **options) == 0
         if not np.isnan(special):
             assert_close(result[untouched], expected[untouched], 1e-5)
 

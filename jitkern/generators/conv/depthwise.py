@@ -12,7 +12,7 @@ from itertools import product
 from jitkern.generators.brgemm import Output, Place
 from jitkern.generators.brgemm.output import each_row
 from jitkern.generators.conv.blocks import Block
-from jitkern.generators.conv.problem import Problem
+from jitkern.generators.conv.problem import Problem, is_known_finite
 from jitkern.generators.conv.strips import CHANNELS, Strip, Strips
 from jitkern.generators.conv.strips_plan import StripsPlanner
 from jitkern.generators.kernel import Kernel, Passed
@@ -34,7 +34,8 @@ class Depthwise(Kernel):
     def add_to(cls, plan: Plan, problem: Problem, weights: View, weight_sum: View | None) -> None:
         """Add the kernel to a plan."""
         strips = StripsPlanner(problem, plan.isa, weights.dtype).strips()
-        kernel = cls(strips, problem.output, weights, (weight_sum,) if weight_sum else ())
+        checked = (weight_sum,) if weight_sum and not is_known_finite(weight_sum) else ()
+        kernel = cls(strips, problem.output, weights, checked)
         kernel.launch(plan, work=strips.items.size, cost=strips.cost)
 
     def emit(self, b: Builder) -> None:

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import numpy as np
+
 from jitkern.generators.brgemm import Output
 from jitkern.generators.formula import Formula
 from jitkern.generators.kernel import Part, Passed
@@ -183,6 +185,12 @@ class Problem(NamedTuple):
 def has_adjacent_channels(view: View) -> bool:
     """Tell whether a vector can be loaded along the channels, which are the first axis."""
     return view.shape[0] != 1 and view.strides[0] == 1
+
+
+def is_known_finite(total: View) -> bool:
+    """Tell whether a sum of weights is constant and finite, so that no code need allow for anything else."""
+    data = total.buffer.data
+    return data is not None and bool(np.isfinite(data.view(total.dtype)).all())
 
 
 def is_open(length: Dim) -> bool:

@@ -150,7 +150,7 @@ class Strips(Part):
     @contextmanager
     def _positions(self, b: Builder, band: Block) -> Iterator[tuple[list[Int], list[Int]]]:
         """Loop over a band in the order of memory, with the addresses in the image and in each target."""
-        at, ends = list(band.origin), [sum(pair) for pair in zip(*band, strict=True)]
+        at, ends = list(band.origin), [first + count for first, count in zip(*band, strict=True)]
         (image, plane, channel, row, column), images = at, (self.x, *self.targets)
         corners = self._corner(plane, row, column), *[(plane, row, column)] * len(self.targets)
         pointers = [

@@ -32,6 +32,7 @@ BAND_VECTORS = 512
 # Where they lie along the channels:
 BAND_COLUMNS = 128
 BAND_WEIGHTS = 4096
+BAND_OUTPUTS = 4096  # vectors
 # Cycles:
 OUTPUT = 3  # for a vector of outputs, apart from its products
 REORDER = 5  # to transpose a vector
@@ -67,7 +68,7 @@ def gains_by_reordering(problem: Problem, lanes: int) -> bool:
     if len(problem.axes) == 2:  # a sequence has no rows to share loads
         by_columns = cycles + 0.7 * problem.taps + SEQUENCE * lanes / rounded(width)
     else:
-        by_columns = cycles * round_up(width, lanes) / width
+        by_columns = cycles * round_up(int(width), lanes) / int(width)
     by_columns *= (1 + problem.axes[-1].stride) / 2
     own, other = (by_channels, by_columns) if problem.stores_channels else (by_columns, by_channels)
     return bool(other + REORDER * (1 + math.prod(axis.stride for axis in problem.axes)) < own)
@@ -84,8 +85,8 @@ class StripsPlanner:
             Strided(y, y.byte_strides[0], self._as_volume(y.byte_strides[1:], 0))
             for y in (problem.x, *problem.outputs)
         )
-        lengths = self.down.outputs, self.across.outputs
-        self.height, self.width = map(rounded, lengths) if len(problem.axes) == 2 else lengths
+        planned = rounded if len(problem.axes) == 2 else int
+        self.height, self.width = planned(self.down.outputs), planned(self.across.outputs)
         size = (problem.x.size + problem.outputs[0].size) * problem.x.itemsize
         self.streams = self.along_channels and bool(size > host.cache_sizes().l3 // 3)  # from memory
 
@@ -142,7 +143,8 @@ class StripsPlanner:
         """Return the channels, rows and columns of a work item."""
         if self.along_channels:
             channels = evenly(self.problem.groups, ceil_div(BAND_WEIGHTS, self.problem.taps), self.lanes)
-            width = evenly(self.width, BAND_COLUMNS, columns.reach)
+            most = ceil_div(BAND_OUTPUTS * self.lanes, channels * rows.reach)
+            width = evenly(self.width, min(most, BAND_COLUMNS), columns.reach)
             return channels, round_up(ceil_div(BAND_COLUMNS // 2, width), rows.reach), width
         height = round_up(ceil_div(BAND_VECTORS, ceil_div(self.width, self.lanes)), rows.reach)
         return max(height // self.height, 1), height, round_up(BAND_VECTORS * self.lanes, columns.reach)

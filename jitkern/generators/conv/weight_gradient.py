@@ -98,7 +98,7 @@ class WeightGradient(Kernel):
             place, *entries = table_row(b, self.tile_table, number, 1 + self.rows + 2 * axes)
             rows, (firsts, counts) = (
                 [corner + offset for offset in entries[: self.rows]],
-                ([0] * axes, block.counts),
+                ([b.int(0)] * axes, block.counts),
             )
             if self.skips:
                 firsts, counts = _clipped(block, entries[self.rows :: 2], entries[self.rows + 1 :: 2], margin)

@@ -88,7 +88,7 @@ class Winograd(Kernel):
     prefetched_lines: int
     patch: tuple[int, ...]
     transformed: tuple[int, ...]  # the axes that have several taps
-    items: Grid  # of patches, and then of output channels
+    items: Grid  # of patches, and then of groups and of their output channels
     stage: Stage
     inputs: Patches
     sums: Patches
@@ -96,7 +96,7 @@ class Winograd(Kernel):
     lengths: Passed  # of the result
     window: Passed  # the taps along each transformed axis
     strides: Passed
-    input_channels: Passed
+    input_channels: Passed  # of a group
     prefetch_step: Passed
     weights: Passed  # (panels, positions, input channels, width)
     plain_weights: Passed  # (panels, taps, input channels, width)
@@ -108,10 +108,10 @@ class Winograd(Kernel):
 
     def emit(self, b: Builder) -> None:
         zeros = b.var(-1)
-        with self.items.blocks(b, b.begin, b.end) as ((*origin, first), (*counts, channels)):
-            patches, panel = Block(origin, counts), first // self.width
+        with self.items.blocks(b, b.begin, b.end) as ((*origin, group, first), (*counts, _, channels)):
+            patches, panel = Block(origin, counts), group * self.items.counts[-1] + first // self.width
             with b.if_((first == 0) | (zeros == -1)):
-                self.stage.load(b, origin, 0, self.input_channels, zeros)
+                self.stage.load(b, origin, group * self.input_channels, self.input_channels, zeros)
                 with positions(b, counts) as position:
                     size = self.input_channels * ITEMSIZES[self.dtype]
                     self._transform(b, self.inputs.matrices, *self.inputs.boxes(b, position), size)
@@ -121,7 +121,7 @@ class Winograd(Kernel):
             pixels = Block(starts, [(count * size).min(length - at) for count, size, length, at in axes])
             with positions(b, counts) as position:
                 self._finish_patch(b, position, pixels, panel)
-            self.drain.run(b, pixels, first, channels)
+            self.drain.run(b, pixels, group * self.items.lengths[-1] + first, channels)
 
     def _finish_patch(self, b: Builder, position: Sequence[Int], block: Block, panel: Int) -> None:
         """Transform its sums back, and check that no pixel is far smaller than the rest, or not finite."""

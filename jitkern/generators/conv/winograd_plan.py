@@ -50,7 +50,7 @@ def patch_choices(problem: Problem) -> list[Shape]:
 
 
 class WinogradPlanner:
-    """Plans one problem, of one group, for one size of patch."""
+    """Plans one problem for one size of patch."""
 
     def __init__(self, problem: Problem, isa: Isa, dtype: str, patch: Shape) -> None:
         self.problem, self.isa, self.dtype = problem, isa, dtype
@@ -66,7 +66,7 @@ class WinogradPlanner:
         self.itemsize, self.lanes = ITEMSIZES[dtype], isa.vector_bytes // ITEMSIZES[dtype]
         # Each weight serves few patches, so a tall tile, which loads it fewer times, does better.
         self.rows, self.width = channel_tile(isa, Format(dtype, dtype), self.outputs, narrow=True)
-        self.panels = ceil_div(self.outputs, self.width)
+        self.panels = problem.groups * ceil_div(self.outputs, self.width)
         self.weight_bytes = self.panels * self.positions * self.inputs * self.width * self.itemsize
 
     def weight_matrix(self) -> Array:
@@ -86,7 +86,9 @@ class WinogradPlanner:
 
     def _patch_cycles(self) -> float:
         """Return the cycles of one patch's transforms."""
-        vectors = ceil_div(self.inputs, self.lanes) + self.panels * self.width // self.lanes
+        vectors = (
+            self.problem.groups * ceil_div(self.inputs, self.lanes) + self.panels * self.width // self.lanes
+        )
         return vectors * self.positions * len(self.filterings) * TRANSFORM
 
     def _block_cycles(self, block: Shape) -> float:
@@ -96,7 +98,7 @@ class WinogradPlanner:
         cycles = move_cycles(self.inputs, stage.copied_pixels(layout), layout[-1].extent, self.lanes, orders)
         pixels, row = math.prod((*block, *self.patch)), block[-1] * self.patch[-1]
         cycles += move_cycles(self.outputs, pixels, row, self.lanes, (True, problem.stores_channels))
-        return cycles + estimates.ITEM * self.panels
+        return problem.groups * cycles + estimates.ITEM * self.panels
 
     def choose(self, threads: int = 1) -> Tiling:
         """Return the fastest block and tile."""
@@ -141,7 +143,7 @@ class WinogradPlanner:
         inputs = self._patches(block, staging.copy, advances, end, self.inputs, back=False)
         end += inputs.values.steps[-1] * count
         sums = self._patches(block, results, self.patch, end, self.width, back=True)
-        items = Grid.of((*self.of_patches.lengths, self.outputs), (*block, self.width))
+        items = Grid.of((*self.of_patches.lengths, problem.groups, self.outputs), (*block, 1, self.width))
         ahead = ceil_div(self.width * self.itemsize, count // tiling.rows)
         kernel = Winograd(
             self.dtype,

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -66,9 +67,10 @@ class Reordered(Choice):
         )
         return gains or "the other memory order is no faster"
 
-    def sums(self, x: Tensor, weight: Tensor) -> Tensor:
-        (y,), order = self.outputs, image_order(x.ndim, not self.longest.stores_channels)
-        return apply(self.attrs, [x.dense(order), weight, None], y.shape, y.dtype, order).dense(y.order)
+    def expand(self, *tensors: Any) -> Tensor:
+        (x, *others), (y,) = tensors, self.outputs
+        order = image_order(x.ndim, not self.longest.stores_channels)
+        return apply(self.attrs, [x.dense(order), *others], y.shape, y.dtype, order).dense(y.order)
 
 
 class Pointwise(Choice):

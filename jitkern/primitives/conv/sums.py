@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 
-from jitkern.generators.conv.problem import Problem
+from jitkern.generators.conv.problem import Problem, is_known_finite
 from jitkern.generators.conv.repair import Repair
 from jitkern.graph.primitive import Epilogue, Implementation, Primitive, implements
 from jitkern.primitives.conv.layer import Layer, Phase
@@ -53,6 +53,6 @@ class Generated(Implementation[Sums]):
                 problem = self._problem(phase, y, self.epilogue, repeat)._replace(zero=zero)
                 weights = [w and w.narrow(0, repeat, 1) for w in prepared[index * each : (index + 1) * each]]
                 self.attrs.launch(plan, problem, *weights)
-        if weight:
+        if weight and not is_known_finite(weight_sum):
             whole = self._problem(Phase.whole(self.attrs.layer.windows), y, self.epilogue)
             Repair.add_to(plan, whole, weight, weight_sum)

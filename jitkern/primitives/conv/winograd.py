@@ -22,6 +22,7 @@ from jitkern.runtime.plan import Plan
 from jitkern.runtime.sizes import ceil_div
 from jitkern.runtime.views import View
 
+FEWEST_CHANNELS = 8  # in a group
 SUBGRID_CYCLES = 1.2  # to regroup an element of an image or of a result
 
 
@@ -44,15 +45,14 @@ class Winograd(Choice):
     def applies(self) -> bool:
         """Whether the layer has the channels and the phases for it."""
         attrs, sizes = self.attrs, {tuple(w.size for w in phase.windows) for phase in self.phases}
-        is_dense = attrs.groups == 1 and min(attrs.inputs, attrs.outputs) >= 8
+        is_dense = min(attrs.inputs, attrs.outputs) >= FEWEST_CHANNELS * attrs.groups
         return is_dense and len(sizes) == 1 and not self.has_empty_sums
 
     def beats(self, format: Format) -> bool:
         """Tell whether it applies, and is faster than the direct kernel with this format."""
-        return (
-            self.applies
-            and self.best[0] < 0.97 * DirectPlanner(self.model, self.isa, format, True).choose().cycles
-        )
+        ways = (True, False) if format.group == 1 and self.attrs.groups > 1 else (True,)
+        direct = (DirectPlanner(self.model, self.isa, format, way).choose().cycles for way in ways)
+        return self.applies and self.best[0] < 0.97 * min(direct)
 
     def can_use(self) -> bool | str:
         if self.attrs.propagation == "forward" and not is_constant(Tensor(self.inputs[1])):
@@ -60,7 +60,7 @@ class Winograd(Choice):
         return self.beats(self.format) or "the direct form is faster"
 
     def sums(self, x: Tensor, weight: Tensor) -> Tensor:
-        dtype, inputs, (_, patch) = self.attrs.dtype, self.attrs.inputs, self.best
+        dtype, inputs, (_, patch) = self.attrs.dtype, self.model.group_inputs, self.best
         planner = WinogradPlanner(self.model, self.isa, dtype, patch)
         weight, prepared = self.by_tap(weight.astype(dtype)), []
         for phase in self.phases:
@@ -113,7 +113,7 @@ class Subgrids(Choice):
         if weight.ndim == 3 or max(attrs.dilation) == 1 or not divides or attrs.is_transposed:
             return "it needs an image, no stride, and a dilation that divides the padding"
         if not is_constant(weight) or not self.undilated.applies:
-            return "it needs a constant weight, one group and enough channels"
+            return "it needs a constant weight and enough channels"
         whole, grids = self._winograd((1,) * len(attrs.size)).model, self.undilated.model
         direct = DirectPlanner(whole, self.isa, self.format, True, self.skips_padding(weight)).choose().cycles
         cycles = self.undilated.best[0] + SUBGRID_CYCLES * int(grids.x.size + grids.outputs[0].size)
