@@ -142,7 +142,7 @@ class Tuning:
             return False
         # Several long rows leave the nearest cache, which only arithmetic or the wait for memory hides.
         is_cheap = all(phase.cost <= CHEAP for phase in passes) and passes[-1].stores
-        return code.large or not is_cheap or row_bytes <= self.caches.l1 // 6
+        return code.large or not is_cheap or len(self.inner) > 1 or row_bytes <= self.caches.l1 // 6
 
     def _packs(self, lanes: int) -> bool:
         """Tell whether rows can lie end to end in vectors, and gain enough to put their width in the code."""

@@ -43,9 +43,8 @@ def _divide_integers(x: Vec, y: Vec) -> tuple[Vec, Vec]:
     else:
         # Both are small enough to be read off a sum with `rounder`. The first errs low, lest it overflow.
         estimate = fma(x.astype(floats), inverse * (2.0**-13 - 2.0**-53), rounder).as_int() << 13
-        correction = fma((x - estimate * y).astype(floats), inverse, rounder).as_int() - bits_of(
-            rounder, floats
-        )
+        error = fma((x - estimate * y).astype(floats), inverse, rounder)
+        correction = error.as_int() - bits_of(rounder, floats)
     quotient = estimate + correction
     rest = x - quotient * y
     wraps, defined = (rest != 0) & ((rest ^ y) < 0), y != 0
@@ -115,10 +114,8 @@ def signed_quotient(x: Vec, y: Vec) -> Vec:
 
 
 def short_quotient(x: Vec, y: Vec) -> Vec:
-    """x // y for integers of up to 16 bits. Half a step keeps float32's errors away from whole numbers."""
-    inverse = _hoisted(y, lambda: where(y == 0, 0.0, 1.0 / y.astype("float32")))
-    half_step = _hoisted(inverse, lambda: abs(inverse) * 0.5)
-    return fma(x.astype("float32"), inverse, half_step).floor().astype("int32")
+    """x // y for integers of up to 16 bits, whose quotient float32 never rounds to the next whole number."""
+    return where(y == 0, 0, (x.astype("float32") / y.astype("float32")).floor().astype("int32"))
 
 
 def remainder(x: Vec, y: Vec) -> Vec:
