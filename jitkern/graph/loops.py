@@ -10,7 +10,7 @@ from jitkern.generators.rows.folds import LAST_POSITION
 from jitkern.generators.rows.split import lower_statements
 from jitkern.generators.rows.statements import Statement, still_axes
 from jitkern.generators.rows.unsigned import as_signed
-from jitkern.generators.transpose import transposing_copy
+from jitkern.generators.transpose_plan import transposing_copy
 from jitkern.graph.basic import Map, Reduce
 from jitkern.graph.primitive import Implementation, Primitive, implements
 from jitkern.graph.tensor import number

@@ -3,7 +3,7 @@ import itertools
 import numpy as np
 import pytest
 
-from jitkern.generators.transpose import transposing_copy
+from jitkern.generators.transpose_plan import transposing_copy
 from jitkern.runtime import host
 from jitkern.runtime.execute import Execution
 from jitkern.runtime.plan import Plan
@@ -28,7 +28,7 @@ def test_every_kind_of_tile_keeps_the_bits_and_stays_in_bounds(native, rng, dtyp
         noise = rng.integers(0, 256, (2, rows, columns * np.dtype(dtype).itemsize), np.uint8)
         source = guarded(noise.view(dtype), at_end=rows % 2 == 1).swapaxes(1, 2)
         target = guarded(np.zeros(source.shape, dtype))
-        packings.add(copy_into(target, source).packed)
+        packings.add(copy_into(target, source).tile.packed)
         assert target.tobytes() == source.tobytes()
     assert packings == {"", "source", "target"}
 

@@ -31,15 +31,9 @@ def move_indexed(
     All views have one shape. `indexed` has the indices, the length and the stride in bytes of each axis
     that they pick from. `table` stands still along the axes that only number the indices.
     """
-    reach = max(abs(now(stride)) for *_, stride in indexed)
-    order = sorted(range(table.ndim), key=lambda axis: -(abs(now(table.byte_strides[axis])) or reach))
-    axes, size = merged_axes([plain, table, *(view for view, *_ in indexed)], order), table.itemsize
-    still, width, repeats = (0,) * len(indexed), 1, False
-    has_lanes = action != "add" or table.dtype in FLOATS or size >= 4  # narrow integers must wrap
-    if has_lanes and axes and axes[-1].strides in ((size, size, *still), (0, size, *still)):
-        width, (step, *_) = axes.pop()  # type: ignore[assignment]
-        repeats = step == 0
-    *outer, (count, steps) = axes or [Axis(1, (0, 0, *still))]
+    axes, width, repeats = _loops(action, plain, table, indexed)
+    size = table.itemsize
+    *outer, (count, steps) = axes
     # What is usual goes into the code, where it costs no instruction.
     usual = [width * size if width <= 16 else size, size, *(view.itemsize for view, *_ in indexed)]
     kernel = MoveIndexed(
@@ -55,9 +49,24 @@ def move_indexed(
         _rows_ahead(width * size, max(now(n * abs(stride)) for _, n, stride in indexed)) * any(steps[2:]),
     )
     # Rows that may meet in the table are stored in order, by one thread.
-    extent, (_, apart, *_) = (*outer, Axis(count, steps))[0]
-    cost = product(axis.extent for axis in outer) * count * (width * size + 24) // 64
+    extent, (_, apart, *_) = axes[0]
+    cost = product(axis.extent for axis in axes) * (width * size + 24) // 64
     kernel.launch(plan, work=extent, cost=cost if action == "take" or apart != 0 else 0, on_error=on_error)
+
+
+def _loops(
+    action: str, plain: View, table: View, indexed: Sequence[tuple[View, Dim, Dim]]
+) -> tuple[list[Axis], Dim, bool]:
+    """Return the loops in the table's memory order, the width of a row, and whether one element fills it."""
+    reach = max(abs(now(stride)) for *_, stride in indexed)
+    order = sorted(range(table.ndim), key=lambda axis: -(abs(now(table.byte_strides[axis])) or reach))
+    axes, size = merged_axes([plain, table, *(view for view, *_ in indexed)], order), table.itemsize
+    still = (0,) * len(indexed)
+    once = [Axis(1, (0, 0, *still))]
+    has_lanes = action != "add" or table.dtype in FLOATS or size >= 4  # narrow integers must wrap
+    if has_lanes and axes and axes[-1].strides in ((size, size, *still), (0, size, *still)):
+        return axes[:-1] or once, axes[-1].extent, axes[-1].strides[0] == 0
+    return axes or once, 1, False
 
 
 def _rows_ahead(row_bytes: Dim, table_bytes: int) -> int:
