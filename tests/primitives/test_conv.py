@@ -254,17 +254,15 @@ def test_taps_in_the_padding_are_skipped(native, rng, function, shape, order, pr
         assert_close(run(function, x, prepare(w), b, **options), oracle(function, x, w, b, **options))
 
 
-@pytest.mark.parametrize(
-    ("shape", "order"), [((2, 64, 23, 35), np.asarray), ((1, 64, 24, 36), channels_last)]
-)
-def test_a_dilated_layer_runs_on_its_subgrids(native, rng, shape, order):
-    x, w, b = operands(rng, jk.conv, shape, 64, 3)
-    x, options = guarded(order(x)), {"padding": (2, 6), "dilation": (2, 3)}
-    assert any("Winograd" in step for step in steps(jk.conv, x, jk.constant(w), b, **options))
+@pytest.mark.parametrize(("function", "order"), [(jk.conv, np.asarray), (jk.conv_transpose, channels_last)])
+def test_a_dilated_layer_runs_on_its_subgrids(native, rng, function, order):
+    x, w, b = operands(rng, function, (2, 64, 23, 35), 64, 3)
+    x, options = guarded(order(x)), {"padding": (2, 4), "dilation": (2, 3)}
+    assert any("Winograd" in step for step in steps(function, x, jk.constant(w), b, **options))
     for special in (1, np.inf):
         w.flat[0] = x[0, 1, -1, -1] = special
-        result = run(jk.conv, x, jk.constant(w), b, **options)
-        assert_close(result, oracle(jk.conv, x, w, b, **options), 1e-5)
+        result = run(function, x, jk.constant(w), b, **options)
+        assert_close(result, oracle(function, x, w, b, **options), 1e-5)
 
 
 @pytest.mark.parametrize("special", [np.nan, np.inf])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -12,7 +13,7 @@ import numpy as np
 from jitkern.generators.brgemm import Output
 from jitkern.generators.formula import Formula
 from jitkern.generators.kernel import Part, Passed
-from jitkern.runtime.sizes import Dim, Size, larger, now
+from jitkern.runtime.sizes import Dim, Size, ceil_div, larger, now
 from jitkern.runtime.views import View
 
 
@@ -103,14 +104,38 @@ class Problem(NamedTuple):
         )
         return self._replace(x=x, outputs=tuple(outputs), axes=tuple(axes))
 
-    def rounded(self) -> Problem:
+    def subgrids(self) -> list[Problem]:
+        """Return the same work with no dilation on the axes that have no stride. No length may be open.
+
+        Such an axis becomes two: pixels a dilation apart, and then as many sub-grids as are equally long.
+        """
+        index = next(
+            (i for i, a in enumerate(self.axes) if a.size > 1 and a.dilation > 1 and a.stride == 1), None
+        )
+        if index is None:
+            return [self]
+        axis, problems = self.axes[index], []
+        apart = axis.dilation
+        changes = {0, *(int(n % apart) for n in (axis.outputs, axis.before, axis.length + axis.before))}
+        cuts = sorted({min(cut, axis.outputs) for cut in (*changes, apart)})
+        for first, end in itertools.pairwise(cuts):
+            skipped, start = divmod(first - axis.before, apart)
+            x = _split(self.x, index + 1, start, apart, end - first)
+            outputs = tuple(_split(y, index + 1, first, apart, end - first) for y in self.outputs)
+            own = Axis(x.shape[index + 1], outputs[0].shape[index + 1], axis.size, before=-skipped)
+            axes = (*self.axes[:index], own, Axis(end - first, end - first), *self.axes[index + 1 :])
+            problems += self._replace(x=x, outputs=outputs, axes=axes).subgrids()
+        return problems
+
+    def rounded(self, channels_last: bool = False) -> Problem:
         """Return a dense problem that stands for all whose batch and sequence length are about the same."""
         axes = list(self.axes)
         for index, axis in enumerate(axes if len(axes) == 2 else axes[:1]):
             outputs = rounded(axis.outputs)
             axes[index] = replace(axis, length=outputs * axis.stride, outputs=outputs)
         shapes = (self.x, [axis.length for axis in axes]), (self.outputs[0], [axis.outputs for axis in axes])
-        x, y = (View.new((int(view.shape[0]), *shape), view.dtype, view.order) for view, shape in shapes)
+        last = (*range(1, len(axes) + 1), 0) if channels_last else None
+        x, y = (View.new((int(v.shape[0]), *shape), v.dtype, last or v.order) for v, shape in shapes)
         return Problem(x, (y,), tuple(axes), self.groups, None)
 
     @property
@@ -180,6 +205,16 @@ class Problem(NamedTuple):
                 return False
             y = y._replace(strides=(*y.strides[:-1], 1))
         return self.formula is None or Output.accepts(total, y, (self.formula, operands), axis)
+
+
+def _split(view: View, axis: int, first: int, apart: int, count: int) -> View:
+    """Take every `apart`-th element of an axis, and add an axis after it of `count` neighbours."""
+    (length, *shape), (step, *strides) = view.shape[axis:], view.strides[axis:]
+    return view._replace(
+        shape=(*view.shape[:axis], ceil_div(length - first, apart), count, *shape),
+        strides=(*view.strides[:axis], step * apart, step, *strides),
+        offset=view.offset + first * step,
+    )
 
 
 def has_adjacent_channels(view: View) -> bool:

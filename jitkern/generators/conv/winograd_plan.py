@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import operator
+from collections.abc import Callable, Sequence
 from functools import reduce
 
 import numpy as np
@@ -177,13 +178,16 @@ def _of_patches(axis: Axis, count: int) -> Axis:
     return Axis(length, ceil_div(axis.outputs, count), size, axis.stride * count, 1, axis.before)
 
 
-def best_patch(problem: Problem, isa: Isa, dtype: str, is_constant: bool) -> tuple[float, Shape]:
+def best_patch(parts: Sequence[Problem], isa: Isa, dtype: str, is_constant: bool) -> tuple[float, Shape]:
     """Return the estimated cycles of the fastest patch, and that patch. Infinity means that none serves."""
-    planners = {patch: WinogradPlanner(problem, isa, dtype, patch) for patch in patch_choices(problem)}
+    patches = patch_choices(parts[0])
+    planners = {patch: [WinogradPlanner(part, isa, dtype, patch) for part in parts] for patch in patches}
 
-    def with_weights(cycles: float, patch: Shape) -> tuple[float, Shape]:
-        return cycles + (0 if is_constant else PREPARING * planners[patch].weight_bytes), patch
+    def total(cycles: Callable[[WinogradPlanner], float], patch: Shape) -> tuple[float, Shape]:
+        preparing = 0 if is_constant else PREPARING * planners[patch][0].weight_bytes
+        return sum(map(cycles, planners[patch])) + preparing, patch
 
-    likely = sorted(with_weights(each.least_cycles(), patch) for patch, each in planners.items())[:3]
-    estimated = [with_weights(planners[patch].choose().cycles, patch) for _, patch in likely]
-    return min(estimated, default=(math.inf, ()))
+    likely = sorted(total(WinogradPlanner.least_cycles, patch) for patch in patches)[:3]
+    return min(
+        (total(lambda each: each.choose().cycles, patch) for _, patch in likely), default=(math.inf, ())
+    )

@@ -16,6 +16,7 @@ from jitkern.primitives.conv.layer import Layer, Phase, per_channel
 from jitkern.primitives.conv.sums import Sums
 from jitkern.primitives.pad import pad
 from jitkern.primitives.products.panels import pack_panels
+from jitkern.primitives.shared.windows import image_order
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.views import FLOATS, View
 
@@ -82,6 +83,11 @@ class Choice(Composition[Layer]):
     def sums(self, x: Tensor, weight: Tensor) -> Tensor:
         """Return the result without its bias."""
         raise NotImplementedError
+
+    def in_other_order(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """Return the result, from the same layer on a copy of the image in the other memory order."""
+        (y,), order = self.outputs, image_order(x.ndim, not self.longest.stores_channels)
+        return apply(self.attrs, [x.dense(order), weight, bias], y.shape, y.dtype, order).dense(y.order)
 
     def record(self, title: str, launch: Callable[..., None], x: Tensor, w: Tensor, *others: Any) -> Tensor:
         """Record the step that sums."""

@@ -17,7 +17,7 @@ from jitkern.primitives.conv.base import Choice
 from jitkern.primitives.conv.layer import Layer, as_image, per_channel
 from jitkern.primitives.conv.narrow import Bytes, Narrow
 from jitkern.primitives.conv.sums import Sums
-from jitkern.primitives.conv.winograd import Subgrids, Winograd
+from jitkern.primitives.conv.winograd import Winograd
 from jitkern.primitives.logic import isnan
 from jitkern.primitives.matmul import matmul
 from jitkern.primitives.products.panels import pack_panels
@@ -68,9 +68,7 @@ class Reordered(Choice):
         return gains or "the other memory order is no faster"
 
     def expand(self, *tensors: Any) -> Tensor:
-        (x, *others), (y,) = tensors, self.outputs
-        order = image_order(x.ndim, not self.longest.stores_channels)
-        return apply(self.attrs, [x.dense(order), *others], y.shape, y.dtype, order).dense(y.order)
+        return self.in_other_order(*tensors)
 
 
 class Pointwise(Choice):
@@ -198,8 +196,7 @@ class Direct(Choice):
     def sums(self, x: Tensor, weight: Tensor) -> Tensor:
         weight = self.by_tap(weight if weight.dtype in FLOATS else weight.astype(self.attrs.dtype))
         if self.skips_padding(weight):  # channels-last is read in place, with no copy of its padding
-            x = x.astype(self.attrs.dtype)
-            x = x if x.view.strides[1] == 1 else x.dense(image_order(x.ndim, True))
+            x = as_image(x.astype(self.attrs.dtype), self.attrs.dtype, channels_last=True)
             return self.direct(x, weight, self.planner(self.format, True))
         channels, pixels = self.planner(self.format, True), self.planner(self.format, False)
         as_it_is = not is_constant(weight) and not self.attrs.is_transposed  # along the pixels
@@ -210,6 +207,6 @@ class Direct(Choice):
 
 def implement(*kinds: type[Layer]) -> None:
     """Give some kinds of layer this list."""
-    special = Narrow, Pointwise, OnePixel, Reordered, Depthwise, Winograd, Subgrids, Overlap, ByOutput
+    special = Narrow, Pointwise, OnePixel, Reordered, Depthwise, Winograd, Overlap, ByOutput
     for entry in (*special, Direct, Bytes):
         implements(*kinds)(entry)

@@ -148,11 +148,11 @@ def checked_attributes(
     return {"inputs": inputs, "outputs": outputs, "groups": groups, "dtype": dtype}
 
 
-def as_image(x: Tensor, dtype: str) -> Tensor:
-    """Return an image as floats whose channels or pixels are adjacent. Only rare ones are copied."""
+def as_image(x: Tensor, dtype: str, channels_last: bool = False) -> Tensor:
+    """Return an image as floats whose channels are adjacent, or else its pixels unless `channels_last`."""
     x = x if x.dtype in FLOATS else x.astype(dtype)
-    adjacent = x.view.strides[1] == 1 or x.view.strides[-1] == 1
-    return x if adjacent else x.dense(image_order(x.ndim, is_channels_last(x.view)))
+    adjacent = x.view.strides[1] == 1 or (x.view.strides[-1] == 1 and not channels_last)
+    return x if adjacent else x.dense(image_order(x.ndim, channels_last or is_channels_last(x.view)))
 
 
 def per_channel(values: Tensor, ndim: int) -> Tensor:
