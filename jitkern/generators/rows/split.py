@@ -57,7 +57,8 @@ def _cut(nest: Nest) -> Cut | None:
     inner, fastest = [axes[i] for i in nest.reduced], axes[-1]
     length, lines = elements(inner), elements(inner[:-1])
     if fastest.reduced:
-        if lines > 1 and fastest.size < smaller(8 * lines, NARROW) and not axes[-2].reduced:
+        widest = 4 * NARROW if one_pass and len(nest.folds) == 1 else NARROW  # whose strips are longer
+        if lines > 1 and fastest.size < smaller(8 * lines, widest) and not axes[-2].reduced:
             return Cut(len(axes) - 1, fastest.size, interleaved=True)  # such as a group's channels, when last
         few_rows = one_pass and elements(axis for axis in axes if not axis.reduced) < MANY_ROWS
         too_long = length > (2 if few_rows else 32) * BLOCK_ALONG

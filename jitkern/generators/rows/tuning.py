@@ -182,8 +182,10 @@ def _arranged(nest: Nest) -> tuple[list[Axis], list[Axis], bool]:
 
 
 def _fills_lanes_slowly(axis: Axis, nest: Nest) -> bool:
-    """Tell whether a partial vector of spaced elements is slower than a trip through memory for each."""
-    return axis.is_spaced and (axis.size < 4 or (4 < axis.size < 8 and elements(nest.axes) <= 1 << 20))
+    """Tell whether partial vectors are slower than a trip through memory for each element of full ones."""
+    if axis.size < 4:
+        return axis.is_spaced or sum(phase.cost for phase in nest.passes) > CHEAP
+    return axis.is_spaced and 4 < axis.size < 8 and elements(nest.axes) <= 1 << 20
 
 
 def _step(stride: Dim, along_lanes: bool) -> int | None:
