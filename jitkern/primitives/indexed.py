@@ -12,12 +12,12 @@ import numpy as np
 
 from jitkern.generators.taps.indexed import move_indexed
 from jitkern.graph.basic import copy, full
-from jitkern.graph.constant import Constant
 from jitkern.graph.primitive import Implementation, Primitive, implements
 from jitkern.graph.tensor import Node, Tensor, apply, empty, number, record
 from jitkern.primitives.bag_gradients import table_gradient
 from jitkern.primitives.binary import where
 from jitkern.primitives.logic import equal, logical_and
+from jitkern.primitives.shared.indices import positions
 from jitkern.reference import bags
 from jitkern.runtime.callback import Callback
 from jitkern.runtime.plan import Plan
@@ -46,12 +46,6 @@ def from_front(indices: Tensor, length: Dim) -> Tensor:
     indices = indices.astype("int64")
     result: Tensor = where(logical_and(indices < 0, indices >= -length), indices + length, indices)
     return result
-
-
-def positions(shape: Shape, axis: int) -> Tensor:
-    """Return 0, 1, 2... along one axis of a shape, ready to broadcast."""
-    trailing = [1] * (len(shape) - 1 - axis % len(shape))
-    return Constant(np.arange(int(shape[axis]))).tensor().reshape((shape[axis], *trailing))
 
 
 def _follows(key: Key) -> tuple[int | None, ...]:

@@ -2,15 +2,18 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from jitkern.generators.taps.checks import InRange
 from jitkern.graph.checks import has_ndim
+from jitkern.graph.constant import Constant
 from jitkern.graph.primitive import Implementation, Primitive, implements
 from jitkern.graph.tensor import Tensor, number, record
 from jitkern.primitives.logic import bitwise_and
 from jitkern.reference import bags
 from jitkern.runtime.callback import Callback
 from jitkern.runtime.plan import Plan
-from jitkern.runtime.sizes import Dim, smaller
+from jitkern.runtime.sizes import Dim, Shape, smaller
 from jitkern.runtime.views import INTEGERS, Array
 
 
@@ -47,6 +50,12 @@ def as_integers(name: str, x: Tensor) -> Tensor:
         signed = Tensor(x.view._replace(dtype=x.dtype[1:]), base=x.owner)
         return signed if x.dtype == "uint64" else bitwise_and(signed.astype("int64"), 2**32 - 1)
     return x if x.dtype in ("int32", "int64") else x.astype("int64")
+
+
+def positions(shape: Shape, axis: int) -> Tensor:
+    """Return 0, 1, 2... along one axis of a shape, ready to broadcast."""
+    trailing = [1] * (len(shape) - 1 - axis % len(shape))
+    return Constant(np.arange(int(shape[axis]))).tensor().reshape((shape[axis], *trailing))
 
 
 def length_tensor(length: Dim) -> Tensor:

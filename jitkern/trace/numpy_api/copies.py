@@ -6,16 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from jitkern import lazy
 from jitkern.graph import basic
 from jitkern.graph.arguments import lift
 from jitkern.graph.checks import axis_index, choice, dtype_argument, has_ndim, integer
-from jitkern.graph.tensor import Tensor, empty
-from jitkern.primitives import indexed
-from jitkern.primitives.concat import concat_into, parts_of
-from jitkern.primitives.pad import padded_shape, width_pairs
+from jitkern.graph.tensor import Tensor
 from jitkern.primitives.shared.define import check_integers
-from jitkern.primitives.shared.indices import check_indices
-from jitkern.runtime.sizes import Dim, larger, smaller
+from jitkern.primitives.shared.indices import check_indices, positions
 from jitkern.runtime.views import FLOATS
 from jitkern.trace.errors import unsupported, updates_plain_array
 from jitkern.trace.numpy_api import indexing, jk, views
@@ -89,25 +86,10 @@ def roll(a: Tensor, shift: Any, axis: Any = None) -> Tensor:
     if axis is None:
         return roll(views.ravel(a), sum(integers("shift", shift)), 0).reshape(a.shape)
     counts: Counter[int] = Counter()
-    for count, rolled in np.broadcast(integers("shift", shift), integers("axis", axis)):
-        counts[axis_index("axis", rolled, a.ndim)] += int(count)
-    if not counts:
-        return copy(a)
-    result = empty(a.shape, a.dtype, a.view.order)
-    _roll_into(result, a, [(axis, counts[axis]) for axis in a.view.order if axis in counts])
-    return result
-
-
-def _roll_into(target: Tensor, a: Tensor, counts: list[tuple[int, int]]) -> None:
-    (axis, count), *faster = counts
-    length = a.shape[axis]
-    moved = count % larger(length, 1)
-    head, tail = a.narrow(axis, 0, length - moved), a.narrow(axis, length - moved, moved)
-    if faster:
-        for part, source in parts_of(target, [tail, head], axis):
-            _roll_into(part, source, faster)
-    else:
-        concat_into(target, [tail, head], axis)
+    for count, each in np.broadcast(integers("shift", shift), integers("axis", axis)):
+        counts[axis_index("axis", each, a.ndim)] += int(count)
+    rolled: Tensor = lazy.load("jitkern.trace.numpy_api.borders").roll(a, counts)
+    return rolled
 
 
 def _in_c_order(a: Tensor) -> Tensor:
@@ -147,31 +129,7 @@ def pad(a: Tensor, pad_width: Any, mode: str = "constant", *, constant_values: A
         return jk.pad(a, pad_width, constant_values)
     if mode not in ("edge", "reflect", "symmetric", "wrap"):
         raise unsupported(f"np.pad with mode {mode!r}")
-    widths = width_pairs(pad_width, a.ndim)
-    result = inside = empty(padded_shape(a.shape, widths), a.dtype, a.view.order)
-    # For each padded axis, the fastest first: what is filled once it has had its turn.
-    regions: list[tuple[int, Tensor]] = []
-    for axis in (axis for axis in a.view.order if any(widths[axis])):
-        regions.insert(0, (axis, inside))
-        inside = inside.narrow(axis, widths[axis][0], a.shape[axis])
-    for turn, (axis, region) in enumerate(regions):
-        sources = _repeated(a.shape[axis], widths[axis], mode)
-        head, tail = (along(a, axis, rows).dense(a.view.order) for rows in sources)
-        if turn == 0:
-            concat_into(region, [head, a, tail], axis)
-        else:
-            for part, border in list(parts_of(region, [head, a, tail], axis))[::2]:
-                basic.assign(part, border)
-        a = region
-    return result if regions else copy(a)
-
-
-def _repeated(length: Dim, widths: tuple[int, int], mode: str) -> tuple[list[int], list[int]]:
-    """Return the positions that the two borders of an axis repeat. Those near its end count from there."""
-    (before, after), count = widths, int(smaller(length, 2 * max(widths) + 2))  # all that a mode can reach
-    ends = np.r_[: count // 2, count // 2 - count : 0]
-    sources = np.pad(ends, widths, mode).tolist()  # type: ignore[call-overload]
-    return sources[:before], sources[len(sources) - after :]
+    return lazy.load("jitkern.trace.numpy_api.borders").pad_from_inside(a, pad_width, mode)
 
 
 def take(a: Tensor, indices: Tensor, axis: int | None = None, *, mode: str = "raise") -> Tensor:
@@ -185,7 +143,8 @@ def take(a: Tensor, indices: Tensor, axis: int | None = None, *, mode: str = "ra
 def take_along_axis(a: Tensor, indices: Tensor, axis: int | None = -1) -> Tensor:
     a, axis = indexing.with_axis(a, axis)
     has_ndim("indices", indices, a.ndim)
-    return indexed.take(*indexing.places_along(a, axis, indices))
+    taken: Tensor = indexing.by_arrays().take_along(a, axis, indexing.index_array(indices, a.shape[axis]))
+    return taken
 
 
 def put_along_axis(a: Any, indices: Tensor, values: Tensor, axis: int) -> None:
@@ -193,7 +152,8 @@ def put_along_axis(a: Any, indices: Tensor, values: Tensor, axis: int) -> None:
         raise updates_plain_array()
     has_ndim("indices", indices, a.ndim)
     check_integers(a.dtype, values)
-    indexed.put(*indexing.places_along(a, axis_index("axis", axis, a.ndim), indices), values)
+    axis = axis_index("axis", axis, a.ndim)
+    indexing.by_arrays().put_along(a, axis, indexing.index_array(indices, a.shape[axis]), values)
 
 
 def unravel_index(indices: Tensor, shape: Any) -> tuple[Tensor, ...]:
@@ -209,7 +169,7 @@ def _above_diagonal(a: Tensor, k: int) -> Any:
     if not a.ndim:
         raise ValueError("the operand of np.tril or np.triu must have an axis, not shape ()")
     shape = a.shape * 2 if a.ndim == 1 else a.shape
-    return indexed.positions(shape, -1) > indexed.positions(shape, -2) + k
+    return positions(shape, -1) > positions(shape, -2) + k
 
 
 def tril(a: Tensor, k: int = 0) -> Any:

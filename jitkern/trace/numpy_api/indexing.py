@@ -5,16 +5,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jitkern import lazy
 from jitkern.graph.arguments import lift
 from jitkern.graph.basic import assign, copy
 from jitkern.graph.checks import axis_index, broadcasts_to
 from jitkern.graph.lengths import size_of
-from jitkern.graph.tensor import Tensor, broadcast_shapes, current_graph, is_constant
-from jitkern.primitives.indexed import Key, from_front, put, take
+from jitkern.graph.tensor import Tensor, current_graph
 from jitkern.primitives.shared.define import check_integers
 from jitkern.primitives.shared.indices import check_signed_indices
 from jitkern.runtime.sizes import Dim, Shape, Size, ceil_div, product
-from jitkern.runtime.views import CACHE_LINE, FLOATS, INTEGERS
+from jitkern.runtime.views import FLOATS, INTEGERS
 from jitkern.trace.errors import needs_value, unsupported, updates_plain_array
 from jitkern.trace.literals import as_length
 from jitkern.trace.numpy_api import jk
@@ -26,6 +26,11 @@ class _Selection(NamedTuple):
     view: Tensor  # after the integers, slices and new axes
     arrays: dict[int, Tensor]  # the index array for some axes of that view
     position: int  # where the axes of the index arrays go in the result
+
+
+def by_arrays() -> Any:
+    """Return the module for index arrays. Most functions have none, and need not load its kernels."""
+    return lazy.load("jitkern.trace.numpy_api.index_arrays")
 
 
 def along(x: Tensor, axis: int, key: Any) -> Tensor:
@@ -44,7 +49,8 @@ def read(x: Tensor, key: Any) -> Tensor:
     items = _items(key)
     view, arrays, position = _select(x, items)
     if arrays:
-        return _gather(view, arrays, position)
+        gathered: Tensor = by_arrays().gather(view, arrays, position)
+        return gathered
     return view if view.ndim or any(item is ... for item in items) else copy(view)
 
 
@@ -62,9 +68,9 @@ def write(x: Tensor, key: Any, value: Any) -> None:
         return
     target, arrays, position = _select(x, items)
     if arrays:
-        _scatter(target, arrays, position, value, "put")
+        by_arrays().scatter(target, arrays, position, value, "put")
     elif not value.view.same_elements(target.view):  # as it is after `x[key] += y`
-        assign(target, _fitted(value, target.shape) if value.ndim else value)
+        assign(target, fitted(value, target.shape) if value.ndim else value)
 
 
 def add_at(x: Tensor, key: Any, value: Any) -> None:
@@ -77,67 +83,15 @@ def add_at(x: Tensor, key: Any, value: Any) -> None:
     elif x.dtype in INTEGERS and value.dtype in FLOATS:
         raise unsupported("np.add.at of floats to integers")
     else:
-        _scatter(target, arrays, position, value, "add")
+        by_arrays().scatter(target, arrays, position, value, "add")
 
 
-def _fitted(value: Tensor, shape: Shape) -> Tensor:
+def fitted(value: Tensor, shape: Shape) -> Tensor:
     """Return a value that is stored in an array of this shape, with as many axes."""
-    fitted = ((1,) * len(shape) + value.shape)[value.ndim :]
-    if product(fitted) != value.size or not broadcasts_to(fitted, shape):
+    padded = ((1,) * len(shape) + value.shape)[value.ndim :]
+    if product(padded) != value.size or not broadcasts_to(padded, shape):
         raise ValueError(f"cannot broadcast shape {value.shape} to {shape}")
-    return value.reshape(fitted)
-
-
-def _gather(x: Tensor, arrays: dict[int, Tensor], position: int) -> Tensor:
-    """Index some axes by arrays that broadcast together. Their shape goes at `position` in the result."""
-    key, box = _places(x, arrays)
-    rest = [axis for axis in range(x.ndim) if axis not in arrays]
-    picked, height = box[: len(box) - len(rest)], product(x.shape[axis] for axis in arrays)
-    width = product(box[len(picked) :])
-    is_wide = width * x.view.itemsize >= CACHE_LINE
-    if width >= 4 and x.view.order[-1] in arrays and 4 * product(picked) >= height:
-        x = x.dense([*arrays, *rest])  # one transpose, so that whole rows move
-    if list(arrays) == [0] and (is_constant(x) or is_wide) and x.view.reshape((height, width)):
-        rows = jk.embedding(x.reshape((height, width)), from_front(arrays[0], height)).reshape(box)
-    else:
-        rows = take(x, key, box)
-    result: Tensor = rows.transpose(_result_axes(len(picked), len(rest), position))
-    return result
-
-
-def _scatter(x: Tensor, arrays: dict[int, Tensor], position: int, value: Tensor, action: str) -> None:
-    """Do "put" or "add" where `_gather` would read."""
-    (key, box), others = _places(x, arrays), x.ndim - len(arrays)
-    axes = _result_axes(len(box) - others, others, position)
-    value = _fitted(value, tuple(box[axis] for axis in axes)).transpose(np.argsort(axes).tolist())
-    put(x, key, box, value, action)
-
-
-def _places(x: Tensor, arrays: dict[int, Tensor]) -> tuple[Key, Shape]:
-    """Return the key and the box for `take` or `put`: first the axes of the indices, then the others."""
-    box = list(broadcast_shapes(*(indices.shape for indices in arrays.values())))
-    ndim, others = len(box), (1,) * (x.ndim - len(arrays))
-    key: list[Tensor | int] = []
-    for axis, length in enumerate(x.shape):
-        if (indices := arrays.get(axis)) is None:
-            key.append(len(box))
-            box.append(length)
-        else:
-            key.append(indices.reshape((1,) * (ndim - indices.ndim) + indices.shape + others))
-    return key, tuple(box)
-
-
-def places_along(x: Tensor, axis: int, indices: Tensor) -> tuple[Tensor, Key, Shape]:
-    """Return the array, the key and the box for `np.take_along_axis` or `np.put_along_axis`."""
-    box = broadcast_shapes((*x.shape[:axis], 1, *x.shape[axis + 1 :]), indices.shape)
-    key = [index_array(indices, x.shape[axis]) if each == axis else each for each in range(x.ndim)]
-    return x, key, box
-
-
-def _result_axes(picked: int, others: int, position: int) -> list[int]:
-    """Return the order that moves the first `picked` axes to `position`."""
-    rest = range(picked, picked + others)
-    return [*rest[:position], *range(picked), *rest[position:]]
+    return value.reshape(padded)
 
 
 def index_array(indices: Tensor, length: Dim) -> Tensor:
