@@ -90,6 +90,7 @@ def product(d, name):
     a, b = (*d.broadcastable(batch), m, k), (*d.broadcastable(batch), k, n)
     a, b = d.pick(a, a, a, (k,)), d.pick(b, b, b, (k,))
     whole = [d.integers(a, 256, d.pick("uint8", "int8")), d.integers(b, 256, "int8")]
+    whole = d.pick(whole, [d.integers(x, 100, d.pick("int64", "int32", "uint8", "bool")) for x in (a, b)])
     return d.pick(*[[d.values(a), d.weight(b)]] * 4, [d.weight(a), d.values(b)], whole), {}
 
 

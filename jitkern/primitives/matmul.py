@@ -20,7 +20,7 @@ from jitkern.primitives.products.steps import transposed
 from jitkern.primitives.shared.post import finish
 from jitkern.reference import matmul as reference
 from jitkern.runtime.sizes import Dim, Shape, Size, product
-from jitkern.runtime.views import FLOATS, Array
+from jitkern.runtime.views import FLOATS, ITEMSIZES, Array
 
 MOST_JOINED_ROWS = 16  # of bytes; with more, a pass over B is a small part of the work
 
@@ -171,9 +171,6 @@ def _attribute(length: Dim) -> int | None:
 class Generated(Composition[MatMul]):
     """Picks the steps by the dtypes, the shape and the memory order."""
 
-    def can_use(self) -> bool | str:
-        return self.attrs.dtype in FLOATS or are_bytes(*self.inputs) or "it needs floats, or bytes by int8"
-
     def expand(self, *tensors: Any) -> Tensor:
         (a, b), total, isa = tensors, computed_as(self.outputs[0].dtype), self.isa
         if self.outputs[0].size == 0 or a.shape[-1] == 0:
@@ -182,6 +179,9 @@ class Generated(Composition[MatMul]):
             return stored_product(a, weight, isa)
         if total == "float32" and (weight := stored(transposed(a))):
             return transposed(stored_product(transposed(b), weight, isa))
-        if total == "int32" or (a.dtype == b.dtype == "bfloat16" and suits_groups(a, b, isa)):
+        if are_bytes(a, b) or (a.dtype == b.dtype == "bfloat16" and suits_groups(a, b, isa)):
             return grouped_product(a, b, isa)
+        if total not in FLOATS:  # sums wrap, so wider ones of either sign end in the same bits
+            wide = "int64" if ITEMSIZES[total] == 8 else "int32"
+            return wide_product(a.astype(wide), b.astype(wide), wide, isa).astype(total)
         return wide_product(a, b, total, isa)

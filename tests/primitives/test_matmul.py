@@ -72,6 +72,16 @@ def test_stacks_of_short_rows(native, rng, shapes):
     assert_product(run(jk.gemm, a, b, b[0, 0]), a, b, b[0, 0])
 
 
+@pytest.mark.parametrize("dtype", ["int64", "int32", "uint64", "uint32", "int16", "uint8", "bool"])
+def test_integers_wrap_as_in_numpy(native, rng, dtype):
+    shapes = [(13, 70, 600), (1, 300, 100), (37, 1, 50), (101, 3, 3), (101, 2, 5), (2, 3, 9000), (1, 1, 40)]
+    for m, n, k in shapes if dtype in ("int64", "int32") else shapes[:1]:
+        a, b = (rng.integers(-(2**63), 2**63, shape) for shape in ((m, k), (k, n)))
+        a, b = (guarded(x % 29 == 0 if dtype == "bool" else x.astype(dtype)) for x in (a, b))
+        for right in (b, np.asfortranarray(b)):
+            np.testing.assert_array_equal(run(jk.matmul, a, right), a @ b, strict=True)
+
+
 @given(st.data())
 def test_any_batches_and_strides(data):
     rng = np.random.default_rng(data.draw(st.integers(0, 99)))

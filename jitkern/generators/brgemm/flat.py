@@ -5,11 +5,12 @@ from dataclasses import dataclass
 
 from jitkern.generators.brgemm.output import Place
 from jitkern.generators.brgemm.problem import Cut, Operands, ProductKernel
+from jitkern.generators.brgemm.tile import Format
 from jitkern.runtime import host
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.sizes import ceil_div
 from jitkern.runtime.views import ITEMSIZES
-from jitkern.vector import Builder, Int, Vec, deinterleave, fma, interleave, permute
+from jitkern.vector import Builder, Int, Vec, deinterleave, interleave, permute
 from jitkern.vector.dtypes import INTEGER
 
 
@@ -64,7 +65,7 @@ class FlatCode(ProductKernel):
             xs = deinterleave(*(b.load(source + at * b.isa.vector_bytes, total) for at in range(self.k)))
             sums = [b.zeros(total)] * self.n
             for x, ys in zip(xs, factors, strict=True):
-                sums = [fma(x, y, old) for y, old in zip(ys, sums, strict=True)]
+                sums = [Format(total, total).multiply_add(old, x, y) for y, old in zip(ys, sums, strict=True)]
             return interleave(*sums)
 
         return multiply
@@ -80,7 +81,9 @@ class FlatCode(ProductKernel):
         def multiply(source: Int) -> list[Vec]:
             x, sums = b.load(source, total, count=self.rows * self.k), b.zeros(total)
             for step, y in enumerate(factors):
-                sums = fma(permute(x, [first + step for first in firsts]), y, sums)
+                sums = Format(total, total).multiply_add(
+                    sums, permute(x, [first + step for first in firsts]), y
+                )
             return [sums]
 
         return multiply

@@ -28,7 +28,7 @@ class Format:
     @property
     def total(self) -> str:
         """The dtype of the sums."""
-        return "float64" if self.a == "float64" else "float32" if self.a in FLOATS else "int32"
+        return self.a if self.a in ("float64", "int64") else "float32" if self.a in FLOATS else "int32"
 
     @property
     def column_bytes(self) -> int:
@@ -46,7 +46,7 @@ class Format:
     def multiply_add(self, total: Vec, x: Vec, y: Vec) -> Vec:
         """Add the products of a vector of A and one of B."""
         if self.group == 1:
-            return total + x * y if self.total == "int32" else fma(x, y, total)
+            return fma(x, y, total) if self.total in FLOATS else total + x * y
         return {"bfloat16": dot_bfloat16, "int16": dot_words, "uint8": dot_bytes}[self.a](total, x, y)
 
     def load_a(self, address: Int) -> Vec:

@@ -1,4 +1,4 @@
-"""Picks the quickest form for a product of floats: tiles or dot products, as it stands or transposed."""
+"""Picks the quickest form for a product: tiles or dot products, as it stands or transposed."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
