@@ -53,9 +53,10 @@ def bags(
     )
 
 
-def lookup(data: Data, table_shape: Shape, count: int, int32: bool = False) -> Work:
-    """Rows copied out of a table."""
+def lookup(data: Data, table_shape: Shape, count: int, int32: bool = False, dtype: str = "") -> Work:
+    """Rows copied out of a table, which may be of a narrow `dtype`."""
     table = data.normal(*table_shape)
+    table = data.copy(abs(table * 40).astype(dtype)) if dtype else table
     indices = data.rng.integers(len(table), size=count).astype("int32" if int32 else "int64")
     rivals = [
         peers.numpy(table.take, indices, 0),
@@ -87,4 +88,5 @@ def draw(draw: Draw) -> Case:
     pooled = Case(bags, mode, table_shape, *counts, **options)
     narrow = Case(bags, mode, table_shape, *counts, stored=draw.pick("bfloat16", "float16", "int8"))
     picked = Case(lookup, table_shape, draw.size(1, 20_000), int32=options["int32"])
-    return draw.pick(pooled, pooled, pooled, narrow, picked, picked, with_gradient(draw.pick(pooled, picked)))
+    small = Case(lookup, table_shape, draw.size(1, 20_000), dtype=draw.pick("uint8", "float16"))
+    return draw.pick(*[pooled] * 3, narrow, picked, picked, small, with_gradient(draw.pick(pooled, picked)))

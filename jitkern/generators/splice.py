@@ -48,7 +48,7 @@ def splicing(
         (target, *(source for source in sources if not repeats(source))),
         blocked(axes, max(1, rows // min(inner, now(axes[-1].extent))), inner),
         stream=is_large and not any(longest < size < _SHORTEST_STREAM for size in sizes),
-        sizes=tuple(run_size(size, isa) for size in sizes),
+        sizes=tuple(Fixed(int(size)) if size <= longest else size for size in sizes),
         fills=tuple((source,) if repeats(source) else () for source in sources),
         itemsize=target.itemsize,
     )
@@ -110,11 +110,6 @@ class JoinRuns(JitCode):
             write_run(b, target, source, size, self.stream)
         if self.stream:
             b.fence()
-
-
-def run_size(size: Dim, isa: Isa) -> Passed:
-    """Return the size of a run as `write_run` needs it: a short one goes into the code."""
-    return Fixed(int(size)) if size <= _UNROLLED_VECTORS * isa.vector_bytes else size
 
 
 def pattern_of(element: Int, itemsize: int) -> Vec:

@@ -8,6 +8,7 @@ import numpy as np
 
 from jitkern.generators.taps.bags import Bags, pool_bags
 from jitkern.generators.taps.columns import Flat
+from jitkern.generators.taps.indexed import move_indexed
 from jitkern.generators.taps.moves import GatherRows
 from jitkern.generators.taps.table import Table
 from jitkern.graph.basic import computed_as, reduce
@@ -28,8 +29,7 @@ from jitkern.runtime.plan import Plan
 from jitkern.runtime.sizes import now, product
 from jitkern.runtime.views import FLOATS, Array
 
-# Rows that are only copied move as these, by item size, and keep every bit.
-COPIED_AS = {1: "uint8", 2: "uint16", 4: "float32", 8: "float64"}
+_IN_LANES = ("float32", "float64", "int32", "int64")  # rows of other dtypes are copied as bytes
 
 
 @public()
@@ -168,16 +168,16 @@ class GeneratedEmbedding(Implementation[Embedding]):
 
     def lower(self, plan: Plan) -> None:
         (data, scales, indices), (y,) = self.inputs, self.outputs
-        if data.dtype == y.dtype:
-            data, y = (view._replace(dtype=COPIED_AS[y.itemsize]) for view in (data, y))
-        table = Table.of(data, indices, scales)
-        row_bytes = table.width * data.itemsize
+        if y.size == 0:
+            return
+        table, row_bytes = Table.of(data, indices, scales), self.attrs.width * data.itemsize
         is_foreseen = row_bytes > 2048 and now(y.size) < 1 << 20  # a few long rows need no prefetching
-        as_strings = is_foreseen and row_bytes >= 4096 and data.dtype == y.dtype and table.reads == "row"
-        if table.width:
-            kernel = GatherRows(
-                replace(table, bytes_ahead=0) if is_foreseen else table, Flat.of(y), as_strings
-            )
+        if data.dtype == y.dtype and (y.dtype not in _IN_LANES or (is_foreseen and row_bytes >= 4096)):
+            still = data._replace(shape=y.shape, strides=(*[0] * indices.ndim, data.strides[1]))
+            picks = indices._replace(shape=y.shape, strides=(*indices.strides, 0))
+            move_indexed(plan, "take", y, still, [(picks, data.shape[0], data.byte_strides[0])])
+        else:
+            kernel = GatherRows(replace(table, bytes_ahead=0) if is_foreseen else table, Flat.of(y))
             kernel.launch(plan, work=table.length, cost=2 * table.cost)
 
 

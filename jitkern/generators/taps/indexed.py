@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from jitkern.generators.blocks import Axis, merged_axes
 from jitkern.generators.kernel import Fixed, Kernel, Part, Passed
 from jitkern.generators.pieces import vectors
-from jitkern.generators.splice import pattern_of, run_size, write_run
+from jitkern.generators.splice import pattern_of, write_run
 from jitkern.generators.walk import Run, walk
 from jitkern.runtime.callback import Callback
 from jitkern.runtime.plan import Plan
@@ -15,7 +15,8 @@ from jitkern.runtime.views import CACHE_LINE, FLOATS, ITEMSIZES, View
 from jitkern.vector import Builder, Int
 from jitkern.vector.scalar import known
 
-_UNROLLED = 4  # rows in a round of the innermost loop
+_LONGEST_FIXED_ROW = 1024  # bytes; a longer one's size is read at run time
+_UNROLLED = 4  # short rows in a round of the innermost loop
 
 
 def move_indexed(
@@ -24,7 +25,7 @@ def move_indexed(
     plain: View,
     table: View,
     indexed: Sequence[tuple[View, Dim, Dim]],
-    on_error: Callback,
+    on_error: Callback | None = None,
 ) -> None:
     """Add the step that does "take" from `table` into `plain`, or "put" or "add" the other way.
 
@@ -39,7 +40,7 @@ def move_indexed(
     kernel = MoveIndexed(
         action,
         table.dtype,
-        Fixed(int(width) * size) if action == "add" else run_size(width * size, plan.isa),
+        Fixed(int(width) * size) if action == "add" or width * size <= _LONGEST_FIXED_ROW else width * size,
         repeats,
         (plain, table, *(view for view, *_ in indexed)),
         tuple(_Picked(view.dtype, length, _fixed_if(stride, usual[0])) for view, length, stride in indexed),
@@ -145,7 +146,7 @@ class MoveIndexed(Kernel):
                 move(b.int(turn))
             return
         done = b.int(0)
-        for together in (_UNROLLED, 1) if known(self.row_bytes) else (1,):
+        for together in (_UNROLLED, 1) if 0 < (known(self.row_bytes) or 0) <= CACHE_LINE else (1,):
             with b.loop(done, count - (together - 1), together) as done:
                 for turn in range(together):
                     if self.ahead:

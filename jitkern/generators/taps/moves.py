@@ -18,16 +18,11 @@ class GatherRows(Kernel):
 
     table: Table
     out: Flat
-    as_strings: bool = False  # whether the processor's own copy moves each row
 
     def emit(self, b: Builder) -> None:
         table, scales, register = self.table, self.table.scales, self.out.register
         with b.loop(b.begin, b.end) as position:
             index = table.index(position)
-            if self.as_strings:
-                size = b.int(table.width * ITEMSIZES[table.dtype])
-                b.copy_bytes(self.out.at(position * table.width), table.data + index * table.row_step, size)
-                return
             scale = b.broadcast(scales.at(index), scales.dtype, register) if scales else None
             for column, pieces in tiles(b, table.width, table.lanes(b.lanes(register)), 12):
                 tile = table.data + column * table.column_step
