@@ -74,7 +74,7 @@ class Depthwise(Kernel):
         """Return what stores each row of a strip in turn. A long epilogue waits for the last, and loops."""
         output, (height, _, apart), size = self.output, strips.rows, b.isa.vector_bytes
         pointers, steps = list(strip.targets), [y.steps[2] * apart for y in strips.targets]
-        ahead, pitch = steps[0] * height, len(strip.lanes) * size
+        aheads, pitch = [step * height for step in steps], len(strip.lanes) * size
         staged = None if output.is_short else Place(b.buffer(height * pitch), pitch)
 
         def store(totals: Sequence[Vec], starts: Sequence[Int]) -> None:
@@ -83,7 +83,9 @@ class Depthwise(Kernel):
                 with b.if_(strip.has_column(column)):
                     output.store(b, [total], places, [count])
                 if strips.prefetches:
-                    b.prefetch(places[0] + ahead, 2 if strips.along_channels else 1)
+                    for at, step, size in zip(places, aheads, output.column_bytes, strict=True):
+                        if size:
+                            b.prefetch(at + step, 2 if strips.along_channels else 1)
 
         def finish(row: int, totals: list[Vec]) -> None:
             if staged is None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -54,7 +55,7 @@ class Strided(Part):
 
 
 @dataclass(frozen=True)
-class Move:
+class Move(Part):
     """Reads `storage` as `dtype`, and finishes it through `output`. `reads` and `writes` are spacings."""
 
     storage: str
@@ -64,6 +65,7 @@ class Move:
     output: Output
     flat: int = 1  # the last axes of a box that are one even run of pixels in every image
     has_slack: bool = False  # whether a whole square may be read at the edge of the source
+    ahead: Passed = ()  # nothing; or the bytes by which to prefetch the source
 
     def copy(self, b: Builder, images: Sequence[Strided], channels: IntLike, counts: Sequence[Int]) -> None:
         """Copy a box that is not empty. `images` are the source, the target and the epilogue's operands."""
@@ -132,6 +134,8 @@ class Move:
     def _load(self, b: Builder, address: Int, count: Int | None) -> Vec:
         """Load `count` elements, or a whole vector, and touch nothing past the last."""
         lanes, apart = b.lanes(self.dtype), self.reads
+        for ahead, piece in itertools.product(self.ahead, range(max(apart, 1))):
+            b.prefetch(address + ahead + piece * lanes * ITEMSIZES[self.storage], 2)
         if apart <= 1:
             return b.load(address, self.storage, self.dtype, count=count)
         reach = (lanes if count is None else count) * apart - (apart - 1)

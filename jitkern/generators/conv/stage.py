@@ -18,7 +18,7 @@ import numpy as np
 from jitkern.generators.brgemm import Output
 from jitkern.generators.conv.blocks import Shape, dense_steps, odd_lines, offsets, table_row
 from jitkern.generators.conv.move import ALONG_CHANNELS, FAR, MOST_SPACING, Move, Strided, spacing
-from jitkern.generators.conv.problem import Axis, Problem, has_adjacent_channels, is_open
+from jitkern.generators.conv.problem import Axis, Problem, has_adjacent_channels, is_open, typical
 from jitkern.generators.kernel import Part, Passed
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.sizes import Dim, ceil_div, round_up
@@ -32,6 +32,7 @@ PAGE = 4096
 class Segments(NamedTuple):
     """The copy along one axis."""
 
+    outputs: int
     step: int  # pixels of the image from one of the copy to the next
     advance: int  # pixels of the copy from one output to the next
     extent: int  # pixels in a segment
@@ -55,7 +56,7 @@ def _segments(taps: range, stride: int, outputs: int, adjacent: bool, gapless: b
     period, gap = step // math.gcd(step, taps.step), taps.step // math.gcd(step, taps.step)
     sharing = min(farthest // gap + 1, ceil_div(len(taps), period))
     starts = tuple(tap for at in range(0, len(taps), period * sharing) for tap in taps[at : at + period])
-    return Segments(step, stride // step, reach + (sharing - 1) * gap, starts, period, sharing, gap)
+    return Segments(outputs, step, stride // step, reach + (sharing - 1) * gap, starts, period, sharing, gap)
 
 
 def segments(problem: Problem, block: Shape, adjacent: bool = False, gapless: bool = False) -> list[Segments]:
@@ -80,6 +81,12 @@ def source_spacing(problem: Problem, layout: Sequence[Segments], interleaved: bo
     x, apart = problem.x, spacing(problem.x, layout[-1].step)
     picks_apart = not interleaved and x.shape[0] <= MOST_SPACING and apart != FAR
     return ALONG_CHANNELS if has_adjacent_channels(x) and not picks_apart else apart
+
+
+def _next_block(problem: Problem, layout: Sequence[Segments]) -> Dim:
+    """Return the bytes from what a block reads to what the next one does."""
+    split = max((i for i, n in enumerate(problem.lengths) if layout[i].outputs < typical(n)), default=0)
+    return problem.x.byte_strides[split + 1] * (layout[split].outputs * problem.axes[split].stride)
 
 
 class Reading(NamedTuple):
@@ -144,7 +151,8 @@ class Stage(Part):
         channel, size = (itemsize, plane) if interleaved else (odd_lines(plane), odd_lines(plane) * channels)
 
         reads = source_spacing(problem, layout, interleaved)
-        move = Move(x.dtype, STORAGE[dtype][1], reads, ALONG_CHANNELS if interleaved else 1, Output(dtype))
+        spacings, ahead = (reads, ALONG_CHANNELS if interleaved else 1), (_next_block(problem, layout),)
+        move = Move(x.dtype, STORAGE[dtype][1], *spacings, Output(dtype), ahead=ahead)
         is_packed = x.strides[-1] * layout[-1].step == x.shape[0] == channels == steps[-1] // itemsize
         whole_rows = interleaved and reads == ALONG_CHANNELS and is_packed
         starts = np.array(list(itertools.product(*(axis.starts for axis in layout))))

@@ -21,8 +21,8 @@ from jitkern.x86 import Isa
 
 HEIGHTS = (1, 2, 3, 4, 6, 7, 10, 14)  # of a strip
 MOST_ABREAST = 4
-MOST_ROWS, MOST_COLUMNS = 32, 5  # of a slice
-MOST_OUTPUTS = 21  # of the strips abreast, which bounds the code
+MOST_ROWS, MOST_COLUMNS = 32, 4  # of a slice
+MOST_OUTPUTS = 21  # of strips abreast that share their loads
 SPARE_REGISTERS = 3
 CROWDED_ROWS = 9  # that one set of the cache holds, beside the result
 # Where vectors lie along the columns:
@@ -31,7 +31,7 @@ LONGEST_ROW = 2**29  # so that the number of a column fits a lane
 BAND_VECTORS = 512
 # Where they lie along the channels:
 BAND_COLUMNS = 128
-BAND_WEIGHTS = 4096
+BAND_WEIGHTS = 2304
 BAND_OUTPUTS = 4096  # vectors
 # Cycles:
 OUTPUT = 3  # for a vector of outputs, apart from its products
@@ -127,7 +127,7 @@ class StripsPlanner:
         if taps == self.problem.taps and not self.is_gradient:  # then a sum is stored once its rows are read
             held = min(held, ceil_div(self.down.span, self.down.stride * rows.apart))
         registers = held * columns.outputs + min(rows.outputs, rows.taps) * columns.taps + SPARE_REGISTERS
-        if registers > self.isa.registers or outputs > MOST_OUTPUTS:
+        if registers > self.isa.registers or outputs > (MOST_OUTPUTS if columns.taps > 1 else HEIGHTS[-1]):
             return math.inf
         height, width = len(rows.reads(self.down)), len(columns.reads(self.across))
         loading = height * width * 1.2 + taps / 2  # most inputs straddle two cache lines
@@ -135,7 +135,7 @@ class StripsPlanner:
             loading *= 2  # all rows share a set of the cache
         if self.streams:
             loading *= 1 + height / 4  # memory serves few rows at a time best
-        each = max(outputs * taps / 2, 4 * taps, loading) + loading / 4 + height / 2 + width + 6
+        each = max(outputs * taps / 2, 4 * taps, loading) + loading / 4 + height / 4 + 2 * width + 4
         count = rows.apart * ceil_div(self.height, rows.reach) * ceil_div(self.width, columns.reach)
         return float(count * (self.down.size * self.across.size // taps * each + outputs + 12))
 

@@ -21,7 +21,7 @@ from jitkern.primitives.conv.winograd import Winograd
 from jitkern.primitives.logic import isnan
 from jitkern.primitives.matmul import matmul
 from jitkern.primitives.products.panels import pack_panels
-from jitkern.primitives.shared.windows import image_order, is_channels_last
+from jitkern.primitives.shared.windows import is_channels_last
 from jitkern.runtime.sizes import product
 from jitkern.runtime.views import FLOATS, View
 
