@@ -14,9 +14,8 @@ from jitkern.vector import Vec
 
 
 def _on_bools(operation: Operation, *operands: Tensor) -> Tensor:
-    operands = tuple(
-        x if x.ndim else x.astype("bool") for x in operands
-    )  # a wide number would halve the lanes
+    # A number is narrowed beforehand, since as an int64 it would halve the lanes.
+    operands = tuple(x if x.ndim else x.astype("bool") for x in operands)
     return map_elements(operation, *operands, dtypes=["bool"] * len(operands))
 
 

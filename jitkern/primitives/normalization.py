@@ -45,11 +45,12 @@ class Normalize(Primitive):
             return grad * (mean - x if self.centered else -x)
 
         # Sums over the axes along which the parameters stand still serve all three gradients.
-        varying = broadcast_shapes(
-            (1,) * x.ndim, *(each.shape for each in (weight, bias) if each is not None)
-        )
-        first, rest = ([axis for axis in self.axes if (varying[axis] == 1) == now] for now in (True, False))
-        sums, moments = _sum(grad, first), -_sum(times_opposite(), first) if first else grad * deviation
+        parameters = [each.shape for each in (weight, bias) if each is not None]
+        shape = broadcast_shapes((1,) * x.ndim, *parameters)
+        first = [axis for axis in self.axes if shape[axis] == 1]
+        rest = [axis for axis in self.axes if axis not in first]
+        sums = _sum(grad, first)
+        moments = -_sum(times_opposite(), first) if first else grad * deviation
         along = _sum(_scaled(moments, weight, None), rest) * scale / count
         offset = _sum(_scaled(sums, weight, None), rest) / -count if self.centered else None
         x_grad = _scaled(grad, weight, _scaled(deviation, -along * scale, offset)) * scale
@@ -59,10 +60,8 @@ class Normalize(Primitive):
             x_grad = x_grad + (x - mean) * (2 * grads[2] / count)
         weight_grad = moments * scale if first else times_opposite() * -scale
         eps_grad = along * count / (-2 * (variance + eps.astype(dtype)))
-        return [
-            each if is_wanted else None
-            for each, is_wanted in zip((x_grad, weight_grad, sums, eps_grad), wanted, strict=True)
-        ]
+        gradients = x_grad, weight_grad, sums, eps_grad
+        return [each if is_wanted else None for each, is_wanted in zip(gradients, wanted, strict=True)]
 
 
 def _sum(x: Tensor, axes: Sequence[int]) -> Tensor:

@@ -54,7 +54,5 @@ class Bytes(Layout):
     """A flat map that only copies needs no vectors."""
 
     def run(self, pointers: Pointers, count: Int) -> None:
-        ((source,), (target,)) = self.code.phases[0].sources, self.code.phases[0].targets
-        self.b.copy_bytes(
-            pointers[target.place], pointers[source.place], count * self.code.operands[0].itemsize
-        )
+        phase, size = self.code.phases[0], count * self.code.operands[0].itemsize
+        self.b.copy_bytes(pointers[phase.targets[0].place], pointers[phase.sources[0].place], size)

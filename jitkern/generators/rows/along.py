@@ -119,24 +119,21 @@ class Along(Layout):
             for total in every_total:
                 total.flush()
 
-    def _step(
-        self, phase: Phase, here: Pointers, span: Span, known: Known, totals: Totals, at: IntLike
-    ) -> None:
+    def _step(self, phase: Phase, here: Tile, totals: Totals, at: IntLike) -> None:
         """Evaluate and fold a span. In a long row, an argmax notes positions only at a new maximum."""
-        small = run_words(self.memory, phase, here, span, known) if phase.folds else None
+        code, span = self.code, here.span
+        small = run_words(self.memory, phase, *here) if phase.folds else None
         if small:
-            self.prefetch(phase, here, span)
-        for port, vectors in (small or self.evaluate(phase, here, span, known)).items():
+            self.prefetch(phase, here.pointers, span)
+        for port, vectors in (small or self.evaluate(phase, *here)).items():
             total = totals[port]
-            if isinstance(total, Argmax) and (small or (self.code.blocked and span.vectors > 1)):
+            if isinstance(total, Argmax) and (small or (code.blocked and span.vectors > 1)):
                 with total.if_record(vectors):
-                    total.add(
-                        self.evaluate(phase, here, span, known)[port] if small else vectors, at, span.tail
-                    )
+                    total.add(self.evaluate(phase, *here)[port] if small else vectors, at, span.tail)
             else:
                 total.add(vectors, at, span.tail)
-            is_search = len(self.code.passes) == 1 and port.fold != "sum" and not self.code.width
-            if small and is_search and result_dtypes(phase, self.code.operands) == ["bool"]:
+            is_search = len(code.passes) == 1 and port.fold != "sum" and not code.width
+            if small and is_search and result_dtypes(phase, code.operands) == ["bool"]:
                 self.b.break_if((vectors[0] == int(port.fold != "min")).any())  # nothing can beat that
 
     def _rows(self, tile: Tile) -> Int:
@@ -154,7 +151,7 @@ class Along(Layout):
             known[port] = [permute(rows, b.full(row, rows.as_int().dtype, self.lanes))]
 
         def step(position: IntLike, span: Span) -> None:
-            self._step(phase, self.memory.moved(line, last, position), span, known, totals, position)
+            self._step(phase, Tile(self.memory.moved(line, last, position), span, known), totals, position)
 
         if self.code.stream and not phase.folds:
             # The line that two rows share goes through the caches, and a miss would hold up all later stores.

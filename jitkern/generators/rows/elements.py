@@ -68,9 +68,8 @@ class Elements(NamedTuple):
     def _quotient(self, x: Vec, divisor: Vec) -> Vec:
         """Divide unsigned elements by the number that each lane holds, through its inverse."""
         b, words = self.b, Elements(self.b, "uint16", 2)
-        inverse = words.full(
-            b.derived(divisor, "inverse", lambda: (65535 / divisor.astype("float32")).astype("int32"))
-        )
+        floored = b.derived(divisor, "inverse", lambda: (65535 / divisor.astype("float32")).astype("int32"))
+        inverse = words.full(floored)
         if self.size == 1:  # for bytes, one more makes up for what the inverse lacks
             halves = x & 0x00FF00FF, x.shift_right_logical(8) & 0x00FF00FF
             even, odd = (b.raw("vpmulhuw", half + 0x00010001, inverse, like=x) for half in halves)
@@ -117,6 +116,4 @@ BY_A_NUMBER: dict[str, Callable[..., Vec]] = {
     "unsigned right_shift": partial(Elements.shift, move=Vec.shift_right_logical),
     "right_shift": Elements.shift_signed,
 }
-OPERATIONS = BY_A_NUMBER | {
-    name: function for names, function in _BY_NAMES.items() for name in names.split(",")
-}
+OPERATIONS = {name: function for names, function in _BY_NAMES.items() for name in names.split(",")}

@@ -64,10 +64,8 @@ class Accumulator:
         self._take(vectors, position)
 
     def _take(self, vectors: Sequence[Vec], position: IntLike) -> None:
-        count = len(self.running)
-        shares = [
-            (running, vectors[which::count]) for which, running in enumerate(self.running[: len(vectors)])
-        ]
+        chains = len(self.running)
+        shares = [(self.running[i], vectors[i::chains]) for i in range(min(chains, len(vectors)))]
         # One test for NaN serves many vectors, whose extremes then take one instruction each.
         tests = self.operation in ("max", "min") and self.start.is_float and len(vectors) >= 4
         operation = f"f{self.operation}" if tests else self.operation

@@ -39,7 +39,7 @@ class Run(NamedTuple):
     cost: int
     length: Int
     head: Int | None
-    least: int = 0  # if steps may overlap, the vectors in the shortest, which spare a slow partial one
+    least: int = 0  # if not 0, the head and the rest are steps of so many vectors, which overlap others
 
 
 class Layout:

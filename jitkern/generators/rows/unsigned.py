@@ -31,9 +31,8 @@ def as_signed(
     if is_plain and operation.name in _ORDERED and dtypes[-1] in _TWINS:
         operation = _in_unsigned_order(operation)
     elif not is_plain or operation.name not in _SAME_BITS:
-        if output.dtype in HALF_FLOATS or (
-            "uint64" in dtypes and (operation, sources) != (COPY, ("uint32",))
-        ):
+        fits = "uint64" not in dtypes or (operation, sources) == (COPY, ("uint32",))
+        if not fits or output.dtype in HALF_FLOATS:
             return None
         wide = tuple("int64" if dtype in _TWINS else dtype for dtype in dtypes)
         operation = _on_values(operation, sources, wide)

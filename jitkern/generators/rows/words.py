@@ -33,7 +33,7 @@ def word_size(phase: Phase, operands: Sequence[Operand], axis: int) -> int:
     for term in terms:
         last = phase.formula.terms[term.operands[-1]]
         by_number = isinstance(last, Literal) or last in still
-        if term.operation.name not in (OPERATIONS if by_number else OPERATIONS.keys() - BY_A_NUMBER):
+        if term.operation.name not in (OPERATIONS | BY_A_NUMBER if by_number else OPERATIONS):
             return 0
     dtypes = [*(x.dtype for x in arrays), *(dtype for term in terms for dtype in term.dtypes)]
     sizes = {_SIZES.get(dtype, 0) for dtype in dtypes if dtype != "bool"}
@@ -154,5 +154,6 @@ def _evaluate(
             values.append(values[term.operands[0]])
         else:
             kinds = [Elements(b, dtype, size) for dtype in term.dtypes]
-            values.append(OPERATIONS[term.operation.name](kinds[-1], *map(operand, term.operands, kinds)))
+            function = (OPERATIONS | BY_A_NUMBER)[term.operation.name]
+            values.append(function(kinds[-1], *map(operand, term.operands, kinds)))
     return [operand(index, Elements(b, "uint8", size)) for index in formula.results]
