@@ -106,7 +106,8 @@ class Loop(Implementation[Fused]):
         if is_used or output.buffer not in self.kept or still_axes(output):
             return None
         for view in (view for statement in self.statements for view in statement.inputs):
-            if view.buffer in written or still_axes(view):
+            is_narrow_copy = only_copies and view.itemsize < 4  # whose repeated rows can move as bytes
+            if view.buffer in written or (still_axes(view) and not is_narrow_copy):
                 continue
             if view.dtype == output.dtype and (only_copies or view.order[-1:] != output.order[-1:]):
                 return view
