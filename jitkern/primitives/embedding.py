@@ -28,6 +28,7 @@ from jitkern.runtime import host
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.sizes import now, product
 from jitkern.runtime.views import FLOATS, Array
+from jitkern.vector.dtypes import STORAGE
 
 _IN_LANES = ("float32", "float64", "int32", "int64")  # rows of other dtypes are copied as bytes
 
@@ -166,6 +167,10 @@ class EmbeddingBag(Primitive):
 class GeneratedEmbedding(Implementation[Embedding]):
     """A row at a time."""
 
+    def can_use(self) -> bool | str:
+        dtype = self.inputs[0].dtype
+        return dtype in (*STORAGE, self.attrs.dtype) or f"vectors do not convert {dtype}"
+
     def lower(self, plan: Plan) -> None:
         (data, scales, indices), (y,) = self.inputs, self.outputs
         if y.size == 0:
@@ -185,10 +190,11 @@ class GeneratedEmbedding(Implementation[Embedding]):
 class GeneratedEmbeddingBag(Implementation[EmbeddingBag]):
     """Rows go from the table straight into each bag's totals."""
 
-    dtypes = FLOATS
-
     def can_use(self) -> bool | str:
-        return self.inputs[0].dtype in (*FLOATS, "int8") or "the table must hold floats or int8"
+        table, *_, weights = self.inputs
+        if weights and weights.dtype not in FLOATS:
+            return "the weights must be floats"
+        return table.dtype in STORAGE or f"vectors do not hold {table.dtype}"
 
     def lower(self, plan: Plan) -> None:
         (data, scales, indices, offsets, weights), (y,), attrs = self.inputs, self.outputs, self.attrs

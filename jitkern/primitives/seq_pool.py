@@ -18,6 +18,7 @@ from jitkern.primitives.shared.indices import check_offsets
 from jitkern.reference import bags
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.views import FLOATS, Array
+from jitkern.vector.dtypes import STORAGE
 
 Mode = Annotated[str, Check(choice, choices=MODES)]
 
@@ -73,7 +74,7 @@ class SeqPool(Primitive):
 class GeneratedSeqPool(Implementation[SeqPool]):
     """Each sequence is a bag of rows that follow one another."""
 
-    dtypes = FLOATS
+    dtypes = tuple(STORAGE)
 
     def lower(self, plan: Plan) -> None:
         (x, offsets), (y,) = self.inputs, self.outputs

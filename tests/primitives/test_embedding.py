@@ -183,3 +183,10 @@ def test_long_rows_are_copied_whole(native, rng):
     table, indices = guarded(rng.random((5, 1031), np.float32)), [4, 0, 4]
     for view in (table, table[::-1, 1:], table[:, ::-1]):
         np.testing.assert_array_equal(run(jk.embedding, view, indices), view[indices])
+
+
+@pytest.mark.parametrize("dtype", ["int16", "uint32"])
+def test_weights_of_an_integer_table_have_a_gradient(level, dtype):
+    table = np.arange(6).reshape(3, 2).astype(dtype)
+    gradient = jk.grad(lambda weights, table: jk.embedding_bag(table, [2, 0], weights=weights).sum())
+    assert gradient(np.ones(2), table).tolist() == [9, 1]

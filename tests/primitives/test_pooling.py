@@ -244,12 +244,23 @@ def test_what_follows_runs_in_registers(native, last):
     check(block, x)
 
 
-@pytest.mark.parametrize("dtype", ["int8", "uint8", "int16", "uint16"])
-def test_small_integers_run_as_generated_code(native, rng, dtype):
-    x = rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, (2, 17, 5, 21), dtype, endpoint=True)
+@pytest.mark.parametrize("dtype", ["bool", "int8", "uint8", "uint16", "int32", "uint32", "int64", "uint64"])
+def test_integers_run_as_generated_code(native, rng, dtype):
+    x = rng.integers(-(2**63), 2**63, (2, 17, 5, 41))
+    x = x > 2**62 if dtype == "bool" else x.astype(dtype)
     for pixels in (guarded(x), guarded(channels_last(x))):
-        check(jk.max_pool, pixels, 2, padding=1)
-        check(jk.resample, pixels, (7, 9))
+        np.testing.assert_array_equal(run(jk.resample, pixels, (10, 41)), x.repeat(2, 2), strict=True)
+        np.testing.assert_array_equal(
+            run(jk.resample, pixels, (1, 82)), x[:, :, 2:3].repeat(2, 3), strict=True
+        )
+        for size in (2, 31) if dtype not in ("uint32", "uint64") else ():
+            windows = np.lib.stride_tricks.sliding_window_view(
+                np.pad(x, 1, "edge")[1:-1, 1:-1], (2, size), (2, 3)
+            )
+            expected = windows[:, :, ::2, ::size].max((4, 5))
+            np.testing.assert_array_equal(
+                run(jk.max_pool, pixels, (2, size), padding=1), expected, strict=True
+            )
 
 
 def test_integers():

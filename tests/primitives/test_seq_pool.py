@@ -134,3 +134,16 @@ def test_threads_share_the_columns_of_a_few_sequences(native, rng, order):
         with threads(3):
             np.testing.assert_array_equal(run(jk.seq_pool, x, offsets), expected)
             assert "on 3 thread" in str(jk.explain(jk.seq_pool, x, offsets))
+
+
+@pytest.mark.parametrize("dtype", ["bool", "uint8", "int16", "int32", "int64"])
+@pytest.mark.parametrize(("width", "order"), [(3, "C"), (37, "C"), (5, "F")])
+def test_integers_run_as_generated_code(native, rng, dtype, width, order):
+    x, offsets = rng.integers(-(2**63), 0, (90, width)), [0, 7, 7, 90]
+    x = guarded(np.asarray(x % 9 == 0 if dtype == "bool" else x.astype(dtype), order=order))
+    for mode in ("sum", "max", "mean"):
+        first, last = getattr(x[:7], mode)(0), getattr(x[7:], mode)(0)
+        check = np.testing.assert_allclose if mode == "mean" else np.testing.assert_array_equal
+        expected = np.stack([first, np.zeros_like(first), last])
+        check(run(jk.seq_pool, x, offsets, mode), expected, strict=True)
+        check(run(jk.embedding_bag, x, np.arange(90), offsets, mode), expected, strict=True)

@@ -57,6 +57,8 @@ def pool_bags(
     """Add the steps that pool each bag into a row of `out`, leaving out the index `padding`."""
     if out.size == 0:
         return
+    if out.dtype == "uint64":  # a sum has the same bits in the signed twin, which vectors hold
+        out = out._replace(dtype="int64")
     if plan.isa.vector_bytes == CACHE_LINE:
         table = table.by_lines(Flat.of(out).register)
     kernel = PoolBags(table, bags, Flat.of(out), Flat.of(weights), padding is not None, padding)
@@ -125,7 +127,8 @@ class _Tile:
     def __init__(self, b: Builder, kernel: PoolBags, column: Int, results: list[Piece]) -> None:
         self.b, self.kernel, self.column, self.results = b, kernel, column, results
         self.table, self.dtype, mode = kernel.table, kernel.out.register, kernel.bags.mode
-        self.identity, self.combine, self.is_max = identity(mode), partial(combine, mode), mode == "max"
+        self.combine, self.is_max = partial(combine, mode), mode == "max"
+        self.identity = identity(mode, self.dtype)
         self.address = self.table.data + column * self.table.column_step
         lanes, width = b.lanes(self.dtype), self.table.width
         if self.table.reads == "column":

@@ -27,6 +27,11 @@ class Fold(Part):
     weights: Flat | None
     per_tap: bool  # whether each tap has a weight, or only each output
 
+    @property
+    def identity(self) -> float:
+        """The total of no taps."""
+        return identity(self.operation, self.dtype)
+
     def run(
         self,
         lanes: Sequence[int],
@@ -55,7 +60,7 @@ class Fold(Part):
             for index in range(unrolled):
                 totals = add_tap(totals, index)
             return totals
-        totals = [b.var(b.full(identity(self.operation), self.dtype, count)) for count in lanes]
+        totals = [b.var(b.full(self.identity, self.dtype, count)) for count in lanes]
         for start, stop in self.blocks(totals, CHAIN):
             with b.loop(start, stop) as counter:
                 for total, new in zip(totals, add_tap(totals, counter), strict=True):
@@ -114,7 +119,7 @@ class RowPass(Part):
         with b.loop(0, self.width & -lanes, lanes) as column:
             b.store(target.at(column), combined(column, None))
         with b.if_(column < self.width):
-            b.store(target.at(column), where(tail, combined(column, tail), identity(fold.operation)))
+            b.store(target.at(column), where(tail, combined(column, tail), fold.identity))
 
 
 @dataclass(frozen=True)
@@ -174,7 +179,7 @@ class ColumnPass(Part):
                 self._store(position + column, piece.column, total, piece.width)
 
     def _finish_window(self, step: Int, source: Flat, position: Int) -> None:
-        b, fold, fill = step.b, self.fold, identity(self.fold.operation)
+        b, fold, fill = step.b, self.fold, self.fold.identity
         total, add = b.var(b.full(fill, fold.dtype)), partial(combine, fold.operation)
         for start, stop in fold.blocks([total], CHAIN * total.lanes):
             with b.loop(start, stop - total.lanes, total.lanes) as tap:

@@ -21,8 +21,9 @@ from jitkern.generators.taps.passes import CHAIN, ColumnPass, Fold, RowPass
 from jitkern.generators.taps.sums import identity
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.sizes import ceil_div, next_power_of_two, now
-from jitkern.runtime.views import INTEGERS, ITEMSIZES, Array, View
+from jitkern.runtime.views import ITEMSIZES, Array, View
 from jitkern.vector import Builder, Int
+from jitkern.vector.dtypes import STORAGE
 
 UNROLLED = 9  # more taps than this are a loop
 STAGED_BYTES = 3072
@@ -42,7 +43,7 @@ def combine_taps(
     `x` is (planes, *spatial, channels), without gaps in its last two axes. `out` and the epilogue are flat.
     """
     *lengths, length, channels = map(int, x.shape[1:])
-    register, last = "float64" if x.dtype == "float64" else "float32", axes[-1]
+    register, last = STORAGE[x.dtype][1], axes[-1]
     size = ITEMSIZES[register]
     lanes = plan.isa.vector_bytes // size
 
@@ -57,7 +58,7 @@ def combine_taps(
     fresh_rows = ceil_div(math.prod(lengths), plane_rows)
     cached = CACHED_BYTES * (8 if channels >= lanes else 1)  # the processor foresees long rows by itself
     streams = now(x.size) * x.itemsize > cached and fresh_rows <= row_taps + 1
-    outside = np.iinfo(x.dtype).min if x.dtype in INTEGERS else identity(operation)
+    outside = identity(operation, x.dtype)
     down = RowPass(
         fold(row_taps, weights),
         x.dtype,
@@ -138,5 +139,5 @@ class CombineTaps(Kernel):
         start = b.var(b.scratch)
         with b.loop(staged, staged + self.block * pitch + 1, pitch) as row:
             with b.loop(start, row, b.isa.vector_bytes) as address:
-                b.store(address, b.full(identity(fold.operation), fold.dtype))
+                b.store(address, b.full(fold.identity, fold.dtype))
             start.set(Flat(row, fold.dtype).at(self.down.width))

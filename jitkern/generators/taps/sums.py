@@ -3,14 +3,19 @@
 import math
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
+from jitkern.runtime.views import FLOATS
 from jitkern.vector import Builder, Int, Vec, maximum
 
 LEVELS = 18  # blocks grow so that a sum has at most about 2 ** LEVELS of them
 
 
-def identity(operation: str) -> float:
+def identity(operation: str, dtype: str) -> float:
     """Return the total of no terms. Every operation but "max" is a kind of sum."""
-    return -math.inf if operation == "max" else 0.0
+    if operation != "max" or dtype == "bool":
+        return 0
+    return -math.inf if dtype in FLOATS else int(np.iinfo(dtype).min)
 
 
 def combine(operation: str, total: Vec, x: Vec) -> Vec:

@@ -17,6 +17,7 @@ from jitkern.reference import taps as reference
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.sizes import Dim
 from jitkern.runtime.views import FLOATS, Array, View
+from jitkern.vector.dtypes import STORAGE
 
 LONGEST_ROW = 1 << 16  # elements
 LONGEST_CACHED_ROW = 24 << 10  # bytes, that stay in the first cache beside their sources
@@ -101,7 +102,9 @@ def _pixels_as_rows(planes: View, taps: Taps) -> bool:
 class GeneratedSeparable(Implementation[Separable]):
     """Rows are combined and staged, and then columns."""
 
-    dtypes = (*FLOATS, "int8", "uint8", "int16", "uint16")  # float32 holds these integers exactly
+    def can_use(self) -> bool | str:
+        dtype = self.inputs[0].dtype
+        return dtype in STORAGE or self.attrs.operation != "max" or f"vectors do not compare {dtype}"
 
     def _flat(self, view: View) -> View | None:
         """Return a view with one axis, in the memory order of the image."""
@@ -127,6 +130,8 @@ class GeneratedSeparable(Implementation[Separable]):
                 planes = planes._replace(shape=(*outer, 1, channels), strides=(*planes.strides[:-1], 0, 1))
                 axes.append(Taps(np.arange(1)))
             epilogue = (self.epilogue.formula, operands) if self.epilogue else None
+            if x.dtype not in STORAGE:  # uint32 and uint64 are only copied
+                planes, out = (view._replace(dtype=x.dtype[1:]) for view in (planes, out))
             combine_taps(plan, self.attrs.operation, planes, axes, out, epilogue)
 
 
