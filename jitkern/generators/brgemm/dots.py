@@ -37,11 +37,12 @@ def launch_dots(plan: Plan, operands: Operands, format: Format) -> None:
     is_fresh = not shared.buffer.is_argument and shared.buffer.data is None and operands.count == 1
     whole = cost < SMALL_PRODUCT + (shared.size * shared.itemsize // 16 if is_fresh else 0)
     cut = Cut(Fixed(1) if tiles == 1 else tiles)
-    count = rows if by_rows else columns
-    is_once = (n == columns if by_rows else m == rows) and tiles >= count  # `streamed` is read just once
-    size, caches = larger(m, n) * operands.k * streamed.itemsize, host.cache_sizes()
-    spread = is_once and size > caches.l1 and smaller(m, n) <= 4 and k >= 2 * lanes * smaller(m, n)
-    distant = is_once and not whole and size * operands.count > (caches.l3 // 4 if spread else 2 * caches.l2)
+    is_once = n == columns if by_rows else m == rows  # whether `streamed` is read by just one tile
+    size, caches, few = larger(m, n) * operands.k * streamed.itemsize, host.cache_sizes(), smaller(m, n)
+    waits_on_reads = is_once and few <= 4 and k >= 2 * lanes * few and size > caches.l1
+    spread = waits_on_reads and tiles >= (rows if by_rows else columns)
+    near = caches.l3 // 4 if spread else 2 * caches.l2 if is_once else caches.l3 // 2
+    distant = not whole and size * operands.count > near
     problem = operands.problem(exact_rows=m == rows)
     code = DotsCode(
         problem, operands.output, cut, whole, format, lanes, rows, columns, ways, by_rows, spread, distant
@@ -64,9 +65,7 @@ def _best_tile(isa: Isa, operands: Operands, format: Format, lanes: int) -> tupl
     widest = min(lanes, 12 if n <= 12 else 8)
     parts = 1 if format.is_native(isa) else 2  # the registers that a vector of A or B takes
     tiles = itertools.product(range(1, smaller(operands.m, 6) + 1), range(1, smaller(operands.n, widest) + 1))
-    return min(
-        (x for x in tiles if x[0] * (x[1] + parts) + parts <= isa.registers - 2 * (parts - 1)), key=cycles
-    )
+    return min((x for x in tiles if x[0] * (x[1] + parts) + 3 * parts - 2 <= isa.registers), key=cycles)
 
 
 class _Lines(NamedTuple):
@@ -76,7 +75,7 @@ class _Lines(NamedTuple):
     offsets: Sequence[IntLike]
 
     @classmethod
-    def adjacent(cls, first: Int, end: Int, count: int) -> "_Lines":
+    def near(cls, first: Int, end: Int, count: int) -> "_Lines":
         """Return `count` lines from `first` on, or else the last so many."""
         return cls(first.min(end - count), range(count))
 
@@ -112,12 +111,8 @@ class DotsCode(ProductKernel):
                 self._spread_columns(run)
                 return
             with steps(b, run.first, run.stop, 1) as tile, steps(b, 0, inner_end, inner_count) as inner:
-                outer = (
-                    _Lines.spread(tile, end, count)
-                    if self.spread
-                    else _Lines.adjacent(tile * count, end, count)
-                )
-                lines = outer, _Lines.adjacent(inner, inner_end, inner_count)
+                outer = _Lines.spread(tile, end, count) if self.spread else _Lines.near(tile * count, end, count)
+                lines = outer, _Lines.near(inner, inner_end, inner_count)
                 rows, columns = lines if self.by_rows else lines[::-1]
                 totals, places = self._tile(run, rows, columns), self.places(run, rows.first, columns.first)
                 for row, sums in zip(rows.offsets, totals, strict=True):
@@ -131,11 +126,8 @@ class DotsCode(ProductKernel):
         with b.loop(run.first, run.stop, lanes) as first:
             tiles = (run.stop - first).min(lanes)
             with b.loop(tiles) as tile:
-                rows, columns = (
-                    _Lines(b.int(0), range(self.rows)),
-                    _Lines.spread(first + tile, n, self.columns),
-                )
-                for row, sums in enumerate(self._tile(run, rows, columns)):
+                columns = _Lines.spread(first + tile, n, self.columns)
+                for row, sums in enumerate(self._tile(run, _Lines(b.int(0), range(self.rows)), columns)):
                     b.store(staged.row(tile) + row * size, sums)
             with each_row(b, [Place(staged.address, size)], self.rows) as (row_start,):
                 addresses = [*map(Place(row_start, staged.stride).row, range(lanes))]
@@ -144,9 +136,8 @@ class DotsCode(ProductKernel):
                     b.store(address, sums)
             with b.loop(self.columns) as stream:
                 places = self.places(run, b.int(0), first + (stream * length).min(n - length))
-                self.output.store_staged(
-                    b, Place(staged.row(stream), size), total, places, self.rows, [tiles]
-                )
+                source = Place(staged.row(stream), size)
+                self.output.store_staged(b, source, total, places, self.rows, [tiles])
 
     def _tile(self, run: Run, rows: _Lines, columns: _Lines) -> list[Vec]:
         """Return, for each row, its dot products with the columns."""
@@ -163,15 +154,15 @@ class DotsCode(ProductKernel):
         streams = [] if not self.distant else rows if self.by_rows else columns
         streamed_bytes = ITEMSIZES[a_storage if self.by_rows else b_storage]
         row_bytes = depth * streamed_bytes
-        is_short = not self.spread and row_bytes < 4 * LEAD  # so it is fetched at least a tile ahead
-        lead = select(is_short, (row_bytes * len(streams)).max(4 * LEAD), LEAD)
+        # Short rows are fetched at least a tile ahead.
+        lead = select(row_bytes < 16 * LEAD, row_bytes * len(streams), 0).max(4 * LEAD)
 
         def step(totals: list[list[Vec]], at: Int, count: IntLike | None = None) -> None:
             def load(start: Int, storage: str) -> Vec:
                 return b.load(start + at * ITEMSIZES[storage], storage, total, lanes=lanes, count=count)
 
             for start in streams:
-                b.prefetch(start + at * streamed_bytes + lead)
+                b.prefetch(start + at * streamed_bytes + (LEAD if self.spread else lead))
             xs = [load(row, a_storage) for row in rows]
             for index, column in enumerate(columns):
                 y = load(column, b_storage)

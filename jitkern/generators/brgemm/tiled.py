@@ -45,7 +45,7 @@ class TiledCode(ProductKernel):
     heights: tuple[int, ...]  # of the tiles, falling; the lower ones are for the last rows
     packing: Packing | None  # how each block of B is copied to scratch memory; None reads it in place
     prepacked: bool  # whether B is in panels already
-    distant: bool  # whether to prefetch, as an operand comes from beyond the second-level cache
+    distant: str | None  # the operand to prefetch, "a" or "b", as it comes from beyond the second-level cache
     distant_output: bool  # whether short sums would wait for the lines of C
     ways: int  # see `Tile.accumulate`
     mirrored: bool  # whether `MirrorCode` follows, so that tiles below the diagonal may be left out
@@ -118,13 +118,19 @@ class _Block:
             left = self.end_column - column if self.code.tail.most else b.int(packing.width)
             packing.pack(b, corner, self.panels.at(column), self.depth, left.min(packing.width))
 
-    def _prefetch(self, row: Int, column: Int) -> Prefetch:
-        """Return what a tile fetches for those that follow it: the rows of a transposed A, or else B."""
+    def _prefetch_a(self, row: Int) -> Prefetch:
+        """Return what a tile fetches of the rows that follow its own."""
+        rows, group, height = self.rows, self.code.format.group, self.code.heights[0]
+        if (step := known(rows.step)) is None:  # a transposed A
+            return Prefetch(self.b.var(rows.at(row) + CACHE_LINE), rows.step * group)
+        size = height * step * group
+        return Prefetch(self.b.var(rows.at(row + height)), size, ceil_div(size, CACHE_LINE))
+
+    def _prefetch_b(self, row: Int, column: Int) -> Prefetch:
+        """Return what a tile fetches of B, for itself or for those that follow it."""
         b, code, source, run = self.b, self.code, self.source, self.run
         here, row_bytes = source.at(column), code.width * code.format.column_bytes
         lines = ceil_div(row_bytes, CACHE_LINE)
-        if known(self.rows.step) is None and known(code.cut.tiles) != 1 and not code.whole:
-            return Prefetch(b.var(self.rows.at(row) + CACHE_LINE), self.rows.step * code.format.group)
         if known(code.cut.tiles) == 1 and not code.packing and not code.whole:
             if code.prepacked:
                 return Prefetch(b.var(here + PANEL_LEAD), row_bytes, lines, level=1)
@@ -173,7 +179,9 @@ class _Block:
     def _tile(self, row: Int, column: Int, counts: list[IntLike]) -> None:
         b, code = self.b, self.code
         direct = code.one_block and code.output.is_short
-        prefetch = self._prefetch(row, column) if code.distant else None
+        prefetch = None
+        if code.distant:
+            prefetch = self._prefetch_a(row) if code.distant == "a" else self._prefetch_b(row, column)
         if code.distant_output:
             place, size = code.places(self.run, row, column)[0], code.width * code.output.column_bytes[0]
             for index, offset in product(range(code.heights[0]), range(0, size, CACHE_LINE)):

@@ -87,7 +87,7 @@ class Tiling:
             heights=self.heights,
             packing=self.packing,
             prepacked=self.prepacked,
-            distant=self._is_distant(whole),
+            distant="a" if self._is_a_distant(whole) else "b" if self._is_b_distant(whole) else None,
             distant_output=k <= 32 and n >= 8 * self.width and m * n * operands.c.itemsize > self.caches.l3 // 2,
             ways=min(max(self.plan.isa.registers // 2 // sums, 1), 4) if self.one_tile and k >= 32 else 1,
             mirrored=self._is_mirrored(),
@@ -147,13 +147,22 @@ class Tiling:
         # Reading B is most of the work, and the processor fetches ahead along only so many rows.
         return 32 if m <= 14 and size >= self.caches.l3 // 2 else 128
 
-    def _is_distant(self, whole: bool) -> bool:
-        """Tell whether an operand comes from so far that it is worth fetching ahead."""
+    def _is_a_distant(self, whole: bool) -> bool:
+        """Tell whether A comes from so far that it is worth fetching ahead, and lies so that it can be."""
+        m, k, a, l2 = self.m, self.k, self.operands.a, self.caches.l2
+        if self.walks_across_a:
+            return not whole and not self.one_tile and m * k * a.itemsize > 8 * l2
+        count = self.operands.count if a.ndim > 2 and a.strides[-3] != 0 else 1
+        is_larger = self.b_bytes <= l2 // 2 and m >= 2 * self.n
+        return is_larger and count * m * k * a.itemsize > 8 * l2 and a.strides[-2] == k and 32 <= k <= BLOCK_STEPS
+
+    def _is_b_distant(self, whole: bool) -> bool:
+        """Tell whether B comes from so far that it is worth fetching ahead."""
         size, l2, l3, b = self.b_bytes, self.caches.l2, self.caches.l3, self.operands.b
         if whole:
             return b.ndim > 2 and b.strides[-3] != 0 and size >= 2048 and size * self.operands.count > l3 // 8
         if self.walks_across_a:
-            return self.m * self.k * self.operands.a.itemsize > 8 * l2 and not self.one_tile
+            return False
         if self.in_place:
             return self.one_tile and self.n > 256 and size >= l3 // 2
         if self.packing and not self.prepacked:
