@@ -27,6 +27,8 @@ PASS_DEPTH = 648  # the most products that are added in one chain
 GAPLESS_DEPTH = 160  # with longer sums, a pass over the result to remove its gaps costs little
 MOST_PIXELS = 4096  # in a block
 SHARE_CHANNELS = 32  # output channels that are worth a work item
+SHARE_RUN = 128  # channels that are worth copying together
+MOST_SHARE_GROUPS = 8  # unless it takes more to fill a vector
 
 
 class DirectPlanner:
@@ -54,8 +56,9 @@ class DirectPlanner:
 
         self.tiles = self._tiles()
         self.width = self.tiles[0][1 if along_channels else 0]  # the channels in a unit
-        # A share is several small groups, where that fills the vectors of a copy, or a part of a large one.
-        filling = ceil_div(self.lanes, min(self.inputs, self.outputs))
+        # A share is several small groups, for a copy to move long runs of channels, or a part of a large one.
+        fewest = min(self.inputs, self.outputs)
+        filling = max(ceil_div(self.lanes, fewest), min(ceil_div(SHARE_RUN, fewest), MOST_SHARE_GROUPS))
         self.share_groups = min(problem.groups, filling) if adjacent or problem.stores_channels else 1
         part = round_up(SHARE_CHANNELS, math.lcm(self.width, self.lanes if problem.stores_channels else 1))
         self.part = self.outputs if self.share_groups > 1 else min(part, self.outputs)
