@@ -41,6 +41,7 @@ LAYERS = {
     "thin 1x1": (jk.conv, (2, 7, 11, 13), 5, 1, {}),
     "long sums": (jk.conv, (1, 170, 5, 6), 24, 3, {"padding": "same", "dilation": 2}),
     "groups": (jk.conv, (1, 24, 10, 10), 18, 3, {"groups": 6, "padding": ((0, 2), (3, 1))}),
+    "groups of 8": (jk.conv, (2, 24, 13, 14), 21, 3, {"groups": 3, "padding": 1}),
     "depthwise": (jk.conv, (2, 21, 19, 37), 21, 3, {"groups": 21, "padding": 1}),
     "depthwise, strided": (jk.conv, (1, 16, 12, 40), 16, 5, {"groups": 16, "stride": 2, "padding": "same"}),
     "depthwise, strided and dilated": (
@@ -406,6 +407,8 @@ def test_every_candidate(rng, attrs):
         ("1x1", channels_last),
         ("thin 1x1", np.asarray),
         ("groups", channels_last),
+        ("groups of 8", channels_last),
+        ("long sums", np.asarray),
         ("few outputs", channels_last),
     ],
 )

@@ -9,7 +9,7 @@ from jitkern.generators.conv import strips_plan
 from jitkern.generators.conv.depthwise import DepthwiseWeightGradient
 from jitkern.generators.conv.problem import Problem
 from jitkern.generators.conv.strips import CHANNELS
-from jitkern.generators.conv.weight_gradient import WeightGradientPlanner
+from jitkern.generators.conv.weight_gradient_plan import WeightGradientPlanner
 from jitkern.graph.basic import full, reduce
 from jitkern.graph.primitive import Composition, Implementation, Primitive, implements
 from jitkern.graph.tensor import Node, Tensor, apply
