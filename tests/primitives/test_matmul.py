@@ -297,7 +297,13 @@ def test_a_few_scattered_rows_of_each_matrix(native, rng, stack):
 
 @pytest.mark.parametrize(
     ("rows", "order", "wrap"),
-    [(1, "C", np.asarray), (4, "C", np.asarray), (4, "C", jk.constant), (301, "F", np.asarray)],
+    [
+        (1, "C", np.asarray),
+        (7, "C", np.asarray),
+        (4, "C", jk.constant),
+        (301, "F", np.asarray),
+        (301, "C", np.asarray),
+    ],
 )
 def test_tiles_prefetch_a_distant_matrix(native, rng, monkeypatch, rows, order, wrap):
     monkeypatch.setattr(host, "cache_sizes", lambda: host.CacheSizes(4096, 16384, 65536))

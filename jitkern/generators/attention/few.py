@@ -145,7 +145,7 @@ class FewQueries:
                 for key, run in self._runs(count):
                     weights = Place(self._at(self.weights + top * size, 0, key), size)
                     operands = weights, v.at(first + key, column) + offset, run, v.row_stride
-                    tile.accumulate(*operands, a_step=self.key_bytes, padded=False, prefetch=ahead)
+                    tile.accumulate(*operands, a_step=self.key_bytes, padded=False, prefetches=[ahead])
                 for row, totals in enumerate(tile.totals, top):
                     for vector, total in enumerate(totals):
                         address = self._at(self.sums, row, column + vector * self.lanes)

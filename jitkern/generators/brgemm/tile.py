@@ -118,7 +118,7 @@ class Tile:
         padded: bool = True,
         unroll: int = 1,
         ways: int = 1,
-        prefetch: Prefetch | None = None,
+        prefetches: Sequence[Prefetch] = (),
         copy_to: Place | None = None,
     ) -> None:
         """Add A B, for the rows of A that start at `rows`, over `depth` steps of k: a multiple of the group.
@@ -148,7 +148,7 @@ class Tile:
                 # The last few steps go to one set, as they must where only the kernel knows the depth.
                 way = step % ways if step < count - count % ways else 0
                 self._multiply([at + start for start in starts], vectors, [self.totals, *others][way])
-                if prefetch:
+                for prefetch in prefetches:
                     for line in range(prefetch.lines):
                         b.prefetch(prefetch.address + line * CACHE_LINE, prefetch.level)
                     prefetch.address.set(prefetch.address + prefetch.advance)

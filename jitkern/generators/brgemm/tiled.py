@@ -20,7 +20,6 @@ from jitkern.vector.scalar import Condition, known
 # A product whose C is too narrow to hold partial sums keeps them in scratch memory, for so many tiles.
 PARTIAL_TILES = 64
 SHORT_DEPTH = 9  # the most steps of k that are written out, as a loop's own cost would show
-OUTPUT_LEAD = 512  # how many bytes ahead the rows of a distant C are fetched
 PANEL_LEAD = 2048  # how many bytes ahead a lone tile fetches its panel
 
 
@@ -45,8 +44,8 @@ class TiledCode(ProductKernel):
     heights: tuple[int, ...]  # of the tiles, falling; the lower ones are for the last rows
     packing: Packing | None  # how each block of B is copied to scratch memory; None reads it in place
     prepacked: bool  # whether B is in panels already
-    distant: str | None  # the operand to prefetch, "a" or "b", as it comes from beyond the second-level cache
-    distant_output: bool  # whether short sums would wait for the lines of C
+    distant: tuple[bool, bool]  # whether to prefetch A, and B, as it comes from beyond the second-level cache
+    output_lead: Passed  # how many bytes ahead C is fetched, if at all
     ways: int  # see `Tile.accumulate`
     mirrored: bool  # whether `MirrorCode` follows, so that tiles below the diagonal may be left out
 
@@ -140,8 +139,9 @@ class _Block:
         tile = (row * (2**32 // code.heights[0] + 1) >> 32) - run.first  # a division, by multiplying
         next_group = here + code.columns * source.line - self.start * source.step
         if code.whole:  # the next product's B
-            step_bytes = self.n * ITEMSIZES[code.packing.dtype if code.packing else code.format.b]
-            following = here + code.problem.matrices[1].batch[-1]
+            size = ITEMSIZES[code.packing.dtype if code.packing else code.format.b]
+            step_bytes = b.int(code.width * size)
+            following = run.starts[1] + code.problem.matrices[1].batch[-1] + column * code.problem.k * size
         elif code.packing and code.packing.transposed:  # with each block, a part of the next group
             step_bytes = source.step * code.width
             following = next_group + self.start * step_bytes
@@ -153,7 +153,12 @@ class _Block:
                 return Prefetch(b.var(following + 2 * tile * CACHE_LINE), advance, 2)
         advance = (step_bytes * code.format.group - 1) // (run.stop - run.first) + 1
         first = following + tile * advance * (self.depth // code.format.group)
-        return Prefetch(b.var(first), advance, 1 if code.whole else ceil_div(lines, 2))
+        return Prefetch(b.var(first), advance, lines if known(code.cut.tiles) == 1 else ceil_div(lines, 2))
+
+    def _prefetch_c(self, corner: Place) -> None:
+        code, size = self.code, self.code.width * ITEMSIZES[self.code.output.dtype]
+        for row, offset in product(range(code.heights[0]), range(0, size, CACHE_LINE)):
+            self.b.prefetch(corner.row(row) + code.output_lead + offset)
 
     def _panels(self) -> Iterator[tuple[Int, list[IntLike]]]:
         """Yield each panel's first column, and its `vector_counts`."""
@@ -179,20 +184,17 @@ class _Block:
     def _tile(self, row: Int, column: Int, counts: list[IntLike]) -> None:
         b, code = self.b, self.code
         direct = code.one_block and code.output.is_short
-        prefetch = None
-        if code.distant:
-            prefetch = self._prefetch_a(row) if code.distant == "a" else self._prefetch_b(row, column)
-        if code.distant_output:
-            place, size = code.places(self.run, row, column)[0], code.width * code.output.column_bytes[0]
-            for index, offset in product(range(code.heights[0]), range(0, size, CACHE_LINE)):
-                b.prefetch(place.row(index) + offset + OUTPUT_LEAD)
+        prefetches = [self._prefetch_a(row)] if code.distant[0] else []
+        prefetches += [self._prefetch_b(row, column)] if code.distant[1] else []
+        if known(code.output_lead) != 0:
+            self._prefetch_c(code.places(self.run, row, column)[0])
         cases = (*code.heights, 0) if code.packs_in_first_tile else code.heights
         for case in b.switch(self._height(row), cases) if len(cases) > 1 else cases:
             height = case or code.heights[0]
             top = row.min(self.m - height)  # a last tile reaches back, so as not to pass the end
             format = replace(code.format, b=code.packing.dtype) if code.packing and not case else code.format
             tile = Tile(b, format, height, counts)
-            self._accumulate(tile, top, column, prefetch, packs=not case)
+            self._accumulate(tile, top, column, prefetches, packs=not case)
             if direct:
                 tile.store(code.output, code.places(self.run, top, column))
             else:
@@ -200,7 +202,7 @@ class _Block:
         if not direct:
             self._finish(row, column, counts)
 
-    def _accumulate(self, tile: Tile, row: Int, column: Int, prefetch: Prefetch | None, packs: bool) -> None:
+    def _accumulate(self, tile: Tile, row: Int, column: Int, ahead: list[Prefetch], packs: bool) -> None:
         code, group = self.code, self.code.format.group
         right = self.source if packs else self.panels
         sums = len(tile.totals) * len(tile.counts)
@@ -214,7 +216,7 @@ class _Block:
             padded=code.prepacked or (code.packing is not None and not packs),
             unroll=SHORT_DEPTH // 2 + 1 if short else 2 if sums <= 12 else 1,
             ways=code.ways,
-            prefetch=prefetch,
+            prefetches=ahead,
             copy_to=Place(self.panels.at(column), self.panels.step * group) if packs else None,
         )
 

@@ -10,7 +10,7 @@ from jitkern.generators.kernel import Fixed
 from jitkern.runtime import host
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.sizes import Dim, Size, ceil_div, larger, now, round_up, smaller
-from jitkern.runtime.views import ITEMSIZES
+from jitkern.runtime.views import CACHE_LINE, ITEMSIZES
 
 ALIASING_STRIDE = 2048  # rows that are a multiple of so many bytes apart crowd into few cache sets
 FEW_ROWS = 48  # the most that do not repay a copy of a B that is in the caches
@@ -87,8 +87,8 @@ class Tiling:
             heights=self.heights,
             packing=self.packing,
             prepacked=self.prepacked,
-            distant="a" if self._is_a_distant(whole) else "b" if self._is_b_distant(whole) else None,
-            distant_output=k <= 32 and n >= 8 * self.width and m * n * operands.c.itemsize > self.caches.l3 // 2,
+            distant=(self._is_a_distant(whole), self._is_b_distant(whole)),
+            output_lead=self._output_lead(),
             ways=min(max(self.plan.isa.registers // 2 // sums, 1), 4) if self.one_tile and k >= 32 else 1,
             mirrored=self._is_mirrored(),
         )
@@ -153,14 +153,13 @@ class Tiling:
         if self.walks_across_a:
             return not whole and not self.one_tile and m * k * a.itemsize > 8 * l2
         count = self.operands.count if a.ndim > 2 and a.strides[-3] != 0 else 1
-        is_larger = self.b_bytes <= l2 // 2 and m >= 2 * self.n
-        return is_larger and count * m * k * a.itemsize > 8 * l2 and a.strides[-2] == k and 32 <= k <= BLOCK_STEPS
+        return count * m * k * a.itemsize > 8 * l2 and a.strides[-2] == k and 32 <= k <= BLOCK_STEPS
 
     def _is_b_distant(self, whole: bool) -> bool:
         """Tell whether B comes from so far that it is worth fetching ahead."""
         size, l2, l3, b = self.b_bytes, self.caches.l2, self.caches.l3, self.operands.b
         if whole:
-            return b.ndim > 2 and b.strides[-3] != 0 and size >= 2048 and size * self.operands.count > l3 // 8
+            return b.ndim > 2 and b.strides[-3] != 0 and size >= 1024 and size * self.operands.count > l3 // 8
         if self.walks_across_a:
             return False
         if self.in_place:
@@ -168,6 +167,13 @@ class Tiling:
         if self.packing and not self.prepacked:
             return (self.packing.transposed or self.packing.is_plain_copy) and size > l2
         return self.m != 1 and size > (l2 if self.one_tile else l2 // 4)
+
+    def _output_lead(self) -> Dim | Fixed:
+        """Return how many bytes ahead to fetch a C that short sums would wait for, or else 0."""
+        c = self.operands.c
+        if self.k > 64 or c.size * c.itemsize <= self.caches.l3 // 2:
+            return Fixed(0)
+        return 8 * CACHE_LINE if self.n >= 8 * self.width else self.heights[0] * c.byte_strides[-2]
 
     def _group_columns(self, depth: Dim) -> Dim:
         """Return how many columns of B the rows of A pass over at a time."""

@@ -172,7 +172,7 @@ class Winograd(Kernel):
             with b.loop(0, count, self.rows) as patch:
                 rows = [inputs + (patch + row).min(last) * left.steps[-1] for row in range(self.rows)]
                 tile = Tile(b, Format(self.dtype, self.dtype), self.rows, self.width)
-                tile.accumulate(rows, weights, self.input_channels, self.row_bytes, prefetch=ahead)
+                tile.accumulate(rows, weights, self.input_channels, self.row_bytes, prefetches=[ahead])
                 tile.store(Output(self.dtype), [Place(sums + patch * right.steps[-1], right.steps[-1])])
 
     def _sum_directly(self, b: Builder, window: Box, target: Int, panel: Int, zero: Vec) -> None:
