@@ -13,7 +13,7 @@ from jitkern.graph.basic import assign, promote
 from jitkern.graph.checks import axis_index
 from jitkern.graph.function import public
 from jitkern.graph.primitive import Composition, Implementation, Primitive, implements
-from jitkern.graph.tensor import Node, Tensor, apply, record
+from jitkern.graph.tensor import Node, Tensor, apply, empty, record
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.program import MAX_ARGUMENTS
 from jitkern.runtime.sizes import Dim, product
@@ -149,6 +149,23 @@ class Joined(Implementation[Concat]):
             batch = runs[first : first + _RUNS_IN_A_LAUNCH]
             cost = sum(size for *_, size in batch) // BYTES_PER_NANOSECOND
             plan.launch(code, list(chain(*batch)), work=len(batch), cost=cost)
+
+
+@implements(Concat)
+class Turned(Composition[Concat]):
+    """Many single columns are joined as rows and then transposed, so that none passes over the result."""
+
+    def can_use(self) -> bool | str:
+        (target,), count = self.outputs, len(self.inputs)
+        axis = self.attrs.axis % target.ndim
+        is_thin = target.strides[axis] == 1 and count > _MOST_SOURCES and target.shape[axis] <= 2 * count
+        return (is_thin and target.size >= 32 * target.shape[axis]) or "it takes many long columns"
+
+    def expand(self, *tensors: Tensor) -> None:
+        (target,), axis = self.outputs, self.attrs.axis % tensors[0].ndim
+        rows = empty(target.shape, target.dtype, sorted(target.order, key=lambda each: each != axis))
+        concat_into(rows, tensors, axis)
+        assign(Tensor(target), rows)
 
 
 @implements(Concat)

@@ -16,7 +16,7 @@ from jitkern.graph.checks import Count, has_ndim, has_shape, integer
 from jitkern.graph.constant import result_dtype, stored
 from jitkern.graph.function import public
 from jitkern.graph.primitive import Implementation, Primitive, implements
-from jitkern.graph.tensor import Node, Tensor, apply, number
+from jitkern.graph.tensor import Node, Tensor, apply, is_constant, number
 from jitkern.primitives.bag_gradients import rows_gradient, table_gradient
 from jitkern.primitives.binary import maximum, where
 from jitkern.primitives.eltwise import sqrt
@@ -37,7 +37,8 @@ _IN_LANES = ("float32", "float64", "int32", "int64")  # rows of other dtypes are
 def embedding(table: Tensor, indices: Tensor) -> Tensor:
     """Return `table[indices]` for a (rows, width) table. A negative index is an IndexError."""
     has_ndim("table", table, 2)
-    return _pick(*_as_stored(table), check_indices("indices", indices, table.shape[0]), table.dtype)
+    indices = check_indices("indices", indices, table.shape[0])
+    return _pick(*_as_read(table, indices), indices, table.dtype)
 
 
 @public(static=["mode", "padding_idx"])
@@ -70,8 +71,16 @@ def embedding_bag(
     else:
         offsets = check_offsets("offsets", offsets, indices.size)
         shape = (offsets.shape[0] - 1, width)
-    inputs = [*_as_stored(table), indices, offsets, weights]
+    inputs = [*_as_read(table, indices), indices, offsets, weights]
     return apply(attrs, inputs, (product(shape[:-1]), width), dtype).reshape(shape)
+
+
+def _as_read(table: Tensor, indices: Tensor) -> tuple[Tensor, Tensor | None]:
+    """Return what `_as_stored` does, with the rows made contiguous if enough are read to repay that."""
+    values, scales = _as_stored(table)
+    is_spread = values.shape[1] >= 4 and values.view.strides[1] != 1
+    repays = is_spread and (is_constant(values) or 8 * indices.size >= table.shape[0])
+    return values.dense() if repays else values, scales
 
 
 def _as_stored(table: Tensor) -> tuple[Tensor, Tensor | None]:

@@ -8,12 +8,13 @@ import numpy as np
 
 from jitkern.generators.taps.bags import MODES, Bags, pool_bags
 from jitkern.generators.taps.table import Table
-from jitkern.graph.basic import summed_as
+from jitkern.graph.basic import computed_as, reduce, summed_as
 from jitkern.graph.checks import Check, Count, choice, has_ndim
 from jitkern.graph.function import public
-from jitkern.graph.primitive import Implementation, Primitive, implements
-from jitkern.graph.tensor import Node, Tensor, apply
+from jitkern.graph.primitive import Composition, Implementation, Primitive, implements
+from jitkern.graph.tensor import Node, Tensor, apply, runtime_number
 from jitkern.primitives.bag_gradients import rows_gradient
+from jitkern.primitives.eltwise import sqrt
 from jitkern.primitives.shared.indices import check_offsets
 from jitkern.reference import bags
 from jitkern.runtime.plan import Plan
@@ -68,6 +69,25 @@ class SeqPool(Primitive):
 
     def example(self) -> tuple[Array]:
         return (self.example_array(4, self.width),)
+
+
+@implements(SeqPool)
+class SeqPoolAsReduction(Composition[SeqPool]):
+    """One long sequence in Fortran's order is read best a column at a time, as a reduction reads it."""
+
+    dtypes = FLOATS
+
+    def can_use(self) -> bool | str:
+        x, offsets = self.inputs
+        if offsets or x.strides[0] != 1 or x.shape[1] == 1:
+            return "it takes one sequence in Fortran's order"
+        return (x.shape[0] >= 64 and x.size >= 20_000) or "the sequence is short"
+
+    def expand(self, *tensors: Any) -> Tensor:
+        x, mode = tensors[0], self.attrs.mode
+        total = reduce("max" if mode == "max" else "sum", x, [0], computed_as(x.dtype))
+        count = runtime_number(x.shape[0]).astype(total.dtype)
+        return total / (count if mode == "mean" else sqrt(count)) if mode in ("mean", "sqrt") else total
 
 
 @implements(SeqPool)

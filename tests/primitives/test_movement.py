@@ -310,3 +310,9 @@ def test_short_axes_fold_into_their_neighbours(native, dtype):
     for shape in ((3, 23, 37), (37, 23, 3), (2, 9, 11, 4), (8, 5, 13), (4, 70, 600)):
         x = guarded(counting(shape, dtype)).T
         assert_same(run(jk.reorder, x, out=guarded(np.zeros(x.shape, dtype))), x)
+
+
+def test_many_columns_are_joined_through_a_transpose(native):
+    arrays = [counting((5, 9, 1 + (i == 3)), "float64" if i == 5 else "float32", start=i) for i in range(15)]
+    assert_same(run(jk.concat, arrays, -1), np.concatenate(arrays, -1))
+    assert "Transpose" in str(jk.explain(jk.concat, arrays, -1))

@@ -147,3 +147,11 @@ def test_integers_run_as_generated_code(native, rng, dtype, width, order):
         expected = np.stack([first, np.zeros_like(first), last])
         check(run(jk.seq_pool, x, offsets, mode), expected, strict=True)
         check(run(jk.embedding_bag, x, np.arange(90), offsets, mode), expected, strict=True)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float64"])
+def test_a_long_sequence_in_fortran_order(native, rng, dtype):
+    x = guarded(rng.random((3, 70_000)).astype(dtype)).T
+    total = x.sum(0, "float64")
+    for mode, exact in (("mean", total / len(x)), ("sqrt", total / len(x) ** 0.5), ("max", x.max(0))):
+        np.testing.assert_allclose(run(jk.seq_pool, x, mode=mode), exact, 9 * np.finfo(dtype).resolution)

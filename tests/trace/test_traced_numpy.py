@@ -39,6 +39,7 @@ x[-1, ::-2, None, 1:4]; x[..., 2]; x[5:]; x[1, 2, 3]; x[i]; x[:, i]; x[i, :, i[0
 x[[0, 2], ..., None]; x[i[0, 0]]; m[np.arange(2), i[0]]; np.take(x, i, 2); m.take([7, 0])
 np.take_along_axis(m[:2], i, 1)
 np.roll(x.T, (1, 2, 3, 1), (0, 1, 2, 0)); np.pad(x.T, (1, 6), "symmetric"); np.pad(v, 0, "edge")
+np.take(x, i, 1); np.take(x, i[0, 0], -1); np.take(x, [], 1); np.take(x.T, i, 1); np.take(m, [0, 1] * 3, 1)
 np.take_along_axis(m[:1], i, 1); np.take_along_axis(m, i[:1], 1); x[i.astype(np.int8), ::2]; m.T[:, i.T]
 x.cumsum(-1); np.cumsum(x > 0); np.cumsum(i, 1, np.float32); np.any(x[:0]); np.all(x[:0], 0)
 v[:1].cumsum(); v[:0].cumsum()

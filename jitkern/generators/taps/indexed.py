@@ -45,7 +45,7 @@ def move_indexed(
         (plain, table, *(view for view, *_ in indexed)),
         tuple(_Picked(view.dtype, length, _fixed_if(stride, usual[0])) for view, length, stride in indexed),
         tuple(outer),
-        Fixed(int(count)) if outer and count <= _UNROLLED else count,
+        Fixed(int(count)) if outer and count <= 2 * _UNROLLED else count,
         tuple(map(_fixed_if, steps, usual)),
         _rows_ahead(width * size, max(now(n * abs(stride)) for _, n, stride in indexed)) * any(steps[2:]),
     )

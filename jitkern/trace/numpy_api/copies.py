@@ -137,7 +137,11 @@ def take(a: Tensor, indices: Tensor, axis: int | None = None, *, mode: str = "ra
     if choice("mode", mode, ("raise", "wrap", "clip")) != "raise":
         indices, length = indices if indices.dtype in FLOATS else indices.astype("int64"), a.shape[axis]
         indices = jk.remainder(indices, length) if mode == "wrap" else jk.clip(indices, 0, length - 1)
-    return along(a, axis, indices)
+    is_inner = axis > 0 and a.view.order == tuple(range(a.ndim))
+    if not is_inner or (a.view.strides[axis] == 1 and indices.size >= a.shape[axis]):
+        return along(a, axis, indices)  # which moves whole rows, if need be after a transpose
+    flat = indices.reshape([indices.size if each == axis else 1 for each in range(a.ndim)])
+    return take_along_axis(a, flat, axis).reshape((*a.shape[:axis], *indices.shape, *a.shape[axis + 1 :]))
 
 
 def take_along_axis(a: Tensor, indices: Tensor, axis: int | None = -1) -> Tensor:
