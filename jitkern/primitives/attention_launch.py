@@ -86,7 +86,7 @@ class Heads:
             mask_per_query=mask is not None and mask.strides[-2] != 0,
             mask_per_key=mask is not None and mask.strides[-1] != 0,
             is_long=self.keys >= LONG,
-            prefetches=self.are_few and not self.head_strides and self._repays_prefetch(),
+            prefetches=not self.head_strides and self._repays_prefetch(),
             matrices=tuple(matrices),
             lengths=tuple(self.lengths[axis] for axis in axes),
             head_strides=self.head_strides,
@@ -98,10 +98,10 @@ class Heads:
         )
 
     def _repays_prefetch(self) -> bool:
-        """Rows that lie apart crowd into few cache sets, so they are only fetched ahead from far away."""
+        """Blocks only wait for distant keys, and rows that lie apart would crowd into few cache sets."""
         k = self.views["k"]
         size = product(self.lengths[:-1]) * self.keys * (self.depth + self.value_depth) * k.itemsize
-        return k.strides[-2] <= 2 * self.depth or size > host.cache_sizes().l3 // 4
+        return (self.are_few and k.strides[-2] <= 2 * self.depth) or size > host.cache_sizes().l3 // 4
 
     def _cost(self) -> Dim:
         """Return the nanoseconds of the two products."""

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 import jitkern as jk
 from jitkern.reference import attention as reference
+from jitkern.runtime import host
 from support import assert_gradient, guarded, isa_level, run
 
 
@@ -141,6 +142,11 @@ def test_a_subnormal_weight_meets_an_infinite_value(level, dtype, gap):
     k, v = np.array([[0], [-gap]], dtype), np.array([[1], [np.inf]], dtype)
     for queries in (1, 40):
         assert (run(jk.attention, np.ones((queries, 1), dtype), k, v) == np.inf).all()
+
+
+def test_the_next_head_is_fetched_ahead(native, rng, monkeypatch):
+    monkeypatch.setattr(host, "cache_sizes", lambda: host.CacheSizes(4096, 8192, 16384))
+    check(*map(guarded, draw(rng, "float32", 4, 2, 51, 70, 24, 20)))
 
 
 def test_deep_heads(native, rng):

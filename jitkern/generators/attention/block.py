@@ -13,6 +13,7 @@ from jitkern.generators.attention.problem import Head, Matrix, Problem, Scratch
 from jitkern.generators.brgemm import Format, Place, Tile, tile_shape
 from jitkern.generators.pieces import pieces
 from jitkern.runtime.sizes import round_up
+from jitkern.runtime.views import CACHE_LINE, ITEMSIZES
 from jitkern.vector import Int, IntLike, Vec, transpose
 
 MOST_VECTORS = 2  # of queries in a block
@@ -39,7 +40,7 @@ class QueryBlock:
     With the matrix "pairs", whose rows interleave the values of two keys, it multiplies bfloat16 pairs.
     """
 
-    def __init__(self, head: Head, first: Int, end: Int) -> None:
+    def __init__(self, head: Head, first: Int, end: Int, following: Head | None = None) -> None:
         self.head, self.matrices, self.first = head, head.matrices, first
         self.count = (end - first).min(MOST_VECTORS * head.lanes)
         self.b, self.problem, self.dtype, self.lanes = head.b, head.problem, head.dtype, head.lanes
@@ -49,6 +50,21 @@ class QueryBlock:
         self.height = tile_shape(self.b.isa, self.format, MOST_VECTORS * self.lanes).rows
         self._scratch = Scratch(self.b)
         self._mask = self.new_rows(KEY_BLOCK)
+        self._following, self._fetched = following, self.b.var(first)
+        tiles = (self.problem.keys + self.problem.value_depth) // self.height + 1
+        self._fetched_per_tile = self.count // tiles + 1 if following else 0
+
+    def _fetch_ahead(self) -> None:
+        """Fetch a few rows of the following head. Its blocks' tiles share out those of each matrix."""
+        if self._following is None:
+            return
+        end = (self._fetched + self._fetched_per_tile).min(self.first + self.count)
+        with self.b.loop(self._fetched, end) as row:
+            for name in ("q", "k", "v", "out"):
+                matrix = self._following.matrices[name]
+                for offset in range(0, self.problem.depth_of(name) * ITEMSIZES[matrix.storage], CACHE_LINE):
+                    self.b.prefetch(matrix.at(row) + offset, 2)
+        self._fetched.set(end)
 
     def widths(self) -> Iterator[int]:
         """Generate the body for a full block, and for a last one of fewer `vectors`."""
@@ -132,6 +148,8 @@ class QueryBlock:
         keys, depth = self.matrices[name], self.problem.depth_of(name)
         for row, height in self.key_tiles(count, self.height):
             tile = Tile(self.b, self.format, height, len(self.vectors) * self.lanes)
+            if height > 1:
+                self._fetch_ahead()
             ways = 4 if height == 1 else 1  # a lone key's few sums would wait on themselves
             rows = Place(keys.at(first + row), keys.row_stride)
             tile.accumulate(rows, features, depth, self.row_bytes, ways=ways)
@@ -143,6 +161,7 @@ class QueryBlock:
         start, steps = keys.at(first // group), count + (group - 1)
         for feature, height in pieces(self.b, self.problem.depth_of(name), self.height):
             tile = Tile(self.b, self.format, height, len(self.vectors) * self.lanes)
+            self._fetch_ahead()
             columns = Place(start + feature * itemsize, itemsize)
             tile.accumulate(columns, weights, steps, group * self.row_bytes, a_step=keys.row_stride)
             yield from self.each(feature, tile)

@@ -46,7 +46,8 @@ class Forward(Kernel):
 
             if self.has_blocks:
                 with b.if_(is_block):
-                    settle(_attend(QueryBlock(head, first, end)), end)
+                    following = Head(b, problem, position + 1) if problem.prefetches else None
+                    settle(_attend(QueryBlock(head, first, end, following)), end)
             with b.while_(lambda: query < end):
                 few = FewQueries(head, query + 0, self.rows, careful != 0)
                 settle(few.attend(), few.end)

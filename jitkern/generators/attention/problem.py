@@ -44,7 +44,7 @@ class Problem(Part):
     mask_per_query: bool
     mask_per_key: bool
     is_long: bool  # whether sums over the blocks of keys carry their rounding errors along
-    prefetches: bool  # whether a few queries fetch the keys and values ahead
+    prefetches: bool  # whether a few queries fetch their keys and values ahead, and blocks the next head
     matrices: tuple[Matrix, ...]
     lengths: Passed  # of the leading axes
     head_strides: Passed  # empty, or those of "k" and "v" if each query is a head with keys of its own

@@ -42,7 +42,7 @@ def launch_dots(plan: Plan, operands: Operands, format: Format) -> None:
     waits_on_reads = is_once and few <= 4 and k >= 2 * lanes * few and size > caches.l1
     spread = waits_on_reads and tiles >= (rows if by_rows else columns)
     near = caches.l3 // 4 if spread else 2 * caches.l2 if is_once else caches.l3 // 2
-    distant = not whole and size * operands.count > near
+    distant = size * operands.count > near
     problem = operands.problem(exact_rows=m == rows)
     code = DotsCode(
         problem, operands.output, cut, whole, format, lanes, rows, columns, ways, by_rows, spread, distant
@@ -111,7 +111,9 @@ class DotsCode(ProductKernel):
                 self._spread_columns(run)
                 return
             with steps(b, run.first, run.stop, 1) as tile, steps(b, 0, inner_end, inner_count) as inner:
-                outer = _Lines.spread(tile, end, count) if self.spread else _Lines.near(tile * count, end, count)
+                outer = (
+                    _Lines.spread(tile, end, count) if self.spread else _Lines.near(tile * count, end, count)
+                )
                 lines = outer, _Lines.near(inner, inner_end, inner_count)
                 rows, columns = lines if self.by_rows else lines[::-1]
                 totals, places = self._tile(run, rows, columns), self.places(run, rows.first, columns.first)

@@ -46,7 +46,7 @@ def launch_streams(plan: Plan, operands: Operands, format: Format) -> None:
     each = ceil_div(vectors, groups)
     groups = ceil_div(vectors, each)
     problem, cut = operands.problem(exact_rows=True), Cut(Fixed(1), groups)
-    distant = k * n * operands.b.itemsize > host.cache_sizes().l3 // 4
+    distant = operands.count * k * n * operands.b.itemsize > host.cache_sizes().l3 // 4
     code = StreamsCode(
         problem, operands.output, cut, False, format, m, each * lanes, k <= BLOCK_STEPS, distant
     )

@@ -119,11 +119,16 @@ class _Block:
 
     def _prefetch_a(self, row: Int) -> Prefetch:
         """Return what a tile fetches of the rows that follow its own."""
-        rows, group, height = self.rows, self.code.format.group, self.code.heights[0]
-        if (step := known(rows.step)) is None:  # a transposed A
-            return Prefetch(self.b.var(rows.at(row) + CACHE_LINE), rows.step * group)
-        size = height * step * group
-        return Prefetch(self.b.var(rows.at(row + height)), size, ceil_div(size, CACHE_LINE))
+        rows, code, left = self.rows, self.code, self.code.problem.matrices[0]
+        height, size = code.heights[0], ITEMSIZES[code.format.a]
+        if code.whole:  # its share of the next product's A
+            first = self.run.starts[0] + left.batch[-1] + row * code.problem.k * size
+        elif known(rows.step) is None:  # a transposed A
+            return Prefetch(self.b.var(rows.at(row) + CACHE_LINE), rows.step * code.format.group)
+        else:
+            first = rows.at(row + height)
+        advance = height * size * code.format.group
+        return Prefetch(self.b.var(first), advance, ceil_div(advance, CACHE_LINE))
 
     def _prefetch_b(self, row: Int, column: Int) -> Prefetch:
         """Return what a tile fetches of B, for itself or for those that follow it."""
@@ -133,6 +138,8 @@ class _Block:
         if known(code.cut.tiles) == 1 and not code.packing and not code.whole:
             if code.prepacked:
                 return Prefetch(b.var(here + PANEL_LEAD), row_bytes, lines, level=1)
+            if code.one_block:  # a later panel
+                return Prefetch(b.var(here + 2 * row_bytes), source.step, lines)
             return Prefetch(b.var(here + self.depth * source.step), source.step, lines)
 
         # The tiles of a run share out what takes the place of this panel next.
@@ -140,7 +147,7 @@ class _Block:
         next_group = here + code.columns * source.line - self.start * source.step
         if code.whole:  # the next product's B
             size = ITEMSIZES[code.packing.dtype if code.packing else code.format.b]
-            step_bytes = b.int(code.width * size)
+            step_bytes = self.n.min(code.width) * size
             following = run.starts[1] + code.problem.matrices[1].batch[-1] + column * code.problem.k * size
         elif code.packing and code.packing.transposed:  # with each block, a part of the next group
             step_bytes = source.step * code.width

@@ -10,7 +10,7 @@ from jitkern.generators.kernel import Fixed
 from jitkern.runtime import host
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.sizes import Dim, Size, ceil_div, larger, now, round_up, smaller
-from jitkern.runtime.views import CACHE_LINE, ITEMSIZES
+from jitkern.runtime.views import CACHE_LINE, ITEMSIZES, View
 
 ALIASING_STRIDE = 2048  # rows that are a multiple of so many bytes apart crowd into few cache sets
 FEW_ROWS = 48  # the most that do not repay a copy of a B that is in the caches
@@ -147,23 +147,29 @@ class Tiling:
         # Reading B is most of the work, and the processor fetches ahead along only so many rows.
         return 32 if m <= 14 and size >= self.caches.l3 // 2 else 128
 
+    def _total_bytes(self, x: View) -> Dim:
+        """Return the size of an operand, with all its matrices if the innermost stack has several."""
+        count = self.operands.count if x.ndim > 2 and x.strides[-3] != 0 else 1
+        return count * x.shape[-2] * x.shape[-1] * x.itemsize
+
     def _is_a_distant(self, whole: bool) -> bool:
         """Tell whether A comes from so far that it is worth fetching ahead, and lies so that it can be."""
-        m, k, a, l2 = self.m, self.k, self.operands.a, self.caches.l2
-        if self.walks_across_a:
-            return not whole and not self.one_tile and m * k * a.itemsize > 8 * l2
-        count = self.operands.count if a.ndim > 2 and a.strides[-3] != 0 else 1
-        return count * m * k * a.itemsize > 8 * l2 and a.strides[-2] == k and 32 <= k <= BLOCK_STEPS
+        a, k = self.operands.a, self.k
+        if self._total_bytes(a) <= 8 * self.caches.l2:
+            return False
+        if whole:
+            return k >= 32 and a.ndim > 2
+        return not self.one_tile if self.walks_across_a else a.strides[-2] == k and 32 <= k <= BLOCK_STEPS
 
     def _is_b_distant(self, whole: bool) -> bool:
         """Tell whether B comes from so far that it is worth fetching ahead."""
         size, l2, l3, b = self.b_bytes, self.caches.l2, self.caches.l3, self.operands.b
         if whole:
-            return b.ndim > 2 and b.strides[-3] != 0 and size >= 1024 and size * self.operands.count > l3 // 8
-        if self.walks_across_a:
+            return b.ndim > 2 and size >= 1024 and self._total_bytes(b) > l3 // 8
+        if self.walks_across_a and size < l3 // 2:
             return False
         if self.in_place:
-            return self.one_tile and self.n > 256 and size >= l3 // 2
+            return self.one_tile and self._total_bytes(b) >= l3 // 2
         if self.packing and not self.prepacked:
             return (self.packing.transposed or self.packing.is_plain_copy) and size > l2
         return self.m != 1 and size > (l2 if self.one_tile else l2 // 4)
