@@ -53,16 +53,19 @@ def bags(
     )
 
 
-def lookup(data: Data, table_shape: Shape, count: int, int32: bool = False, dtype: str = "") -> Work:
-    """Rows copied out of a table, which may be of a narrow `dtype`."""
-    table = data.normal(*table_shape)
+def lookup(
+    data: Data, table_shape: Shape, count: int, int32: bool = False, dtype: str = "", f: bool = False
+) -> Work:
+    """Rows copied out of a table, which may be of a narrow `dtype`, or in Fortran's order if `f`."""
+    table = data.normal(*table_shape[::-1]).T if f else data.normal(*table_shape)
     table = data.copy(abs(table * 40).astype(dtype)) if dtype else table
     indices = data.rng.integers(len(table), size=count).astype("int32" if int32 else "int64")
     rivals = [
         peers.numpy(table.take, indices, 0),
         peers.torch("embedding", table, indices),
-        *onnx("y = Gather(table, indices)", {"table": table, "indices": indices}),
     ]
+    if not f:
+        rivals += onnx("y = Gather(table, indices)", {"table": table, "indices": indices})
     size = count * table[0].nbytes
     return Work(lambda: Call(jk.embedding, table, indices), rivals, read=size, written=size)
 
@@ -87,6 +90,6 @@ def draw(draw: Draw) -> Case:
     options["weighted"] &= mode == "sum"
     pooled = Case(bags, mode, table_shape, *counts, **options)
     narrow = Case(bags, mode, table_shape, *counts, stored=draw.pick("bfloat16", "float16", "int8"))
-    picked = Case(lookup, table_shape, draw.size(1, 20_000), int32=options["int32"])
+    picked = Case(lookup, table_shape, draw.size(1, 20_000), int32=options["int32"], f=draw.random() < 0.15)
     small = Case(lookup, table_shape, draw.size(1, 20_000), dtype=draw.pick("uint8", "float16"))
     return draw.pick(*[pooled] * 3, narrow, picked, picked, small, with_gradient(draw.pick(pooled, picked)))

@@ -175,6 +175,7 @@ def draw(draw: Draw) -> Case:
         Case(broadcast, draw.rows(1 << 23), column=last),
         Case(concat, draw.rows(1 << 21), draw.pick(0, 1), dtype=dtype, f=draw.random() < 0.2),
         Case(concat, draw.rows((1 << 22) // pieces), draw.pick(0, 1), pieces=pieces),
+        Case(concat, (draw.size(10, 50_000), draw.pick(1, 1, 2)), 1, pieces=pieces, dtype=dtype),
         draw.pick(Case(to_blocked, blocked, last=last), Case(from_blocked, blocked)),
         padded,
         shuffled,
