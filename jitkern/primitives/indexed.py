@@ -27,9 +27,9 @@ from jitkern.runtime.views import Array
 Key: TypeAlias = Sequence[Tensor | int]
 
 
-def take(x: Tensor, key: Key, box: Shape) -> Tensor:
-    """Return the elements at these places, in C order."""
-    return apply(Indexed("take", _follows(key)), [x, *_arrays(key)], box, x.dtype)
+def take(x: Tensor, key: Key, box: Shape, order: Sequence[int] | None = None) -> Tensor:
+    """Return the elements at these places, in C order by default."""
+    return apply(Indexed("take", _follows(key)), [x, *_arrays(key)], box, x.dtype, order)
 
 
 def put(x: Tensor, key: Key, box: Shape, values: Tensor, action: str = "put") -> None:

@@ -59,8 +59,11 @@ def _loops(
     action: str, plain: View, table: View, indexed: Sequence[tuple[View, Dim, Dim]]
 ) -> tuple[list[Axis], Dim, bool]:
     """Return the loops in the table's memory order, the width of a row, and whether one element fills it."""
-    reach = max(abs(now(stride)) for *_, stride in indexed)
-    order = sorted(range(table.ndim), key=lambda axis: -(abs(now(table.byte_strides[axis])) or reach))
+    reach, indices = max(abs(now(stride)) for *_, stride in indexed), indexed[0][0]
+    strides = [abs(now(stride)) for stride in table.byte_strides]
+    order: Sequence[int] = sorted(range(table.ndim), key=lambda axis: -(strides[axis] or reach))
+    if strides.count(0) == 1 and all(map(now, indices.strides)):  # with an index for each element, they lead
+        order = indices.order
     axes, size = merged_axes([plain, table, *(view for view, *_ in indexed)], order), table.itemsize
     still = (0,) * len(indexed)
     once = [Axis(1, (0, 0, *still))]

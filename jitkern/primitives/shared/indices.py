@@ -27,8 +27,8 @@ def check_indices(name: str, indices: Tensor, limit: Dim) -> Tensor:
 def check_signed_indices(name: str, indices: Tensor, limit: Dim) -> Tensor:
     """Return indices that kernels can read. The call raises IndexError unless all are in [-limit, limit)."""
     is_narrow = indices.dtype in INTEGERS and indices.view.itemsize < 4
-    indices = (indices if is_narrow else as_integers(name, indices)).dense(indices.view.order)
-    record(CheckIndices(name, "signed"), [indices, length_tensor(limit)], [])
+    indices = indices if is_narrow else as_integers(name, indices)
+    record(CheckIndices(name, "signed"), [indices.dense(indices.view.order), length_tensor(limit)], [])
     return indices
 
 

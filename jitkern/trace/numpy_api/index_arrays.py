@@ -37,7 +37,7 @@ def scatter(x: Tensor, arrays: dict[int, Tensor], position: int, value: Tensor, 
 
 def take_along(x: Tensor, axis: int, indices: Tensor) -> Tensor:
     """Return `np.take_along_axis`."""
-    return take(x, *_places_along(x, axis, indices))
+    return take(x, *_places_along(x, axis, indices), indices.view.order)
 
 
 def put_along(x: Tensor, axis: int, indices: Tensor, values: Tensor) -> None:
