@@ -434,6 +434,11 @@ def test_bytes_are_exact(rng, isa, outputs, dtype):
     assert_close(scaled, oracle(jk.conv, (x - 100.0) / 2, real, padding=1, groups=2))
 
 
+def test_long_depthwise_sums_of_bytes_are_exact(native):
+    x, w = np.full((1, 3, 700), 255, np.uint8), np.full((3, 1, 601), 127, np.int8)
+    assert (run(jk.conv, x, w, groups=3) == 601 * 255 * 127).all()
+
+
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float16", 2e-6), ("bfloat16", 4e-3), ("int8", 2e-2)])
 def test_narrow_weights(native, rng, dtype, tolerance):
     x, w, b = operands(rng, jk.conv, (2, 33, 9, 9), 40, 3)

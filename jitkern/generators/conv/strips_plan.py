@@ -59,6 +59,11 @@ def takes_columns(problem: Problem) -> bool:
     return axis.stride <= MOST_STRIDE and all(n < LONGEST_ROW for n in (axis.length, axis.end, axis.before))
 
 
+def _is_large(problem: Problem) -> bool:
+    """Tell whether the images come from memory, and not from a cache."""
+    return bool((problem.x.size + problem.outputs[0].size) * problem.x.itemsize > host.cache_sizes().l3 // 4)
+
+
 def gains_by_reordering(problem: Problem, lanes: int) -> bool:
     """Tell whether a depthwise layer fills its vectors so much better in the other memory order."""
     if not problem.is_depthwise or problem.groups == 1 or product(problem.lengths[1:]) == 1:
@@ -71,7 +76,8 @@ def gains_by_reordering(problem: Problem, lanes: int) -> bool:
         by_columns = cycles * round_up(int(width), lanes) / int(width)
     by_columns *= (1 + problem.axes[-1].stride) / 2
     own, other = (by_channels, by_columns) if problem.stores_channels else (by_columns, by_channels)
-    return bool(other + REORDER * (1 + math.prod(axis.stride for axis in problem.axes)) < own)
+    reorder = REORDER * (4 if _is_large(problem) else 1)
+    return bool(other + reorder * (1 + math.prod(axis.stride for axis in problem.axes)) < own)
 
 
 class StripsPlanner:
@@ -87,8 +93,7 @@ class StripsPlanner:
         )
         planned = rounded if len(problem.axes) == 2 else int
         self.height, self.width = planned(self.down.outputs), planned(self.across.outputs)
-        size = (problem.x.size + problem.outputs[0].size) * problem.x.itemsize
-        self.streams = self.along_channels and bool(size > host.cache_sizes().l3 // 3)  # from memory
+        self.streams = self.along_channels and _is_large(problem)
 
     def _as_volume(self, values: Sequence[T], missing: T) -> tuple[T, ...]:
         """Return one value each for the batch, the planes, the rows and the columns."""

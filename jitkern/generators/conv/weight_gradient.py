@@ -22,6 +22,7 @@ from jitkern.runtime.views import ITEMSIZES
 from jitkern.vector import Builder, Int, IntLike, select
 
 FAR = 2**60  # past any pixel
+CHECKS = 4  # vectors that are added side by side
 
 
 @dataclass(frozen=True)
@@ -35,20 +36,33 @@ class Tiles(Part):
     skips: bool
     totals: Strided  # by output channel, input channel and tap
     row_step: Passed  # there, from one row of a tile to the next
-    count: Passed
+    counts: (
+        Passed  # of those in a panel, which is one tile wide: for most items, and for a group's last inputs
+    )
     # For each: its place in the totals, the offsets of its columns and of each row in what they read,
     # and if it skips, the first pixel that it needs and the one past the last, along each axis.
     table: Passed
 
-    def add(self, b: Builder, block: Block, x: Strided, grad: Strided, memory: Int, earlier: Int) -> None:
+    def add(
+        self,
+        b: Builder,
+        block: Block,
+        x: Strided,
+        grad: Strided,
+        count: Int,
+        panels: IntLike,
+        memory: Int,
+        earlier: Int,
+    ) -> None:
         """Add one block to the totals in some memory, which hold so many `earlier` blocks."""
         left, right = (grad, x) if self.is_transposed else (x, grad)
         margin = self._margin(b, block, grad) if self.skips else 0
-        with b.loop(self.count) as number:
+        size = self.width * ITEMSIZES[self.dtype]
+        with b.loop(0, panels * size, size) as panel, b.loop(count) as number:
             width = 2 + self.rows + 2 * len(block.counts) * self.skips
             place, column, *entries = table_row(b, self.table, number, width)
             rows, box = [left.address + offset for offset in entries[: self.rows]], entries[self.rows :]
-            starts, counts = [b.int(0), right.address + column], block.counts
+            starts, counts = [b.int(0), right.address + column + panel], block.counts
             if self.skips:
                 firsts, counts = _clipped(block, box[::2], box[1::2], margin)
                 starts = [
@@ -58,19 +72,19 @@ class Tiles(Part):
             tile = Tile(b, Format(self.dtype, self.dtype), self.rows, self.width)
             with walk(b, runs_of(counts, left.steps, right.steps), starts) as (offset, vectors):
                 tile.step([row + offset for row in rows], vectors)
-            totals = Place(memory + self.totals.address + place, self.row_step)
+            totals = Place(memory + self.totals.address + place + panel, self.row_step)
             with b.if_(earlier != 0):
                 tile.add(totals)
             with b.else_():  # or the sign of a sum that underflows would depend on what is skipped
-                tile.add(Place(b.table(bytes(self.width * ITEMSIZES[self.dtype])), 0))
+                tile.add(Place(b.table(bytes(size)), 0))
             tile.store(Output(self.dtype), [totals])
 
     def _margin(self, b: Builder, block: Block, grad: Strided) -> Int:
         """Return how far into the padding to go: all the way if it would make a NaN of the gradient."""
-        checks = [b.var(b.zeros(self.dtype)) for _ in range(0, self.width, b.lanes(self.dtype))]
-        with b.loop(grad.address, grad.address + block.pixels * grad.steps[-1], grad.steps[-1]) as row:
+        checks, size = [b.var(b.zeros(self.dtype)) for _ in range(CHECKS)], b.isa.vector_bytes
+        with b.loop(grad.address, grad.address + block.pixels * grad.steps[-1], CHECKS * size) as address:
             for index, check in enumerate(checks):
-                check.set(check + b.load(row + index * b.isa.vector_bytes, self.dtype))
+                check.set(check + b.load(address + index * size, self.dtype))
         return select((sum(checks[1:], checks[0]) * 0).is_nan().any(), b.int(FAR), 0)
 
 
@@ -108,6 +122,8 @@ class WeightGradient(Kernel):
             (_, groups, inputs, outputs),
         ):
             start, end = (self.grid.size * index // runs for index in (run, run + 1))
+            panels = 1 if self.tiles.is_transposed else (outputs - 1) // self.tiles.width + 1
+            count = select(channel + inputs < group_inputs, *self.tiles.counts)
             each_group = [Run(groups, [group_inputs, group_outputs, self.totals_bytes])]
             firsts, earlier = (
                 [first * group_inputs + channel, first * group_outputs + column, b.scratch],
@@ -117,7 +133,7 @@ class WeightGradient(Kernel):
                 with walk(b, each_group, firsts) as (source, output, memory):
                     x = Strided(self.stage.load(b, block.origin, source, inputs, zeros), 0, self.pixel_steps)
                     self.to_panel.copy(b, [self.grad.at(output, block.origin), panel], outputs, block.counts)
-                    self.tiles.add(b, block, x, panel, memory, earlier)
+                    self.tiles.add(b, block, x, panel, count, panels, memory, earlier)
                 earlier.set(earlier + 1)
             with walk(b, each_group, firsts) as (_, output, memory):
                 sums = self.sums.at(output, [run, channel])

@@ -30,6 +30,7 @@ BLOCK_PIXELS = 128
 RUN_PIXELS = 1024  # the fewest that are worth a run of their own
 ITEMS = 128  # enough for any number of threads
 MOST_LIVE = 0.96  # of the products are left, for skipping to be worth it
+MOST_WASTE = 1.2  # the rows of tiles over those in use
 SCATTER = 3  # cycles to move one element
 
 
@@ -50,7 +51,7 @@ class WeightGradientPlanner:
         self.rows, self.width = channel_tile(isa, Format(dtype, dtype), outputs)
         transposed = self._transposed_tile(isa, min(math.prod(lengths), RUN_PIXELS))
         self.is_transposed, (self.rows, self.width) = bool(transposed), transposed or (self.rows, self.width)
-        self.outputs = outputs if transposed else self.width  # of an item
+        self.outputs = outputs if transposed else evenly(outputs, ITEM_CHANNELS, self.width)  # of an item
         # Small groups of a channels-last image share cache lines, so they take each block in turn.
         together = min(ceil_div(ITEM_CHANNELS, inputs), ceil_div(ITEM_ROWS, inputs * self.taps))
         groups = min(together, problem.groups) if has_adjacent_channels(problem.x) else 1
@@ -58,6 +59,8 @@ class WeightGradientPlanner:
             ceil_div(problem.groups, groups) * ceil_div(inputs, self.inputs) * ceil_div(outputs, self.outputs)
         )
         most_runs = larger(self.grid.size // ceil_div(RUN_PIXELS, math.prod(self.block)), 1)
+        if shares % 2:  # so that two threads have equally many items
+            most_runs = smaller(round_up(most_runs, 2), larger(self.grid.size // 2, 1))
         self.runs = smaller(most_runs, ceil_div(ITEMS, shares))
         self.items = Grid.of(
             (self.runs, problem.groups, inputs, outputs), (1, groups, self.inputs, self.outputs)
@@ -94,17 +97,22 @@ class WeightGradientPlanner:
         waste, axes = round_up(self.inputs, self.rows) / self.inputs, self.problem.axes
         skips = not self.is_sequence and waste * live_share(self.problem, rows=1) < MOST_LIVE
         reached = (reached_outputs(axis) if axis.is_padded else [(0, FAR)] * axis.size for axis in axes)
-        boxes = [sum(box, ()) for box in itertools.product(*reached)] if skips else [()]  # by tap, or for all
+        boxes = [sum(box, ()) for box in itertools.product(*reached)] if skips else [()] * self.taps
+        # Tiles of one tap leave rows idle. But these share a cache line, which pays under a stride.
+        is_spread = reading.channel == self.itemsize and any(axis.stride > 1 for axis in axes)
+        step = self.taps if skips or (is_spread and waste < MOST_WASTE) else 1
         offsets = np.add.outer(blocks.offsets([range(self.inputs)], [reading.channel]), reading.taps).ravel()
-        rows, pitch = np.arange(self.rows) * len(boxes), self.width * self.itemsize
+        rows, pitch = np.arange(self.rows) * step, self.outputs * self.itemsize
         table = [
             (first * pitch, 0, *offsets.take(first + rows, mode="clip"), *box)
-            for top in range(0, offsets.size, self.rows * len(boxes))
-            for first, box in enumerate(boxes, top)
+            for top in range(0, offsets.size, self.rows * step)
+            for first, box in enumerate(boxes[:step], top)
         ]
+        last = (self.problem.group_inputs - 1) % self.inputs + 1
+        counts = len(table), ceil_div(last * self.taps, self.rows * step) * step
         totals = Strided(start, self.itemsize, (self.taps * pitch, pitch))
         shape = self.dtype, self.rows, self.width, False, skips
-        return Tiles(*shape, totals, pitch * len(boxes), len(table), plan.table(np.array(table)))
+        return Tiles(*shape, totals, pitch * step, counts, plan.table(np.array(table)))
 
     def _transposed_tiles(self, plan: Plan, reading: Reading, start: int) -> Tiles:
         """Return tiles whose rows are outputs."""
@@ -123,7 +131,7 @@ class WeightGradientPlanner:
         ]
         totals = Strided(start, pitch, (self.itemsize, line, pixel))
         shape = self.dtype, self.rows, self.width, True, False
-        return Tiles(*shape, totals, pitch, len(table), plan.table(np.array(table)))
+        return Tiles(*shape, totals, pitch, (len(table),) * 2, plan.table(np.array(table)))
 
     def launch(self, plan: Plan, sums: View) -> None:
         """Add the kernel."""
@@ -140,7 +148,7 @@ class WeightGradientPlanner:
             tiles, window = self._tiles(plan, reading, start), [self.taps]
             to_sums = Move(dtype, dtype, ALONG_CHANNELS, 1, Output(dtype), flat=2, has_slack=True)
             end = (
-                self.width * self.itemsize * (self.inputs * self.taps + self.lanes)
+                self.outputs * self.itemsize * (self.inputs * self.taps + self.lanes)
                 + self.rows * tiles.row_step
             )
         to_panel = Move(

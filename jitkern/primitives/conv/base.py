@@ -22,7 +22,7 @@ from jitkern.runtime.views import FLOATS, View
 
 # For the direct kernel to skip the taps that lie in the padding:
 MOST_LIVE = 0.88  # of the products are left
-FEWEST_CHANNELS = 16  # in a group, of inputs and of outputs
+FULL_CHANNELS = 16  # in a group, of inputs and of outputs; with fewer, it must skip as much more
 FEWEST_PIXELS = 256  # in an image, to pay for reordering and summing a weight that is not a constant
 FEWEST_LANES = 6  # in use, for vectors along the channels to be worth it
 
@@ -69,11 +69,12 @@ class Choice(Composition[Layer]):
 
     def skips_padding(self, weight: Tensor) -> bool:
         """Tell whether the direct kernel should. That changes the order of sums, so no open length counts."""
-        problem, is_sequence = self.longest, weight.ndim == 3
-        if is_sequence or min(problem.group_inputs, problem.group_outputs) < FEWEST_CHANNELS:
-            return False
-        is_cheap = is_constant(weight) or math.prod(problem.lengths[1:]) >= FEWEST_PIXELS
-        return is_cheap and live_share(problem) <= MOST_LIVE
+        problem = self.longest
+        is_cheap = weight.ndim > 3 and (
+            is_constant(weight) or math.prod(problem.lengths[1:]) >= FEWEST_PIXELS
+        )
+        filling = min(problem.group_inputs, problem.group_outputs, FULL_CHANNELS) / FULL_CHANNELS
+        return is_cheap and live_share(problem) <= MOST_LIVE * filling
 
     def expand(self, *tensors: Any) -> Tensor:
         (x, weight, bias), (y,), dtype = tensors, self.outputs, self.attrs.dtype

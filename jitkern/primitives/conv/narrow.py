@@ -106,10 +106,12 @@ class Bytes(DotProducts):
         attrs, (y,) = self.attrs, self.outputs
         depth = attrs.inputs // attrs.groups * math.prod(attrs.size)
         is_thin = attrs.outputs < FEWEST_LANES * attrs.groups or attrs.inputs < FEWEST_INPUTS * attrs.groups
-        if is_thin and depth <= EXACT_DEPTH:
-            image = x.astype("float32") - (0 if zero_point is None else zero_point.astype("float32"))
-            floats = [image, weight.astype("float32"), None]
-            return apply(replace(attrs, dtype="float32"), floats, y.shape, "float32", y.order).astype(y.dtype)
+        is_idle = min(attrs.inputs // attrs.groups, QUADS.group) * attrs.outputs < FEWEST_LANES * attrs.groups
+        if (is_thin and depth <= EXACT_DEPTH) or (is_idle and depth <= LONGEST_QUANTIZED):
+            dtype = "float32" if depth <= EXACT_DEPTH else "float64"
+            image = x.astype(dtype) - (0 if zero_point is None else zero_point.astype(dtype))
+            floats = [image, weight.astype(dtype), None]
+            return apply(replace(attrs, dtype=dtype), floats, y.shape, dtype, y.order).astype(y.dtype)
         if x.dtype == "uint8" and zero_point is None:
             return self.direct(x, weight, self.planner(QUADS, True))
         return self.centred_bytes(x, weight, zero_point)[0]

@@ -66,9 +66,7 @@ class Winograd(Choice):
         planners = [DirectPlanner(self.model.merged(), self.isa, format, True, skips)]
         if format.group == 1 and self.attrs.groups > 1:
             planners.append(DirectPlanner(self.model.merged(), self.isa, format, False))
-        return self.best[0] < (0.85 if self.is_dilated else 0.97) * min(
-            each.choose().cycles for each in planners
-        )
+        return self.best[0] < (0.85 if skips else 0.97) * min(each.choose().cycles for each in planners)
 
     def can_use(self) -> bool | str:
         if self.attrs.propagation == "forward" and not is_constant(Tensor(self.inputs[1])):
