@@ -111,7 +111,10 @@ def _as_rows(x: Tensor, key: Key, box: Shape) -> tuple[Tensor, Tensor]:
         leading, outer = leading - 1, outer - 1
     rows = number(0)
     for item, length in zip(key[:leading], x.shape, strict=False):
-        rows = rows * length + (positions(box, item) if isinstance(item, int) else from_front(item, length))
+        if isinstance(item, Tensor):
+            rows = rows * length + from_front(item, length)
+        elif length != 1:  # or else it broadcasts
+            rows = rows * length + positions(box, item)
     table = empty((product(x.shape[:leading]), product(x.shape[leading:])), x.dtype)
     return table, rows.reshape(rows.shape[:outer]).broadcast_to(box[:outer]).dense()
 

@@ -206,6 +206,21 @@ def test_a_wrong_index_is_named_on_a_warm_call(level, width):
     assert not out.any()
 
 
+@pytest.mark.parametrize("axis", [0, 1])
+def test_gradients_where_an_array_broadcasts_against_its_indices(level, rng, axis):
+    def both(x, values):
+        indices, y = np.array([[0, 1, 3], [1, 1, -1], [3, 0, 2]]), x.copy()
+        np.put_along_axis(y, indices, values, axis)
+        return np.take_along_axis(x, indices, axis) + y.sum()
+
+    assert_gradient(both, np.expand_dims(rng.normal(size=4), 1 - axis), rng.normal(size=(3, 3)))
+
+
+def test_a_fill_that_its_dtype_cannot_hold_is_refused():
+    with pytest.raises(OverflowError, match="132"):
+        jk.jit(lambda x: np.full_like(x, 132, dtype=np.int8))(np.ones(2))
+
+
 def test_indices_may_change_after_their_use():
     def total(x, i):
         first = x[i].sum()

@@ -34,7 +34,9 @@ def full_like(a: Tensor, fill_value: Any, dtype: Any = None, *, shape: Any = Non
     sizes = a.shape if shape is None else views.sizes("shape", shape, 0)
     name = a.dtype if dtype is None else dtype_argument("dtype", dtype)
     order = a.view.order if len(sizes) == a.ndim else None
-    return basic.copy(lift("fill_value", fill_value).broadcast_to(sizes), name, order)
+    value = lift("fill_value", fill_value)
+    check_integers(name, value)
+    return basic.copy(value.broadcast_to(sizes), name, order)
 
 
 def zeros_like(a: Tensor, dtype: Any = None, *, shape: Any = None) -> Tensor:
