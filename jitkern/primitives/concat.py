@@ -159,7 +159,7 @@ class Turned(Composition[Concat]):
         (target,), count = self.outputs, len(self.inputs)
         axis = self.attrs.axis % target.ndim
         is_thin = target.strides[axis] == 1 and count > _MOST_SOURCES and target.shape[axis] <= 2 * count
-        return (is_thin and target.size >= 32 * target.shape[axis]) or "it takes many long columns"
+        return (is_thin and target.size > 32 * target.shape[axis]) or "it takes many long columns"
 
     def expand(self, *tensors: Tensor) -> None:
         (target,), axis = self.outputs, self.attrs.axis % tensors[0].ndim

@@ -316,3 +316,4 @@ def test_many_columns_are_joined_through_a_transpose(native):
     arrays = [counting((5, 9, 1 + (i == 3)), "float64" if i == 5 else "float32", start=i) for i in range(15)]
     assert_same(run(jk.concat, arrays, -1), np.concatenate(arrays, -1))
     assert "Transpose" in str(jk.explain(jk.concat, arrays, -1))
+    assert jk.concat([np.zeros(0)] * 15).shape == (0,)

@@ -140,7 +140,8 @@ class MoveIndexed(Kernel):
 
         def prefetch(turn: Int) -> None:
             offsets = (b.load_int(at + turn * step, axis.dtype) * axis.stride for axis, at, step in moving)
-            row, size = sum(offsets, table + turn * self.steps[1]), known(self.row_bytes) or 6 * CACHE_LINE
+            row = sum(offsets, table + turn * self.steps[1])
+            size = min(known(self.row_bytes) or 6 * CACHE_LINE, _LONGEST_FIXED_ROW)
             for offset in (*range(0, size - 8, CACHE_LINE), size - 1):
                 b.prefetch(row + offset)
 

@@ -56,6 +56,8 @@ def pad_from_inside(x: Tensor, pad_width: Any, mode: str) -> Tensor:
 
 def _borders(x: Tensor, axis: int, widths: tuple[int, int], mode: str) -> list[Tensor]:
     """Return the two borders of an axis. Positions near its end count from there, to serve any length."""
+    if x.shape[axis] == 0:
+        raise ValueError(f"mode {mode!r} cannot extend axis {axis}, which is empty")
     reached = int(smaller(x.shape[axis], 2 * max(widths) + 2))
     ends = np.r_[: reached // 2, reached // 2 - reached : 0]
     sources = np.pad(ends, widths, mode).tolist()  # type: ignore[call-overload]
