@@ -57,8 +57,9 @@ def test_linear_is_one_step_with_its_epilogue(native, rng, shape, wrap):
 def test_short_rows_take_an_epilogue_and_keep_nan_to_themselves(native, rng, dtype, n, k):
     x, w, bias, residual = (normal(rng, each, dtype) for each in ((101, k), (n, k), (n,), (101, n)))
     x[50, 0] = np.nan
-    result = run(jk.linear, x, w, bias, residual=residual)
-    np.testing.assert_allclose(result, x @ w.T + bias + residual, atol=1e-5)
+    for rows in (x, guarded(np.asfortranarray(x))):
+        result = run(jk.linear, rows, w, bias, residual=residual)
+        np.testing.assert_allclose(result, x @ w.T + bias + residual, atol=1e-5)
 
 
 @pytest.mark.parametrize(

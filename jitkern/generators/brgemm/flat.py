@@ -15,16 +15,17 @@ from jitkern.vector.dtypes import INTEGER
 
 
 def launch_flat(plan: Plan, operands: Operands) -> None:
-    """Add a product of a dense A, whose epilogue's operands are dense or the same for every row."""
+    """Add a product of a dense or transposed A. The epilogue's operands are dense, or alike in every row."""
     n, k, output, total = int(operands.n), int(operands.k), operands.output, operands.a.dtype
     lanes = plan.isa.vector_bytes // ITEMSIZES[total]
+    transposed = operands.a.strides[-2] == 1 != k
     # Interleaving many columns takes too many shuffles, but masked stores are slow beyond the cache.
     fewest = 3 if operands.c.size * ITEMSIZES[total] < host.cache_sizes().l2 else 4
-    rows = lanes // n if max(k, fewest) <= n and operands.count == 1 else lanes
+    rows = lanes // n if max(k, fewest) <= n and operands.count == 1 and not transposed else lanes
     sources = zip(operands.views[2:], output.column_bytes, strict=True)
     repeated = tuple(step != 0 and x.strides[-2] == 0 for x, step in sources)
     problem, tiles = operands.problem(exact_rows=False), ceil_div(operands.m, rows)
-    code = FlatCode(problem, output, Cut(tiles), False, total, n, k, rows, repeated)
+    code = FlatCode(problem, output, Cut(tiles), False, total, n, k, transposed, rows, repeated)
     cost = operands.count * operands.m * (n + 1) * (k + 1) // (6 * lanes)
     code.launch(plan, work=operands.count * tiles, cost=cost)
 
@@ -36,6 +37,7 @@ class FlatCode(ProductKernel):
     total: str
     n: int
     k: int
+    transposed: bool  # whether the columns of A, and not its rows, are runs of adjacent elements
     rows: int  # one for each lane, or as many as one vector of C holds
     repeated: tuple[bool, ...]  # for C and each operand of the epilogue: whether it is one row, as a bias is
 
@@ -62,7 +64,11 @@ class FlatCode(ProductKernel):
         factors = [[b.broadcast(column.row(step), total) for column in columns] for step in range(self.k)]
 
         def multiply(source: Int) -> list[Vec]:
-            xs = deinterleave(*(b.load(source + at * b.isa.vector_bytes, total) for at in range(self.k)))
+            vectors = Place(
+                source, self.problem.matrices[0].column if self.transposed else b.isa.vector_bytes
+            )
+            xs = [b.load(vectors.row(step), total) for step in range(self.k)]
+            xs = xs if self.transposed else deinterleave(*xs)
             sums = [b.zeros(total)] * self.n
             for x, ys in zip(xs, factors, strict=True):
                 sums = [Format(total, total).multiply_add(old, x, y) for y, old in zip(ys, sums, strict=True)]

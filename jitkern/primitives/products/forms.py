@@ -43,7 +43,7 @@ def _product(a: Tensor, b: Tensor, total: str, isa: Isa) -> Tensor:
         a = a.reshape((m, k)).reshape(a.shape)  # gathering scattered rows beats a pass over B for every few
     if _has_short_rows(a, b, total, lanes):
         return record_short_rows(a, b.astype(total))
-    repays_swap = k > 1 and (m == 1 or k < lanes // 2)
+    repays_swap = k > 1 and adjacent(b, -2) and (m == 1 or k < lanes // 2)
     if repays_swap and _has_short_rows(transposed(b), transposed(a), total, lanes):
         return transposed(record_short_rows(transposed(b), transposed(a).astype(total)))
     return min(_forms(a, b, lanes), key=lambda form: form.cost(total, isa)).record(total, isa)
@@ -52,10 +52,15 @@ def _product(a: Tensor, b: Tensor, total: str, isa: Isa) -> Tensor:
 def _has_short_rows(a: Tensor, b: Tensor, total: str, lanes: int) -> bool:
     """Tell whether it pays to sort the elements of many rows into lanes. An odd k takes more shuffles."""
     (m, k), n, rows = a.shape[-2:], b.shape[-1], product(a.shape[:-1])
-    if n > lanes // 2 or k > 20 or rows < 64 or (b.ndim > 2 and m < larger(n * k, 2 * lanes)):
+    if a.dtype != total or n > lanes // 2 or k > 20 or rows < 64:
         return False
+    is_transposed = a.view.strides[-2] == 1 != k
+    if (b.ndim > 2 or is_transposed) and m < larger(n * k, 2 * lanes):
+        return False
+    if is_transposed:
+        return n > 1 and k <= max(lanes * 3 // 4, 8)
     is_short = k <= smaller(n * min(lanes - 1, 7), 12) or (lanes == 16 and n > 2 and k % 2 == 0)
-    return is_short and a.dtype == total and a.view.is_dense()
+    return is_short and a.view.is_dense()
 
 
 def _forms(a: Tensor, b: Tensor, lanes: int) -> Iterator["Form"]:

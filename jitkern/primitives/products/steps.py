@@ -35,7 +35,7 @@ class Product(Primitive):
 
 
 class ShortRows(Product):
-    """With several rows to a vector: A is dense, and B tiny."""
+    """With several rows to a vector: A is dense or transposed, and B tiny."""
 
 
 def transposed(x: Tensor) -> Tensor:
