@@ -69,9 +69,11 @@ NAMED = [
 
 def draw(draw: Draw) -> Case:
     """Self-attention, its gradient or a decoding step."""
-    batch, key_heads, group = draw.pick(1, 1, 3), draw.size(1, 8), draw.pick(1, 1, 1, 3, 4)
+    batch, key_heads, group = draw.pick(1, 1, 3), draw.pick(draw.size(1, 8), 12), draw.pick(1, 1, 1, 3, 4)
     tokens, depth = draw.size(4, 600), draw.pick(8, 16, 24, 64, 80, 128)
     kind, hiding = draw.pick("self", "self", "decode", "gradient"), draw.pick("", "", "causal", "mask")
+    if kind != "gradient" and draw.random() < 0.2:  # beyond the caches
+        batch = min(1 + 10**6 // (key_heads * group * tokens * depth), 500)
     case = Case(
         attend,
         (batch, key_heads * group, draw.pick(1, 1, draw.size(2, 12)) if kind == "decode" else tokens, depth),

@@ -60,6 +60,13 @@ def stacked(data: Data, left: Shape, right: Shape, transposed: str = "") -> Work
     return Work(lambda: Call(jk.matmul, a, b, out=out), rivals, flops, a.nbytes + b.nbytes, out.nbytes)
 
 
+def integers(data: Data, mnk: Shape) -> Work:
+    """A product of integers as wide as the case's floats."""
+    m, n, k = mnk
+    a, b = (data.rng.integers(-99, 99, x, f"i{data.dtype.itemsize}") for x in ((m, k), (k, n)))
+    return Work(lambda: Call(jk.matmul, a, b), [peers.numpy(np.matmul, a, b), peers.torch("mm", a, b)])
+
+
 def batched(data: Data, count: int, mnk: Shape, transposed: str = "") -> Work:
     """Many small products in one call."""
     m, n, k = mnk
@@ -88,7 +95,7 @@ def draw(draw: Draw) -> Case:
     """One product, general or with one very long side, a batch, or a product with a vector."""
     m, n, k = mnk = draw.size(1, 1500), draw.size(2, 1500), draw.size(2, 1500)
     small = rows, columns, depth = draw.size(2, 80), draw.size(2, 80), draw.size(2, 80)
-    long = tuple(draw.sample([draw.size(2000, 100_000), draw.size(1, 40), draw.size(1, 40)], 3))
+    long = tuple(draw.sample([draw.size(2000, 400_000), draw.size(1, 40), draw.size(1, 40)], 3))
     count, transposed = draw.size(4, 2000), draw.pick("", "", "a", "b", "ab")
     layout = {"transposed": transposed + draw.pick("", "", "", "c"), "strided": draw.pick("", "", "", "abc")}
     return draw.pick(
@@ -96,6 +103,8 @@ def draw(draw: Draw) -> Case:
         *[Case(product, long, **layout)] * 2,
         Case(gemm, mnk, transposed=transposed),
         Case(batched, count, small, transposed=transposed),
+        Case(batched, 10**7 // ((rows + columns) * depth + rows * columns), small, transposed=transposed),
+        Case(integers, small),
         Case(stacked, *draw.pick(((k,), (k, n)), ((m, k), (k,)), ((m * k,), (m * k,)))),
         Case(stacked, *draw.pick(*broadcasts(count, rows, columns, depth)), transposed=transposed),
     )
