@@ -9,7 +9,7 @@ import numpy as np
 from jitkern.generators.scan import scan
 from jitkern.graph.basic import assign, copy, full, summed_as
 from jitkern.graph.primitive import Implementation, Primitive, implements
-from jitkern.graph.tensor import Node, Tensor, apply
+from jitkern.graph.tensor import Node, Tensor, apply, current_graph
 from jitkern.primitives.binary import where
 from jitkern.primitives.concat import concat
 from jitkern.runtime.plan import Plan
@@ -24,7 +24,10 @@ def accumulate(operation: str, x: Tensor, axis: int) -> Tensor:
     if x.dtype in ("uint32", "uint64"):  # vectors hold only signed integers, which this shift orders alike
         shift = -(2**63) if is_extreme else 0
         return (accumulate(operation, x.astype("int64") + shift, axis) + shift).astype(dtype)
-    return apply(Accumulate(operation, axis, dtype), [x.dense(order)], x.shape, dtype, order)
+    is_saved = current_graph().has_gradients and operation != "add"  # the function may then update both
+    x = copy(x, None, order) if is_saved else x.dense(order)
+    totals = apply(Accumulate(operation, axis, dtype), [x], x.shape, dtype, order)
+    return copy(totals, None, order) if is_saved else totals
 
 
 @dataclass(frozen=True)
@@ -40,9 +43,10 @@ class Accumulate(Primitive):
         return getattr(np, self.operation).accumulate(arrays[0].astype(wide), self.axis)
 
     def gradient(self, node: Node, grads: Sequence[Any], wanted: Sequence[bool]) -> Sequence[Any]:
-        x, y, grad = (each.move_axis(self.axis, 0) for each in (*node.inputs, *node.outputs, *grads))
-        if self.operation == "add" or x.shape[0] < 2:
+        grad = grads[0].move_axis(self.axis, 0)
+        if self.operation == "add" or grad.shape[0] < 2:
             return [_reversed(accumulate("add", _reversed(grad), 0)).move_axis(0, self.axis)]
+        x, y = (each.move_axis(self.axis, 0) for each in (*node.inputs, *node.outputs))
         # Each total but the first has a slope to the total before it, and one to its own element.
         element, previous = x.narrow(0, 1, x.shape[0] - 1), y.narrow(0, 0, x.shape[0] - 1)
         if self.operation == "multiply":

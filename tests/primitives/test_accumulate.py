@@ -60,3 +60,15 @@ def test_gradient(rng, ufunc):
     x = rng.normal(size=(2, 11))
     x[0, 4] = 0
     assert_gradient(lambda x: ufunc.accumulate(x, 1) + ufunc.accumulate(x, 0) + ufunc.accumulate(x[:1]), x)
+
+
+@pytest.mark.parametrize("ufunc", [np.add, np.multiply, np.maximum])
+def test_gradient_after_updates_of_the_terms_and_the_totals(ufunc):
+    def updating(x):
+        terms = x * 1
+        totals = ufunc.accumulate(terms)
+        terms[1], totals[0] = 0, 0
+        return totals.sum()
+
+    x = np.array([1.0, 3, 2, 5])
+    assert jk.grad(updating)(x).tolist() == jk.grad(lambda x: ufunc.accumulate(x)[1:].sum())(x).tolist()
