@@ -30,6 +30,7 @@ from jitkern.runtime.sizes import now, product
 from jitkern.runtime.views import FLOATS, Array
 from jitkern.vector.dtypes import STORAGE
 
+_LARGEST_COPY = 1 << 22  # elements; a larger table may be a memory map, and is always read in place
 _IN_LANES = ("float32", "float64", "int32", "int64")  # rows of other dtypes are copied as bytes
 
 
@@ -78,7 +79,7 @@ def embedding_bag(
 def _as_read(table: Tensor, indices: Tensor) -> tuple[Tensor, Tensor | None]:
     """Return what `_as_stored` does, with the rows made contiguous if enough are read to repay that."""
     values, scales = _as_stored(table)
-    is_spread = values.shape[1] >= 4 and values.view.strides[1] != 1
+    is_spread = values.shape[1] >= 4 and values.view.strides[1] != 1 and values.size <= _LARGEST_COPY
     repays = is_spread and (is_constant(values) or 8 * indices.size >= table.shape[0])
     return values.dense() if repays else values, scales
 

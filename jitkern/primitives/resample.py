@@ -8,11 +8,13 @@ import numpy as np
 from jitkern.generators.taps.axes import Taps
 from jitkern.graph.basic import float_dtype
 from jitkern.graph.checks import choice, flag
+from jitkern.graph.constant import Constant
 from jitkern.graph.function import public
-from jitkern.graph.primitive import implements
+from jitkern.graph.primitive import Composition, implements
 from jitkern.graph.tensor import Tensor
+from jitkern.primitives.indexed import take
 from jitkern.primitives.shared.separable import GeneratedSeparable, Separable, apply_separable
-from jitkern.primitives.shared.windows import per_axis, spatial_axes
+from jitkern.primitives.shared.windows import is_channels_last, per_axis, spatial_axes
 from jitkern.runtime.views import Array
 
 
@@ -65,6 +67,26 @@ class Resample(Separable):
     def example(self) -> tuple[Array]:
         axes = len(self.size) if np.ndim(self.size) else 2
         return (self.example_array(1, 1, *[4] * axes),)
+
+
+@implements(Resample)
+class PickedPixels(Composition[Resample]):
+    """Nearest pixels that lie far apart in their rows are read one by one."""
+
+    def can_use(self) -> bool | str:
+        (x,), (y,) = self.inputs, self.outputs
+        if self.attrs.mode != "nearest" or is_channels_last(x):
+            return "it takes the nearest pixels of planes"
+        return (
+            x.shape[-1] >= (3 if x.itemsize == 8 else 8) * y.shape[-1]
+            or "the pixels are close enough for vectors"
+        )
+
+    def expand(self, *tensors: Tensor) -> Tensor:
+        (x,), shape = tensors, self.outputs[0].shape
+        axes = self.attrs.taps(tuple(map(int, x.shape[2:])))
+        places = np.ix_(*(taps.first for taps in axes))
+        return take(x, [0, 1, *(Constant(each[None, None]).tensor() for each in places)], shape)
 
 
 implements(Resample)(GeneratedSeparable)

@@ -263,6 +263,13 @@ def test_integers_run_as_generated_code(native, rng, dtype):
             )
 
 
+def test_pixels_far_apart_are_picked_one_by_one(native):
+    x = image((2, 3, 5, 81))
+    np.testing.assert_array_equal(run(jk.resample, x, (10, 9)), x[..., 4::9].repeat(2, 2))
+    assert "MoveIndexed" in str(jk.explain(jk.resample, x, (10, 9)))
+    check_gradient(lambda x: jk.resample(x, (10, 9)), x)
+
+
 def test_integers():
     x = np.array([[[-3, -7, 100, 101]]], np.int8)
     np.testing.assert_array_equal(jk.max_pool(x, 2, padding=1), x[..., [0, 2, 3]], strict=True)
