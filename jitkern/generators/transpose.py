@@ -177,9 +177,7 @@ class Transpose(BlockCopy):
         width, lanes = self.tile.across.lines, self.tile.lanes
         if self.tile.packed == "source":
             pieces = self._packed_pieces(tile, self.source, width)
-            return deinterleave(
-                *[b.load(at, self.source, lanes=lanes, count=n) for at, n in pieces]
-            )
+            return deinterleave(*[b.load(at, self.source, lanes=lanes, count=n) for at, n in pieces])
         rows = [b.load(at, self.source, lanes=lanes, count=width) for at in lines.starts(tile)]
         if self.tile.packed == "target":
             return interleave(*rows)
