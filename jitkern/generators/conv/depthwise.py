@@ -82,10 +82,9 @@ class Depthwise(Kernel):
                 places = [at + y.steps[3] * column for at, y in zip(starts, strips.targets, strict=True)]
                 with b.if_(strip.has_column(column)):
                     output.store(b, [total], places, [count])
-                if strips.prefetches:
-                    for at, step, size in zip(places, aheads, output.column_bytes, strict=True):
-                        if size:
-                            b.prefetch(at + step, 2 if strips.along_channels else 1)
+                for at, step, varies in zip(places, aheads, output.column_bytes, strict=True):
+                    if strips.prefetches and varies:
+                        b.prefetch(at + step, strips.cache_level)
 
         def finish(row: int, totals: list[Vec]) -> None:
             if staged is None:
@@ -117,12 +116,11 @@ class DepthwiseWeightGradient(Kernel):
     @classmethod
     def add_to(cls, plan: Plan, problem: Problem, sums: View) -> None:
         """Add the kernel to a plan. The problem's one output is the gradient of the result."""
-        strips, (grad,) = (
-            StripsPlanner(problem, plan.isa, sums.dtype, is_gradient=True).strips(),
-            problem.outputs,
-        )
-        scratch = strips.items.block[CHANNELS] * strips.taps * plan.isa.vector_bytes
-        cls(strips, grad.dtype, sums).launch(plan, work=strips.items.size, cost=strips.cost, scratch=scratch)
+        strips = StripsPlanner(problem, plan.isa, sums.dtype, is_gradient=True).strips()
+        size = sums.itemsize if strips.along_channels else plan.isa.vector_bytes  # of one channel's sum
+        scratch = strips.items.block[CHANNELS] * strips.taps * size
+        kernel = cls(strips, problem.outputs[0].dtype, sums)
+        kernel.launch(plan, work=strips.items.size, cost=strips.cost, scratch=scratch)
 
     def emit(self, b: Builder) -> None:
         with self.strips.items.blocks(b, b.begin, b.end) as band:
@@ -143,7 +141,8 @@ class DepthwiseWeightGradient(Kernel):
             with strips.slices(b, strip) as part:
                 first = own + part.tap * size
                 total = cache(lambda tap: b.var(b.load(first + tap * size, dtype)))
-                list(strips.multiply(b, part, lambda row, side, tap: (total(tap), grads[row, side])))
+                for _ in strips.multiply(b, part, lambda row, side, tap: (total(tap), grads[row, side])):
+                    pass  # no row has anything to finish
                 for column, row in product(range(strips.columns.taps), range(strips.rows.taps)):
                     tap = column * strips.down.size + row
                     b.store(first + tap * size, total(tap))

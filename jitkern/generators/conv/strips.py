@@ -119,9 +119,15 @@ class Strips(Part):
         return self.taps == self.rows.taps * self.columns.taps
 
     @property
+    def cache_level(self) -> int:
+        """Where to prefetch to. A row of strips of channels is too long for the first level."""
+        return 2 if self.along_channels else 1
+
+    @property
     def cost(self) -> Dim:
         """Roughly, the nanoseconds of the walk."""
-        return product(self.items.lengths) * ITEMSIZES[self.dtype] * (self.taps + 4) // 400
+        work = self.taps + 4 * self.down.stride * self.across.stride
+        return product(self.items.lengths) * ITEMSIZES[self.dtype] * work // 400
 
     def for_strips(self, b: Builder, band: Block, body: Callable[[Strip], None]) -> None:
         """Loop over a band's strips. The body is written once for those at an edge, and once for the rest."""
@@ -242,9 +248,9 @@ class Strips(Part):
             yield from (row for row, top in rows if top == self.rows.taps - 1)
 
     def _prefetch(self, b: Builder, address: Int) -> None:
-        apart, level = (self.x.steps[3], 2) if self.along_channels else (b.isa.vector_bytes, 1)
+        apart = self.x.steps[3] if self.along_channels else b.isa.vector_bytes
         for index in range(self.across.stride * self.columns.outputs):
-            b.prefetch(address + apart * index, level)
+            b.prefetch(address + apart * index, self.cache_level)
 
     def _read(self, b: Builder, part: Slice, address: Int) -> Iterator[Vec]:
         """Yield what a slice reads in one row, by column."""

@@ -24,6 +24,7 @@ MOST_ABREAST = 4
 MOST_ROWS, MOST_COLUMNS = 32, 4  # of a slice
 MOST_OUTPUTS = 21  # of strips abreast that share their loads
 SPARE_REGISTERS = 3
+BAND_WEIGHTS = 2304  # channels times taps
 CROWDED_ROWS = 9  # that one set of the cache holds, beside the result
 # Where vectors lie along the columns:
 MOST_STRIDE = 4
@@ -31,7 +32,6 @@ LONGEST_ROW = 2**29  # so that the number of a column fits a lane
 BAND_VECTORS = 512
 # Where they lie along the channels:
 BAND_COLUMNS = 128
-BAND_WEIGHTS = 2304
 BAND_OUTPUTS = 4096  # vectors
 # Cycles:
 OUTPUT = 3  # for a vector of outputs, apart from its products
@@ -146,10 +146,12 @@ class StripsPlanner:
 
     def _band(self, rows: Extent, columns: Extent) -> Shape:
         """Return the channels, rows and columns of a work item."""
+        most_channels = ceil_div(BAND_WEIGHTS, self.problem.taps)
         if self.along_channels:
-            channels = evenly(self.problem.groups, ceil_div(BAND_WEIGHTS, self.problem.taps), self.lanes)
+            channels = evenly(self.problem.groups, most_channels, self.lanes)
             most = ceil_div(BAND_OUTPUTS * self.lanes, channels * rows.reach)
             width = evenly(self.width, min(most, BAND_COLUMNS), columns.reach)
             return channels, round_up(ceil_div(BAND_COLUMNS // 2, width), rows.reach), width
         height = round_up(ceil_div(BAND_VECTORS, ceil_div(self.width, self.lanes)), rows.reach)
-        return max(height // self.height, 1), height, round_up(BAND_VECTORS * self.lanes, columns.reach)
+        channels = min(max(height // self.height, 1), most_channels)
+        return channels, height, round_up(BAND_VECTORS * self.lanes, columns.reach)

@@ -21,7 +21,7 @@ from jitkern.generators.walk import Run, runs_of, walk
 from jitkern.runtime.views import ITEMSIZES
 from jitkern.vector import Builder, Int, IntLike, select
 
-FAR = 2**60  # past any pixel
+ENDLESS = 2**60  # past any pixel
 CHECKS = 4  # vectors that are added side by side
 
 
@@ -85,7 +85,7 @@ class Tiles(Part):
         with b.loop(grad.address, grad.address + block.pixels * grad.steps[-1], CHECKS * size) as address:
             for index, check in enumerate(checks):
                 check.set(check + b.load(address + index * size, self.dtype))
-        return select((sum(checks[1:], checks[0]) * 0).is_nan().any(), b.int(FAR), 0)
+        return select((sum(checks[1:], checks[0]) * 0).is_nan().any(), b.int(ENDLESS), 0)
 
 
 def _clipped(
@@ -125,10 +125,8 @@ class WeightGradient(Kernel):
             panels = 1 if self.tiles.is_transposed else (outputs - 1) // self.tiles.width + 1
             count = select(channel + inputs < group_inputs, *self.tiles.counts)
             each_group = [Run(groups, [group_inputs, group_outputs, self.totals_bytes])]
-            firsts, earlier = (
-                [first * group_inputs + channel, first * group_outputs + column, b.scratch],
-                b.var(0),
-            )
+            firsts = [first * group_inputs + channel, first * group_outputs + column, b.scratch]
+            earlier = b.var(0)
             with self.grid.blocks(b, start, end) as block:
                 with walk(b, each_group, firsts) as (source, output, memory):
                     x = Strided(self.stage.load(b, block.origin, source, inputs, zeros), 0, self.pixel_steps)

@@ -13,19 +13,18 @@ from jitkern.generators.conv import blocks, stage
 from jitkern.generators.conv.blocks import Grid, Pieces, Shape, dense_steps, evenly, flat_axes
 from jitkern.generators.conv.estimates import CYCLES_PER_NANOSECOND, channel_tile, tile_cycles
 from jitkern.generators.conv.live_taps import live_share, reached_outputs
-from jitkern.generators.conv.move import ALONG_CHANNELS, Move, Strided, best_spacing
-from jitkern.generators.conv.move import FAR as ONE_BY_ONE
+from jitkern.generators.conv.move import ALONG_CHANNELS, FAR, Move, Strided, best_spacing
 from jitkern.generators.conv.problem import Problem, has_adjacent_channels, rounded
 from jitkern.generators.conv.stage import Reading, Stage
-from jitkern.generators.conv.weight_gradient import FAR, Tiles, WeightGradient
+from jitkern.generators.conv.weight_gradient import ENDLESS, Tiles, WeightGradient
 from jitkern.runtime import host
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.sizes import ceil_div, larger, round_up, smaller
 from jitkern.runtime.views import CACHE_LINE, ITEMSIZES, View
 from jitkern.x86 import Isa
 
-ITEM_ROWS = 576
-ITEM_CHANNELS = 64
+ITEM_ROWS = 576  # inputs times taps
+ITEM_CHANNELS = 64  # outputs, or the inputs of several groups
 BLOCK_PIXELS = 128
 RUN_PIXELS = 1024  # the fewest that are worth a run of their own
 ITEMS = 128  # enough for any number of threads
@@ -52,19 +51,20 @@ class WeightGradientPlanner:
         transposed = self._transposed_tile(isa, min(math.prod(lengths), RUN_PIXELS))
         self.is_transposed, (self.rows, self.width) = bool(transposed), transposed or (self.rows, self.width)
         self.outputs = outputs if transposed else evenly(outputs, ITEM_CHANNELS, self.width)  # of an item
+        self.items = self._items()
+
+    def _items(self) -> Grid:
+        """Cut the work into runs, groups, inputs and outputs."""
+        problem, inputs = self.problem, self.problem.group_inputs
         # Small groups of a channels-last image share cache lines, so they take each block in turn.
         together = min(ceil_div(ITEM_CHANNELS, inputs), ceil_div(ITEM_ROWS, inputs * self.taps))
         groups = min(together, problem.groups) if has_adjacent_channels(problem.x) else 1
-        shares = (
-            ceil_div(problem.groups, groups) * ceil_div(inputs, self.inputs) * ceil_div(outputs, self.outputs)
-        )
-        most_runs = larger(self.grid.size // ceil_div(RUN_PIXELS, math.prod(self.block)), 1)
+        channels, share = (problem.groups, inputs, problem.group_outputs), (groups, self.inputs, self.outputs)
+        shares = Grid.of(channels, share).size
+        runs = larger(self.grid.size // ceil_div(RUN_PIXELS, math.prod(self.block)), 1)
         if shares % 2:  # so that two threads have equally many items
-            most_runs = smaller(round_up(most_runs, 2), larger(self.grid.size // 2, 1))
-        self.runs = smaller(most_runs, ceil_div(ITEMS, shares))
-        self.items = Grid.of(
-            (self.runs, problem.groups, inputs, outputs), (1, groups, self.inputs, self.outputs)
-        )
+            runs = smaller(round_up(runs, 2), larger(self.grid.size // 2, 1))
+        return Grid.of((smaller(runs, ceil_div(ITEMS, shares)), *channels), (1, *share))
 
     def _waste(self, candidate: tuple[Shape, Pieces]) -> float:
         """Return the overhead of a block, in steps of a tile."""
@@ -96,7 +96,7 @@ class WeightGradientPlanner:
         """Return tiles whose columns are outputs, with their totals at `start`."""
         waste, axes = round_up(self.inputs, self.rows) / self.inputs, self.problem.axes
         skips = not self.is_sequence and waste * live_share(self.problem, rows=1) < MOST_LIVE
-        reached = (reached_outputs(axis) if axis.is_padded else [(0, FAR)] * axis.size for axis in axes)
+        reached = (reached_outputs(axis) if axis.is_padded else [(0, ENDLESS)] * axis.size for axis in axes)
         boxes = [sum(box, ()) for box in itertools.product(*reached)] if skips else [()] * self.taps
         # Tiles of one tap leave rows idle. But these share a cache line, which pays under a stride.
         is_spread = reading.channel == self.itemsize and any(axis.stride > 1 for axis in axes)
@@ -118,14 +118,10 @@ class WeightGradientPlanner:
         """Return tiles whose rows are outputs."""
         size, pixel = self.problem.axes[-1].size, self.inputs * self.itemsize
         lines, piece = reading.taps[::size], self.width * self.itemsize
-        line = round_up(size * pixel, piece)
+        line, offsets = round_up(size * pixel, piece), np.arange(self.outputs) * self.itemsize
         pitch, rows = len(lines) * line, np.arange(self.rows)
         table = [
-            (
-                top * pitch + index * line + at,
-                tap + at,
-                *np.minimum(top + rows, self.outputs - 1) * self.itemsize,
-            )
+            (top * pitch + index * line + at, tap + at, *offsets.take(top + rows, mode="clip"))
             for index, tap in enumerate(lines)
             for at, top in itertools.product(range(0, line, piece), range(0, self.outputs, self.rows))
         ]
@@ -142,18 +138,14 @@ class WeightGradientPlanner:
         start = round_up(panel.address + panel.steps[0] * block[0], CACHE_LINE)
         if self.is_transposed:
             tiles, size = self._transposed_tiles(plan, reading, start), problem.axes[-1].size
-            window, to_sums = [self.taps // size, size], Move(dtype, dtype, ONE_BY_ONE, 1, Output(dtype))
+            window, to_sums = [self.taps // size, size], Move(dtype, dtype, FAR, 1, Output(dtype))
             end = tiles.totals.channel * round_up(self.outputs, self.rows)
         else:
             tiles, window = self._tiles(plan, reading, start), [self.taps]
             to_sums = Move(dtype, dtype, ALONG_CHANNELS, 1, Output(dtype), flat=2, has_slack=True)
-            end = (
-                self.outputs * self.itemsize * (self.inputs * self.taps + self.lanes)
-                + self.rows * tiles.row_step
-            )
-        to_panel = Move(
-            grad.dtype, dtype, best_spacing(grad), ALONG_CHANNELS, Output(dtype), flat_axes([grad], block)
-        )
+            end = tiles.totals.steps[-1] * (self.inputs * self.taps + self.lanes) + self.rows * tiles.row_step
+        spacings = best_spacing(grad), ALONG_CHANNELS
+        to_panel = Move(grad.dtype, dtype, *spacings, Output(dtype), flat_axes([grad], block))
         run, output, _ = sums.byte_strides
         target = Strided(sums, output, (run, *dense_steps([self.inputs, *window], self.itemsize)))
         inputs = staging, reading.steps, Strided.of(grad), panel, to_panel

@@ -87,9 +87,8 @@ class WinogradPlanner:
 
     def _patch_cycles(self) -> float:
         """Return the cycles of one patch's transforms."""
-        vectors = (
-            self.problem.groups * ceil_div(self.inputs, self.lanes) + self.panels * self.width // self.lanes
-        )
+        inputs = self.problem.groups * ceil_div(self.inputs, self.lanes)
+        vectors = inputs + self.panels * self.width // self.lanes
         return vectors * self.positions * len(self.filterings) * TRANSFORM
 
     def _block_cycles(self, block: Shape) -> float:

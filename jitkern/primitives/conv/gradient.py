@@ -181,17 +181,16 @@ class Generated(Choice):
         if strips_plan.gains_by_reordering(self.problem, self.isa.vector_bytes // ITEMSIZES[attrs.dtype]):
             x, grad = (y.dense(image_order(x.ndim, not self.problem.stores_channels)) for y in (x, grad))
         problem = Problem.of(x.view, [grad.view], attrs.windows, attrs.groups)
-        step = WeightSums(
-            attrs.windows, attrs.groups, attrs.dtype, strips_plan.reason_to_decline(problem) is None
-        )
-        if step.is_depthwise:
+        is_depthwise = strips_plan.reason_to_decline(problem) is None
+        step = WeightSums(attrs.windows, attrs.groups, attrs.dtype, is_depthwise)
+        if is_depthwise:
             items = strips_plan.StripsPlanner(problem, self.isa, attrs.dtype, is_gradient=True).strips().items
             bands = product(count for axis, count in enumerate(items.counts) if axis != CHANNELS)
             taps = [*shape[2:-2], *shape[:1:-1][:2]]  # columns come before rows
             runs = apply(step, [x, grad], (bands, *taps, attrs.groups), attrs.dtype).move_axis(-1, 1)
             runs = runs.move_axis(-1, -2) if len(taps) > 1 else runs
         else:
-            count = WeightGradientPlanner(problem, self.isa, attrs.dtype).runs
+            count = WeightGradientPlanner(problem, self.isa, attrs.dtype).items.lengths[0]
             runs = apply(step, [x, grad], (count, shape[0], problem.depth), attrs.dtype)
         return _added(runs).reshape(shape)
 
