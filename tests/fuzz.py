@@ -214,12 +214,15 @@ def on_slices(name, seed):
 def under_grad(name, seed):
     """Compare a gradient with that of the reference, and in float64 with central differences too."""
     calls = list(calls_of(name, seed))
-    d, function, _ = calls[0]
+    d, function, first = calls[0]
     if name in IN_PLACE or d.specials or not d.precisions <= {"float32", "float64"}:
         return under_jit(name, seed)
 
-    def loss(arrays, weights):
-        results = function(arrays)
+    are_floats = [x.dtype in FLOATS for x in first]
+
+    def loss(floats, integers, weights):
+        sources = {True: iter(floats), False: iter(integers)}
+        results = function([next(sources[is_float]) for is_float in are_floats])
         pairs = zip(results if isinstance(results, tuple) else [results], weights, strict=False)
         return sum((jk.sum(jk.multiply(y, w)) for y, w in pairs if y.dtype in FLOATS), start=jk.add(0.0, 0.0))
 
@@ -227,21 +230,24 @@ def under_grad(name, seed):
     for d, _, arrays in calls:
         results, _, _ = outcome(function, [arrays], {})
         weights = [d.data.standard_normal(y.shape).astype(y.dtype) for y in results]
-        grads = compare(d, gradient, [arrays, weights], {})
-        if grads and {x.dtype.name for x in grads + results} == {"float64"} and name != "stop_gradient":
-            assert_slope(d, partial(loss, weights=weights), arrays, grads, relative=name == "remainder")
+        floats, integers = ([x for x in arrays if (x.dtype in FLOATS) == kind] for kind in (True, False))
+        grads = compare(d, gradient, [floats, integers, weights], {})
+        precisions = d.precisions | {x.dtype.name for x in grads + results}
+        if grads and precisions == {"float64"} and name != "stop_gradient":
+            of_floats = partial(loss, integers=integers, weights=weights)
+            assert_slope(d, of_floats, floats, grads, relative=name == "remainder")
 
 
 def assert_slope(d, loss, arrays, grads, relative):
     """Check gradients along one direction. A step that crosses a kink is tried again, shorter."""
-    directions = [d.data.standard_normal(x.shape) if x.dtype in FLOATS else None for x in arrays]
+    directions = [d.data.standard_normal(x.shape) for x in arrays]
     if relative:  # a remainder's jumps crowd together near a divisor of zero
-        directions = [v if v is None else v * abs(x) for v, x in zip(directions, arrays, strict=True)]
-    terms = [g * v for g, v in zip(grads, [v for v in directions if v is not None], strict=True)]
+        directions = [v * abs(x) for v, x in zip(directions, arrays, strict=True)]
+    terms = [g * v for g, v in zip(grads, directions, strict=True)]
     slope, scale = sum(map(np.sum, terms)), sum(np.sum(abs(term)) for term in terms)
 
     def moved(step):
-        return loss([x if v is None else x + step * v for x, v in zip(arrays, directions, strict=True)])
+        return loss([x + step * v for x, v in zip(arrays, directions, strict=True)])
 
     errors = (abs((moved(step) - moved(-step)) / (2 * step) - slope) for step in (1e-6, 1e-8, 1e-10))
     assert not all(error > 1e-4 * (1 + scale) for error in errors), "central differences disagree"

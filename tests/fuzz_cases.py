@@ -98,6 +98,7 @@ def product(d, name):
 def layer(d, name):
     m, n, k = d.size(), d.size(), d.size()
     if name == "quantized_matmul":
+        d.precisions.add("float32")  # in which scales are applied
         a, b = d.integers((m, k), 256, d.pick("uint8", "int8")), d.integers((k, n), 256, "int8")
         options = d.some(a_zero_point=d.pick(3, d.integers((m, 1), 9)), b_zero_point=d.integers((n,), 9))
         options |= d.some(a_scale=d.pick(0.5, d.values((m, 1))), b_scale=d.pick(0.5, d.values((n,))))
@@ -139,6 +140,7 @@ def other_convolutions(d, name):
     if name == "conv_transpose":
         return convolution(d, name)
     (x, weight), options = convolution(d, "conv")
+    d.precisions.add("float32")  # in which scales are applied
     x, weight = d.integers(x.shape, 256, d.pick("uint8", "int8")), d.integers(weight.shape, 256, "int8")
     options |= d.some(
         x_scale=0.01, weight_scale=d.values(weight.shape[:1]), x_zero_point=3, weight_zero_point=2

@@ -26,7 +26,7 @@ def test_each_way_gets_results_and_not_only_errors(way, monkeypatch):
     monkeypatch.setattr(fuzz, "compare", lambda *args: results.append(compare(*args)) or results[-1])
     monkeypatch.setattr(fuzz, "WAYS", [way])
     for seed in range(6):
-        trial("tanh", seed)
+        trial("embedding_bag", seed)  # which takes integers beside floats
     assert sum(map(bool, results)) > len(results) / 2
 
 
