@@ -38,7 +38,8 @@ def _both_ways(function: Callable[..., Any]) -> tuple[Any, Any]:
 class Length:
     """Acts as an int. Each call repeats its integer arithmetic and comparisons, and other uses pin it.
 
-    Where it is refused, `jit` traces again with ints. A subclass of int would be read without its knowing.
+    It is no subclass of int, whose value C code would read unnoticed. Where C code refuses it, `jit` traces
+    again with ints.
     """
 
     __class__ = int  # type: ignore[assignment]  # for `isinstance`
@@ -53,10 +54,20 @@ class Length:
     __mod__, __rmod__ = _both_ways(op.mod)
     __truediv__, __rtruediv__ = _both_ways(op.truediv)
     __pow__, __rpow__ = _both_ways(pow)
+    __divmod__, __rdivmod__ = _both_ways(divmod)
+    __lshift__, __rlshift__ = _both_ways(op.lshift)
+    __rshift__, __rrshift__ = _both_ways(op.rshift)
+    __and__, __rand__ = _both_ways(op.and_)
+    __or__, __ror__ = _both_ways(op.or_)
+    __xor__, __rxor__ = _both_ways(op.xor)
     __lt__, __gt__ = _both_ways(op.lt)
     __le__, __ge__ = _both_ways(op.le)
     __eq__, __neg__, __abs__ = _operator(op.eq), _operator(op.neg), _operator(abs)
+    __pos__, __invert__, __round__ = _operator(op.pos), _operator(op.invert), _operator(round)
     __bool__, __hash__, __repr__ = _operator(bool), _operator(hash), _operator(repr)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(int(self) if hasattr(int, name) else 0, name)  # a miss must not pin it
 
     def __index__(self) -> int:
         return int(self._size)

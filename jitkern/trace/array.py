@@ -80,6 +80,7 @@ class TracedArray(NDArrayOperatorsMixin):
         self._graph = current_graph()
         self._is_argument: bool = is_argument or (base is not None and base._is_argument)
         self._is_array: bool = base is not None and not base._is_scalar  # even if it has no axes
+        self._is_read_only: bool = base is not None and base._is_read_only
         # NumPy may order a result in memory otherwise than we do. Its reshape may then be a view where ours
         # is a copy, or the reverse. So `_kin` has the arrays that may share memory with this one, and those
         # that are sure to have the same `_memory`.
@@ -197,6 +198,8 @@ class TracedArray(NDArrayOperatorsMixin):
         result = self._apply(functions.for_function(name), *args, **kwargs)
         if name.endswith("_like") or (name in ("copy", "astype") and not self._is_scalar):
             result._is_array = True
+        if name in ("broadcast_to", "lib.stride_tricks.sliding_window_view"):
+            result._is_read_only = True
         if name == "copy" and "C" in (*args[1:], *kwargs.values()):
             result.has_numpys_order = True
         is_in_doubt = name in ("reshape", "ravel") and not self.has_numpys_order
@@ -236,6 +239,8 @@ class TracedArray(NDArrayOperatorsMixin):
         return not self.ndim and (is_number or not (self._is_argument or self._is_array))
 
     def _check_update(self) -> None:
+        if self._is_read_only:
+            raise ValueError(f"a broadcast or a sliding window is read-only ({user_line()}): update a copy")
         if any(other._memory is not self._memory for other in self._kin.values()):
             raise unsupported(
                 "updating an array whose reshape may be a view or a copy, depending on its memory order,",

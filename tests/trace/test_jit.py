@@ -343,9 +343,7 @@ def test_reshape_is_a_view_where_numpys_is(source):
     assert_array_equal(jk.jit(function)(np.eye(3)), function(np.eye(3)))
 
 
-@pytest.mark.parametrize(
-    "make", [lambda a: a.T + a, lambda a: np.take(a, [1, 0], 1), lambda a: jk.exp(a.T + a)]
-)
+@pytest.mark.parametrize("make", [lambda a: a.T + a, lambda a: a[:, [1, 0]], lambda a: jk.exp(a.T + a)])
 def test_update_through_a_doubtful_reshape_is_refused(make):
     def through_view(a):
         b = make(a)

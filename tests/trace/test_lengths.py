@@ -34,6 +34,7 @@ PINNING = [
     lambda x: x * (np.float32(2) * x.shape[0]),
     lambda x: x * math.sqrt(x.shape[0]),
     lambda x: x * (x.shape[0] >> 1),
+    lambda x: x * getattr(x.shape[0], "real", 0),
     lambda x: x * (x.shape[0] * 2**61 % 7),
     lambda x: x * sum(1 for _ in range(x.shape[0])),
     lambda x: x * int(f"{x.shape[0]:3d}") * json.loads(json.dumps(x.shape))[0],

@@ -68,6 +68,7 @@ np.any(x > 1, 0, where=v > 0); np.all(x > 0, where=x > 1); np.add.reduce(x, wher
 np.nanprod(np.log(x), 0); np.nancumsum(np.log(v)); np.nanvar(np.log(x), 1, ddof=2); np.nanstd(np.log(x))
 np.lib.stride_tricks.sliding_window_view(x * 2, (2, 3), (0, -1)).std((3, 4)); np.modf(x); np.allclose(x, x)
 np.put_along_axis(y := x + 0, i[:1, :1, None] + np.arange(2), m[:4, :2], 2) or y
+np.heaviside(i.astype(np.int8), 0.5); np.heaviside(i > 0, 1); x.max(where=True); np.nansum(x, where=True)
 np.matvec(x, v); np.vecmat(v, m)
 """
 
@@ -109,6 +110,15 @@ def test_gradient_of_sliding_windows(rng):
     view = np.lib.stride_tricks.sliding_window_view
     function = jk.jit(lambda x: np.sin(view(x[1:], (2, 3))[::2]).sum(-1))
     assert_gradient(function, rng.normal(size=(5, 4)))
+
+
+@pytest.mark.parametrize("view", [np.lib.stride_tricks.sliding_window_view, np.broadcast_to])
+def test_a_view_that_repeats_elements_is_read_only(view):
+    def function(x):
+        view(x + 1, (2, 3))[0] += 1
+
+    with pytest.raises(ValueError, match="read-only"):
+        jk.jit(function)(np.ones((2, 3)))
 
 
 def test_unselected_elements_stay_out_of_the_gradient():

@@ -55,8 +55,13 @@ def fmod(a: Tensor, b: Tensor) -> Any:
     return jk.where(jk.logical_and(rest, jk.not_equal(a < 0, b < 0)), rest - b, rest)
 
 
+def _as_floats(a: Tensor, other: Tensor) -> Tensor:
+    """Return `a` in the dtype that a ufunc of floats takes for these two operands."""
+    return a.astype(jk.copysign(a, other).dtype)
+
+
 def modf(a: Tensor) -> tuple[Tensor, Tensor]:
-    a = jk.copysign(a, a)  # as the floats that NumPy would choose
+    a = _as_floats(a, a)
     return jk.copysign(jk.where(jk.isinf(a), 0, a - jk.trunc(a)), a), jk.trunc(a)
 
 
@@ -65,7 +70,7 @@ def float_power(a: Tensor, b: Tensor) -> Tensor:
 
 
 def heaviside(a: Tensor, at_zero: Tensor) -> Any:
-    return jk.where(jk.equal(a, 0), at_zero, jk.maximum(jk.sign(jk.copysign(a, a)), 0))
+    return jk.where(jk.equal(a, 0), at_zero, jk.maximum(jk.sign(_as_floats(a, at_zero)), 0))
 
 
 def sinc(a: Tensor) -> Any:

@@ -57,6 +57,8 @@ def for_ufunc(ufunc: np.ufunc, method: str) -> Callable[..., Any]:
 
 def _call(name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call a function, with a tensor for each parameter that is annotated as one."""
+    if kwargs.get("where") is True:
+        del kwargs["where"]
     if "where" in kwargs or "initial" in kwargs:
         function = masked.SELECTIVE.get(name, function)
     signature = _signature(function)
