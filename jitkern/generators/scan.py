@@ -17,7 +17,6 @@ from jitkern.vector import Builder, Int, Vec, maximum, minimum, permute, permute
 from jitkern.vector.dtypes import STORAGE
 
 _COMBINE = {"add": operator.add, "multiply": operator.mul, "maximum": maximum, "minimum": minimum}
-_LONGEST_SHORT_ROW = 8
 _MOST_COLUMNS = 2048  # whose totals stay in the first cache
 _ROWS_AT_ONCE = 4
 
@@ -37,7 +36,7 @@ def scan(plan: Plan, operation: str, x: View, y: View, outer: Dim, length: Dim, 
         DownColumns(*common, lanes, length, inner, columns, blocks).launch(
             plan, work=outer * blocks, cost=cost
         )
-    elif length <= _LONGEST_SHORT_ROW:
+    elif length <= 8 or (length <= 13 and length % 2):  # odd ones are the cheaper to take apart
         ShortRows(*common, lanes, int(length)).launch(plan, work=outer, cost=cost)
     else:  # a product of later factors alone could overflow, where NumPy's has long been 0
         in_order = operation == "multiply" and x.dtype == "float64"

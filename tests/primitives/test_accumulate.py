@@ -8,7 +8,7 @@ import jitkern as jk
 from support import assert_gradient, guarded, implementations, threads
 
 UFUNCS = [np.add, np.multiply, np.maximum, np.minimum]
-SHAPES = [(21, 3), (2, 6, 8), (3, 37), (7, 2060), (1, 1), (0, 4)]
+SHAPES = [(21, 3), (10, 13), (2, 6, 8), (3, 37), (7, 2060), (1, 1), (0, 4)]
 
 
 def along_every_axis(ufunc):
