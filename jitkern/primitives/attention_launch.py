@@ -59,7 +59,7 @@ class Heads:
         if self.causal:
             self.keys, self.causal = smaller(self.keys, self.diagonal + 1), False
         k, v, axis = self.views["k"], self.views["v"], len(self.lengths) - 1
-        are_close = k.strides[-4] == self.depth or self.depth <= 2 * self.lanes
+        are_close = k.strides[-4] == self.depth or (self.depth <= 2 * self.lanes and not self._is_distant())
         has_enough = self.lengths[-2] % HEADS_TOGETHER == 0 and product(self.lengths) >= 2 * HEADS_TOGETHER
         if self.lengths[-1] == 1 and are_close and has_enough:
             axis, self.head_strides = axis - 1, (k.byte_strides[-4], v.byte_strides[-4])
@@ -78,6 +78,8 @@ class Heads:
             is_fixed = name in ("k", "v", "pairs", "d_k", "d_v") and isinstance(stride, int)
             row_stride = Fixed(int(stride)) if is_fixed else stride
             matrices.append(Matrix(name, view.dtype, view, tuple(steps[axis] for axis in axes), row_stride))
+        # Rows that lie apart would crowd into few cache sets, so they are only fetched ahead from afar.
+        reads_along = self.are_few and self.views["k"].strides[-2] <= 2 * self.depth
         return Problem(
             self.dtype,
             self.depth,
@@ -86,7 +88,7 @@ class Heads:
             mask_per_query=mask is not None and mask.strides[-2] != 0,
             mask_per_key=mask is not None and mask.strides[-1] != 0,
             is_long=self.keys >= LONG,
-            prefetches=not self.head_strides and self._repays_prefetch(),
+            prefetches=not self.head_strides and (reads_along or self._is_distant()),
             matrices=tuple(matrices),
             lengths=tuple(self.lengths[axis] for axis in axes),
             head_strides=self.head_strides,
@@ -97,11 +99,10 @@ class Heads:
             scale_storage=self.scale.dtype,
         )
 
-    def _repays_prefetch(self) -> bool:
-        """Blocks only wait for distant keys, and rows that lie apart would crowd into few cache sets."""
-        k = self.views["k"]
-        size = product(self.lengths[:-1]) * self.keys * (self.depth + self.value_depth) * k.itemsize
-        return (self.are_few and k.strides[-2] <= 2 * self.depth) or size > host.cache_sizes().l3 // 4
+    def _is_distant(self) -> bool:
+        """Tell whether the keys and values come from memory, or nearly."""
+        size = product(self.lengths[:-1]) * self.keys * (self.depth + self.value_depth)
+        return size * self.views["k"].itemsize > host.cache_sizes().l3 // 4
 
     def _cost(self) -> Dim:
         """Return the nanoseconds of the two products."""

@@ -45,11 +45,9 @@ def launch_streams(plan: Plan, operands: Operands, format: Format) -> None:
     groups = round_up(ceil_div(vectors * row_bytes, host.cache_sizes().l2 // 4), threads)
     each = ceil_div(vectors, groups)
     groups = ceil_div(vectors, each)
-    problem, cut = operands.problem(exact_rows=True), Cut(Fixed(1), groups)
+    problem, cut, columns = operands.problem(exact_rows=True), Cut(Fixed(1), groups), each * lanes
     distant = operands.count * k * n * operands.b.itemsize > host.cache_sizes().l3 // 4
-    code = StreamsCode(
-        problem, operands.output, cut, False, format, m, each * lanes, k <= BLOCK_STEPS, distant
-    )
+    code = StreamsCode(problem, operands.output, cut, False, format, m, columns, k <= BLOCK_STEPS, distant)
     code.launch(plan, work=operands.count * groups, cost=operands.count * cost, scratch=2 * each * row_bytes)
 
 

@@ -42,7 +42,7 @@ class TiledCode(ProductKernel):
     has_full_panels: bool
     tail: Tail
     heights: tuple[int, ...]  # of the tiles, falling; the lower ones are for the last rows
-    packing: Packing | None  # how each block of B is copied to scratch memory; None reads it in place
+    packing: Packing | None  # how each block of B is copied to scratch memory; None reads it where it is
     prepacked: bool  # whether B is in panels already
     distant: tuple[bool, bool]  # whether to prefetch A, and B, as it comes from beyond the second-level cache
     output_lead: Passed  # how many bytes ahead C is fetched, if at all

@@ -32,22 +32,12 @@ class Tiling:
         # Each step of k then takes a cache line of its own.
         self.walks_across_a = operands.a.strides[-1] != 1 and k != 1 and m > self.tallest
 
-        rows, self.width = tile_shape(plan.isa, format, panel or now(n))
-        self.packing = None if self.prepacked else self._packing()
-        if self.prepacked and format.a == "int16" and m >= WIDENING_ROWS:
-            self.format = Format("int16", "int16", 2)
-            self.packing = Packing("int8", self.format, self.width, False, True)
+        shape = tile_shape(plan.isa, format, panel or now(n))
+        self.width = shape.width
+        self.packing = self._widening() if self.prepacked else self._packing()
+        self.format = self.packing.format if self.packing else format
         self.in_place = not self.prepacked and not self.packing  # so no panel sets the width
-        if not isinstance(m, Size) and not isinstance(k, Size):  # so one register reaches every row
-            crowded = operands.a.byte_strides[-2] % ALIASING_STRIDE == 0
-            if self.width == self.lanes and format.group == 1 and not crowded:
-                rows = plan.isa.registers * 3 // 4  # loads bound so narrow a tile; more rows share those of B
-            elif self.in_place and m <= self.tallest:
-                rows = self.tallest
-        elif (
-            self.in_place and m <= MOST_ROWS <= self.tallest
-        ):  # worth a variant, to save a second pass over B
-            rows = MOST_ROWS
+        rows = self._most_rows(shape.rows)
         self.one_tile = m <= rows
         self.heights = (int(m),) if self.one_tile else self._heights(rows)
         if self.in_place and (self.one_tile or self.heights[0] <= 4):
@@ -59,9 +49,8 @@ class Tiling:
         most = self._most_steps()
         depth = round_up(k if k <= most else ceil_div(k, ceil_div(k, most)), 16)
         # In nanoseconds. Reading B costs as much as a few more rows, and packing it apart as several.
-        rows = m + (
-            8 * format.group if self.packing and not (self.prepacked or self.packing.is_plain_copy) else 3
-        )
+        packs_apart = self.packing and not (self.prepacked or self.packing.is_plain_copy)
+        rows = m + (8 * format.group if packs_apart else 3)
         cost = ceil_div(n, self.lanes) * rows * (k // format.group + 4) // 8 + 1
         whole = k <= most and cost < SMALL_PRODUCT and self.b_bytes <= self.caches.l2 // 4
         columns = round_up(n, self.width) if whole else self._group_columns(depth)
@@ -103,11 +92,10 @@ class Tiling:
         """Return how to pack B on the way, or None if it is better read where it is."""
         b, format = self.operands.b, self.format
         transposed, stride = self.n != 1 and b.strides[-1] != 1, abs(b.byte_strides[-2])
+        shares_cache = self.walks_across_a and smaller(self.m, self.n) > 2 * FEW_ROWS
         if self.m <= self.tallest:
             room = self.k * stride
-        elif stride % ALIASING_STRIDE == 0 or (
-            self.walks_across_a and smaller(self.m, self.n) > 2 * FEW_ROWS
-        ):
+        elif stride % ALIASING_STRIDE == 0 or shares_cache:
             room = self.caches.l1 // 2
         else:
             room = self.caches.l2 * 4 if self.m <= FEW_ROWS else self.caches.l2 // 2
@@ -115,6 +103,20 @@ class Tiling:
         if transposed or format.group > 1 or b.dtype != format.b or not (thin or self.k * stride <= room):
             return Packing(b.dtype, format, self.width, transposed, self.k % format.group == 0)
         return None
+
+    def _widening(self) -> Packing | None:
+        """Return how to widen packed bytes once for all the tiles, if they would each have to."""
+        repays = self.format.a == "int16" and self.m >= WIDENING_ROWS
+        return Packing("int8", Format("int16", "int16", 2), self.width, False, True) if repays else None
+
+    def _most_rows(self, usual: int) -> int:
+        """Return the height of the tallest tile. A taller one may save a second pass over B."""
+        if isinstance(self.m, Size) or isinstance(self.k, Size):  # so each row takes a register
+            return MOST_ROWS if self.in_place and self.m <= MOST_ROWS <= self.tallest else usual
+        crowded = self.operands.a.byte_strides[-2] % ALIASING_STRIDE == 0
+        if self.width == self.lanes and self.format.group == 1 and not crowded:
+            return self.plan.isa.registers * 3 // 4  # loads bound so narrow a tile; its rows share those of B
+        return self.tallest if self.in_place and self.m <= self.tallest else usual
 
     def _heights(self, most: int) -> tuple[int, ...]:
         """Return the heights of the tiles that cover the rows."""
@@ -158,7 +160,7 @@ class Tiling:
         if self._total_bytes(a) <= 8 * self.caches.l2:
             return False
         if whole:
-            return k >= 32 and a.ndim > 2
+            return a.ndim > 2 and k * a.itemsize >= 2 * CACHE_LINE
         return not self.one_tile if self.walks_across_a else a.strides[-2] == k and 32 <= k <= BLOCK_STEPS
 
     def _is_b_distant(self, whole: bool) -> bool:
@@ -184,8 +186,8 @@ class Tiling:
     def _group_columns(self, depth: Dim) -> Dim:
         """Return how many columns of B the rows of A pass over at a time."""
         m, n, a, width, l2 = self.m, self.n, self.operands.a, self.width, self.caches.l2
-        streams = self.one_tile and self.in_place  # so B is read once, best in long stretches
-        if not streams and depth >= 64 and m * depth * a.itemsize <= l2 // 2 and a.strides[-1] == 1:
+        reads_once = self.one_tile and self.in_place  # which is best done in long stretches of B
+        if not reads_once and depth >= 64 and m * depth * a.itemsize <= l2 // 2 and a.strides[-1] == 1:
             return width  # A stays in the cache, and B passes through it, one panel ahead
         room = l2 // 4 if self.prepacked else l2 // 2  # the next block needs room too, if it is fetched
         panels = larger(room // (depth * width * ITEMSIZES[self.format.b]), 1)
