@@ -14,17 +14,18 @@ from jitkern.runtime.plan import Plan
 from jitkern.runtime.sizes import Dim, ceil_div, now
 from jitkern.runtime.views import ITEMSIZES, View
 
-LARGE_BYTES = 24 << 20  # of all operands, from which the output would leave the caches unread anyway
+LARGE_BYTES = 27 << 20  # of traffic, from which the output would leave the caches unread anyway
 
 
 def launch(plan: Plan, nest: Nest) -> None:
     """Add one kernel that does the work of a simplified nest."""
-    element_bytes = sum(view.itemsize for view in nest.views if not still_axes(view))
-    total_bytes = now(elements(nest.axes)) * element_bytes
-    large = total_bytes >= LARGE_BYTES * min(plan.threads, 2)  # one core can saturate streaming stores
+    sizes = [0 if still_axes(view) else view.itemsize for view in nest.views]
+    element_bytes, count = sum(sizes), now(elements(nest.axes))
+    fetched = 0 if nest.in_place else sum(sizes[i] for i in nest.written)  # only to be overwritten
+    large = count * (element_bytes + fetched) >= LARGE_BYTES * min(plan.threads, 2)
     if nest.caches and not large:
         nest = _cached_in_output(nest)
-    tuning = Tuning(nest, plan.isa.vector_bytes, total_bytes, large)
+    tuning = Tuning(nest, plan.isa.vector_bytes, count * element_bytes, large)
     code, kept, axes = tuning.code, tuning.kept, tuning.axes
 
     arguments: list[View | Dim] = [axis.size for axis in axes]
