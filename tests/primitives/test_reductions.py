@@ -149,3 +149,15 @@ def test_first_extreme_in_long_rows_of_small_integers(native, rng, dtype):
     for axis in (1, None):
         np.testing.assert_array_equal(jk.argmax(x, axis), x.argmax(axis))
         np.testing.assert_array_equal(jk.argmin(x, axis), x.argmin(axis))
+
+
+@pytest.mark.parametrize("width", [8, 15, 33, 130, 256, 700])
+@pytest.mark.parametrize("dtype", ["bool", "int16", "float64"])
+def test_searches_end_at_every_position(native, dtype, width):
+    def searches(x):
+        return (x > 0).argmax(1), (x == 0).argmin(1), (x != 0).any(1), (x < 1).all(1)
+
+    for hits in (np.eye(width + 1, width), np.triu(np.ones((width + 1, width)))):
+        x = guarded(hits.astype(dtype))
+        for which, expected in enumerate(searches(x)):
+            np.testing.assert_array_equal(run(jk.jit(lambda x, i=which: searches(x)[i]), x), expected)

@@ -11,7 +11,7 @@ from jitkern.generators.rows.folds import Argmax, Totals, accumulators, across_l
 from jitkern.generators.rows.layout import Known, Layout, Run
 from jitkern.generators.rows.operands import Pointers, Span
 from jitkern.generators.rows.phases import Phase
-from jitkern.generators.rows.words import result_dtypes, run_words
+from jitkern.generators.rows.words import run_words
 from jitkern.runtime.sizes import ceil_div
 from jitkern.runtime.views import CACHE_LINE
 from jitkern.vector import Condition, Int, IntLike, permute, select
@@ -132,9 +132,6 @@ class Along(Layout):
                     total.add(self.evaluate(phase, *here)[port] if small else vectors, at, span.tail)
             else:
                 total.add(vectors, at, span.tail)
-            is_search = len(code.passes) == 1 and port.fold != "sum" and not code.width
-            if small and is_search and result_dtypes(phase, code.operands) == ["bool"]:
-                self.b.break_if((vectors[0] == int(port.fold != "min")).any())  # nothing can beat that
 
     def _rows(self, tile: Tile) -> Int:
         return self.b.int(tile.span.tail if tile.span.tail is not None else self.lanes)

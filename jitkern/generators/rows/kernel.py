@@ -10,10 +10,11 @@ from jitkern.generators.rows.along import Along
 from jitkern.generators.rows.operands import Operand, Pointers
 from jitkern.generators.rows.packed import Packed
 from jitkern.generators.rows.phases import Phase
+from jitkern.generators.rows.search import Search
 from jitkern.runtime.sizes import next_power_of_two
 from jitkern.vector import Builder, Int
 
-LAYOUTS = {"across": Across, "along": Along, "packed": Packed, "bytes": Bytes}
+LAYOUTS = {"across": Across, "along": Along, "packed": Packed, "search": Search, "bytes": Bytes}
 
 
 @dataclass(frozen=True)

@@ -5,16 +5,17 @@ from __future__ import annotations
 from dataclasses import replace
 
 from jitkern.generators.formula import COPY, Term
+from jitkern.generators.rows.folds import LAST_POSITION
 from jitkern.generators.rows.kernel import RowsCode
 from jitkern.generators.rows.layout import CHEAP, COMPUTING, SUM_BLOCK, UNROLL
 from jitkern.generators.rows.nest import Axis, Nest, elements
 from jitkern.generators.rows.operands import SHORT_STEPS, STILL, STRIDED, UNIT, Operand
 from jitkern.generators.rows.phases import ports
 from jitkern.generators.rows.statements import still_axes
-from jitkern.generators.rows.words import word_size
+from jitkern.generators.rows.words import result_dtypes, word_size
 from jitkern.runtime import host
 from jitkern.runtime.sizes import Dim, Size, ceil_div, now
-from jitkern.runtime.views import CACHE_LINE, ITEMSIZES
+from jitkern.runtime.views import CACHE_LINE, FLOATS, ITEMSIZES
 
 FLAT_ITEM = 256  # elements of a flat map in one work item
 LONG_ROW = 8192  # elements from which the rows of a map are shared among threads
@@ -65,7 +66,8 @@ class Tuning:
             return UNROLL if writes_bools else 2  # masks are packed four at a time
         if nest.folds and not lane_axis.reduced:
             if cost <= MOVING:  # down the columns, take more of each row
-                return 16 if self.avx512 else 10
+                tests_nan = any(port.fold in ("max", "min") and port.dtype in FLOATS for port in nest.folds)
+                return 16 if self.avx512 else 6 if tests_nan else 10  # a test keeps the step in registers
         elif all(word_size(phase, code.operands, -1) for phase in nest.passes):
             shortest = LONG_ROW if any(port.fold == "argmax" for port in nest.folds) else 16 * code.lanes
             if (nest.folds or cost <= CHEAP) and lane_axis.size >= shortest:
@@ -120,6 +122,8 @@ class Tuning:
         if not is_nested and width * self.cost <= PACKED_INSTRUCTIONS and self._packs(lanes):
             stream = self._streams(code) and lanes * itemsize == CACHE_LINE
             return replace(code, layout="packed", width=int(width), item=lanes, stream=stream)
+        if not is_nested and self._searches(code):
+            return replace(code, layout="search", lanes=lanes if width >= lanes else 8)
         if code.prefetch and now(width) <= 256 * lanes and _has_gaps(self.axes):
             code = replace(code, lines_ahead=16 if now(width) <= 8 * lanes else 2)
         # Longer rows would push each other out of the nearest cache, and have less latency to hide.
@@ -133,6 +137,14 @@ class Tuning:
         if isinstance(width, Size):
             return replace(code, lanes=lanes, width=int(ceil_div(width, lanes)) * lanes, ragged=True)
         return replace(code, lanes=lanes, width=width)
+
+    def _searches(self, code: RowsCode) -> bool:
+        """Tell whether the one pass folds bools, in rows that repay a branch on each step."""
+        first, *later = self.nest.passes
+        fold, width = first.targets[0].fold, self.inner[0].size
+        if later or fold not in ("argmax", "max", "min") or result_dtypes(first, code.operands) != ["bool"]:
+            return False
+        return width >= 8 if fold == "argmax" else 16 * code.lanes <= width <= LAST_POSITION
 
     def _staggers(self, code: RowsCode) -> bool:
         """Tell whether passes over different rows should take turns."""
