@@ -92,28 +92,22 @@ hypot = define(
 )
 
 
-def _integer_division(name: str, quotient: Callable[[Vec, Vec], Vec], cost: int) -> dict[str, Operation]:
-    def rest(x: Vec, y: Vec) -> Vec:
-        return vector.where(y == 0, 0, x - quotient(x, y) * y)
+@cache
+def _quick_division(kind: str, name: str) -> Operation:
+    def function(x: Vec, y: Vec) -> Vec:
+        return math.quick_division(kind, int(name == "remainder"), x, y)
 
-    return {
-        ufunc.__name__: Operation(f"{name} {ufunc.__name__}", ufunc, function, cost=cost, integers=True)
-        for ufunc, function in ((np.floor_divide, quotient), (np.remainder, rest))
-    }
-
-
-_SHORT = _integer_division("short", math.short_quotient, 10)
-_SIGNED = _integer_division("signed", math.signed_quotient, 20)
-_UNSIGNED = _integer_division("unsigned", math.unsigned_quotient, 15)
+    cost = {"short": 10, "signed": 20, "unsigned": 15}[kind]
+    return Operation(f"{kind} {name}", getattr(np, name), function, cost=cost, integers=True)
 
 
 def _by_dtype(operation: Operation, x: Tensor, y: Tensor) -> Tensor:
     """Integers have quicker ways, if they are short or the divisor is one number."""
     dtype = promote(x, y)
     if dtype in ("int8", "uint8", "int16", "uint16"):
-        operation = _SHORT[operation.name]
+        operation = _quick_division("short", operation.name)
     elif dtype in INTEGERS and y.ndim == 0:
-        operation = (_UNSIGNED if dtype[0] == "u" else _SIGNED)[operation.name]
+        operation = _quick_division("unsigned" if dtype[0] == "u" else "signed", operation.name)
         y = y if y.weak else y.astype(dtype)  # here, or its inverse would be found anew for each vector
     return like_numpy(operation, x, y)
 

@@ -55,7 +55,7 @@ class Elements(NamedTuple):
         return self.shift(x ^ negative, y, Vec.shift_right_logical) ^ negative
 
     def floor_divide(self, x: Vec, y: Vec) -> Vec:
-        """Return x // y, for one divisor in all elements. Signs are handled as in `math.signed_quotient`."""
+        """Return x // y, for one divisor in all elements. Signs are handled as in `math.quick_division`."""
         b, spare = self.b, 32 - 8 * self.size
         if self.dtype[0] == "u":
             return self._quotient(x, self._single(y))

@@ -18,13 +18,7 @@ from jitkern.vector.math.activation import (
     silu,
     softplus,
 )
-from jitkern.vector.math.division import (
-    floor_divide,
-    remainder,
-    short_quotient,
-    signed_quotient,
-    unsigned_quotient,
-)
+from jitkern.vector.math.division import floor_divide, quick_division, remainder
 from jitkern.vector.math.exponential import (
     cosh,
     exp,

@@ -52,18 +52,20 @@ def _divide_integers(x: Vec, y: Vec) -> tuple[Vec, Vec]:
     return where(defined, quotient, 0), where(defined, rest, 0)
 
 
-def _integer_result(x: Vec, y: Vec, which: int) -> Vec:
-    """One result of `_divide_integers`. AVX2 must emulate its int64 steps, which small values can avoid."""
-    if x.b.avx512 or x.dtype == "int32":
-        return _divide_integers(x, y)[which]
-    rounder = LAYOUTS["float64"].rounder
-    bits = bits_of(rounder, "float64")
-    dividend, divisor = ((each + bits).as_float() - rounder for each in (x, y))
-    quotient = (dividend / divisor).floor()
-    result = (quotient, fnma(quotient, divisor, dividend))[which]
-    is_large = ((x + 2**50) | (y + 2**50)).shift_right_logical(51) > 0
-    quick = where(y == 0, 0, (result + rounder).as_int() - bits)
-    return unless(is_large, quick, lambda: _divide_integers(x, y)[which])
+def _integer_result(x: Vec, y: Vec, which: int, divide: Callable[[Vec, Vec], tuple[Vec, Vec]]) -> Vec:
+    """One result of `divide`. AVX2 must emulate its int64 steps, which small values can avoid."""
+    b, rounder = x.b, LAYOUTS["float64"].rounder
+    if b.avx512 or x.dtype == "int32":
+        return divide(x, y)[which]
+    result, bits = b.var(x), bits_of(rounder, "float64")
+    with b.if_((((x + 2**50) | (y + 2**50)).shift_right_logical(51) > 0).any(), rare=True):
+        result.set(divide(x, y)[which])
+    with b.else_():
+        dividend, divisor = ((each + bits).as_float() - rounder for each in (x, y))
+        quotient = (dividend / divisor).floor()
+        small = (quotient, fnma(quotient, divisor, dividend))[which]
+        result.set(where(y == 0, 0, (small + rounder).as_int() - bits))
+    return result
 
 
 def _hoisted(y: Vec, make: Callable[[], T]) -> T:
@@ -97,31 +99,44 @@ def _multiplier(y: Vec) -> list[Vec]:
     return [y.coerce(each) for each in (digits + 1, first, select(divisor == 0, bits, length - first))]
 
 
-def unsigned_quotient(x: Vec, y: Vec) -> Vec:
+def _unsigned_quotient(x: Vec, y: Vec) -> Vec:
     """x // y for unsigned bits, or 0 if y is. All lanes have one `y`, best the same throughout a loop."""
     multiplier, first, second = _hoisted(y, lambda: _multiplier(y))
     high = _high_product(x, multiplier)
     return (high + (x - high).shift_right_logical(first)).shift_right_logical(second)
 
 
-def signed_quotient(x: Vec, y: Vec) -> Vec:
+def _signed_quotient(x: Vec, y: Vec) -> Vec:
     """The same for signed integers. A negative quotient is the complement of that of the complement."""
     top = 8 * x.itemsize - 1
     sign, magnitude = _hoisted(y, lambda: (y >> top, abs(y)))
     flipped = x ^ sign
     is_negative = (flipped < _hoisted(y, lambda: where(y == 0, 1 << top, sign))).as_vec(x.itemsize)
-    return unsigned_quotient((flipped - sign) ^ is_negative, magnitude) ^ is_negative
+    return _unsigned_quotient((flipped - sign) ^ is_negative, magnitude) ^ is_negative
 
 
-def short_quotient(x: Vec, y: Vec) -> Vec:
+def _short_quotient(x: Vec, y: Vec) -> Vec:
     """x // y for integers of up to 16 bits, whose quotient float32 never rounds to the next whole number."""
     return where(y == 0, 0, (x.astype("float32") / y.astype("float32")).floor().astype("int32"))
+
+
+_QUOTIENTS = {"short": _short_quotient, "signed": _signed_quotient, "unsigned": _unsigned_quotient}
+
+
+def quick_division(kind: str, which: int, x: Vec, y: Vec) -> Vec:
+    """Result `which` of divmod(x, y), for "short" integers, or "signed" or "unsigned" ones and one `y`."""
+
+    def divide(x: Vec, y: Vec) -> tuple[Vec, Vec]:
+        quotient = _QUOTIENTS[kind](x, y)
+        return quotient, where(y == 0, 0, x - quotient * y)
+
+    return _integer_result(x, y, which, divide) if kind == "signed" else divide(x, y)[which]
 
 
 def remainder(x: Vec, y: Vec) -> Vec:
     """x % y, which has the sign of y."""
     if not x.is_float:
-        return _integer_result(x, y, 1)
+        return _integer_result(x, y, 1, _divide_integers)
     truncated, wraps = _truncated_remainder(x, y)
     return with_sign_of(abs(where(wraps, truncated + y, truncated)), y)
 
@@ -129,7 +144,7 @@ def remainder(x: Vec, y: Vec) -> Vec:
 def floor_divide(x: Vec, y: Vec) -> Vec:
     """x // y, consistent with `remainder`."""
     if not x.is_float:
-        return _integer_result(x, y, 0)
+        return _integer_result(x, y, 0, _divide_integers)
     truncated, wraps = _truncated_remainder(x, y)
     quotient = (x - truncated) / y
     quotient = where(wraps, quotient - 1.0, quotient)
