@@ -212,8 +212,10 @@ class _Block:
     def _accumulate(self, tile: Tile, row: Int, column: Int, ahead: list[Prefetch], packs: bool) -> None:
         code, group = self.code, self.code.format.group
         right = self.source if packs else self.panels
-        sums = len(tile.totals) * len(tile.counts)
-        short = (known(self.depth) or SHORT_DEPTH + 1) <= SHORT_DEPTH and len(tile.totals) == code.heights[0]
+        unroll = 1  # the lower tiles run too seldom to be worth more code
+        if len(tile.totals) == code.heights[0]:
+            is_short = (known(self.depth) or SHORT_DEPTH + 1) <= SHORT_DEPTH
+            unroll = SHORT_DEPTH // 2 + 1 if is_short else 2 if sum(map(len, tile.totals)) <= 12 else 1
         tile.accumulate(
             Place(self.rows.at(row), self.rows.line),
             right.at(column),
@@ -221,7 +223,7 @@ class _Block:
             right.step * group,
             a_step=self.rows.step * group,
             padded=code.prepacked or (code.packing is not None and not packs),
-            unroll=SHORT_DEPTH // 2 + 1 if short else 2 if sums <= 12 else 1,
+            unroll=unroll,
             ways=code.ways,
             prefetches=ahead,
             copy_to=Place(self.panels.at(column), self.panels.step * group) if packs else None,
