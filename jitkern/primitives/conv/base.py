@@ -22,7 +22,7 @@ from jitkern.runtime.views import FLOATS, View
 
 # For the direct kernel to skip the taps that lie in the padding:
 MOST_LIVE = 0.88  # of the products are left
-FULL_CHANNELS = 16  # in a group, of inputs and of outputs; with fewer, it must skip as much more
+FULL_INPUTS = 16  # in a group; with fewer, or less than a vector of outputs, it must skip as much more
 FEWEST_PIXELS = 256  # in an image, to pay for reordering and summing a weight that is not a constant
 FEWEST_LANES = 6  # in use, for vectors along the channels to be worth it
 
@@ -73,7 +73,9 @@ class Choice(Composition[Layer]):
         is_cheap = weight.ndim > 3 and (
             is_constant(weight) or math.prod(problem.lengths[1:]) >= FEWEST_PIXELS
         )
-        filling = min(problem.group_inputs, problem.group_outputs, FULL_CHANNELS) / FULL_CHANNELS
+        filling = min(
+            problem.group_inputs / FULL_INPUTS, problem.group_outputs / self.format.lanes(self.isa), 1
+        )
         return is_cheap and live_share(problem) <= MOST_LIVE * filling
 
     def expand(self, *tensors: Any) -> Tensor:
