@@ -129,7 +129,8 @@ class Heads:
             rows = 2
         blocks = ceil_div(self.queries - left, MOST_VECTORS * self.lanes)
         problem, items = self._problem(), blocks + ceil_div(left, rows)
-        Forward(problem, not self.are_few, rows, self.queries - left, blocks, items).launch(
+        vectors = 0 if self.are_few else 1 if self.queries <= self.lanes else MOST_VECTORS
+        Forward(problem, vectors, rows, self.queries - left, blocks, items).launch(
             plan, work=product(self.lengths) * items, cost=self._cost(), scratch=scratch_bytes(problem)
         )
 

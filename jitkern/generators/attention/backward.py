@@ -32,7 +32,7 @@ class Backward(Kernel):
                 head = Head(b, problem, position)
                 # Parts take turns, so that they get even shares of causal work.
                 with b.loop(part * width, problem.queries, self.parts * width) as first:
-                    _pull_back(QueryBlock(head, first, problem.queries), part * problem.keys)
+                    _pull_back(QueryBlock(head, first, problem.queries, MOST_VECTORS), part * problem.keys)
 
 
 def _pull_back(block: QueryBlock, first_row: Int) -> None:

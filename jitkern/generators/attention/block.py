@@ -35,16 +35,16 @@ class _Square(NamedTuple):
 
 
 class QueryBlock:
-    """The queries from `first` on, up to `end` or a full block. Lanes past the last repeat it.
+    """The queries from `first` on, up to `end` or `most` vectors. Lanes past the last repeat it.
 
     With the matrix "pairs", whose rows interleave the values of two keys, it multiplies bfloat16 pairs.
     """
 
-    def __init__(self, head: Head, first: Int, end: Int, following: Head | None = None) -> None:
+    def __init__(self, head: Head, first: Int, end: Int, most: int, following: Head | None = None) -> None:
         self.head, self.matrices, self.first = head, head.matrices, first
-        self.count = (end - first).min(MOST_VECTORS * head.lanes)
+        self.most, self.count = most, (end - first).min(most * head.lanes)
         self.b, self.problem, self.dtype, self.lanes = head.b, head.problem, head.dtype, head.lanes
-        self.vectors, self.row_bytes = range(MOST_VECTORS), MOST_VECTORS * self.b.isa.vector_bytes
+        self.vectors, self.row_bytes = range(most), most * self.b.isa.vector_bytes
         self.paired = "pairs" in self.matrices
         self.format = Format("bfloat16", "bfloat16", 2) if self.paired else Format(self.dtype, self.dtype)
         self.height = tile_shape(self.b.isa, self.format, MOST_VECTORS * self.lanes).rows
@@ -69,10 +69,10 @@ class QueryBlock:
     def widths(self) -> Iterator[int]:
         """Generate the body for a full block, and for a last one of fewer `vectors`."""
         needed = (self.count + (self.lanes - 1)) // self.lanes
-        for vectors in self.b.switch(needed, range(MOST_VECTORS, 0, -1)):
+        for vectors in self.b.switch(needed, range(self.most, 0, -1)):
             self.vectors = range(vectors)
             yield vectors
-        self.vectors = range(MOST_VECTORS)
+        self.vectors = range(self.most)
 
     def new_rows(self, count: int) -> Int:
         """Return scratch memory for a transposed array."""
@@ -152,7 +152,7 @@ class QueryBlock:
                 self._fetch_ahead()
             ways = 4 if height == 1 else 1  # a lone key's few sums would wait on themselves
             rows = Place(keys.at(first + row), keys.row_stride)
-            tile.accumulate(rows, features, depth, self.row_bytes, ways=ways)
+            tile.accumulate(rows, features, depth, self.row_bytes, unroll=2 // self.most, ways=ways)
             yield row, tile
 
     def weighted_sum(self, name: str, first: Int, count: Int, weights: Int) -> Iterator[tuple[int, Int, Vec]]:

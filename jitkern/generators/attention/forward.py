@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from math import inf
 
-from jitkern.generators.attention.block import KEY_BLOCK, MOST_VECTORS, QueryBlock
+from jitkern.generators.attention.block import KEY_BLOCK, QueryBlock
 from jitkern.generators.attention.few import FewQueries
 from jitkern.generators.attention.problem import Head, Problem, RunningSoftmax, reciprocal
 from jitkern.generators.kernel import Kernel, Passed
@@ -19,20 +19,20 @@ class Forward(Kernel):
     """
 
     problem: Problem
-    has_blocks: bool
+    vectors: int  # in a block; 0 if there are none
     rows: int
     blocked: Passed
     blocks: Passed
     items: Passed  # of each head
 
     def emit(self, b: Builder) -> None:
-        problem, width = self.problem, MOST_VECTORS * b.lanes(self.problem.dtype)
+        problem, width = self.problem, self.vectors * b.lanes(self.problem.dtype)
         with b.loop(b.begin, b.end) as item:
             position, index = item.divmod(self.items)
             if problem.causal:  # cheap and dear items alternate, so that threads get even shares
                 index = select(index.has_bit(0), self.items - 1 - (index >> 1), index >> 1)
             head, careful = Head(b, problem, position), b.var(0)
-            is_block = self.has_blocks and index < self.blocks
+            is_block = self.vectors > 0 and index < self.blocks
             first = select(is_block, index * width, self.blocked + (index - self.blocks) * self.rows)
             end = select(is_block, self.blocked.min(first + width), problem.queries.min(first + self.rows))
             query = b.var(first)
@@ -44,10 +44,10 @@ class Forward(Kernel):
                 with b.else_():
                     query.set(done)
 
-            if self.has_blocks:
+            if self.vectors:
                 with b.if_(is_block):
                     following = Head(b, problem, position + 1) if problem.prefetches else None
-                    settle(_attend(QueryBlock(head, first, end, following)), end)
+                    settle(_attend(QueryBlock(head, first, end, self.vectors, following)), end)
             with b.while_(lambda: query < end):
                 few = FewQueries(head, query + 0, self.rows, careful != 0)
                 settle(few.attend(), few.end)
@@ -58,7 +58,7 @@ def _attend(block: QueryBlock) -> Vec:
     b, depth, values = block.b, block.problem.value_depth, "pairs" if block.paired else "v"
     queries, watched = block.read_queries(), b.var(b.zeros(block.dtype))
     weights, sums = block.new_rows(KEY_BLOCK + 1), block.new_sums(depth)
-    every = [RunningSoftmax(block.head) for _ in range(MOST_VECTORS)]
+    every = [RunningSoftmax(block.head) for _ in block.vectors]
     for first, count in block.key_blocks():
         for vectors in block.widths():
             softmaxes = every[:vectors]
