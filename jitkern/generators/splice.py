@@ -19,7 +19,8 @@ from jitkern.x86 import Isa
 
 _UNROLLED_VECTORS = 4  # a longer run is a loop, whose size is read at run time
 _SHORTEST_STREAM = 4096  # bytes; the two ends of a streamed run still go through the cache, slowly
-_SHORTEST_STRING = 4096  # bytes, from which the processor's own copy is quicker than vectors
+_SHORTEST_STRING = 8192  # bytes, from which the processor's own copy is quicker than vectors
+_LOOP_BYTES = 32  # of a move in a loop; wider ones are slower, as every misaligned one spans two cache lines
 _PREFETCH_AHEAD = 1024  # bytes
 
 
@@ -121,8 +122,8 @@ def pattern_of(element: Int, itemsize: int) -> Vec:
 
 def write_run(b: Builder, target: Int, source: Int | Vec, size: Int, stream: bool = False) -> None:
     """Write `size` bytes from an address or a pattern."""
-    widest, short = b.isa.vector_bytes, known(size)
-    piece = min(widest, 1 << short.bit_length() - 1) if short else widest
+    short = known(size)
+    piece = min(b.isa.vector_bytes, 1 << short.bit_length() - 1) if short else _LOOP_BYTES
 
     def move(offset: Int | int, streamed: bool = False) -> None:
         if piece >= (4 if isinstance(source, Vec) else 16):
@@ -135,7 +136,7 @@ def write_run(b: Builder, target: Int, source: Int | Vec, size: Int, stream: boo
 
     def in_vectors() -> None:  # all stores but the first and the last are aligned
         move(0)
-        with b.loop(widest - (target & widest - 1), size - widest, widest) as offset:
+        with b.loop(piece - (target & piece - 1), size - piece, piece) as offset:
             if stream and isinstance(source, Int):
                 b.prefetch(source + offset + _PREFETCH_AHEAD)
             move(offset, stream)
