@@ -13,7 +13,7 @@ from jitkern import vector
 from jitkern.generators.formula import Operation
 from jitkern.graph.basic import copy
 from jitkern.graph.tensor import Tensor
-from jitkern.primitives.binary import hypot
+from jitkern.primitives.binary import hypot, minimum
 from jitkern.primitives.shared.define import Elementwise, define, like_numpy
 from jitkern.reference import eltwise as reference
 from jitkern.runtime.views import FLOATS
@@ -33,8 +33,12 @@ def _reciprocal(x: Vec) -> Vec:
     return vector.where(x == 0, lowest, vector.where(operator.abs(x) == 1, x, 0))
 
 
-def _unless_bool(operation: Operation, x: Tensor) -> Tensor:
-    return copy(x, None, x.view.order) if x.dtype == "bool" else like_numpy(operation, x)
+def _magnitude(operation: Operation, x: Tensor) -> Tensor:
+    return copy(x, None, x.view.order) if x.dtype.startswith(("bool", "uint")) else like_numpy(operation, x)
+
+
+def _by_sign(operation: Operation, x: Tensor) -> Tensor:
+    return minimum(x, 1) if x.dtype.startswith("uint") else like_numpy(operation, x)
 
 
 def _unless_whole(operation: Operation, x: Tensor) -> Tensor:
@@ -46,11 +50,9 @@ def _flat(g: Tensor, y: Tensor, x: Tensor) -> None:
     """The derivative of steps, which pass no gradient on."""
 
 
-abs = define(
-    np.abs, operator.abs, lambda g, y, x: g * sign(x), "Return |x|.", name="abs", record=_unless_bool
-)
+abs = define(np.abs, operator.abs, lambda g, y, x: g * sign(x), "Return |x|.", name="abs", record=_magnitude)
 negative = define(np.negative, operator.neg, lambda g, y, x: -g, "Return -x.")
-sign: Elementwise = define(np.sign, _sign, _flat, "Return -1, 0, 1 or NaN.", cost=5)
+sign: Elementwise = define(np.sign, _sign, _flat, "Return -1, 0, 1 or NaN.", cost=5, record=_by_sign)
 square = define(np.square, lambda x: x * x, lambda g, y, x: g * (x + x), "Return x^2.")
 reciprocal = define(np.reciprocal, _reciprocal, lambda g, y, x: -g * y * y, "Return 1 / x.", cost=6)
 sqrt = define(np.sqrt, Vec.sqrt, lambda g, y, x: g / (y + y), "Return the square root.", cost=12)

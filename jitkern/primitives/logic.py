@@ -7,9 +7,10 @@ from operator import invert as not_
 import numpy as np
 
 from jitkern.generators.formula import Operation
-from jitkern.graph.basic import map_elements, promote
+from jitkern.graph.basic import full, map_elements, promote
 from jitkern.graph.tensor import Tensor
 from jitkern.primitives.shared.define import compare, define, like_numpy
+from jitkern.runtime.views import FLOATS
 from jitkern.vector import Vec
 
 
@@ -20,7 +21,9 @@ def _on_bools(operation: Operation, *operands: Tensor) -> Tensor:
 
 
 def _on_floats(operation: Operation, x: Tensor) -> Tensor:
-    return like_numpy(operation, x, ufunc=np.signbit)
+    if x.dtype in FLOATS:
+        return like_numpy(operation, x)
+    return full(x.shape, operation.name == "isfinite", "bool", x.view.order)
 
 
 _UNSIGNED_SHIFT = Operation("unsigned right_shift", np.right_shift, Vec.shift_right_logical, integers=True)

@@ -90,6 +90,20 @@ def _nonempty_axes(name: str, x: Tensor, axis: AxisArgument) -> Axes:
     return axes
 
 
+def _in_signed_order(x: Tensor) -> Tensor:
+    """Vectors compare only signed integers, to which a flip of the top bit takes wide unsigned ones."""
+    is_wide = x.dtype in ("uint32", "uint64")
+    return logic.bitwise_xor(x.astype(x.dtype[1:]), -(1 << 8 * x.view.itemsize - 1)) if is_wide else x
+
+
+def _extreme(name: str, x: Tensor, axis: AxisArgument, keepdims: bool) -> Tensor:
+    axes = _nonempty_axes(name, x, axis)
+    result = reduce(name, _in_signed_order(x), axes)
+    if result.dtype != x.dtype:
+        result = _in_signed_order(result.astype(x.dtype)).astype(x.dtype)  # flips it back
+    return _finish(result, axes, keepdims)
+
+
 @_reduction
 def sum(x: Tensor, axis: AxisArgument = None, keepdims: bool = False) -> Tensor:
     """Return the sum over some axes; all of them by default."""
@@ -112,15 +126,13 @@ def mean(x: Tensor, axis: AxisArgument = None, keepdims: bool = False) -> Tensor
 @_reduction
 def max(x: Tensor, axis: AxisArgument = None, keepdims: bool = False) -> Tensor:
     """Return the largest element over some axes, or NaN if there is one."""
-    axes = _nonempty_axes("max", x, axis)
-    return _finish(reduce("max", x, axes), axes, keepdims)
+    return _extreme("max", x, axis, keepdims)
 
 
 @_reduction
 def min(x: Tensor, axis: AxisArgument = None, keepdims: bool = False) -> Tensor:
     """Return the smallest element over some axes, or NaN if there is one."""
-    axes = _nonempty_axes("min", x, axis)
-    return _finish(reduce("min", x, axes), axes, keepdims)
+    return _extreme("min", x, axis, keepdims)
 
 
 @_reduction
@@ -128,7 +140,7 @@ def argmax(x: Tensor, axis: int | None = None, keepdims: bool = False) -> Tensor
     """Return the position of the first maximum, or NaN, along one axis; by default in the flattened array."""
     if isinstance(axis, tuple | list):
         raise TypeError(f"axis must be an integer or None, not {axis!r}")
-    axes = _nonempty_axes("argmax", x, axis)
+    axes, x = _nonempty_axes("argmax", x, axis), _in_signed_order(x)
     if len(axes) == 1:
         return _finish(reduce("argmax", x, axes), axes, keepdims)
     return _finish(_flat_argmax(x).reshape([1] * x.ndim), axes, keepdims)

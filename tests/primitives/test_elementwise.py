@@ -324,7 +324,10 @@ def test_wide_unsigned_maps_are_generated(native, rng, dtype):
         wanted = getattr(np, name)(x, other)
         np.testing.assert_array_equal(run(getattr(jk, name), x, other), wanted, strict=True)
     casts = lambda x: (x.astype("float32"), x.astype("uint64"), x / 3, x.sum(keepdims=True))  # noqa: E731
-    for result, wanted in zip(run(jk.jit(casts), x), casts(x), strict=True):
+    others = lambda x: (abs(x), np.sign(x), np.isfinite(x), x.astype("uint64") * x.astype("uint32"))  # noqa: E731
+    for result, wanted in zip(
+        run(jk.jit(casts), x) + run(jk.jit(others), x), casts(x) + others(x), strict=True
+    ):
         np.testing.assert_array_equal(result, wanted, strict=True)
 
 

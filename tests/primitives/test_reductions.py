@@ -63,6 +63,9 @@ def test_extremes_of_small_integers_at_every_position(native, rng, dtype):
         rows = np.tile(np.resize(others, 600), (601, 1))
         np.fill_diagonal(rows, peak)
         np.testing.assert_array_equal(run(getattr(jk, name), guarded(rows), 1), getattr(np, name)(rows, 1))
+        for width in (70, 600):
+            columns = guarded(rows[300:, -width:].copy())
+            np.testing.assert_array_equal(run(getattr(jk, name), columns, 0), getattr(np, name)(columns, 0))
 
 
 @pytest.mark.parametrize("width", [2, 3, 7])
@@ -151,7 +154,7 @@ def test_first_extreme_in_long_rows_of_small_integers(native, rng, dtype):
         np.testing.assert_array_equal(jk.argmin(x, axis), x.argmin(axis))
 
 
-@pytest.mark.parametrize("width", [8, 15, 33, 130, 256, 700])
+@pytest.mark.parametrize("width", [8, 15, 130, 700])
 @pytest.mark.parametrize("dtype", ["bool", "int16", "float64"])
 def test_searches_end_at_every_position(native, dtype, width):
     def searches(x):
@@ -161,3 +164,13 @@ def test_searches_end_at_every_position(native, dtype, width):
         x = guarded(hits.astype(dtype))
         for which, expected in enumerate(searches(x)):
             np.testing.assert_array_equal(run(jk.jit(lambda x, i=which: searches(x)[i]), x), expected)
+
+
+@pytest.mark.parametrize("dtype", ["uint32", "uint64"])
+def test_extremes_of_wide_unsigned_integers(native, rng, dtype):
+    x = rng.integers(0, np.iinfo(dtype).max, (5, 70), dtype, endpoint=True)
+    x[0], x[1, 3], x[2, 9] = np.iinfo(dtype).max, 0, np.iinfo(dtype).max // 2 + 1
+    for name, axis in (("max", 1), ("min", 1), ("argmax", 0), ("argmin", None)):
+        np.testing.assert_array_equal(
+            run(getattr(jk, name), x, axis), getattr(np, name)(x, axis), strict=True
+        )

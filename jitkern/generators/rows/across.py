@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from jitkern.generators.rows.elements import Elements
 from jitkern.generators.rows.folds import accumulators
 from jitkern.generators.rows.layout import Known, Layout, Run
 from jitkern.generators.rows.operands import Pointers, Span
 from jitkern.generators.rows.phases import Phase
+from jitkern.generators.rows.words import evaluator, has_narrow_extreme, result_dtypes, word_size
 from jitkern.vector import Int, IntLike
 
 
@@ -40,6 +42,9 @@ class Across(Layout):
             self.tile(self.memory.moved(pointers, self.rows, start, cached=0), span)
 
     def on_elements(self, phase: Phase, pointers: Pointers, span: Span, known: Known) -> Known:
+        fills = span.vectors * self.lanes % self.b.isa.vector_bytes == 0
+        if span.tail is None and fills and has_narrow_extreme(phase, self.code.operands, self.rows):
+            return self._narrow_extreme(phase, pointers, span, known)
         totals = accumulators(self.b, phase.folds, self.lanes, span.vectors, self.code.blocked)
         with self.nested([pointers]) as (line,):
             fixed = known | self.hoisted(phase, line, self.last, span)
@@ -48,6 +53,32 @@ class Across(Layout):
                 for port, vectors in self.evaluate(phase, here, span, fixed).items():
                     totals[port].add(vectors, position)
         return {port: total.results() for port, total in totals.items()}
+
+    def _narrow_extreme(self, phase: Phase, pointers: Pointers, span: Span, known: Known) -> Known:
+        """Fold small elements as memory holds them, and widen only the results."""
+        b, operands, (port,) = self.b, self.code.operands, phase.folds
+        (dtype,), size = result_dtypes(phase, operands, self.rows), word_size(phase, operands, self.rows)
+        kind, places = (
+            Elements(b, dtype, size),
+            range(0, span.vectors * self.lanes * size, b.isa.vector_bytes),
+        )
+        # To take the first position twice does no harm, and needs no neutral element.
+        running = [b.var(*x) for x in map(evaluator(self.memory, phase, pointers, self.rows, known), places)]
+        with self.nested([pointers]) as (line,), b.loop(self.memory.sizes[self.last]) as position:
+            results_at = evaluator(
+                self.memory, phase, self.memory.moved(line, self.last, position), self.rows, known
+            )
+            for at, total in zip(places, running, strict=True):
+                total.set(kind.do(port.fold, total, *results_at(at)))
+        buffer, storage = b.buffer(places.stop), f"uint{8 * size}" if dtype == "bool" else dtype
+        for at, total in zip(places, running, strict=True):
+            b.store(buffer + at, total)
+        return {
+            port: [
+                b.load(buffer + at, storage, lanes=self.lanes)
+                for at in range(0, places.stop, self.lanes * size)
+            ]
+        }
 
 
 class Bytes(Layout):

@@ -79,10 +79,6 @@ class Elements(NamedTuple):
         limit = words.full(b.derived(divisor, "limit", lambda: divisor - 1))
         return words.do("add", estimate, words.truth(b.raw("vpsubusw", rest, limit, like=x)))
 
-    def sign(self, x: Vec) -> Vec:
-        """Return -1, 0 or 1."""
-        return self.do("min", self.do("max", x, self.full(-1)) if self.dtype[0] == "i" else x, self.full(1))
-
 
 # By the names of the operations, each as a function of its last operand's `Elements` and the operands.
 _BY_NAMES: dict[str, Callable[..., Vec]] = {
@@ -91,9 +87,9 @@ _BY_NAMES: dict[str, Callable[..., Vec]] = {
     "multiply": Elements.multiply,
     "square": lambda t, x: t.multiply(x, x),
     "relu": lambda t, x: t.do("max", x, t.full(0)),
-    "sign": Elements.sign,
+    "sign": lambda t, x: t.do("min", t.do("max", x, t.full(-1)), t.full(1)),
     "negative": lambda t, x: t.do("sub", t.full(0), x),
-    "abs": lambda t, x: t.do("max", x, t.do("sub", t.full(0), x)) if t.dtype[0] == "i" else x,
+    "abs": lambda t, x: t.do("max", x, t.do("sub", t.full(0), x)),
     "minimum,fmin,clip above": lambda t, x, y: t.do("min", x, y),
     "maximum,fmax,clip below": lambda t, x, y: t.do("max", x, y),
     "bitwise_and,logical_and": lambda t, x, y: x & y,

@@ -9,7 +9,7 @@ from jitkern.generators.rows.nest import Axis, Nest, elements
 from jitkern.generators.rows.operands import STILL, STRIDED, UNIT, Operand
 from jitkern.generators.rows.phases import Port
 from jitkern.generators.rows.statements import still_axes
-from jitkern.generators.rows.tuning import LONG_ROW, Tuning
+from jitkern.generators.rows.tuning import LONG_ROW, Tuning, copies_long_runs
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.sizes import Dim, ceil_div, now
 from jitkern.runtime.views import ITEMSIZES, View
@@ -21,7 +21,8 @@ def launch(plan: Plan, nest: Nest) -> None:
     """Add one kernel that does the work of a simplified nest."""
     sizes = [0 if still_axes(view) else view.itemsize for view in nest.views]
     element_bytes, count = sum(sizes), now(elements(nest.axes))
-    fetched = 0 if nest.in_place else sum(sizes[i] for i in nest.written)  # only to be overwritten
+    # Vector stores fetch the lines that they overwrite.
+    fetched = 0 if nest.in_place or copies_long_runs(nest) else sum(sizes[i] for i in nest.written)
     large = count * (element_bytes + fetched) >= LARGE_BYTES * min(plan.threads, 2)
     if nest.caches and not large:
         nest = _cached_in_output(nest)

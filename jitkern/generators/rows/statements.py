@@ -149,7 +149,7 @@ class Flow:
             value = self._add(fold, fold.dtype)
         else:
             value = self._add(Term(operation, operands, dtypes), dtypes[-1])
-        if output.dtype in _WRAPS and getattr(operation, "name", "") != f"saturate_{output.dtype}":
+        if output.dtype in _WRAPS and not _fits(statement):
             return self._add(Term(_WRAPS[output.dtype], (value,), ("int32",)), "int32")
         if output.dtype != dtypes[-1] and STORAGE[output.dtype][0] != 2:
             return self._add(Term(COPY, (value,), (output.dtype,)), output.dtype)
@@ -161,6 +161,14 @@ class Flow:
         if statement.operation is COPY and _narrows_float(statement.inputs[0].dtype, target):
             return self._add(Term(_rounding(target), (value,), (self.dtypes[value],)), target)
         return value
+
+
+def _fits(statement: Statement) -> bool:
+    """Tell whether the values of a statement's result lie within the range of its small integer dtype."""
+    operation, dtypes, inputs, output = statement
+    if operation is COPY and dtypes[0] == output.dtype and inputs[0].dtype in ("bool", *_WRAPS):
+        return bool(np.can_cast(inputs[0].dtype, output.dtype))
+    return getattr(operation, "name", "") == f"saturate_{output.dtype}"
 
 
 def _narrows_float(source: str, target: str) -> bool:

@@ -12,7 +12,7 @@ from jitkern.generators.rows.nest import Axis, Nest, elements
 from jitkern.generators.rows.operands import SHORT_STEPS, STILL, STRIDED, UNIT, Operand
 from jitkern.generators.rows.phases import ports
 from jitkern.generators.rows.statements import still_axes
-from jitkern.generators.rows.words import result_dtypes, word_size
+from jitkern.generators.rows.words import has_narrow_extreme, result_dtypes, word_size
 from jitkern.runtime import host
 from jitkern.runtime.sizes import Dim, Size, ceil_div, now
 from jitkern.runtime.views import CACHE_LINE, FLOATS, ITEMSIZES
@@ -40,7 +40,7 @@ class Tuning:
     def __init__(self, nest: Nest, vector_bytes: int, total_bytes: int, large: bool) -> None:
         self.nest, self.total_bytes, self.caches = nest, total_bytes, host.cache_sizes()
         self.cost, self.avx512 = sum(phase.cost for phase in nest.passes), vector_bytes == 64
-        as_bytes = total_bytes > self.caches.l1 and not large and _copies_long_runs(nest)
+        as_bytes = total_bytes > self.caches.l1 and not large and copies_long_runs(nest)
         self.kept, self.inner, along = (nest.axes, [], False) if as_bytes else _arranged(nest)
         self.axes, lane_axis = self.kept + self.inner, self.inner[-1] if along else self.kept[-1]
         operands = tuple(
@@ -96,6 +96,9 @@ class Tuning:
             # Several arrays that change in place are quickest if they take turns, two cache lines at a time.
             vectors = 2 * CACHE_LINE // (code.lanes * nest.views[0].itemsize)
             return replace(code, item=FLAT_ITEM, unroll=min(code.unroll, vectors))
+        if self._streams(code) and self.avx512 and self.cost <= CHEAP:
+            # Misaligned, every whole vector straddles two lines, and then waits for the streaming stores.
+            code = replace(code, lanes=code.lanes // 2, unroll=2 * code.unroll)
         in_last_cache = 2 * self.caches.l2 < self.total_bytes < ROOMY_BYTES
         prefetch = FAR if code.large else NEAR // 2 if in_last_cache and arrays <= 3 else 0
         return replace(code, item=FLAT_ITEM, stream=self._streams(code), prefetch=prefetch)
@@ -105,7 +108,11 @@ class Tuning:
         code = replace(code, lanes=_fewest_lanes(rows, code.lanes))
         vectors = ceil_div(rows, code.lanes)
         strips = 1 if vectors < 2 * code.unroll else ceil_div(vectors, code.unroll)  # one reads in order
-        if not self.nest.in_place:  # make them equally wide, since a narrow one waits for each load
+        stays_narrow = has_narrow_extreme(self.nest.passes[0], code.operands, code.outer)
+        if stays_narrow and rows >= 4 * code.lanes and len(self.nest.passes) == 1 and not self.nest.in_place:
+            unroll = next(count for count in (16, 8, 4) if rows >= count * code.lanes)
+            code = replace(code, unroll=unroll, width=unroll * code.lanes)
+        elif not self.nest.in_place:  # make them equally wide, since a narrow one waits for each load
             unroll = int(ceil_div(vectors, strips))
             code = replace(code, unroll=unroll, width=unroll * code.lanes, ragged=rows < unroll * code.lanes)
         code = replace(code, item=code.unroll * code.lanes, blocked=length > SUM_BLOCK)
@@ -144,7 +151,11 @@ class Tuning:
         """Tell whether the one pass folds bools, in rows that repay a branch on each step."""
         first, *later = self.nest.passes
         fold, width = first.targets[0].fold, self.inner[0].size
-        if later or fold not in ("argmax", "max", "min") or result_dtypes(first, code.operands) != ["bool"]:
+        if (
+            later
+            or fold not in ("argmax", "max", "min")
+            or result_dtypes(first, code.operands, -1) != ["bool"]
+        ):
             return False
         return width >= 8 if fold == "argmax" else 16 * code.lanes <= width <= LAST_POSITION
 
@@ -170,8 +181,9 @@ class Tuning:
         return odd_part <= 7 or not self.nest.folds
 
 
-def _copies_long_runs(nest: Nest) -> bool:
-    if len(nest.views) != 2 or len(nest.written) != 1 or nest.folds or nest.in_place:
+def copies_long_runs(nest: Nest) -> bool:
+    """Tell whether the processor's own copy can do the work."""
+    if len(nest.views) != 2 or len(nest.written) != 1 or not nest.axes or nest.folds or nest.in_place:
         return False
     (source, target), run, terms = nest.views, nest.axes[-1], nest.phases[0].formula.terms
     copies = all(term.operation is COPY for term in terms if isinstance(term, Term))

@@ -3,7 +3,7 @@
 from functools import cache
 from typing import Any
 
-from jitkern.generators.formula import COPY, Operation, convert
+from jitkern.generators.formula import Operation, convert
 from jitkern.generators.rows.statements import Statement
 from jitkern.runtime.views import FLOATS, HALF_FLOATS, ITEMSIZES, View
 from jitkern.vector import Mask, Vec, where
@@ -27,12 +27,12 @@ def as_signed(
         return None
     is_mixed = len(set(dtypes) - {"bool"}) > 1 or output.dtype not in (dtypes[-1], "bool")
     widens = any(source == "uint32" and ITEMSIZES[to] > 4 for source, to in zip(sources, dtypes, strict=True))
-    is_plain = not (is_mixed or widens or {*dtypes, *sources}.intersection(FLOATS))
-    if is_plain and operation.name in _ORDERED and dtypes[-1] in _TWINS:
+    is_plain = not (is_mixed or {*dtypes, *sources}.intersection(FLOATS))
+    has_same_bits = is_plain and operation.name in _SAME_BITS
+    if is_plain and not widens and operation.name in _ORDERED and dtypes[-1] in _TWINS:
         operation = _in_unsigned_order(operation)
-    elif not is_plain or operation.name not in _SAME_BITS:
-        fits = "uint64" not in dtypes or (operation, sources) == (COPY, ("uint32",))
-        if not fits or output.dtype in HALF_FLOATS:
+    elif widens or not has_same_bits:
+        if ("uint64" in dtypes and not has_same_bits) or output.dtype in HALF_FLOATS:
             return None
         wide = tuple("int64" if dtype in _TWINS else dtype for dtype in dtypes)
         operation = _on_values(operation, sources, wide)

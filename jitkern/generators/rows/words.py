@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import Any
 
@@ -39,26 +39,34 @@ def word_size(phase: Phase, operands: Sequence[Operand], axis: int) -> int:
     sizes = {_SIZES.get(dtype, 0) for dtype in dtypes if dtype != "bool"}
     if not sizes or any(x.dtype == "bool" for x in inputs):
         sizes.add(1)
-    return sizes.pop() if len(sizes) == 1 and (not phase.folds or _can_fold(phase, operands, inputs)) else 0
+    can_fold = not phase.folds or (inputs and _can_fold(phase, operands, axis))
+    return sizes.pop() if len(sizes) == 1 and can_fold else 0
 
 
-def _can_fold(phase: Phase, operands: Sequence[Operand], inputs: Sequence[Operand]) -> bool:
-    for port, dtype in zip(phase.targets, result_dtypes(phase, operands), strict=True):
+def has_narrow_extreme(phase: Phase, operands: Sequence[Operand], axis: int) -> bool:
+    """Tell whether a phase only takes one maximum or minimum, of elements that can stay narrow."""
+    return [port.fold for port in phase.targets] in (["max"], ["min"]) and word_size(
+        phase, operands, axis
+    ) > 0
+
+
+def _can_fold(phase: Phase, operands: Sequence[Operand], axis: int) -> bool:
+    for port, dtype in zip(phase.targets, result_dtypes(phase, operands, axis), strict=True):
         is_extreme = port.fold in ("min", "max") or (port.fold == "argmax" and len(phase.targets) == 1)
         is_count = (port.fold, port.dtype) == ("sum", "int64") and dtype in ("bool", "uint8")
         if not is_count and not (is_extreme and port.dtype == "int32" and dtype in _SIZES):
             return False
-    return bool(inputs)
+    return True
 
 
-def result_dtypes(phase: Phase, operands: Sequence[Operand]) -> list[str]:
+def result_dtypes(phase: Phase, operands: Sequence[Operand], axis: int) -> list[str]:
     """Return the dtype whose values each result has, or "" if it is no function of the elements."""
 
     def dtype(term: Input | Literal | Term) -> str:
         if isinstance(term, Term):
             return term.operation.name.removeprefix(_WRAP) if _wraps(term) else term.dtypes[-1]
         source = operands[phase.sources[term.position].place] if isinstance(term, Input) else None
-        return source.dtype if source and source.steps[-1] == UNIT else ""
+        return source.dtype if source and source.steps[axis] != STILL else ""
 
     return [dtype(phase.formula.terms[index]) for index in phase.formula.results]
 
@@ -77,19 +85,10 @@ def run_words(
     step = vector_bytes // narrowest  # the elements that fill a vector of each result
     if not size or span.tail is not None or count % step or (phase.folds and span.vectors < 16):
         return None
-    still = [port for port in phase.sources if operands[port.place].steps[span.axis] == STILL]
-    numbers = {port: _spread((known.get(port) or memory.read(port, pointers, span))[0]) for port in still}
-    dtypes = ["" if port in numbers else operands[port.place].dtype for port in phase.sources]
-
-    def results_at(at: int) -> list[Vec]:
-        inputs = [
-            numbers[p] if p in still else b.load(pointers[p.place] + at, "int32") for p in phase.sources
-        ]
-        return _evaluate(b, phase.formula, inputs, dtypes, size)
-
+    results_at = evaluator(memory, phase, pointers, span.axis, known)
     if phase.folds:
         results = map(results_at, range(0, count * size, vector_bytes))
-        kinds = [Elements(b, dtype, size) for dtype in result_dtypes(phase, operands)]
+        kinds = [Elements(b, dtype, size) for dtype in result_dtypes(phase, operands, span.axis)]
         folds = zip(phase.targets, kinds, *results, strict=True)
         return {port: [_fold(kind, port.fold, vectors, memory.lanes)] for port, kind, *vectors in folds}
     for first in range(0, count, step):
@@ -99,6 +98,25 @@ def run_words(
             for i, x in enumerate(vectors if itemsize == size else [_as_bytes(*vectors)]):
                 b.store(pointers[port.place] + (first * itemsize + i * vector_bytes), x)
     return {}
+
+
+def evaluator(
+    memory: Operands, phase: Phase, pointers: Pointers, axis: int, known: dict[Port, list[Vec]]
+) -> Callable[[int], list[Vec]]:
+    """Return what emits a phase's narrow results, for the vector that starts so many bytes along an axis."""
+    b, operands = memory.b, memory.operands
+    still = [port for port in phase.sources if operands[port.place].steps[axis] == STILL]
+    numbers = {p: _spread((known.get(p) or memory.read(p, pointers, Span(axis)))[0]) for p in still}
+    dtypes = ["" if port in numbers else operands[port.place].dtype for port in phase.sources]
+    size = word_size(phase, operands, axis)
+
+    def results_at(at: int) -> list[Vec]:
+        inputs = [
+            numbers[p] if p in still else b.load(pointers[p.place] + at, "int32") for p in phase.sources
+        ]
+        return _evaluate(b, phase.formula, inputs, dtypes, size)
+
+    return results_at
 
 
 def _spread(x: Vec) -> Vec:
