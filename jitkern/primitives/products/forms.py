@@ -129,6 +129,10 @@ class Form(NamedTuple):
             a = a.astype(total)
         if b.dtype not in (total, "float32", "int8", *HALF_FLOATS):
             b = b.astype(total)
+        lanes = Format(total, total).lanes(isa)
+        is_shallow = b.shape[-2] <= lanes // 2 and 512 <= b.size <= LARGEST_TEMPORARY
+        if is_shallow and self.dotted == 0 and not (self.is_packed_once or adjacent(b, -1)):
+            b = b.dense()  # packing would transpose whole squares for its few rows
         rows = product(a.shape[:-1]) if b.ndim == 2 else a.shape[-2]
         widened = not self.is_packed_once and (rows > 12 or not adjacent(b, -1))  # by packing it on the way
         format = Format(a.dtype, total if widened else b.dtype)
