@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from jitkern.vector.vec import Vec
 
 _NAMES = {"float32": "ps", "float64": "pd", "int32": "dq", "int64": "qq"}
-_RANGES = {"int8": (-128, 127), "uint8": (0, 255), "int16": (-32768, 32767), "uint16": (0, 65535)}
+RANGES = {"int8": (-128, 127), "uint8": (0, 255), "int16": (-32768, 32767), "uint16": (0, 65535)}
 _EXTENSIONS = {"int8": "vpmovsxbd", "int16": "vpmovsxwd", "float16": "vcvtph2ps"}
 _EXTENSIONS |= {"uint8": "vpmovzxbd", "bool": "vpmovzxbd", "uint16": "vpmovzxwd", "bfloat16": "vpmovzxwd"}
 
@@ -91,7 +91,7 @@ def _whole_to_int64(x: Vec) -> Vec:
 def saturate(x: Vec, storage: str) -> Vec:
     """Return the nearest values that an integer dtype holds (0 for NaN), in int32 or int64 lanes."""
     size, dtype = STORAGE[storage]
-    low, high = _RANGES.get(storage, (-(2 ** (8 * size - 1)), 2 ** (8 * size - 1) - 1))
+    low, high = RANGES.get(storage, (-(2 ** (8 * size - 1)), 2 ** (8 * size - 1) - 1))
     if not x.is_float:
         return (x if x.itemsize <= size else x.max(low).min(high)).astype(dtype)
     if low < 0:

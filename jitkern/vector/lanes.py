@@ -263,6 +263,22 @@ def reduce_each(vectors: Sequence[Vec], op: str | Combine) -> Vec:
     return level[0].low(lanes)
 
 
+def pack_pair(mnemonic: str, low: Vec, high: Vec) -> Vec:
+    """Narrow two vectors into one, by an instruction that takes 8 bytes from each in turn."""
+    packed = low.b.raw(mnemonic, low, high, like=low).bitcast("int64")
+    return permute(packed, [*range(0, packed.lanes, 2), *range(1, packed.lanes, 2)]).bitcast("int32")
+
+
+def pack_four(vectors: Sequence[Vec], storage: str) -> list[Vec]:
+    """Saturate four vectors of eight int32, into vectors that hold small integers as memory does."""
+    b, pairs = vectors[0].b, (vectors[:2], vectors[2:])
+    if STORAGE[storage][0] == 2:
+        return [pack_pair("vpackssdw" if storage == "int16" else "vpackusdw", *pair) for pair in pairs]
+    words = [b.raw("vpackssdw", *pair, like=pair[0]) for pair in pairs]
+    packed = b.raw("vpacksswb" if storage == "int8" else "vpackuswb", *words, like=words[0])
+    return [permute(packed, [0, 4, 1, 5, 2, 6, 3, 7])]
+
+
 def halves(x: Vec) -> tuple[Vec, Vec]:
     """Return the first half of the lanes, and the second."""
     half = x.lanes // 2

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from jitkern.vector.convert import pack, unpack, upper_half
 from jitkern.vector.dtypes import INTEGER, STORAGE, DType, dtype_name, register_name, storage_name
 from jitkern.vector.ir import KIND_BYTES, Address, View, vector_kind
-from jitkern.vector.lanes import halves, interleave, permute
+from jitkern.vector.lanes import halves, interleave, pack_four
 from jitkern.vector.mask import Mask
 from jitkern.vector.scalar import Int, IntLike, known
 from jitkern.vector.value import Value
@@ -250,13 +250,11 @@ def store_masks(b: Builder, address: Int, masks: Sequence[Mask]) -> None:
         for which, mask in enumerate(masks):
             store_mask(b, address + which * mask.lanes, mask)
         return
-    lanes = masks[0].lanes
-    wide = [mask.as_vec(32 // lanes).bitcast("int32") for mask in masks]
-    words = [b.raw("vpackssdw", *wide[i : i + 2], like=wide[0]) for i in (0, 2)]
-    # Packing works within each half of a register, so the halves must then be merged.
-    if lanes == 8:
-        packed = permute(b.raw("vpacksswb", *words, like=wide[0]), [0, 4, 1, 5, 2, 6, 3, 7])
-    else:
+    wide = [mask.as_vec(32 // mask.lanes).bitcast("int32") for mask in masks]
+    if masks[0].lanes == 8:
+        (packed,) = pack_four(wide, "int8")
+    else:  # packing works within each half of a register, so the halves must then be merged
+        words = [b.raw("vpackssdw", *wide[i : i + 2], like=wide[0]) for i in (0, 2)]
         low, high = halves(b.raw("vpackssdw", *words, like=wide[0]))
         packed = b.raw("vpacksswb", *interleave(low, high), like=low)
     store(b, address, packed & 0x01010101)

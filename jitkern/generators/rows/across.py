@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from jitkern.generators.rows.elements import Elements
 from jitkern.generators.rows.folds import accumulators
-from jitkern.generators.rows.layout import Known, Layout, Run
-from jitkern.generators.rows.operands import Pointers, Span
+from jitkern.generators.rows.layout import Layout, Run
+from jitkern.generators.rows.operands import Known, Pointers, Span
 from jitkern.generators.rows.phases import Phase
-from jitkern.generators.rows.words import evaluator, has_narrow_extreme, result_dtypes, word_size
-from jitkern.vector import Int, IntLike
+from jitkern.generators.rows.words import evaluate_words, has_narrow_extreme, result_dtypes, word_size
+from jitkern.vector import Int, IntLike, Vec
 
 
 class Across(Layout):
@@ -56,29 +56,22 @@ class Across(Layout):
 
     def _narrow_extreme(self, phase: Phase, pointers: Pointers, span: Span, known: Known) -> Known:
         """Fold small elements as memory holds them, and widen only the results."""
-        b, operands, (port,) = self.b, self.code.operands, phase.folds
-        (dtype,), size = result_dtypes(phase, operands, self.rows), word_size(phase, operands, self.rows)
-        kind, places = (
-            Elements(b, dtype, size),
-            range(0, span.vectors * self.lanes * size, b.isa.vector_bytes),
-        )
-        # To take the first position twice does no harm, and needs no neutral element.
-        running = [b.var(*x) for x in map(evaluator(self.memory, phase, pointers, self.rows, known), places)]
+        b, (port,), size = self.b, phase.folds, word_size(phase, self.code.operands, self.rows)
+        (dtype,) = result_dtypes(phase, self.code.operands, self.rows)
+        kind, length = Elements(b, dtype, size), span.vectors * self.lanes * size
+        places, buffer = range(0, length, b.isa.vector_bytes), b.buffer(length)
+
+        def strip(start: Pointers) -> list[Vec]:
+            return [evaluate_words(self.memory, phase, start, self.rows, known, at)[0] for at in places]
+
+        running = [b.var(x) for x in strip(pointers)]  # to take these twice does no harm
         with self.nested([pointers]) as (line,), b.loop(self.memory.sizes[self.last]) as position:
-            results_at = evaluator(
-                self.memory, phase, self.memory.moved(line, self.last, position), self.rows, known
-            )
-            for at, total in zip(places, running, strict=True):
-                total.set(kind.do(port.fold, total, *results_at(at)))
-        buffer, storage = b.buffer(places.stop), f"uint{8 * size}" if dtype == "bool" else dtype
+            for total, x in zip(running, strip(self.memory.moved(line, self.last, position)), strict=True):
+                total.set(kind.do(port.fold, total, x))
         for at, total in zip(places, running, strict=True):
             b.store(buffer + at, total)
-        return {
-            port: [
-                b.load(buffer + at, storage, lanes=self.lanes)
-                for at in range(0, places.stop, self.lanes * size)
-            ]
-        }
+        starts = range(0, length, self.lanes * size)
+        return {port: [b.load(buffer + at, kind.storage, lanes=self.lanes) for at in starts]}
 
 
 class Bytes(Layout):

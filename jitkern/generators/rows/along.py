@@ -8,8 +8,8 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from jitkern.generators.rows.folds import Argmax, Totals, accumulators, across_lanes
-from jitkern.generators.rows.layout import Known, Layout, Run
-from jitkern.generators.rows.operands import Pointers, Span
+from jitkern.generators.rows.layout import Layout, Run
+from jitkern.generators.rows.operands import Known, Pointers, Span
 from jitkern.generators.rows.phases import Phase
 from jitkern.generators.rows.words import run_words
 from jitkern.runtime.sizes import ceil_div

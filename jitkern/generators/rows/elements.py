@@ -16,6 +16,11 @@ class Elements(NamedTuple):
     dtype: str
     size: int  # in bytes; beside 16-bit integers, bools are as wide
 
+    @property
+    def storage(self) -> str:
+        """The dtype as which the elements widen."""
+        return f"uint{8 * self.size}" if self.dtype == "bool" else self.dtype
+
     def full(self, value: int | Vec) -> Vec:
         """Return the low bits of a number, or of each lane, in every element."""
         low, ones = (0xFF, 0x01010101) if self.size == 1 else (0xFFFF, 0x00010001)

@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import reduce
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jitkern.generators.rows.folds import Accumulator
-from jitkern.generators.rows.operands import STILL, UNIT, Operands, Pointers, Span
+from jitkern.generators.rows.operands import STILL, UNIT, Known, Operands, Pointers, Span
 from jitkern.generators.rows.phases import Phase, Port
 from jitkern.generators.rows.words import run_words, word_size
 from jitkern.runtime.sizes import ceil_div
@@ -28,8 +28,6 @@ PEEL_FROM = 8  # vectors in a run, from which aligning its stores repays a parti
 CHEAP = 12  # instructions in a step, up to which one more copy of it is worth its code
 COMPUTING = 80  # and past which it is bound by arithmetic, however memory is laid out
 UNROLL = 4
-
-Known: TypeAlias = dict[Port, list[Vec]]  # values in registers: a span's vectors, or one for all of them
 
 
 class Run(NamedTuple):

@@ -11,10 +11,13 @@ from jitkern.generators.rows.phases import Port
 from jitkern.generators.rows.statements import register_dtype
 from jitkern.runtime.views import CACHE_LINE, ITEMSIZES
 from jitkern.vector import Builder, Int, IntLike, Mask, Vec, deinterleave, halves, join, permute, permute2
+from jitkern.vector.convert import RANGES
+from jitkern.vector.lanes import pack_four
 
 STILL, UNIT, STRIDED = 0, 1, None
 SHORT_STEPS = range(-1, 5)  # strides that are part of the code, where vectors run along them
 Pointers: TypeAlias = list[Int]
+Known: TypeAlias = dict[Port, list[Vec]]  # values in registers: a span's vectors, or one for all of them
 _BITS = {1: "uint8", 2: "uint16", 4: "uint32", 8: "int64"}
 
 
@@ -38,12 +41,6 @@ class Span(NamedTuple):
     vectors: int = 1
     tail: IntLike | None = None
     stream: bool = False  # whether stores go past the caches; with a tail, whether the next ones do
-
-
-def _are_narrowed(values: Sequence[Vec | Mask], operand: Operand) -> bool:
-    """Tell whether these are four vectors of eight int32, to be stored as small integers."""
-    fit = [isinstance(x, Vec) and x.dtype == "int32" and x.lanes == 8 for x in values]
-    return operand.dtype in ("int8", "uint8", "int16", "uint16") and fit == [True] * 4
 
 
 class Operands:
@@ -101,8 +98,10 @@ class Operands:
         if masks and operand.dtype == "bool" and is_dense and span.tail is None:
             self.b.store_masks(pointers[port.place], masks)
             return
-        if not self.b.avx512 and is_dense and span.tail is None and _are_narrowed(values, operand):
-            self._store_narrowed(pointers[port.place], values, operand.dtype)
+        whole = [x for x in values if isinstance(x, Vec) and x.dtype == "int32" and x.lanes == 8]
+        if len(whole) == len(values) == 4 and is_dense and span.tail is None and operand.dtype in RANGES:
+            for i, x in enumerate(pack_four(whole, operand.dtype)):
+                self.b.store(pointers[port.place] + 32 * i, x)
             return
         # A cache line that is written partly past the caches, and partly through them, is very slow.
         stream = span.stream and span.vectors * self.lanes * operand.itemsize % CACHE_LINE == 0
@@ -138,17 +137,6 @@ class Operands:
             return
         for start, half in zip((0, x.lanes // 2), halves(x), strict=True):  # the positions of an argmax
             b.store(address + start * 8, half, storage, count=None if count is None else b.int(count) - start)
-
-    def _store_narrowed(self, address: Int, values: Sequence[Any], storage: str) -> None:
-        """Saturate and store four vectors at once. AVX2 packs within halves, which must then be merged."""
-        b, first = self.b, "vpackusdw" if storage == "uint16" else "vpackssdw"
-        words = [b.raw(first, *values[i : i + 2], like=values[0]) for i in (0, 2)]
-        if ITEMSIZES[storage] == 2:
-            for i, x in enumerate(words):
-                b.store(address + 32 * i, permute(x, [0, 1, 4, 5, 2, 3, 6, 7]))
-        else:
-            x = b.raw("vpackuswb" if storage == "uint8" else "vpacksswb", *words, like=values[0])
-            b.store(address, permute(x, [0, 4, 1, 5, 2, 6, 3, 7]))
 
     def _store_spaced(self, address: Int, x: Vec, operand: Operand, step: int) -> None:
         for start in range(0, step * x.lanes, x.lanes):

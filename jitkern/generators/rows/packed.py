@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from jitkern.generators.rows.folds import accumulators, tree
-from jitkern.generators.rows.layout import Known, Layout
-from jitkern.generators.rows.operands import STILL, Pointers, Span
+from jitkern.generators.rows.layout import Layout
+from jitkern.generators.rows.operands import STILL, Known, Pointers, Span
 from jitkern.generators.rows.phases import Phase, Port
 from jitkern.runtime.sizes import ceil_div
 from jitkern.runtime.views import CACHE_LINE

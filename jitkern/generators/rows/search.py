@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
+from jitkern.generators.rows.along import Along
 from jitkern.generators.rows.folds import tree
-from jitkern.generators.rows.layout import UNROLL, Known, Layout
-from jitkern.generators.rows.operands import Pointers, Span
+from jitkern.generators.rows.layout import UNROLL
+from jitkern.generators.rows.operands import Known, Pointers, Span
 from jitkern.generators.rows.phases import Phase
 from jitkern.generators.rows.words import run_words, word_size
 from jitkern.vector import Int, IntLike, select
 
 
-class Search(Layout):
+class Search(Along):
     """Looks along each row, of at least one vector, for a true element; or for a minimum, a false one."""
-
-    def run(self, pointers: Pointers, count: Int) -> None:
-        with self.b.loop(0, count, self.lanes) as first:
-            span = Span(self.rows, 1, (count - first).min(self.lanes))
-            self.tile(self.memory.moved(pointers, self.rows, first), span)
 
     def on_elements(self, phase: Phase, pointers: Pointers, span: Span, known: Known) -> Known:
         b, (port,), results = self.b, phase.folds, self.b.buffer(4 * self.lanes)

@@ -132,7 +132,8 @@ class Tuning:
             stream = self._streams(code) and lanes * itemsize == CACHE_LINE
             return replace(code, layout="packed", width=int(width), item=lanes, stream=stream)
         if not is_nested and self._searches(code):
-            return replace(code, layout="search", lanes=lanes if width >= lanes else 8)
+            lanes = lanes if width >= lanes else 8
+            return replace(code, layout="search", lanes=lanes, tile=lanes)
         if code.prefetch and now(width) <= 256 * lanes and _has_gaps(self.axes):
             code = replace(code, lines_ahead=16 if now(width) <= 8 * lanes else 2)
         # Longer rows would push each other out of the nearest cache, and have less latency to hide.

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial, reduce
 from typing import Any
 
-from jitkern.generators.formula import Formula, Input, Literal, Term
+from jitkern.generators.formula import Input, Literal, Term
 from jitkern.generators.rows.elements import BY_A_NUMBER, OPERATIONS, Elements
-from jitkern.generators.rows.operands import STILL, UNIT, Operand, Operands, Pointers, Span
-from jitkern.generators.rows.phases import Phase, Port
-from jitkern.vector import Builder, Vec, halves, permute
+from jitkern.generators.rows.operands import STILL, UNIT, Known, Operand, Operands, Pointers, Span
+from jitkern.generators.rows.phases import Phase
+from jitkern.vector import Vec, halves
 from jitkern.vector.convert import unpack
+from jitkern.vector.lanes import pack_pair
 
 _SIZES = {"bool": 1, "uint8": 1, "int8": 1, "uint16": 2, "int16": 2}
 _WRAP = "wrap to "
@@ -75,9 +76,7 @@ def _wraps(term: Term) -> bool:
     return term.operation.name.startswith(_WRAP)
 
 
-def run_words(
-    memory: Operands, phase: Phase, pointers: Pointers, span: Span, known: dict[Port, list[Vec]]
-) -> dict[Port, list[Vec]] | None:
+def run_words(memory: Operands, phase: Phase, pointers: Pointers, span: Span, known: Known) -> Known | None:
     """Store a span's results, or return one vector for each fold; or return None if that takes widening."""
     b, operands, vector_bytes = memory.b, memory.operands, memory.b.isa.vector_bytes
     size, count = word_size(phase, operands, span.axis), span.vectors * memory.lanes
@@ -85,7 +84,7 @@ def run_words(
     step = vector_bytes // narrowest  # the elements that fill a vector of each result
     if not size or span.tail is not None or count % step or (phase.folds and span.vectors < 16):
         return None
-    results_at = evaluator(memory, phase, pointers, span.axis, known)
+    results_at = partial(evaluate_words, memory, phase, pointers, span.axis, known)
     if phase.folds:
         results = map(results_at, range(0, count * size, vector_bytes))
         kinds = [Elements(b, dtype, size) for dtype in result_dtypes(phase, operands, span.axis)]
@@ -95,32 +94,9 @@ def run_words(
         results = map(results_at, range(first * size, (first + step) * size, vector_bytes))
         for port, *vectors in zip(phase.targets, *results, strict=True):
             itemsize = operands[port.place].itemsize
-            for i, x in enumerate(vectors if itemsize == size else [_as_bytes(*vectors)]):
+            for i, x in enumerate(vectors if itemsize == size else [pack_pair("vpackuswb", *vectors)]):
                 b.store(pointers[port.place] + (first * itemsize + i * vector_bytes), x)
     return {}
-
-
-def evaluator(
-    memory: Operands, phase: Phase, pointers: Pointers, axis: int, known: dict[Port, list[Vec]]
-) -> Callable[[int], list[Vec]]:
-    """Return what emits a phase's narrow results, for the vector that starts so many bytes along an axis."""
-    b, operands = memory.b, memory.operands
-    still = [port for port in phase.sources if operands[port.place].steps[axis] == STILL]
-    numbers = {p: _spread((known.get(p) or memory.read(p, pointers, Span(axis)))[0]) for p in still}
-    dtypes = ["" if port in numbers else operands[port.place].dtype for port in phase.sources]
-    size = word_size(phase, operands, axis)
-
-    def results_at(at: int) -> list[Vec]:
-        inputs = [
-            numbers[p] if p in still else b.load(pointers[p.place] + at, "int32") for p in phase.sources
-        ]
-        return _evaluate(b, phase.formula, inputs, dtypes, size)
-
-    return results_at
-
-
-def _spread(x: Vec) -> Vec:
-    return x if x.lanes == x.b.lanes("int32") else x.b.derived(x, "spread", lambda: x.b.spread(x))
 
 
 def _fold(kind: Elements, fold: str, vectors: Sequence[Vec], lanes: int) -> Vec:
@@ -133,19 +109,14 @@ def _fold(kind: Elements, fold: str, vectors: Sequence[Vec], lanes: int) -> Vec:
     x = reduce(combine, vectors)
     while 4 * x.lanes > lanes * kind.size:
         x = combine(*halves(x))
-    return unpack(b, x.view, f"uint{8 * kind.size}" if kind.dtype == "bool" else kind.dtype, lanes)
+    return unpack(b, x.view, kind.storage, lanes)
 
 
-def _as_bytes(low: Vec, high: Vec) -> Vec:
-    """Return two vectors of 16-bit bools as one of bytes."""
-    packed = low.b.raw("vpackuswb", low, high, like=low).bitcast("int64")  # takes 8 from each in turn
-    return permute(packed, [*range(0, packed.lanes, 2), *range(1, packed.lanes, 2)]).bitcast("int32")
-
-
-def _evaluate(
-    b: Builder, formula: Formula, inputs: Sequence[Vec], dtypes: Sequence[str], size: int
+def evaluate_words(
+    memory: Operands, phase: Phase, pointers: Pointers, axis: int, known: Known, at: int
 ) -> list[Vec]:
-    """Emit a formula on vectors that hold `dtypes` as memory does. The dtype of a single number is ""."""
+    """Emit a phase's formula on the vectors that start `at` bytes along an axis, as memory holds them."""
+    b, size = memory.b, word_size(phase, memory.operands, axis)
     values: list[Any] = []
     numbers: set[int] = set()  # the values that are not yet spread over the elements
     bools: set[int] = set()  # and those that hold only 0 and 1
@@ -158,20 +129,30 @@ def _evaluate(
             return kind.full(b.derived(x, "truth", lambda: (x != 0).as_vec(4) & 1))
         return kind.full(bool(x) if is_bool else x)
 
-    for index, term in enumerate(formula.terms):
-        if isinstance(term, Literal) or (isinstance(term, Input) and not dtypes[term.position]):
-            numbers.add(index)
-        elif (dtypes[term.position] if isinstance(term, Input) else term.dtypes[-1]) == "bool":
-            bools.add(index)
+    for index, term in enumerate(phase.formula.terms):
         if isinstance(term, Literal):
+            numbers.add(index)
             values.append(term.value)
         elif isinstance(term, Input):
-            x = inputs[term.position]
-            values.append(Elements(b, "bool", size).truth(x) if index in bools else x)
+            port = phase.sources[term.position]
+            if memory.operands[port.place].steps[axis] == STILL:
+                numbers.add(index)
+                values.append(_spread((known.get(port) or memory.read(port, pointers, Span(axis)))[0]))
+            elif memory.operands[port.place].dtype == "bool":
+                bools.add(index)
+                values.append(Elements(b, "bool", size).truth(b.load(pointers[port.place] + at, "int32")))
+            else:
+                values.append(b.load(pointers[port.place] + at, "int32"))
         elif _wraps(term):
             values.append(values[term.operands[0]])
         else:
             kinds = [Elements(b, dtype, size) for dtype in term.dtypes]
             function = (OPERATIONS | BY_A_NUMBER)[term.operation.name]
+            if term.dtypes[-1] == "bool":
+                bools.add(index)
             values.append(function(kinds[-1], *map(operand, term.operands, kinds)))
-    return [operand(index, Elements(b, "uint8", size)) for index in formula.results]
+    return [operand(index, Elements(b, "uint8", size)) for index in phase.formula.results]
+
+
+def _spread(x: Vec) -> Vec:
+    return x if x.lanes == x.b.lanes("int32") else x.b.derived(x, "spread", lambda: x.b.spread(x))
