@@ -9,24 +9,22 @@ from jitkern.generators.rows.nest import Axis, Nest, elements
 from jitkern.generators.rows.operands import STILL, STRIDED, UNIT, Operand
 from jitkern.generators.rows.phases import Port
 from jitkern.generators.rows.statements import still_axes
-from jitkern.generators.rows.tuning import LONG_ROW, Tuning, copies_long_runs
+from jitkern.generators.rows.tuning import LONG_ROW, Tuning
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.sizes import Dim, ceil_div, now
 from jitkern.runtime.views import ITEMSIZES, View
 
-LARGE_BYTES = 27 << 20  # of traffic, from which the output would leave the caches unread anyway
+LARGE_BYTES = 24 << 20  # of all operands, from which the output would leave the caches unread anyway
 
 
 def launch(plan: Plan, nest: Nest) -> None:
     """Add one kernel that does the work of a simplified nest."""
-    sizes = [0 if still_axes(view) else view.itemsize for view in nest.views]
-    element_bytes, count = sum(sizes), now(elements(nest.axes))
-    # Vector stores fetch the lines that they overwrite.
-    fetched = 0 if nest.in_place or copies_long_runs(nest) else sum(sizes[i] for i in nest.written)
-    large = count * (element_bytes + fetched) >= LARGE_BYTES * min(plan.threads, 2)
+    element_bytes = sum(view.itemsize for view in nest.views if not still_axes(view))
+    total_bytes = now(elements(nest.axes)) * element_bytes
+    large = total_bytes >= LARGE_BYTES * min(plan.threads, 2)  # one core can saturate streaming stores
     if nest.caches and not large:
         nest = _cached_in_output(nest)
-    tuning = Tuning(nest, plan.isa.vector_bytes, count * element_bytes, large)
+    tuning = Tuning(nest, plan.isa.vector_bytes, total_bytes, large)
     code, kept, axes = tuning.code, tuning.kept, tuning.axes
 
     arguments: list[View | Dim] = [axis.size for axis in axes]

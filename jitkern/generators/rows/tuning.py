@@ -40,7 +40,7 @@ class Tuning:
     def __init__(self, nest: Nest, vector_bytes: int, total_bytes: int, large: bool) -> None:
         self.nest, self.total_bytes, self.caches = nest, total_bytes, host.cache_sizes()
         self.cost, self.avx512 = sum(phase.cost for phase in nest.passes), vector_bytes == 64
-        as_bytes = total_bytes > self.caches.l1 and not large and copies_long_runs(nest)
+        as_bytes = total_bytes > self.caches.l1 and not large and _copies_long_runs(nest)
         self.kept, self.inner, along = (nest.axes, [], False) if as_bytes else _arranged(nest)
         self.axes, lane_axis = self.kept + self.inner, self.inner[-1] if along else self.kept[-1]
         operands = tuple(
@@ -182,9 +182,8 @@ class Tuning:
         return odd_part <= 7 or not self.nest.folds
 
 
-def copies_long_runs(nest: Nest) -> bool:
-    """Tell whether the processor's own copy can do the work."""
-    if len(nest.views) != 2 or len(nest.written) != 1 or not nest.axes or nest.folds or nest.in_place:
+def _copies_long_runs(nest: Nest) -> bool:
+    if len(nest.views) != 2 or len(nest.written) != 1 or nest.folds or nest.in_place:
         return False
     (source, target), run, terms = nest.views, nest.axes[-1], nest.phases[0].formula.terms
     copies = all(term.operation is COPY for term in terms if isinstance(term, Term))
