@@ -100,8 +100,8 @@ class WinogradPlanner:
         cycles += move_cycles(self.outputs, pixels, row, self.lanes, (True, problem.stores_channels))
         return problem.groups * cycles + estimates.ITEM * self.panels
 
-    def choose(self, threads: int = 1) -> Tiling:
-        """Return the fastest block and tile."""
+    def choose(self, threads: int = 1, height: int = 0) -> Tiling:
+        """Return the fastest block and tile, whose `height` may be given."""
         cache, choices = host.cache_sizes().l2, []
         for block, pieces in blocks.block_shapes(self.of_patches.lengths, MOST_PATCHES):
             sizes = [(math.prod(shape), number) for shape, number in pieces]
@@ -110,7 +110,7 @@ class WinogradPlanner:
             refetch = self.weight_bytes / (64 if self.weight_bytes + held > cache * 0.8 else 256)
             fixed = count * (refetch + self._block_cycles(block)) + patches * self._patch_cycles()
             slowdown = estimates.imbalance(pieces, self.panels, threads) * (1 + 0.08 * held / cache)
-            for rows in range(self.rows, max(self.rows - 3, 2), -1):
+            for rows in [height] if height else range(self.rows, max(self.rows - 3, 2), -1):
                 tiles = sum(n * ceil_div(size, rows) for size, n in sizes) * self.positions * self.panels
                 cycles = fixed + tiles * tile_cycles(rows, self.width // self.lanes, self.inputs)
                 choices.append(Tiling(self._with_memory(cycles * slowdown), block, rows, self.width))
@@ -130,9 +130,9 @@ class WinogradPlanner:
             steps,
         )
 
-    def launch(self, plan: Plan, weights: View, plain_weights: View) -> None:
-        """Add the kernel."""
-        problem, tiling = self.problem, self.choose(plan.threads)
+    def launch(self, plan: Plan, weights: View, plain_weights: View, like: Tiling) -> None:
+        """Add the kernel, with the tile and the prefetching of another, so that the two share their code."""
+        problem, tiling = self.problem, self.choose(plan.threads, like.rows)
         block, count = tiling.block, round_up(math.prod(tiling.block), tiling.rows)
         layout = stage.segments(self.of_patches, block)
         staging, reading = stage.Stage.of(plan, self.of_patches, layout, self.inputs, self.dtype, self.inputs)
@@ -144,7 +144,7 @@ class WinogradPlanner:
         end += inputs.values.steps[-1] * count
         sums = self._patches(block, results, self.patch, end, self.width, back=True)
         items = Grid.of((*self.of_patches.lengths, problem.groups, self.outputs), (*block, 1, self.width))
-        ahead = ceil_div(self.width * self.itemsize, count // tiling.rows)
+        ahead = ceil_div(self.width * self.itemsize, ceil_div(math.prod(like.block), like.rows))
         kernel = Winograd(
             self.dtype,
             tiling.rows,
@@ -175,6 +175,16 @@ def _of_patches(axis: Axis, count: int) -> Axis:
     # The last patch must not see pixels that no output reads: a huge one would spoil all its outputs alike.
     length = smaller(axis.length, axis.end)
     return Axis(length, ceil_div(axis.outputs, count), size, axis.stride * count, 1, axis.before)
+
+
+def launch_parts(
+    plan: Plan, parts: Sequence[Problem], dtype: str, patch: Shape, weights: View, plain_weights: View
+) -> None:
+    """Add the kernel for each part of a problem."""
+    planners = [WinogradPlanner(part, plan.isa, dtype, patch) for part in parts]
+    like = max(planners, key=WinogradPlanner.least_cycles).choose(plan.threads)
+    for planner in planners:
+        planner.launch(plan, weights, plain_weights, like)
 
 
 def best_patch(parts: Sequence[Problem], isa: Isa, dtype: str, is_constant: bool) -> tuple[float, Shape]:

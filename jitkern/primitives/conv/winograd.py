@@ -4,7 +4,7 @@ from jitkern import lazy
 from jitkern.generators.brgemm import Format
 from jitkern.generators.conv.direct_plan import DirectPlanner
 from jitkern.generators.conv.problem import Problem
-from jitkern.generators.conv.winograd_plan import WinogradPlanner, best_patch
+from jitkern.generators.conv.winograd_plan import WinogradPlanner, best_patch, launch_parts
 from jitkern.graph.tensor import Tensor, is_constant
 from jitkern.primitives.conv.base import Choice
 from jitkern.primitives.conv.layer import as_image
@@ -44,7 +44,7 @@ class Winograd(Choice):
     @lazy.cached_property
     def best(self) -> tuple[float, tuple[int, ...]]:
         """The estimated cycles of one phase, and the patch for all."""
-        parts = [part.merged() for part in self.model.subgrids()]
+        parts = self.model.merged().subgrids()
         cycles, patch = best_patch(parts, self.isa, self.attrs.dtype, is_constant(Tensor(self.inputs[1])))
         x, (y,) = self.model.x, self.model.outputs
         return cycles + REORDER_CYCLES * int(x.size + y.size) * self.is_copied, patch
@@ -86,8 +86,7 @@ class Winograd(Choice):
             prepared += [matmul(Tensor(View.of(planner.weight_matrix())), plain).dense(), plain]
 
         def launch(plan: Plan, problem: Problem, *weights: View) -> None:
-            for part in problem.subgrids():
-                WinogradPlanner(part.merged(), plan.isa, dtype, patch).launch(plan, *weights)
+            launch_parts(plan, problem.merged().subgrids(), dtype, patch, *weights)
 
         x = as_image(x, dtype, channels_last=self.is_dilated)
         title = f"Winograd convolution in patches of {'x'.join(map(str, patch))}"
