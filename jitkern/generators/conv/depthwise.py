@@ -18,7 +18,7 @@ from jitkern.generators.conv.strips_plan import StripsPlanner
 from jitkern.generators.kernel import Kernel, Passed
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.views import ITEMSIZES, View
-from jitkern.vector import Builder, Int, Vec, reduce
+from jitkern.vector import Builder, Int, Vec, permute, reduce
 
 
 @dataclass(frozen=True)
@@ -76,12 +76,13 @@ class Depthwise(Kernel):
         pointers, steps = list(strip.targets), [y.steps[2] * apart for y in strips.targets]
         aheads, pitch = [step * height for step in steps], len(strip.lanes) * size
         staged = None if output.is_short else Place(b.buffer(height * pitch), pitch)
+        in_order = list(map(strips.lane_order(b).index, range(b.lanes(strips.dtype))))
 
         def store(totals: Sequence[Vec], starts: Sequence[Int]) -> None:
             for total, count, column in zip(totals, strip.lanes, strips.columns.places, strict=True):
                 places = [at + y.steps[3] * column for at, y in zip(starts, strips.targets, strict=True)]
                 with b.if_(strip.has_column(column)):
-                    output.store(b, [total], places, [count])
+                    output.store(b, [permute(total, in_order)], places, [count])
                 for at, step, varies in zip(places, aheads, output.column_bytes, strict=True):
                     if strips.prefetches and varies:
                         b.prefetch(at + step, strips.cache_level)
@@ -164,7 +165,8 @@ class DepthwiseWeightGradient(Kernel):
             for row, place in enumerate(strips.rows.places):
                 grads[row, side] = b.var(b.zeros(strips.dtype))
                 with b.if_((strip.rows > place) & strip.has_column(column)):
-                    grads[row, side].set(b.load(address, self.grad_dtype, strips.dtype, mask=mask))
+                    grad = b.load(address, self.grad_dtype, strips.dtype, mask=mask)
+                    grads[row, side].set(permute(grad, strips.lane_order(b)))
                 address = address + step
         return grads
 

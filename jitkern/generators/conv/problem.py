@@ -14,7 +14,7 @@ from jitkern.generators.brgemm import Output
 from jitkern.generators.formula import Formula
 from jitkern.generators.kernel import Part, Passed
 from jitkern.runtime.sizes import Dim, Size, ceil_div, larger, now
-from jitkern.runtime.views import View
+from jitkern.runtime.views import FLOATS, View
 
 
 @dataclass(frozen=True)
@@ -222,10 +222,10 @@ def has_adjacent_channels(view: View) -> bool:
     return view.shape[0] != 1 and view.strides[0] == 1
 
 
-def is_known_finite(total: View) -> bool:
-    """Tell whether a sum of weights is constant and finite, so that no code need allow for anything else."""
-    data = total.buffer.data
-    return data is not None and bool(np.isfinite(data.view(total.dtype)).all())
+def is_known_finite(weights: View) -> bool:
+    """Tell whether weights or their sum are constant and finite, so that no code need allow for the rest."""
+    data, is_fixed = weights.buffer.data, weights.buffer.recipe is not None and weights.dtype in FLOATS
+    return is_fixed and data is not None and bool(np.isfinite(data.view(weights.dtype)).all())
 
 
 def is_open(length: Dim) -> bool:

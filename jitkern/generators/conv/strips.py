@@ -19,9 +19,9 @@ from jitkern.generators.conv.move import Strided
 from jitkern.generators.conv.problem import Axis
 from jitkern.generators.kernel import Part
 from jitkern.generators.walk import Run, walk
-from jitkern.runtime.sizes import Dim, product
-from jitkern.runtime.views import ITEMSIZES
-from jitkern.vector import Builder, Condition, Int, Mask, Vec, deinterleave, fma, select
+from jitkern.runtime.sizes import Dim, ceil_div, product
+from jitkern.runtime.views import CACHE_LINE, ITEMSIZES
+from jitkern.vector import Builder, Condition, Int, Mask, Vec, deinterleave, fma, permute2, select
 
 CHANNELS, ROWS, COLUMNS = 2, 3, 4  # axes of the work items, after the images and the planes
 
@@ -248,19 +248,34 @@ class Strips(Part):
             yield from (row for row, top in rows if top == self.rows.taps - 1)
 
     def _prefetch(self, b: Builder, address: Int) -> None:
-        apart = self.x.steps[3] if self.along_channels else b.isa.vector_bytes
-        for index in range(self.across.stride * self.columns.outputs):
+        count, apart = self.across.stride * self.columns.outputs, self.x.steps[3]
+        if not self.along_channels:
+            count, apart = ceil_div(count * b.isa.vector_bytes, CACHE_LINE), CACHE_LINE
+        for index in range(count):
             b.prefetch(address + apart * index, self.cache_level)
+
+    def lane_order(self, b: Builder) -> list[int]:
+        """Return the output that each lane sums. A stride of 2 is cheaper to take within runs of 16 bytes."""
+        lanes, run = b.lanes(self.dtype), 8 // ITEMSIZES[self.dtype]
+        if self.along_channels or self.across.stride != 2:
+            return list(range(lanes))
+        return sorted(range(lanes), key=lambda lane: lane % (lanes // 2) // run)
 
     def _read(self, b: Builder, part: Slice, address: Int) -> Iterator[Vec]:
         """Yield what a slice reads in one row, by column."""
-        step = self.x.steps[3] if self.along_channels else ITEMSIZES[self.storage]
+        step, order = self.x.steps[3] if self.along_channels else ITEMSIZES[self.storage], self.lane_order(b)
         stride, lanes = 1 if self.along_channels else self.across.stride, b.lanes(self.dtype)
 
-        def load(at: int) -> Vec:
-            return b.load(address + step * at, self.storage, self.dtype, mask=part.masks.get(at))
+        @cache
+        def split(start: int) -> list[Vec]:
+            pieces = [
+                b.load(address + step * at, self.storage, self.dtype, mask=part.masks.get(at))
+                for at in range(start, start + stride * lanes, lanes)
+            ]
+            if stride != 2:
+                return deinterleave(*pieces)
+            return [permute2(pieces[0], pieces[1], [2 * at + odd for at in order]) for odd in (0, 1)]
 
-        split = cache(lambda start: deinterleave(*map(load, range(start, start + stride * lanes, lanes))))
         return (split(at - at % stride)[at % stride] for at in self.columns.reads(self.across))
 
 

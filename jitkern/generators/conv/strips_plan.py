@@ -19,9 +19,9 @@ from jitkern.runtime.sizes import ceil_div, product, round_up
 from jitkern.runtime.views import FLOATS, ITEMSIZES
 from jitkern.x86 import Isa
 
-HEIGHTS = (1, 2, 3, 4, 6, 7, 10, 14)  # of a strip
+HEIGHTS = (1, 2, 3, 4, 6, 7, 10, 14)  # of a strip. The last also bounds the rows of the image that it passes
 MOST_ABREAST = 4
-MOST_ROWS, MOST_COLUMNS = 32, 4  # of a slice
+MOST_ROWS, MOST_COLUMNS = 32, 5  # of a slice
 MOST_OUTPUTS = 21  # of strips abreast that share their loads
 SPARE_REGISTERS = 3
 BAND_WEIGHTS = 2304  # channels times taps
@@ -115,12 +115,14 @@ class StripsPlanner:
         down = self.down
         most = max(taps for taps in range(1, MOST_ROWS + 1) if down.size % taps == 0)
         apart = down.dilation // math.gcd(down.dilation, down.stride)  # such outputs read the same rows
-        return [Extent(rows, *way) for rows in HEIGHTS for way in sorted({(most, apart), (most, 1), (1, 1)})]
+        heights = [rows for rows in HEIGHTS if rows == 1 or rows * down.stride <= HEIGHTS[-1]]
+        return [Extent(rows, *way) for rows in heights for way in sorted({(most, apart), (most, 1), (1, 1)})]
 
     def _acrosses(self) -> list[Extent]:
         # Single columns of channels skip their padding, of which a wide dilation brings much.
-        size, is_sparse = self.across.size, self.along_channels and self.across.dilation > MOST_COLUMNS
-        widths = [1, size] if 1 < size <= MOST_COLUMNS and not is_sparse else [1]
+        size, is_sparse = self.across.size, self.along_channels and self.across.dilation >= MOST_COLUMNS
+        most = MOST_COLUMNS - self.along_channels  # there each column is a vector of its own to load
+        widths = [1, size] if 1 < size <= most and not is_sparse else [1]
         sides = range(1, MOST_ABREAST + 1) if self.along_channels or self.height == 1 else [1]
         return [Extent(n, taps, 1 if self.along_channels else self.lanes) for n in sides for taps in widths]
 
@@ -132,6 +134,8 @@ class StripsPlanner:
         if taps == self.problem.taps and not self.is_gradient:  # then a sum is stored once its rows are read
             held = min(held, ceil_div(self.down.span, self.down.stride * rows.apart))
         registers = held * columns.outputs + min(rows.outputs, rows.taps) * columns.taps + SPARE_REGISTERS
+        if self.across.stride > 1 and not self.along_channels and self.isa.registers <= 16:
+            registers += 2  # for the masks of the pieces that a row is picked from
         if registers > self.isa.registers or outputs > (MOST_OUTPUTS if columns.taps > 1 else HEIGHTS[-1]):
             return math.inf
         height, width = len(rows.reads(self.down)), len(columns.reads(self.across))

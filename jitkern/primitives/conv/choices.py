@@ -8,6 +8,7 @@ import numpy as np
 
 from jitkern.generators.conv import depthwise, strips_plan
 from jitkern.generators.conv.direct_plan import OverlapPlanner
+from jitkern.generators.conv.problem import is_known_finite
 from jitkern.graph.basic import reduce
 from jitkern.graph.primitive import implements
 from jitkern.graph.tensor import Tensor, apply, is_constant
@@ -46,10 +47,11 @@ class Depthwise(Choice):
     def sums(self, x: Tensor, weight: Tensor) -> Tensor:
         weight, prepared = weight.astype(self.attrs.dtype), []
         takes_padding = self.problems[0].is_padded and not self.attrs.is_transposed
+        needs_sum = takes_padding and not is_known_finite(weight.view)
         for phase in self.phases:
             w = self.attrs.phase_weight(weight, phase)
             w = (w.move_axis(-1, -2) if x.ndim > 3 else w).reshape((phase.repeats, self.attrs.groups, -1))
-            total = reduce("sum", w, [1, 2]) if takes_padding else None
+            total = reduce("sum", w, [1, 2]) if needs_sum else None
             if self.problems[0].stores_channels:
                 w = pack_panels(w.move_axis(1, 2), self.format, self.format.lanes(self.isa))
             prepared += [w.dense(), total]
