@@ -45,7 +45,7 @@ class Node(NamedTuple):
 class Viewed(Primitive):
     """Marks a tensor as a view of another. It runs nothing, and is recorded for gradients."""
 
-    how: str  # "reshape", "transpose", "broadcast_to" or "narrow"
+    how: str  # such as "reshape", "transpose", "broadcast_to" or "narrow"
     arguments: tuple[Any, ...]
 
 
@@ -55,7 +55,9 @@ class Graph:
     def __init__(self) -> None:
         self.nodes: list[Node] = []
         self.first_copies: list[Node] = []  # of arguments that overlap written ones; these never fuse
+        self.writers: dict[Buffer, list[Node]] = {}  # as they were recorded
         self.sizes = Sizes()
+        self.lengths: dict[Buffer, Any] = {}  # of the computed integers that slices have asked about
         self.numbers: dict[Buffer, float] = {}  # this call's value of each number that is an argument
         self.ranges: dict[tuple[Buffer, float, float], bool] = {}  # what the trace asked about them
         self.changing_numbers: set[Buffer] = set()  # the integers among them that differed in earlier calls
@@ -222,13 +224,16 @@ def runtime_number(value: float | Dim) -> Tensor:
 
 def record(primitive: Primitive, inputs: Sequence[Tensor | None], outputs: Sequence[Tensor]) -> None:
     """Add a node to the graph."""
-    nodes = current_graph().nodes
-    if len(nodes) >= MAX_NODES:
+    graph, node = current_graph(), Node(primitive, tuple(inputs), tuple(outputs))
+    if len(graph.nodes) >= MAX_NODES:
         raise ValueError(f"the function is too long to compile: it has more than {MAX_NODES} operations")
-    nodes.append(Node(primitive, tuple(inputs), tuple(outputs)))
+    graph.nodes.append(node)
+    if not isinstance(primitive, Viewed):
+        for buffer in node.writes:
+            graph.writers.setdefault(buffer, []).append(node)
     given = [x for x in inputs if x is not None]
     if any(x.ndim for x in given) and all(map(is_constant, given)):
-        current_graph().derived.update(x.view.buffer for x in outputs)
+        graph.derived.update(node.writes)
 
 
 def producer(x: Tensor) -> Node | None:

@@ -10,7 +10,7 @@ import numpy as np
 from jitkern.generators.formula import COPY
 from jitkern.graph.basic import Map
 from jitkern.graph.lengths import length_of
-from jitkern.graph.tensor import Node, Tensor, Viewed, current_graph, producer
+from jitkern.graph.tensor import Node, Tensor, current_graph, producer
 from jitkern.runtime.views import INTEGERS
 
 # For each function's code, the numbers of its last trace, with None for those that have ever changed.
@@ -65,16 +65,23 @@ def within(x: Tensor, low: float, high: float) -> bool | None:
 
 def as_length(x: Tensor) -> Any:
     """Return an integer that follows from a call's numbers and shapes as a length, or else None."""
-    buffer, nodes = x.view.buffer, current_graph().nodes
-    writers = [node for node in nodes if buffer in node.writes and not isinstance(node.primitive, Viewed)]
-    if x.ndim or not writers:
-        return None if x.ndim else length_of(x.as_size())
-    node, *updates = writers
+    buffer, graph = x.view.buffer, current_graph()
+    writers = graph.writers.get(buffer, [])
+    if x.ndim or len(writers) > 1:
+        return None
+    if not writers:
+        return length_of(x.as_size())
+    if buffer not in graph.lengths:
+        graph.lengths[buffer] = None if buffer.is_argument else _length_from(writers[0], x.dtype)
+    return graph.lengths[buffer]
+
+
+def _length_from(node: Node, dtype: str) -> Any:
     ufunc = node.primitive.operation.reference if isinstance(node.primitive, Map) else None
-    if ufunc not in _ARITHMETIC or x.dtype not in INTEGERS or updates or buffer.is_argument:
+    if ufunc not in _ARITHMETIC or dtype not in INTEGERS:
         return None
     operands = list(map(as_length, node.inputs))
     if any(operand is None for operand in operands):
         return None
-    length, limits = _ARITHMETIC[ufunc](*operands), np.iinfo(x.dtype)
+    length, limits = _ARITHMETIC[ufunc](*operands), np.iinfo(dtype)
     return length if limits.min <= length <= limits.max else None  # NumPy's would wrap around

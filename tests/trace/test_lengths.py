@@ -122,6 +122,15 @@ def test_slice_whose_length_a_kernel_builds_in(rng):
         assert_allclose(compiled(x, n), x[:n] @ x[:n].T, 1e-5, 1e-5, strict=True)
 
 
+def test_each_step_towards_a_bound_is_followed_once():
+    def function(x, n):
+        for _ in range(64):  # 3**64 paths lead back to the argument
+            n = n + n - n
+        return x[:n]
+
+    assert jk.jit(function)(np.arange(5), 2).tolist() == [0, 1]
+
+
 def test_bound_that_was_updated_is_refused():
     def function(x, n):
         stop = np.copy(n)

@@ -172,7 +172,7 @@ def _sliced(x: Tensor, axis: int, item: slice) -> Tensor:
 
 def _bound(value: Any) -> Dim:
     if isinstance(value, Tensor) and (value := as_length(value)) is None:
-        raise needs_value("slice at", "compute the bound from integer arguments and lengths alone")
+        raise needs_value("slice at", "compute it from integer arguments and lengths, with + - * // %")
     return _integer(value)
 
 
