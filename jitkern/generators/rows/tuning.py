@@ -126,7 +126,9 @@ class Tuning:
     def _along(self, code: RowsCode) -> RowsCode:
         nest, lanes, rows, width = self.nest, code.lanes, self.kept[-1].size, self.inner[-1].size
         length, itemsize, is_nested = elements(self.inner), nest.views[0].itemsize, len(self.inner) > 1
-        prefetch = FAR if code.large else NEAR if self.total_bytes > self.caches.l1 else 0
+        only_moves = self.cost <= CHEAP and not nest.folds and not _has_gaps(self.axes)
+        crowds = only_moves and self.total_bytes > ROOMY_BYTES
+        prefetch = FAR if code.large else NEAR if self.total_bytes > self.caches.l1 and not crowds else 0
         code = replace(code, layout="along", prefetch=prefetch, blocked=is_nested)
         if not is_nested and width * self.cost <= PACKED_INSTRUCTIONS and self._packs(lanes):
             stream = self._streams(code) and lanes * itemsize == CACHE_LINE
