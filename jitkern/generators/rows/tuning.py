@@ -67,8 +67,8 @@ class Tuning:
         if nest.folds and not lane_axis.reduced:
             if cost <= MOVING:  # down the columns, take more of each row
                 tests_nan = any(port.fold in ("max", "min") and port.dtype in FLOATS for port in nest.folds)
-                return 16 if self.avx512 else 6 if tests_nan else 10  # a test keeps the step in registers
-            if cost <= CHEAP and len(nest.folds) > 1 == len(nest.passes):  # such as two moments
+                return 16 if self.avx512 else 6 if tests_nan else 10  # whose test needs the step in registers
+            if cost <= CHEAP and len(nest.folds) > 1 and len(nest.passes) == 1:  # such as two moments
                 return 12 if code.large else UNROLL if self.avx512 else 2
         elif all(word_size(phase, code.operands, -1) for phase in nest.passes):
             shortest = LONG_ROW if any(port.fold == "argmax" for port in nest.folds) else 16 * code.lanes

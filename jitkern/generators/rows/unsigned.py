@@ -6,7 +6,7 @@ from typing import Any
 from jitkern.generators.formula import Operation, convert
 from jitkern.generators.rows.statements import Statement
 from jitkern.runtime.views import FLOATS, HALF_FLOATS, ITEMSIZES, View
-from jitkern.vector import Mask, Vec, where
+from jitkern.vector import Mask, Vec, fma, where
 
 _TWINS = {"uint32": "int32", "uint64": "int64"}
 # The names of the operations whose bits do not depend on signs, and of those that need only the order.
@@ -37,17 +37,20 @@ def as_signed(
         wide = tuple("int64" if dtype in _TWINS else dtype for dtype in dtypes)
         operation = _on_values(operation, sources, wide)
         dtypes = tuple("int64" if source in _TWINS else to for source, to in zip(sources, wide, strict=True))
+        dtypes = ("int32",) if (sources, wide) == (("uint32",), ("float32",)) else dtypes  # twice the lanes
     statement = Statement(operation, tuple(_TWINS.get(dtype, dtype) for dtype in dtypes), inputs, output)
     return statement.moved(lambda view: view._replace(dtype=_TWINS.get(view.dtype, view.dtype)))
 
 
 @cache
 def _on_values(operation: Operation, sources: tuple[str, ...], dtypes: tuple[str, ...]) -> Operation:
-    """Convert unsigned operands, which arrive as int64, to `dtypes`: floats, or int64 if it holds them."""
+    """Convert unsigned operands, which arrive as signed, to `dtypes`: floats, or int64 if it holds them."""
 
     def value(x: Vec, source: str, dtype: str) -> Vec | Mask:
         if source == "uint64" and dtype in FLOATS:  # the half keeps a trace of its lost bit, for rounding
             return where(x < 0, (x.shift_right_logical(1) | x & 1).astype(dtype) * 2, x.astype(dtype))
+        if (source, x.dtype) == ("uint32", "int32"):  # both halves convert exactly
+            return fma(x.shift_right_logical(16).astype(dtype), 2.0**16, (x & 0xFFFF).astype(dtype))
         return convert(x.b, x & (2**32 - 1) if source == "uint32" else x, dtype, x.lanes)
 
     def on_twins(*operands: Vec) -> Any:

@@ -46,9 +46,8 @@ def word_size(phase: Phase, operands: Sequence[Operand], axis: int) -> int:
 
 def has_narrow_extreme(phase: Phase, operands: Sequence[Operand], axis: int) -> bool:
     """Tell whether a phase only takes one maximum or minimum, of elements that can stay narrow."""
-    return [port.fold for port in phase.targets] in (["max"], ["min"]) and word_size(
-        phase, operands, axis
-    ) > 0
+    is_extreme = [port.fold for port in phase.targets] in (["max"], ["min"])
+    return is_extreme and word_size(phase, operands, axis) > 0
 
 
 def _can_fold(phase: Phase, operands: Sequence[Operand], axis: int) -> bool:
