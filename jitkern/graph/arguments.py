@@ -187,10 +187,6 @@ def _holds_traced_numbers(value: Any) -> bool:
     """Tell whether a list has traced numbers. Traced arrays stay out, as an update of them would be lost."""
     items: list[Any] = []
     map_tree(items.append, value)
-    views = [x.view for x in map(_as_tensor, items) if isinstance(x, Tensor)]
+    views = [lift("an item", x).view for x in items if isinstance(x, Tensor) or hasattr(x, "tensor")]
     are_numbers = (x.buffer in current_graph().numbers or not (x.ndim or x.buffer.is_argument) for x in views)
     return bool(views) and all(are_numbers)
-
-
-def _as_tensor(value: Any) -> Any:
-    return value.tensor() if hasattr(value, "tensor") else value

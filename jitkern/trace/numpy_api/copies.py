@@ -105,9 +105,8 @@ def repeat(a: Tensor, repeats: Any, axis: int | None = None) -> Tensor:
     if len(counts) != 1:
         return along(a, axis, np.arange(int(a.shape[axis])).repeat(counts))
     before, after = a.shape[: axis + 1], a.shape[axis + 1 :]
-    repeated = basic.copy(
-        views.expand_dims(_in_c_order(a), axis + 1).broadcast_to((*before, *counts, *after))
-    )
+    a = views.expand_dims(_in_c_order(a), axis + 1)
+    repeated = basic.copy(a.broadcast_to((*before, *counts, *after)))
     return repeated.reshape((*before[:-1], before[-1] * counts[0], *after))
 
 
@@ -137,7 +136,8 @@ def pad(a: Tensor, pad_width: Any, mode: str = "constant", *, constant_values: A
 def take(a: Tensor, indices: Tensor, axis: int | None = None, *, mode: str = "raise") -> Tensor:
     a, axis = indexing.with_axis(a, axis)
     if choice("mode", mode, ("raise", "wrap", "clip")) != "raise":
-        indices, length = indices if indices.dtype in FLOATS else indices.astype("int64"), a.shape[axis]
+        length = a.shape[axis]
+        indices = indices if indices.dtype in FLOATS else indices.astype("int64")  # floats are refused below
         indices = jk.remainder(indices, length) if mode == "wrap" else jk.clip(indices, 0, length - 1)
     is_inner = axis > 0 and a.view.order == tuple(range(a.ndim))
     if not is_inner or (a.view.strides[axis] == 1 and indices.size >= a.shape[axis]):

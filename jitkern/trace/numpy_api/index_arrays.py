@@ -12,12 +12,15 @@ from jitkern.trace.numpy_api.indexing import fitted
 
 def gather(x: Tensor, arrays: dict[int, Tensor], position: int) -> Tensor:
     """Index some axes by arrays that broadcast together."""
-    (key, box), rest = _places(x, arrays), [axis for axis in range(x.ndim) if axis not in arrays]
+    key, box = _places(x, arrays)
+    rest = [axis for axis in range(x.ndim) if axis not in arrays]
     picked, axes = box[: len(box) - len(rest)], [*arrays, *rest]
+    # Seen as a table, `x` has a row for each position on the indexed axes.
     height, width = (product(x.shape[axis] for axis in group) for group in (arrays, rest))
     if width >= 4 and x.view.order[-1] in arrays and 4 * product(picked) >= height:
         x = x.dense(axes)  # one transpose, so that whole rows move
-    if is_table := x.view.transpose(axes).reshape((height, width)) is not None:
+    is_table = x.view.transpose(axes).reshape((height, width)) is not None
+    if is_table:
         x, key = x.transpose(axes), [key[axis] for axis in axes]
     if is_table and len(arrays) == 1 and (is_constant(x) or width * x.view.itemsize >= CACHE_LINE):
         rows = embedding(x.reshape((height, width)), from_front(arrays[axes[0]], height)).reshape(box)
@@ -29,7 +32,8 @@ def gather(x: Tensor, arrays: dict[int, Tensor], position: int) -> Tensor:
 
 def scatter(x: Tensor, arrays: dict[int, Tensor], position: int, value: Tensor, action: str) -> None:
     """Do "put" or "add" where `gather` would read."""
-    (key, box), others = _places(x, arrays), x.ndim - len(arrays)
+    key, box = _places(x, arrays)
+    others = x.ndim - len(arrays)
     axes = _result_axes(len(box) - others, others, position)
     value = fitted(value, tuple(box[axis] for axis in axes)).transpose(np.argsort(axes).tolist())
     put(x, key, box, value, action)

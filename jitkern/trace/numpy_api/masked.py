@@ -99,8 +99,9 @@ def nanmean(a: Tensor, axis: Any = None, *, keepdims: bool = False) -> Any:
 
 def _spread_ignoring_nan(reduce: Reduce) -> Reduce:
     def function(a: Tensor, axis: Any = None, *, keepdims: bool = False, ddof: Any = 0) -> Any:
-        spread = reduce(a, axis, keepdims=keepdims, where=jk.equal(a, a), ddof=ddof)
-        has_freedom = jk.sum(jk.equal(a, a), axis, keepdims) > ddof
+        is_number = jk.equal(a, a)
+        spread = reduce(a, axis, keepdims=keepdims, where=is_number, ddof=ddof)
+        has_freedom = jk.sum(is_number, axis, keepdims) > ddof
         return jk.where(has_freedom, spread, math.nan) if a.dtype in FLOATS else spread
 
     return function

@@ -113,11 +113,11 @@ def hsplit(a: Tensor, indices_or_sections: Any) -> list[Tensor]:
 
 
 def sliding_window_view(a: Tensor, window_shape: Any, axis: Any = None) -> Tensor:
-    sizes = integers("window_shape", window_shape, 1)
+    widths = integers("window_shape", window_shape, 1)
     axes = range(a.ndim) if axis is None else [axis_index("axis", x, a.ndim) for x in integers("axis", axis)]
-    if len(sizes) != len(axes):
+    if len(widths) != len(axes):
         raise ValueError(f"window_shape must have a length for each of {len(axes)} axes, not {window_shape}")
-    for each, size in zip(axes, sizes, strict=True):
+    for each, size in zip(axes, widths, strict=True):
         if size > a.shape[each]:
             raise ValueError(f"a window of {size} does not fit axis {each} of shape {a.shape}")
         a = windows(a, each, size)
