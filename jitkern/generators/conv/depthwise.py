@@ -74,7 +74,7 @@ class Depthwise(Kernel):
         """Return what stores each row of a strip in turn. A long epilogue waits for the last, and loops."""
         output, (height, _, apart), size = self.output, strips.rows, b.isa.vector_bytes
         pointers, steps = list(strip.targets), [y.steps[2] * apart for y in strips.targets]
-        aheads, pitch = [step * height for step in steps], len(strip.lanes) * size
+        aheads, pitch = [y.steps[2] * strips.rows.advance for y in strips.targets], len(strip.lanes) * size
         staged = None if output.is_short else Place(b.buffer(height * pitch), pitch)
         in_order = list(map(strips.lane_order(b).index, range(b.lanes(strips.dtype))))
 
@@ -84,8 +84,8 @@ class Depthwise(Kernel):
                 with b.if_(strip.has_column(column)):
                     output.store(b, [permute(total, in_order)], places, [count])
                 for at, step, varies in zip(places, aheads, output.column_bytes, strict=True):
-                    if strips.prefetches and varies:
-                        b.prefetch(at + step, strips.cache_level)
+                    if strips.streams and varies:
+                        b.prefetch(at + step)
 
         def finish(row: int, totals: list[Vec]) -> None:
             if staged is None:

@@ -41,6 +41,11 @@ class Extent(NamedTuple):
         return self.outputs * self.apart
 
     @property
+    def advance(self) -> int:
+        """The outputs to the next strip, which mostly lies between these if they are apart."""
+        return 1 if self.apart > 1 else self.outputs
+
+    @property
     def places(self) -> range:
         """Where its outputs are, from the first."""
         return range(0, self.reach, self.apart)
@@ -94,7 +99,8 @@ class Strips(Part):
     rows: Extent
     columns: Extent
     top_padding: int
-    prefetches: bool  # the strip below
+    prefetches: bool  # the next strip's inputs
+    streams: bool  # from memory, so that its outputs are prefetched too
     deep: Axis
     down: Axis
     across: Axis
@@ -105,8 +111,8 @@ class Strips(Part):
 
     def one_by_one(self) -> Strips:
         """Return a slow walk that takes every product, those of the padding too, and no other."""
-        columns = Extent(1, 1, self.columns.apart)
-        return replace(self, rows=Extent(1, 1, 1), columns=columns, prefetches=False, skips=False)
+        rows, columns = Extent(1, 1, 1), Extent(1, 1, self.columns.apart)
+        return replace(self, rows=rows, columns=columns, prefetches=False, streams=False, skips=False)
 
     @property
     def taps(self) -> int:
@@ -117,11 +123,6 @@ class Strips(Part):
     def is_one_slice(self) -> bool:
         """Whether a slice is the whole window."""
         return self.taps == self.rows.taps * self.columns.taps
-
-    @property
-    def cache_level(self) -> int:
-        """Where to prefetch to. A row of strips of channels is too long for the first level."""
-        return 2 if self.along_channels else 1
 
     @property
     def cost(self) -> Dim:
@@ -232,16 +233,17 @@ class Strips(Part):
         """
         down, columns, step = self.down, self.columns.reads(self.across), cache(self.x.steps[2].__mul__)
         address, last, room = part.source, 0, part.height - part.top
-        ahead = step(self.rows.reach * down.stride)
-        for at, rows in self.rows.reads(down).items():
+        reads, advance = self.rows.reads(down), self.rows.advance * down.stride
+        ahead = step(advance)
+        for at, rows in reads.items():
             address, last = address + step(at - last), at
             terms = [
                 [factors(row, side, left * down.size + top) for row, top in rows for side, left in sides]
                 for sides in columns.values()
             ]
             with b.if_(not self.skips or (room > at) & (at >= self.top_padding or part.top >= -at)):
-                if self.prefetches and at + down.stride > (self.rows.taps - 1) * down.dilation:
-                    self._prefetch(b, address + ahead)  # the rows before are this strip's too
+                if self.prefetches and at + advance not in reads:
+                    self._prefetch(b, address + ahead)
                 for x, pairs in zip(self._read(b, part, address), terms, strict=True):
                     for total, factor in pairs:
                         total.set(fma(x, factor, total))
@@ -252,7 +254,7 @@ class Strips(Part):
         if not self.along_channels:
             count, apart = ceil_div(count * b.isa.vector_bytes, CACHE_LINE), CACHE_LINE
         for index in range(count):
-            b.prefetch(address + apart * index, self.cache_level)
+            b.prefetch(address + apart * index)
 
     def lane_order(self, b: Builder) -> list[int]:
         """Return the output that each lane sums. A stride of 2 is cheaper to take within runs of 16 bytes."""

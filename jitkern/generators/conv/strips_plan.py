@@ -93,7 +93,7 @@ class StripsPlanner:
         )
         planned = rounded if len(problem.axes) == 2 else int
         self.height, self.width = planned(self.down.outputs), planned(self.across.outputs)
-        self.streams = self.along_channels and _is_large(problem)
+        self.streams = _is_large(problem) and (self.along_channels or self.height > 1)
 
     def _as_volume(self, values: Sequence[T], missing: T) -> tuple[T, ...]:
         """Return one value each for the batch, the planes, the rows and the columns."""
@@ -108,7 +108,7 @@ class StripsPlanner:
         lengths = self.batch.outputs, self.deep.outputs, groups, self.down.outputs, self.across.outputs
         images = self.x, tuple(self.targets), Grid.of(lengths, (1, 1, *self._band(rows, columns)))
         prefetches = self.streams or (self.height > 1 and not self.along_channels)
-        shape = self.along_channels, rows, columns, int(self.down.before), prefetches
+        shape = self.along_channels, rows, columns, int(self.down.before), prefetches, self.streams
         return Strips(self.problem.x.dtype, self.dtype, *shape, *axes, *images)
 
     def _downs(self) -> list[Extent]:
@@ -142,7 +142,7 @@ class StripsPlanner:
         loading = height * width * 1.2 + taps / 2  # most inputs straddle two cache lines
         if self.along_channels and height > CROWDED_ROWS and self.x.steps[2] * self.down.dilation % 2048 == 0:
             loading *= 2  # all rows share a set of the cache
-        if self.streams:
+        if self.streams and self.along_channels:
             loading *= 1 + height / 4  # memory serves few rows at a time best
         each = max(outputs * taps / 2, 4 * taps, loading) + loading / 4 + height / 4 + 2 * width + 4
         count = rows.apart * ceil_div(self.height, rows.reach) * ceil_div(self.width, columns.reach)
