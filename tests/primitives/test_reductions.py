@@ -133,8 +133,10 @@ def test_large_columns_prefetch_in_one_strip_or_several(native, rng, monkeypatch
 def test_extremes_of_long_rows_of_floats(native, rng, dtype):
     x = rng.integers(-99, 99, (64, 2501)).astype(dtype)
     x[0], x[1], x[2] = -np.inf, np.sort(x[1]), np.sort(x[2])[::-1]
+    x[3:9] = np.sort(x[3:9]) * (np.finfo(dtype).max / 100)
+    x[3:9, ::3] *= -1  # rising, and their sums overflow both ways
     for value in (np.nan, np.inf, -np.inf, np.nan, np.inf):
-        x[rng.integers(3, 64, 30), rng.integers(2501, size=30)] = value
+        x[rng.integers(6, 64, 30), rng.integers(2501, size=30)] = value
     for name in ("max", "min", "argmax", "argmin"):
         for axis in (0, 1):
             np.testing.assert_array_equal(run(getattr(jk, name), x, axis), getattr(np, name)(x, axis))

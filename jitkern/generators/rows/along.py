@@ -10,11 +10,11 @@ from typing import NamedTuple
 from jitkern.generators.rows.folds import Argmax, Totals, accumulators, across_lanes
 from jitkern.generators.rows.layout import Layout, Run
 from jitkern.generators.rows.operands import Known, Pointers, Span
-from jitkern.generators.rows.phases import Phase
+from jitkern.generators.rows.phases import Phase, Port
 from jitkern.generators.rows.words import run_words
 from jitkern.runtime.sizes import ceil_div
 from jitkern.runtime.views import CACHE_LINE
-from jitkern.vector import Condition, Int, IntLike, permute, select
+from jitkern.vector import Condition, Int, IntLike, Vec, permute, select
 
 
 class Tile(NamedTuple):
@@ -99,9 +99,7 @@ class Along(Layout):
         return [{port: results[port] for port in phase.folds} for phase in passes]
 
     def _totals(self, phase: Phase) -> Totals:
-        is_long_argmax = self.code.tile == 1 and any(port.fold == "argmax" for port in phase.folds)
-        most = 4 if is_long_argmax else 2  # its steps wait for a maximum and for a position
-        chains = 1 if self.code.width or len(phase.folds) > 1 else min(self.code.unroll, most)
+        chains = 1 if self.code.width or len(phase.folds) > 1 else min(self.code.unroll, 2)
         return accumulators(self.b, phase.folds, self.lanes, chains, self.code.blocked)
 
     def _one_row(self, passes: list[Phase], tiles: list[Tile], totals: list[Totals], row: Int) -> None:
@@ -119,19 +117,25 @@ class Along(Layout):
             for total in every_total:
                 total.flush()
 
-    def _step(self, phase: Phase, here: Tile, totals: Totals, at: IntLike) -> None:
-        """Evaluate and fold a span. In a long row, an argmax notes positions only at a new maximum."""
-        code, span = self.code, here.span
-        small = run_words(self.memory, phase, *here) if phase.folds else None
+    def _step(self, phase: Phase, row: Tile, totals: Totals, position: IntLike) -> None:
+        """Evaluate and fold a span of a row. In a long one, an argmax first looks only for new maxima."""
+        (line, span, known), here = row, self.memory.moved(row.pointers, self.last, position)
+        small = run_words(self.memory, phase, here, span, known) if phase.folds else None
         if small:
-            self.prefetch(phase, here.pointers, span)
-        for port, vectors in (small or self.evaluate(phase, *here)).items():
+            self.prefetch(phase, here, span)
+        for port, vectors in (small or self.evaluate(phase, here, span, known)).items():
+
+            def widened(at: IntLike, port: Port = port) -> list[Vec]:
+                return self.evaluate(phase, self.memory.moved(line, self.last, at), span, known)[port]
+
             total = totals[port]
-            if isinstance(total, Argmax) and (small or (code.blocked and span.vectors > 1)):
-                with total.if_record(vectors):
-                    total.add(self.evaluate(phase, *here)[port] if small else vectors, at, span.tail)
+            is_main_loop = span.vectors == self.code.unroll > 1
+            if isinstance(total, Argmax) and total.blocked and is_main_loop and not phase.stores:
+                total.revisit = widened
+                total.watch(vectors, position)
             else:
-                total.add(vectors, at, span.tail)
+                lacks_positions = small and port.fold == "argmax"
+                total.add(widened(position) if lacks_positions else vectors, position, span.tail)
 
     def _rows(self, tile: Tile) -> Int:
         return self.b.int(tile.span.tail if tile.span.tail is not None else self.lanes)
@@ -148,7 +152,7 @@ class Along(Layout):
             known[port] = [permute(rows, b.full(row, rows.as_int().dtype, self.lanes))]
 
         def step(position: IntLike, span: Span) -> None:
-            self._step(phase, Tile(self.memory.moved(line, last, position), span, known), totals, position)
+            self._step(phase, Tile(line, span, known), totals, position)
 
         if self.code.stream and not phase.folds:
             # The line that two rows share goes through the caches, and a miss would hold up all later stores.

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 
 from jitkern.generators.rows.phases import Port
-from jitkern.vector import Builder, IntLike, Mask, Vec, maximum, minimum, reduce, reduce_each, where
+from jitkern.vector import Builder, Int, IntLike, Mask, Vec, maximum, minimum, reduce, reduce_each, where
 
 LAST_POSITION = 2**31 - 1024  # of an argmax, leaving room for the lanes of a step
 _SIGN = -(2**31)
@@ -104,16 +103,26 @@ class Argmax(Accumulator):
         super().__init__(b, operation, dtype, lanes, count, blocked)
         self.integers = self.start.as_int().dtype  # as wide as the values, so that one mask serves both
         self.positions = [b.var(b.zeros(self.integers, lanes)) for _ in range(count)]
-        self.record = b.var(self.start)
+        self.blocked, self.record = blocked, b.var(self.start)
+        self.waiting, self.doubtful = b.var(-1), b.var(0)  # the step with the record; its lanes with NaN
+        self.revisit: Callable[[Int], Sequence[Vec]] | None = None  # emits that step's vectors again
 
-    @contextmanager
-    def if_record(self, scores: Sequence[Vec]) -> Iterator[None]:
-        """Run a block only if one of some scores is NaN, or beats all that came before it in the row."""
-        peak = tree("fmax", scores)
-        beats = peak > self.record
-        with self.b.if_((beats | _may_be_nan(scores) if peak.is_float else beats).any(), rare=True):
-            self.record.set(reduce(peak.max(self.record), COMBINE["fmax"]))
-            yield
+    def watch(self, scores: Sequence[Vec], position: IntLike) -> None:
+        """Only note a step that beats all before it. Of those in a block, `flush` takes in the last."""
+        b, peak = self.b, tree("fmax", scores)
+        doubts = _may_be_nan(scores) if peak.is_float else peak != peak
+        with b.if_(((peak > self.record) | doubts).any(), rare=True):
+            with b.if_((doubts.bits() | self.doubtful) != 0):  # neither step is known to outdo the other
+                self.flush()
+            self.record.set(reduce(peak, COMBINE["fmax"]).max(self.record))
+            self.waiting.set(position)
+            self.doubtful.set(doubts.bits())
+
+    def flush(self) -> None:
+        if self.revisit:
+            with self.b.if_(self.waiting >= 0, rare=True):
+                self.add(self.revisit(self.waiting), self.waiting)
+                self.waiting.set(-1)
 
     def _take(self, vectors: Sequence[Vec], position: IntLike) -> None:
         lanes, count = self.start.lanes, len(self.running)

@@ -71,7 +71,7 @@ class Tuning:
             if cost <= CHEAP and len(nest.folds) > 1 and len(nest.passes) == 1:  # such as two moments
                 return 12 if code.large else UNROLL if self.avx512 else 2
         elif all(word_size(phase, code.operands, -1) for phase in nest.passes):
-            shortest = LONG_ROW if any(port.fold == "argmax" for port in nest.folds) else 16 * code.lanes
+            shortest = LONG_ROW + 1 if any(port.fold == "argmax" for port in nest.folds) else 16 * code.lanes
             if (nest.folds or cost <= CHEAP) and lane_axis.size >= shortest:
                 return 16  # which are only a few vectors until they are widened
         if cost <= COSTLY:
