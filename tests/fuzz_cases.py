@@ -16,7 +16,10 @@ def case(names):
 @case(" ".join(sorted({*jk.Eltwise.functions, "copy", "stop_gradient"} - {"clip", "invert"})))
 def unary(d, name):
     options = {"relu": {"slope": 0.1}, "elu": {"alpha": 0.5}, "gelu": {"approximate": "tanh"}}.get(name, {})
-    return [d.values(d.shape(0, 4))], d.some(**options)
+    x = d.values(d.shape(0, 4))
+    if d.chance(0.3) and x.dtype.kind == "f":  # in the domain, as one NaN in a loss hides its gradient
+        x = np.asarray(np.tanh(abs(x.astype(float))) * 0.8 + (1.1 if name == "arccosh" else 0.1), x.dtype)
+    return [x], d.some(**options)
 
 
 @case(" ".join(name for name in jk.Binary.functions if "bitwise" not in name and "shift" not in name))
