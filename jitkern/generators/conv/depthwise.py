@@ -145,7 +145,7 @@ class DepthwiseWeightGradient(Kernel):
                 for _ in strips.multiply(b, part, lambda row, side, tap: (total(tap), grads[row, side])):
                     pass  # no row has anything to finish
                 for column, row in product(range(strips.columns.taps), range(strips.rows.taps)):
-                    tap = column * strips.down.size + row
+                    tap = row * strips.across.size + column
                     b.store(first + tap * size, total(tap))
 
         end = b.scratch + (band.counts[CHANNELS] + (sharing - 1)) // sharing * (strips.taps * size)

@@ -82,7 +82,7 @@ class Strip(NamedTuple):
 class Slice(NamedTuple):
     """Some rows and columns of the window, as a strip sees them."""
 
-    tap: Int  # the number of the first, counted by plane, column and row
+    tap: Int  # the number of the first, counted by plane, row and column
     top: Int  # the first row that they read
     source: Int  # and its address
     height: Int  # of the image, or 0 if they read only padding
@@ -189,11 +189,12 @@ class Strips(Part):
         """Loop over the slices of the window."""
         (front, top, left), (_, plane_bytes, row_bytes, column_bytes) = strip.corner, self.x.steps
         planes = _slicing(self.deep, 1, plane_bytes, self.down.size * self.across.size)
-        columns = _slicing(self.across, self.columns.taps, column_bytes, self.down.size)
+        columns = _slicing(self.across, self.columns.taps, column_bytes, 1)
+        rows = _slicing(self.down, self.rows.taps, row_bytes, self.across.size)
         with (
             walk(b, planes, [front, strip.source, b.int(0)]) as (plane, *rest),
             walk(b, columns, [left, *rest]) as (column, *rest),
-            walk(b, _slicing(self.down, self.rows.taps, row_bytes, 1), [top, *rest]) as (row, source, tap),
+            walk(b, rows, [top, *rest]) as (row, source, tap),
         ):
             is_inside, count = plane.below(self.deep.length), strip.lanes[0]
             if self._skips_columns:
@@ -238,7 +239,11 @@ class Strips(Part):
         for at, rows in reads.items():
             address, last = address + step(at - last), at
             terms = [
-                [factors(row, side, left * down.size + top) for row, top in rows for side, left in sides]
+                [
+                    factors(row, side, top * self.across.size + left)
+                    for row, top in rows
+                    for side, left in sides
+                ]
                 for sides in columns.values()
             ]
             with b.if_(not self.skips or (room > at) & (at >= self.top_padding or part.top >= -at)):

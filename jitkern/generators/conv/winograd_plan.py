@@ -30,7 +30,7 @@ MOST_GROWTH = 135
 MOST_POSITIONS = 256  # a patch is transformed on the stack
 MOST_PATCHES = 256  # in a block
 MEMORY_BYTES_PER_CYCLE = 11
-PREPARING = 0.2  # cycles to make a byte of transformed weights
+PREPARING = 0.2, 0.5  # cycles to make a byte of transformed weights, in a cache and in memory
 TRANSFORM = 1.7  # cycles for one vector along one axis
 
 
@@ -193,7 +193,8 @@ def best_patch(parts: Sequence[Problem], isa: Isa, dtype: str, is_constant: bool
     planners = {patch: [WinogradPlanner(part, isa, dtype, patch) for part in parts] for patch in patches}
 
     def total(cycles: Callable[[WinogradPlanner], float], patch: Shape) -> tuple[float, Shape]:
-        preparing = 0 if is_constant else PREPARING * planners[patch][0].weight_bytes
+        size = 0 if is_constant else planners[patch][0].weight_bytes
+        preparing = size * PREPARING[size > host.cache_sizes().l3 // 4]
         return sum(map(cycles, planners[patch])) + preparing, patch
 
     likely = sorted(total(WinogradPlanner.least_cycles, patch) for patch in patches)[:3]

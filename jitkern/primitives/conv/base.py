@@ -101,8 +101,8 @@ class Choice(Composition[Layer]):
         return apply(step, [x, *repair, *others], y.shape, total, y.order)
 
     def by_tap(self, weight: Tensor) -> Tensor:
-        """Give a transposed layer's weight a whole matrix for each tap, which phases can pick quickly."""
-        is_scattered = self.attrs.is_transposed and weight.view.order[-1] > 1
+        """Give a strided transposed layer's weight a matrix for each tap, which phases can pick quickly."""
+        is_scattered = self.attrs.is_transposed and max(self.attrs.stride) > 1 and weight.view.order[-1] > 1
         return weight.dense((*range(2, weight.ndim), 0, 1)) if is_scattered else weight
 
     def matrices(self, weight: Tensor, phase: Phase, taps_first: bool, multiple: int = 1) -> Tensor:
@@ -115,21 +115,30 @@ class Choice(Composition[Layer]):
             return w.move_axis(2, -1).reshape((*w.shape[:2], -1, w.shape[2])).move_axis(2, 3)
         return w.reshape((*w.shape[:3], -1))
 
+    def panels(self, weight: Tensor, phase: Phase, taps_first: bool, format: Format, width: int) -> Tensor:
+        """Return a phase's weights as (repeats, groups, panels, depth, width)."""
+        w = self.attrs.phase_weight(weight, phase)
+        if self.attrs.is_transposed and taps_first and format.group == 1 and w.shape[2] % width == 0:
+            # Reversed taps take a copy to become a matrix. That copy can cut the panels too.
+            w = w.move_axis(3, -1).reshape((*w.shape[:2], -1, width, *w.shape[4:], w.shape[3]))
+            return w.move_axis(3, -1).astype(format.b).dense().reshape((*w.shape[:3], -1, width))
+        w = self.matrices(weight, phase, taps_first, format.group)
+        return pack_panels(w.move_axis(2, 3), format, width)
+
     def direct(self, x: Tensor, weight: Tensor, planner: DirectPlanner, zero: Tensor | None = None) -> Tensor:
         """Record the direct kernel. `zero` is the byte that pads an image of bytes, if it is not 0."""
         format, along_channels = planner.format, planner.along_channels
         skips = format.total in FLOATS and self.skips_padding(weight)  # bytes are not always padded with 0
-        taps_first = skips or format.group > 1 or weight.view.order[-1] <= 1
+        taps_first = self.attrs.is_transposed or skips or format.group > 1 or weight.view.order[-1] <= 1
 
         def prepared(phase: Phase) -> list[Tensor | None]:
             """Return the weights, and their sum if the kernel needs it."""
             if phase.is_empty:
                 return [None, None]
-            w = self.matrices(weight, phase, taps_first, format.group)
             if not along_channels:
-                return [w.astype(format.a).dense(), None]
-            total = reduce("sum", w, range(1, w.ndim), format.total) if skips else None
-            return [pack_panels(w.move_axis(2, 3), format, planner.width), total]
+                return [self.matrices(weight, phase, taps_first).astype(format.a).dense(), None]
+            w = self.panels(weight, phase, taps_first, format, planner.width)
+            return [w, reduce("sum", w, range(1, w.ndim), format.total) if skips else None]
 
         def launch(plan: Plan, problem: Problem, w: View | None, total: View | None) -> None:
             DirectPlanner(problem.merged(), plan.isa, format, along_channels, skips).launch(

@@ -49,8 +49,7 @@ class Depthwise(Choice):
         takes_padding = self.problems[0].is_padded and not self.attrs.is_transposed
         needs_sum = takes_padding and not is_known_finite(weight.view)
         for phase in self.phases:
-            w = self.attrs.phase_weight(weight, phase)
-            w = (w.move_axis(-1, -2) if x.ndim > 3 else w).reshape((phase.repeats, self.attrs.groups, -1))
+            w = self.attrs.phase_weight(weight, phase).reshape((phase.repeats, self.attrs.groups, -1))
             total = reduce("sum", w, [1, 2]) if needs_sum else None
             if self.problems[0].stores_channels:
                 w = pack_panels(w.move_axis(1, 2), self.format, self.format.lanes(self.isa))

@@ -186,9 +186,7 @@ class Generated(Choice):
         if is_depthwise:
             items = strips_plan.StripsPlanner(problem, self.isa, attrs.dtype, is_gradient=True).strips().items
             bands = product(count for axis, count in enumerate(items.counts) if axis != CHANNELS)
-            taps = [*shape[2:-2], *shape[:1:-1][:2]]  # columns come before rows
-            runs = apply(step, [x, grad], (bands, *taps, attrs.groups), attrs.dtype).move_axis(-1, 1)
-            runs = runs.move_axis(-1, -2) if len(taps) > 1 else runs
+            runs = apply(step, [x, grad], (bands, problem.taps, attrs.groups), attrs.dtype).move_axis(-1, 1)
         else:
             count = WeightGradientPlanner(problem, self.isa, attrs.dtype).items.lengths[0]
             runs = apply(step, [x, grad], (count, shape[0], problem.depth), attrs.dtype)

@@ -9,7 +9,6 @@ from jitkern.graph.tensor import Tensor, is_constant
 from jitkern.primitives.conv.base import Choice
 from jitkern.primitives.conv.layer import as_image
 from jitkern.primitives.matmul import matmul
-from jitkern.primitives.products.panels import pack_panels
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.views import View
 
@@ -80,8 +79,7 @@ class Winograd(Choice):
         planner = WinogradPlanner(self.model.merged(), self.isa, dtype, patch)
         weight, prepared = self.by_tap(weight.astype(dtype)), []
         for phase in self.phases:
-            matrices = self.matrices(weight, phase, taps_first=True)
-            panels = pack_panels(matrices.move_axis(2, 3), self.format, planner.width)
+            panels = self.panels(weight, phase, True, self.format, planner.width)
             plain = panels.reshape((phase.repeats, planner.panels, -1, inputs * planner.width))
             prepared += [matmul(Tensor(View.of(planner.weight_matrix())), plain).dense(), plain]
 
