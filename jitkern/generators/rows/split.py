@@ -68,7 +68,7 @@ def _cut(nest: Nest) -> Cut | None:
         # A column whose elements are pages apart falls in few cache sets, so a second pass finds none of it.
         steps = (view.byte_strides[nest.reduced[-1]] for view in nest.views)
         evicted = not one_pass and length >= 64 and any(step != 0 and step % PAGE == 0 for step in steps)
-        too_long = evicted or length > (4 if one_pass else 16) * BLOCK_ACROSS
+        too_long = evicted or length > (4 if one_pass else 12) * BLOCK_ACROSS
     if not too_long and lines <= 2 * BLOCK_LINES:
         return None
     block = (BLOCK_ALONG if fastest.reduced else BLOCK_ACROSS) // elements(inner[1:])
