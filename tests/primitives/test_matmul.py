@@ -73,6 +73,13 @@ def test_stacks_of_short_rows(native, rng, shapes):
     assert_product(run(jk.gemm, a, b, b[0, 0]), a, b, b[0, 0])
 
 
+@pytest.mark.parametrize(("k", "dtype"), [(2, "f4"), (3, "f8"), (7, "f4"), (12, "f8")])
+def test_a_matrix_by_transposed_points(native, rng, k, dtype):
+    a, points = (guarded(rng.integers(-9, 9, shape).astype(dtype)) for shape in ((9, k), (1003, k)))
+    assert len(steps(jk.matmul, a, points.T)) == 1
+    np.testing.assert_array_equal(run(jk.matmul, a, points.T), a @ points.T)
+
+
 @pytest.mark.parametrize("dtype", ["int64", "int32", "uint64", "uint32", "int16", "uint8", "bool"])
 def test_integers_wrap_as_in_numpy(native, rng, dtype):
     shapes = [(13, 70, 600), (1, 300, 100), (37, 1, 50), (101, 3, 3), (101, 2, 5), (2, 3, 9000), (1, 1, 40)]

@@ -8,9 +8,17 @@ from operator import add
 from typing import NamedTuple
 
 from jitkern.generators.brgemm.output import Place, each_row
-from jitkern.generators.brgemm.problem import SMALL_PRODUCT, Cut, Operands, ProductKernel, Run, steps
+from jitkern.generators.brgemm.problem import (
+    ALIASING_STRIDE,
+    SMALL_PRODUCT,
+    Cut,
+    Operands,
+    ProductKernel,
+    Run,
+    steps,
+)
 from jitkern.generators.brgemm.streams import LEAD
-from jitkern.generators.brgemm.tile import INDEPENDENT_SUMS, Format
+from jitkern.generators.brgemm.tile import Format
 from jitkern.generators.kernel import Fixed
 from jitkern.runtime import host
 from jitkern.runtime.plan import Plan
@@ -30,7 +38,7 @@ def launch_dots(plan: Plan, operands: Operands, format: Format) -> None:
     rows, columns = _best_tile(plan.isa, operands, format, lanes)
     by_rows = n == columns or m > n
     tiles = ceil_div(m, rows) if by_rows else ceil_div(n, columns)
-    ways = INDEPENDENT_SUMS if m * n == 1 else 4 if m * n == 2 else 2 if m * n <= 4 else 1
+    ways = 4 if m * n <= 2 else 2 if m * n <= 4 else 1
     cost = m * n * (k // lanes + 8) // 4 + 1
     streamed, shared = (operands.a, operands.b) if by_rows else (operands.b, operands.a)
     # A copy that was just made lies in one core's cache, from which another would have to fetch it.
@@ -42,7 +50,9 @@ def launch_dots(plan: Plan, operands: Operands, format: Format) -> None:
     waits_on_reads = is_once and few <= 4 and k >= 2 * lanes * few and size > caches.l1
     spread = waits_on_reads and tiles >= (rows if by_rows else columns)
     near = caches.l3 // 4 if spread else 2 * caches.l2 if is_once else caches.l3 // 2
-    distant = size * operands.count > near
+    # The processor follows streams better by itself, unless they crowd one another.
+    crowded = streamed.byte_strides[-2 if by_rows else -1] % ALIASING_STRIDE == 0
+    distant = size * operands.count > near and (crowded or not spread)
     problem = operands.problem(exact_rows=m == rows)
     code = DotsCode(
         problem, operands.output, cut, whole, format, lanes, rows, columns, ways, by_rows, spread, distant

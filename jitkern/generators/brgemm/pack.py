@@ -9,8 +9,16 @@ from jitkern.generators.brgemm.output import Place
 from jitkern.generators.brgemm.problem import steps
 from jitkern.generators.brgemm.tile import Format
 from jitkern.generators.jitcode import JitCode
-from jitkern.runtime.views import ITEMSIZES
-from jitkern.vector import Builder, Int, Vec, select, transpose, where
+from jitkern.runtime.views import ITEMSIZES, View
+from jitkern.vector import Builder, Int, Vec, deinterleave, select, transpose, where
+
+MOST_INTERLEAVED = 12  # with more steps of k, sorting them takes more shuffles than transposing a square
+
+
+def is_interleaved(b: View) -> bool:
+    """Tell whether a B is short columns with no gaps between them, as the transpose of many points is."""
+    k = b.shape[-2]
+    return k <= MOST_INTERLEAVED and b.strides[-2:] == (1, k) and b.size >= 512
 
 
 @dataclass(frozen=True)
@@ -22,6 +30,7 @@ class Packing:
     width: int
     transposed: bool  # whether the source's steps of k, not its columns, are adjacent
     whole_groups: bool  # whether k is a multiple of the group
+    interleaved: int = 0  # k, if the source `is_interleaved`
 
     @property
     def row_bytes(self) -> int:
@@ -37,6 +46,8 @@ class Packing:
         """Fill one panel from `columns` columns at `source`, whose stride is the one that is not 1."""
         if not self.transposed:
             self._copy(b, source, target, depth, columns)
+        elif self.interleaved:
+            self._deinterleave(b, source, target, columns)
         elif self.whole_groups and self.format.group > 1 and self.format.column_bytes == 4:
             # Each group fills a lane already, so it moves as the bits of one float32 would.
             lanes = replace(self, dtype="float32", format=Format("float32", "float32"))
@@ -63,6 +74,22 @@ class Packing:
         if not self.whole_groups:
             with b.if_(depth % group != 0):
                 copy_group(depth % group)
+
+    def _deinterleave(self, b: Builder, source: Place, target: Int, columns: Int) -> None:
+        lanes = self.format.lanes(b.isa)
+        with steps(b, 0, self.width, lanes) as start:
+            vectors = Place(source.row(start), lanes * ITEMSIZES[self.dtype])
+            panel = Place(target + start * self.format.column_bytes, self.row_bytes)
+
+            def sort(count: Int) -> None:
+                loaded = [self._load(b, vectors.row(i), count - i * lanes) for i in range(self.interleaved)]
+                for step, row in enumerate(deinterleave(*loaded)):
+                    self._store(b, panel.row(step), [row])
+
+            with b.if_(start + lanes <= columns):
+                sort(b.int(lanes * self.interleaved))
+            with b.else_():
+                sort((columns - start) * self.interleaved)
 
     def _transpose(self, b: Builder, source: Place, target: Int, depth: Int, columns: Int) -> None:
         group, lanes = self.format.group, self.format.lanes(b.isa)

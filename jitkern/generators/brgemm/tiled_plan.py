@@ -2,8 +2,8 @@
 
 from jitkern.generators.brgemm.mirror import launch_mirror, may_be_symmetric
 from jitkern.generators.brgemm.output import Output
-from jitkern.generators.brgemm.pack import Packing
-from jitkern.generators.brgemm.problem import SMALL_PRODUCT, Cut, Operands, fixed
+from jitkern.generators.brgemm.pack import Packing, is_interleaved
+from jitkern.generators.brgemm.problem import ALIASING_STRIDE, SMALL_PRODUCT, Cut, Operands, fixed
 from jitkern.generators.brgemm.tile import BLOCK_STEPS, INDEPENDENT_SUMS, MOST_ROWS, Format, tile_shape
 from jitkern.generators.brgemm.tiled import PARTIAL_TILES, Tail, TiledCode
 from jitkern.generators.kernel import Fixed
@@ -12,10 +12,11 @@ from jitkern.runtime.plan import Plan
 from jitkern.runtime.sizes import Dim, Size, ceil_div, larger, now, round_up, smaller
 from jitkern.runtime.views import CACHE_LINE, ITEMSIZES, View
 
-ALIASING_STRIDE = 2048  # rows that are a multiple of so many bytes apart crowd into few cache sets
 FEW_ROWS = 48  # the most that do not repay a copy of a B that is in the caches
 WIDENING_ROWS = 12  # the fewest for which the first tile widens a panel of bytes for the others
 BAND_ROWS = 48  # the fewest that are worth a thread's own pass over all of B
+FOLLOWED_ROWS = 8  # along so many at once, the processor fetches ahead better than the code can
+FAR_LEAD = 4096  # the bytes that pass in one wait for memory
 MOST_COLUMNS = 4096  # in a group
 
 
@@ -28,6 +29,7 @@ class Tiling:
         self.caches, self.lanes = host.cache_sizes(), format.lanes(plan.isa)
         self.threads = ceil_div(plan.threads, operands.count)  # for each product
         self.b_bytes = k * n * operands.b.itemsize
+        self.is_a_far = self._total_bytes(operands.a) > 8 * self.caches.l2
         self.tallest = plan.isa.registers // 2 - 2  # the rows of a tile that is two vectors wide
         # Each step of k then takes a cache line of its own.
         self.walks_across_a = operands.a.strides[-1] != 1 and k != 1 and m > self.tallest
@@ -101,7 +103,8 @@ class Tiling:
             room = self.caches.l2 * 4 if self.m <= FEW_ROWS else self.caches.l2 // 2
         thin = b.itemsize < ITEMSIZES[format.total] or self.n <= self.lanes // 2  # loads seldom cross lines
         if transposed or format.group > 1 or b.dtype != format.b or not (thin or self.k * stride <= room):
-            return Packing(b.dtype, format, self.width, transposed, self.k % format.group == 0)
+            interleaved = int(self.k) if format.group == 1 and is_interleaved(b) else 0
+            return Packing(b.dtype, format, self.width, transposed, self.k % format.group == 0, interleaved)
         return None
 
     def _widening(self) -> Packing | None:
@@ -113,6 +116,8 @@ class Tiling:
         """Return the height of the tallest tile. A taller one may save a second pass over B."""
         if isinstance(self.m, Size) or isinstance(self.k, Size):  # so each row takes a register
             return MOST_ROWS if self.in_place and self.m <= MOST_ROWS <= self.tallest else usual
+        if self.is_a_far and self.k <= 64:  # a tall tile would hop among short rows that it waits for
+            return usual
         crowded = self.operands.a.byte_strides[-2] % ALIASING_STRIDE == 0
         if self.width == self.lanes and self.format.group == 1 and not crowded:
             return self.plan.isa.registers * 3 // 4  # loads bound so narrow a tile; its rows share those of B
@@ -144,7 +149,7 @@ class Tiling:
         """Return the most steps of k in a block."""
         m, size, group = self.m, self.b_bytes, self.format.group
         by_rows = not self.prepacked and self.operands.b.strides[-1] == 1 and group == 1
-        if not by_rows or m > 32 or self.n <= 256 or size <= self.caches.l2 // 2:
+        if not by_rows or m > 32 or self.n <= 256 or self.k <= BLOCK_STEPS or size <= self.caches.l2 // 2:
             return BLOCK_STEPS // 2 if self.walks_across_a else BLOCK_STEPS * group
         # Reading B is most of the work, and the processor fetches ahead along only so many rows.
         return 32 if m <= 14 and size >= self.caches.l3 // 2 else 128
@@ -157,11 +162,11 @@ class Tiling:
     def _is_a_distant(self, whole: bool) -> bool:
         """Tell whether A comes from so far that it is worth fetching ahead, and lies so that it can be."""
         a, k = self.operands.a, self.k
-        if self._total_bytes(a) <= 8 * self.caches.l2:
+        if not self.is_a_far:
             return False
         if whole:
-            return a.ndim > 2 and k * a.itemsize >= 2 * CACHE_LINE
-        return not self.one_tile if self.walks_across_a else a.strides[-2] == k and 32 <= k <= BLOCK_STEPS
+            return a.ndim > 2 and self.m * k * a.itemsize >= 1024
+        return not self.one_tile if self.walks_across_a else a.strides[-2] == k and k <= BLOCK_STEPS
 
     def _is_b_distant(self, whole: bool) -> bool:
         """Tell whether B comes from so far that it is worth fetching ahead."""
@@ -171,7 +176,7 @@ class Tiling:
         if self.walks_across_a and size < l3 // 2:
             return False
         if self.in_place:
-            return self.one_tile and self._total_bytes(b) >= l3 // 2
+            return self.one_tile and self.k > FOLLOWED_ROWS and self._total_bytes(b) >= l3 // 2
         if self.packing and not self.prepacked:
             return (self.packing.transposed or self.packing.is_plain_copy) and size > l2
         return self.m != 1 and size > (l2 if self.one_tile else l2 // 4)
@@ -181,7 +186,9 @@ class Tiling:
         c = self.operands.c
         if self.k > 64 or c.size * c.itemsize <= self.caches.l3 // 2:
             return Fixed(0)
-        return 8 * CACHE_LINE if self.n >= 8 * self.width else self.heights[0] * c.byte_strides[-2]
+        if self.n < 8 * self.width:
+            return larger(self.heights[0] * c.byte_strides[-2], FAR_LEAD)
+        return Fixed(0 if self.m <= FOLLOWED_ROWS else 8 * CACHE_LINE)
 
     def _group_columns(self, depth: Dim) -> Dim:
         """Return how many columns of B the rows of A pass over at a time."""
@@ -189,6 +196,8 @@ class Tiling:
         reads_once = self.one_tile and self.in_place  # which is best done in long stretches of B
         if not reads_once and depth >= 64 and m * depth * a.itemsize <= l2 // 2 and a.strides[-1] == 1:
             return width  # A stays in the cache, and B passes through it, one panel ahead
+        if not reads_once and depth < 64 and m <= FEW_ROWS:  # so that reading B and writing C overlap
+            return round_up(4 * CACHE_LINE // ITEMSIZES[self.format.total], width)
         room = l2 // 4 if self.prepacked else l2 // 2  # the next block needs room too, if it is fetched
         panels = larger(room // (depth * width * ITEMSIZES[self.format.b]), 1)
         groups = ceil_div(n, smaller(panels, MOST_COLUMNS // width) * width)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from jitkern.generators.brgemm import Format
 from jitkern.generators.brgemm.mirror import may_be_symmetric
+from jitkern.generators.brgemm.pack import is_interleaved
 from jitkern.graph.basic import reduce
 from jitkern.graph.tensor import Tensor, broadcast_shapes, is_constant
 from jitkern.primitives.products.steps import adjacent, record_product, record_short_rows, transposed
@@ -20,8 +21,10 @@ LONG_SUM = 2048  # a small product with a k of several times this is a sum of pr
 def wide_product(a: Tensor, b: Tensor, total: str, isa: Isa) -> Tensor:
     """Return the product of (..., m, k) and (..., k, n), neither empty, summed and stored as `total`."""
     (m, k), n = a.shape[-2:], b.shape[-1]
-    if m == n == 1 and not (adjacent(a, -1) and adjacent(b, -2)):  # such as two columns, which need no copy
+    if m == n == 1:
         return reduce("sum", a.astype(total) * transposed(b).astype(total), [-1])
+    if k == 1 and smaller(m, n) == 1:  # a sum starts from 0, so it is never -0
+        return a.astype(total) * b.astype(total) + 0
     if k < 4 * LONG_SUM or (larger(m, n) > 128 and (smaller(m, n) > 32 or k < 32 * LONG_SUM)):
         return _product(a, b, total, isa)
     # Threads can share the parts of a long sum, and they keep the error small.
@@ -43,8 +46,7 @@ def _product(a: Tensor, b: Tensor, total: str, isa: Isa) -> Tensor:
         a = a.reshape((m, k)).reshape(a.shape)  # gathering scattered rows beats a pass over B for every few
     if _has_short_rows(a, b, total, lanes):
         return record_short_rows(a, b.astype(total))
-    repays_swap = k > 1 and adjacent(b, -2) and (m == 1 or k < lanes // 2)
-    if repays_swap and _has_short_rows(transposed(b), transposed(a), total, lanes):
+    if m == 1 < k and adjacent(b, -2) and _has_short_rows(transposed(b), transposed(a), total, lanes):
         return transposed(record_short_rows(transposed(b), transposed(a).astype(total)))
     return min(_forms(a, b, lanes), key=lambda form: form.cost(total, isa)).record(total, isa)
 
@@ -111,7 +113,7 @@ class Form(NamedTuple):
             if vectors == 1 or (isa.registers <= 16 and vectors % 2 == 1):
                 cost += (rows // (6 if vectors == 1 and adjacent(a, -1) else 3) + 2 * passes) * (k + 4)
             if not self.is_packed_once and not adjacent(b, -1):
-                cost += passes * vectors * depth * (7 * lanes)
+                cost += passes * vectors * (3 * k if is_interleaved(b.view) else depth * 7 * lanes)
         if dotted != 0:
             beyond_l1 = isa.vector_bytes == 64 and k * ITEMSIZES[total] > 4096 and smaller(rows, dotted) > 8
             each = depth * (10 if beyond_l1 else 8) + 14  # in sevenths, with the sum across lanes
@@ -129,10 +131,6 @@ class Form(NamedTuple):
             a = a.astype(total)
         if b.dtype not in (total, "float32", "int8", *HALF_FLOATS):
             b = b.astype(total)
-        lanes = Format(total, total).lanes(isa)
-        is_shallow = b.shape[-2] <= lanes // 2 and 512 <= b.size <= LARGEST_TEMPORARY
-        if is_shallow and self.dotted == 0 and not (self.is_packed_once or adjacent(b, -1)):
-            b = b.dense()  # packing would transpose whole squares for its few rows
         rows = product(a.shape[:-1]) if b.ndim == 2 else a.shape[-2]
         widened = not self.is_packed_once and (rows > 12 or not adjacent(b, -1))  # by packing it on the way
         format = Format(a.dtype, total if widened else b.dtype)
