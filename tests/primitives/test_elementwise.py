@@ -323,6 +323,8 @@ def test_wide_unsigned_maps_are_generated(native, rng, dtype):
     for name, other in itertools.product(("multiply", "less", "maximum"), (y, np.iinfo(dtype).max - 5)):
         wanted = getattr(np, name)(x, other)
         np.testing.assert_array_equal(run(getattr(jk, name), x, other), wanted, strict=True)
+    chosen = x > y, x, y.astype("int32")
+    np.testing.assert_array_equal(run(jk.where, *chosen), np.where(*chosen), strict=True)
     casts = lambda x: (x.astype("float32"), x.astype("uint64"), x / 3, x.sum(keepdims=True))  # noqa: E731
     others = lambda x: (abs(x), np.sign(x), np.isfinite(x), x.astype("uint64") * x.astype("uint32"))  # noqa: E731
     for result, wanted in zip(

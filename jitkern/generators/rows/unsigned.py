@@ -49,7 +49,7 @@ def _on_values(operation: Operation, sources: tuple[str, ...], dtypes: tuple[str
     def value(x: Vec, source: str, dtype: str) -> Vec | Mask:
         if source == "uint64" and dtype in FLOATS:  # the half keeps a trace of its lost bit, for rounding
             return where(x < 0, (x.shift_right_logical(1) | x & 1).astype(dtype) * 2, x.astype(dtype))
-        if (source, x.dtype) == ("uint32", "int32"):  # both halves convert exactly
+        if source == "uint32" and x.dtype == "int32":  # both halves convert exactly
             return fma(x.shift_right_logical(16).astype(dtype), 2.0**16, (x & 0xFFFF).astype(dtype))
         return convert(x.b, x & (2**32 - 1) if source == "uint32" else x, dtype, x.lanes)
 
