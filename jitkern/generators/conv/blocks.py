@@ -43,6 +43,12 @@ def block_shapes(lengths: Sequence[Dim], most_pixels: int) -> Iterator[tuple[Sha
             return
 
 
+def next_block(lengths: Sequence[Dim], block: Sequence[int], steps: Sequence[Dim]) -> Dim:
+    """Return the distance from a block to the next, given that from an output to the next on each axis."""
+    split = max((axis for axis, length in enumerate(lengths) if block[axis] < typical(length)), default=0)
+    return steps[split] * block[split]
+
+
 def evenly(length: int, most: int, multiple: int) -> int:
     """Return the size of equal pieces of a length, each about `most` or less."""
     return round_up(ceil_div(length, ceil_div(length, most)), multiple)

@@ -16,9 +16,9 @@ from typing import NamedTuple
 import numpy as np
 
 from jitkern.generators.brgemm import Output
-from jitkern.generators.conv.blocks import Shape, dense_steps, odd_lines, offsets, table_row
+from jitkern.generators.conv.blocks import Shape, dense_steps, next_block, odd_lines, offsets, table_row
 from jitkern.generators.conv.move import ALONG_CHANNELS, FAR, MOST_SPACING, Move, Strided, spacing
-from jitkern.generators.conv.problem import Axis, Problem, has_adjacent_channels, is_open, typical
+from jitkern.generators.conv.problem import Axis, Problem, has_adjacent_channels, is_open
 from jitkern.generators.kernel import Part, Passed
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.sizes import Dim, ceil_div, round_up
@@ -83,12 +83,6 @@ def source_spacing(problem: Problem, layout: Sequence[Segments], interleaved: bo
     return ALONG_CHANNELS if has_adjacent_channels(x) and not picks_apart else apart
 
 
-def _next_block(problem: Problem, layout: Sequence[Segments]) -> Dim:
-    """Return the bytes from what a block reads to what the next one does."""
-    split = max((i for i, n in enumerate(problem.lengths) if layout[i].outputs < typical(n)), default=0)
-    return problem.x.byte_strides[split + 1] * (layout[split].outputs * problem.axes[split].stride)
-
-
 class Reading(NamedTuple):
     """Where a kernel finds the inputs of a block, in bytes from their first."""
 
@@ -151,8 +145,12 @@ class Stage(Part):
         channel, size = (itemsize, plane) if interleaved else (odd_lines(plane), odd_lines(plane) * channels)
 
         reads = source_spacing(problem, layout, interleaved)
-        spacings, ahead = (reads, ALONG_CHANNELS if interleaved else 1), (_next_block(problem, layout),)
-        move = Move(x.dtype, STORAGE[dtype][1], *spacings, Output(dtype), ahead=ahead)
+        spacings = reads, ALONG_CHANNELS if interleaved else 1
+        output_steps = [
+            step * axis.stride for step, axis in zip(x.byte_strides[1:], problem.axes, strict=True)
+        ]
+        ahead = next_block(problem.lengths, [axis.outputs for axis in layout], output_steps)
+        move = Move(x.dtype, STORAGE[dtype][1], *spacings, Output(dtype), ahead=(ahead,))
         is_packed = x.strides[-1] * layout[-1].step == x.shape[0] == channels == steps[-1] // itemsize
         whole_rows = interleaved and reads == ALONG_CHANNELS and is_packed
         starts = np.array(list(itertools.product(*(axis.starts for axis in layout))))

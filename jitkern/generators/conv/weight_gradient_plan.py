@@ -145,7 +145,8 @@ class WeightGradientPlanner:
             to_sums = Move(dtype, dtype, ALONG_CHANNELS, 1, Output(dtype), flat=2, has_slack=True)
             end = tiles.totals.steps[-1] * (self.inputs * self.taps + self.lanes) + self.rows * tiles.row_step
         spacings = best_spacing(grad), ALONG_CHANNELS
-        to_panel = Move(grad.dtype, dtype, *spacings, Output(dtype), flat_axes([grad], block))
+        ahead = blocks.next_block(problem.lengths, block, grad.byte_strides[1:])
+        to_panel = Move(grad.dtype, dtype, *spacings, Output(dtype), flat_axes([grad], block), ahead=(ahead,))
         run, output, _ = sums.byte_strides
         target = Strided(sums, output, (run, *dense_steps([self.inputs, *window], self.itemsize)))
         inputs = staging, reading.steps, Strided.of(grad), panel, to_panel

@@ -26,6 +26,7 @@ from jitkern.runtime.sizes import product
 from jitkern.runtime.views import FLOATS, View
 
 FEWEST_INPUTS = 3  # in a group, for dot products to be worth it
+FEWEST_PRODUCTS = 10  # in a sum, likewise; and three times as many where dot products take several steps
 EXACT_DEPTH = 2**24 // (255 * 128)  # the most products of bytes that float32 adds exactly
 
 
@@ -106,6 +107,7 @@ class Bytes(DotProducts):
         attrs, (y,) = self.attrs, self.outputs
         depth = attrs.inputs // attrs.groups * math.prod(attrs.size)
         is_thin = attrs.outputs < FEWEST_LANES * attrs.groups or attrs.inputs < FEWEST_INPUTS * attrs.groups
+        is_thin |= depth < FEWEST_PRODUCTS * (1 if self.isa.vnni else 3)
         is_idle = min(attrs.inputs // attrs.groups, QUADS.group) * attrs.outputs < FEWEST_LANES * attrs.groups
         if (is_thin and depth <= EXACT_DEPTH) or (is_idle and depth <= LONGEST_QUANTIZED):
             dtype = "float32" if depth <= EXACT_DEPTH else "float64"
