@@ -266,6 +266,14 @@ def test_a_dilated_layer_runs_on_its_subgrids(native, rng, function, order):
         assert_close(result, oracle(function, x, w, b, **options), 1e-5)
 
 
+@pytest.mark.parametrize("special", [1, np.inf])
+@pytest.mark.parametrize("prepare", [np.asarray, jk.constant])
+def test_only_a_finite_depthwise_weight_may_skip_the_padding(native, rng, prepare, special):
+    x, w, b = operands(rng, jk.conv, (1, 3, 17, 75), 3, 3, 3)
+    w[1, 0, 0, 2], options = special, {"stride": 2, "padding": 1, "groups": 3}
+    assert_close(run(jk.conv, guarded(x), prepare(w), b, **options), oracle(jk.conv, x, w, b, **options))
+
+
 @pytest.mark.parametrize("special", [np.nan, np.inf])
 @pytest.mark.parametrize(
     ("groups", "prepare"), [(1, np.asarray), (1, jk.constant), (4, np.asarray), (32, jk.constant)]

@@ -99,8 +99,7 @@ class Strips(Part):
     rows: Extent
     columns: Extent
     top_padding: int
-    prefetches: bool  # the next strip's inputs
-    streams: bool  # from memory, so that its outputs are prefetched too
+    streams: bool  # from memory, so that the next strip's inputs and outputs are prefetched
     deep: Axis
     down: Axis
     across: Axis
@@ -111,8 +110,7 @@ class Strips(Part):
 
     def one_by_one(self) -> Strips:
         """Return a slow walk that takes every product, those of the padding too, and no other."""
-        rows, columns = Extent(1, 1, 1), Extent(1, 1, self.columns.apart)
-        return replace(self, rows=rows, columns=columns, prefetches=False, streams=False, skips=False)
+        return replace(self, rows=Extent(1, 1, 1), columns=Extent(1, 1, self.columns.apart), skips=False)
 
     @property
     def taps(self) -> int:
@@ -235,7 +233,8 @@ class Strips(Part):
         down, columns, step = self.down, self.columns.reads(self.across), cache(self.x.steps[2].__mul__)
         address, last, room = part.source, 0, part.height - part.top
         reads, advance = self.rows.reads(down), self.rows.advance * down.stride
-        ahead = step(advance)
+        # A strip of columns passes too many rows for the processor to foresee, even in a cache.
+        ahead, prefetches = step(advance), self.streams or (self.rows.outputs > 1 and not self.along_channels)
         for at, rows in reads.items():
             address, last = address + step(at - last), at
             terms = [
@@ -247,7 +246,7 @@ class Strips(Part):
                 for sides in columns.values()
             ]
             with b.if_(not self.skips or (room > at) & (at >= self.top_padding or part.top >= -at)):
-                if self.prefetches and at + advance not in reads:
+                if prefetches and at + advance not in reads:
                     self._prefetch(b, address + ahead)
                 for x, pairs in zip(self._read(b, part, address), terms, strict=True):
                     for total, factor in pairs:

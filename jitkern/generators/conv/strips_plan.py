@@ -107,8 +107,7 @@ class StripsPlanner:
         axes, groups = (self.deep, self.down, self.across), self.problem.groups
         lengths = self.batch.outputs, self.deep.outputs, groups, self.down.outputs, self.across.outputs
         images = self.x, tuple(self.targets), Grid.of(lengths, (1, 1, *self._band(rows, columns)))
-        prefetches = self.streams or (self.height > 1 and not self.along_channels)
-        shape = self.along_channels, rows, columns, int(self.down.before), prefetches, self.streams
+        shape = self.along_channels, rows, columns, int(self.down.before), self.streams
         return Strips(self.problem.x.dtype, self.dtype, *shape, *axes, *images)
 
     def _downs(self) -> list[Extent]:

@@ -36,9 +36,7 @@ class Tiles(Part):
     skips: bool
     totals: Strided  # by output channel, input channel and tap
     row_step: Passed  # there, from one row of a tile to the next
-    counts: (
-        Passed  # of those in a panel, which is one tile wide: for most items, and for a group's last inputs
-    )
+    counts: Passed  # in a panel, which is one tile wide: for most items, and for a group's last inputs
     # For each: its place in the totals, the offsets of its columns and of each row in what they read,
     # and if it skips, the first pixel that it needs and the one past the last, along each axis.
     table: Passed
@@ -117,10 +115,8 @@ class WeightGradient(Kernel):
     def emit(self, b: Builder) -> None:
         zeros, (runs, _, group_inputs, group_outputs) = b.var(-1), self.items.lengths
         panel = self.panel.within(b.scratch)
-        with self.items.blocks(b, b.begin, b.end) as (
-            (run, first, channel, column),
-            (_, groups, inputs, outputs),
-        ):
+        with self.items.blocks(b, b.begin, b.end) as item:
+            (run, first, channel, column), (_, groups, inputs, outputs) = item
             start, end = (self.grid.size * index // runs for index in (run, run + 1))
             panels = 1 if self.tiles.is_transposed else (outputs - 1) // self.tiles.width + 1
             count = select(channel + inputs < group_inputs, *self.tiles.counts)
@@ -135,8 +131,5 @@ class WeightGradient(Kernel):
                 earlier.set(earlier + 1)
             with walk(b, each_group, firsts) as (_, output, memory):
                 sums = self.sums.at(output, [run, channel])
-                images = [
-                    self.tiles.totals.within(memory),
-                    Strided(sums.address, sums.channel, sums.steps[1:]),
-                ]
+                images = self.tiles.totals.within(memory), Strided(sums.address, sums.channel, sums.steps[1:])
                 self.to_sums.copy(b, images, outputs, [inputs, *self.window])

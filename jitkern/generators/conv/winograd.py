@@ -12,8 +12,9 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 from jitkern.generators.brgemm import Format, Output, Place, Prefetch, Tile
 from jitkern.generators.conv.blocks import Block, Drain, Grid, dense_steps
@@ -46,11 +47,8 @@ def transform(b: Builder, matrices: Sequence[Matrix], dtype: str, source: Box, t
         source = result
 
 
-def _line(start: Int, step: IntLike, count: int) -> list[Int]:
-    addresses = [start]
-    for _ in range(count - 1):
-        addresses.append(addresses[-1] + step)
-    return addresses
+def _line(start: Int, step: IntLike, count: int) -> Iterator[Int]:
+    return accumulate([step] * (count - 1), operator.add, initial=start)
 
 
 def _combination(factors: Sequence[float], vectors: Sequence[Vec]) -> Vec:

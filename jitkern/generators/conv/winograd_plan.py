@@ -177,16 +177,6 @@ def _of_patches(axis: Axis, count: int) -> Axis:
     return Axis(length, ceil_div(axis.outputs, count), size, axis.stride * count, 1, axis.before)
 
 
-def launch_parts(
-    plan: Plan, parts: Sequence[Problem], dtype: str, patch: Shape, weights: View, plain_weights: View
-) -> None:
-    """Add the kernel for each part of a problem."""
-    planners = [WinogradPlanner(part, plan.isa, dtype, patch) for part in parts]
-    like = max(planners, key=WinogradPlanner.least_cycles).choose(plan.threads)
-    for planner in planners:
-        planner.launch(plan, weights, plain_weights, like)
-
-
 def best_patch(parts: Sequence[Problem], isa: Isa, dtype: str, is_constant: bool) -> tuple[float, Shape]:
     """Return the estimated cycles of the fastest patch, and that patch. Infinity means that none serves."""
     patches = patch_choices(parts[0])

@@ -69,13 +69,11 @@ class Choice(Composition[Layer]):
 
     def skips_padding(self, weight: Tensor) -> bool:
         """Tell whether the direct kernel should. That changes the order of sums, so no open length counts."""
-        problem = self.longest
-        is_cheap = weight.ndim > 3 and (
-            is_constant(weight) or math.prod(problem.lengths[1:]) >= FEWEST_PIXELS
-        )
-        filling = min(
-            problem.group_inputs / FULL_INPUTS, problem.group_outputs / self.format.lanes(self.isa), 1
-        )
+        problem, lanes = self.longest, self.format.lanes(self.isa)
+        if weight.ndim == 3:
+            return False
+        is_cheap = is_constant(weight) or math.prod(problem.lengths[1:]) >= FEWEST_PIXELS
+        filling = min(problem.group_inputs / FULL_INPUTS, problem.group_outputs / lanes, 1)
         return is_cheap and live_share(problem) <= MOST_LIVE * filling
 
     def expand(self, *tensors: Any) -> Tensor:
@@ -141,9 +139,8 @@ class Choice(Composition[Layer]):
             return [w, reduce("sum", w, range(1, w.ndim), format.total) if skips else None]
 
         def launch(plan: Plan, problem: Problem, w: View | None, total: View | None) -> None:
-            DirectPlanner(problem.merged(), plan.isa, format, along_channels, skips).launch(
-                plan, w, taps_first, total
-            )
+            own = DirectPlanner(problem.merged(), plan.isa, format, along_channels, skips)
+            own.launch(plan, w, taps_first, total)
 
         axis = "channels" if along_channels else "pixels"
         title = f"direct convolution of {format.a}, with vectors along the {axis}"

@@ -47,10 +47,9 @@ class Depthwise(Choice):
     def sums(self, x: Tensor, weight: Tensor) -> Tensor:
         weight, prepared = weight.astype(self.attrs.dtype), []
         takes_padding = self.problems[0].is_padded and not self.attrs.is_transposed
-        needs_sum = takes_padding and not is_known_finite(weight.view)
         for phase in self.phases:
             w = self.attrs.phase_weight(weight, phase).reshape((phase.repeats, self.attrs.groups, -1))
-            total = reduce("sum", w, [1, 2]) if needs_sum else None
+            total = reduce("sum", w, [1, 2]) if takes_padding and not is_known_finite(weight.view) else None
             if self.problems[0].stores_channels:
                 w = pack_panels(w.move_axis(1, 2), self.format, self.format.lanes(self.isa))
             prepared += [w.dense(), total]
@@ -63,9 +62,8 @@ class Reordered(Choice):
     family = "depthwise"
 
     def can_use(self) -> bool | str:
-        gains = not self.has_empty_sums and strips_plan.gains_by_reordering(
-            self.longest, self.format.lanes(self.isa)
-        )
+        lanes = self.format.lanes(self.isa)
+        gains = not self.has_empty_sums and strips_plan.gains_by_reordering(self.longest, lanes)
         return gains or "the other memory order is no faster"
 
     def expand(self, *tensors: Any) -> Tensor:

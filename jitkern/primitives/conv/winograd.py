@@ -4,7 +4,7 @@ from jitkern import lazy
 from jitkern.generators.brgemm import Format
 from jitkern.generators.conv.direct_plan import DirectPlanner
 from jitkern.generators.conv.problem import Problem
-from jitkern.generators.conv.winograd_plan import WinogradPlanner, best_patch, launch_parts
+from jitkern.generators.conv.winograd_plan import WinogradPlanner, best_patch
 from jitkern.graph.tensor import Tensor, is_constant
 from jitkern.primitives.conv.base import Choice
 from jitkern.primitives.conv.layer import as_image
@@ -83,8 +83,11 @@ class Winograd(Choice):
             plain = panels.reshape((phase.repeats, planner.panels, -1, inputs * planner.width))
             prepared += [matmul(Tensor(View.of(planner.weight_matrix())), plain).dense(), plain]
 
-        def launch(plan: Plan, problem: Problem, *weights: View) -> None:
-            launch_parts(plan, problem.merged().subgrids(), dtype, patch, *weights)
+        def launch(plan: Plan, problem: Problem, transformed: View, plain: View) -> None:
+            parts = [WinogradPlanner(part, plan.isa, dtype, patch) for part in problem.merged().subgrids()]
+            largest = max(parts, key=WinogradPlanner.least_cycles).choose(plan.threads)
+            for part in parts:
+                part.launch(plan, transformed, plain, like=largest)
 
         x = as_image(x, dtype, channels_last=self.is_dilated)
         title = f"Winograd convolution in patches of {'x'.join(map(str, patch))}"
