@@ -19,9 +19,9 @@ def launch_flat(plan: Plan, operands: Operands) -> None:
     n, k, output, total = int(operands.n), int(operands.k), operands.output, operands.a.dtype
     lanes = plan.isa.vector_bytes // ITEMSIZES[total]
     transposed = operands.a.strides[-2] == 1 != k
-    # Interleaving many columns takes too many shuffles, but masked stores are slow beyond the cache.
-    fewest = 3 if operands.c.size * ITEMSIZES[total] < host.cache_sizes().l2 else 4
-    rows = lanes // n if max(k, fewest) <= n and operands.count == 1 and not transposed else lanes
+    # Interleaving many columns takes too many shuffles, but masked moves are slow beyond the cache.
+    is_quick = (k == n and lanes % n == 0) or operands.c.size * ITEMSIZES[total] < host.cache_sizes().l2
+    rows = lanes // n if is_quick and max(k, 3) <= n and operands.count == 1 and not transposed else lanes
     sources = zip(operands.views[2:], output.column_bytes, strict=True)
     repeated = tuple(step != 0 and x.strides[-2] == 0 for x, step in sources)
     problem, tiles = operands.problem(exact_rows=False), ceil_div(operands.m, rows)
