@@ -194,10 +194,9 @@ class Tiling:
         """Return how many columns of B the rows of A pass over at a time."""
         m, n, a, width, l2 = self.m, self.n, self.operands.a, self.width, self.caches.l2
         reads_once = self.one_tile and self.in_place  # which is best done in long stretches of B
-        if not reads_once and depth >= 64 and m * depth * a.itemsize <= l2 // 2 and a.strides[-1] == 1:
-            return width  # A stays in the cache, and B passes through it, one panel ahead
-        if not reads_once and depth < 64 and m <= FEW_ROWS:  # so that reading B and writing C overlap
-            return round_up(4 * CACHE_LINE // ITEMSIZES[self.format.total], width)
+        is_a_near = m <= FEW_ROWS if depth < 64 else m * depth * a.itemsize <= l2 // 2 and a.strides[-1] == 1
+        if is_a_near and not reads_once:  # B then passes through the cache, a panel or a few lines ahead
+            return width if self.prepacked else round_up(4 * CACHE_LINE // self.format.column_bytes, width)
         room = l2 // 4 if self.prepacked else l2 // 2  # the next block needs room too, if it is fetched
         panels = larger(room // (depth * width * ITEMSIZES[self.format.b]), 1)
         groups = ceil_div(n, smaller(panels, MOST_COLUMNS // width) * width)
