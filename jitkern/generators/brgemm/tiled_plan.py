@@ -188,7 +188,7 @@ class Tiling:
             return Fixed(0)
         if self.n < 8 * self.width:
             return larger(self.heights[0] * c.byte_strides[-2], FAR_LEAD)
-        return Fixed(0 if self.m <= FOLLOWED_ROWS else 8 * CACHE_LINE)
+        return Fixed(0 if larger(self.m, self.k) <= FOLLOWED_ROWS else 8 * CACHE_LINE)
 
     def _group_columns(self, depth: Dim) -> Dim:
         """Return how many columns of B the rows of A pass over at a time."""
