@@ -17,7 +17,6 @@ from jitkern.generators.brgemm.problem import (
     Run,
     steps,
 )
-from jitkern.generators.brgemm.streams import LEAD
 from jitkern.generators.brgemm.tile import Format
 from jitkern.generators.kernel import Fixed
 from jitkern.runtime import host
@@ -27,6 +26,8 @@ from jitkern.runtime.views import ITEMSIZES
 from jitkern.vector import Builder, Int, IntLike, Vec, reduce_each, select, transpose
 from jitkern.vector.scalar import known
 from jitkern.x86 import Isa
+
+LEAD = 512  # how many bytes ahead a distant stream is fetched
 
 
 def launch_dots(plan: Plan, operands: Operands, format: Format) -> None:

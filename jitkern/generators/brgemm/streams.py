@@ -19,7 +19,6 @@ from jitkern.vector.scalar import known
 from jitkern.x86 import Isa
 
 FEWEST_STREAMS, MOST_STREAMS = 4, 8
-LEAD = 512  # how many bytes ahead a distant stream is fetched
 
 
 def _streams(rows: Dim, isa: Isa) -> Dim:
@@ -46,8 +45,7 @@ def launch_streams(plan: Plan, operands: Operands, format: Format) -> None:
     each = ceil_div(vectors, groups)
     groups = ceil_div(vectors, each)
     problem, cut, columns = operands.problem(exact_rows=True), Cut(Fixed(1), groups), each * lanes
-    distant = operands.count * k * n * operands.b.itemsize > host.cache_sizes().l3 // 4
-    code = StreamsCode(problem, operands.output, cut, False, format, m, columns, k <= BLOCK_STEPS, distant)
+    code = StreamsCode(problem, operands.output, cut, False, format, m, columns, k <= BLOCK_STEPS)
     code.launch(plan, work=operands.count * groups, cost=operands.count * cost, scratch=2 * each * row_bytes)
 
 
@@ -59,7 +57,6 @@ class StreamsCode(ProductKernel):
     rows: int
     columns: Passed  # in a group
     one_block: bool  # whether k is short enough for one running sum
-    distant: bool  # whether to prefetch
 
     def emit(self, b: Builder) -> None:
         k, total, size = self.problem.k, self.format.total, b.isa.vector_bytes
@@ -113,8 +110,6 @@ class StreamsCode(ProductKernel):
             totals = [b.load(place, format.total) for place in places]
             for source, xs in zip(sources, factors, strict=True):
                 y = format.load_b(source + column * format.column_bytes, count)
-                if self.distant:
-                    b.prefetch(source + column * format.column_bytes + LEAD)
                 totals = [format.multiply_add(total, x, y) for total, x in zip(totals, xs, strict=True)]
             for place, total in zip(places, totals, strict=True):
                 b.store(place, total)
