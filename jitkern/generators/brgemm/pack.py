@@ -76,20 +76,14 @@ class Packing:
                 copy_group(depth % group)
 
     def _deinterleave(self, b: Builder, source: Place, target: Int, columns: Int) -> None:
-        lanes = self.format.lanes(b.isa)
+        lanes, k = self.format.lanes(b.isa), self.interleaved
         with steps(b, 0, self.width, lanes) as start:
             vectors = Place(source.row(start), lanes * ITEMSIZES[self.dtype])
-            panel = Place(target + start * self.format.column_bytes, self.row_bytes)
-
-            def sort(count: Int) -> None:
-                loaded = [self._load(b, vectors.row(i), count - i * lanes) for i in range(self.interleaved)]
-                for step, row in enumerate(deinterleave(*loaded)):
-                    self._store(b, panel.row(step), [row])
-
-            with b.if_(start + lanes <= columns):
-                sort(b.int(lanes * self.interleaved))
-            with b.else_():
-                sort((columns - start) * self.interleaved)
+            for is_whole in b.switch(select(start + lanes <= columns, 1, 0), (1, 0)):  # masks are slow
+                count = b.int(lanes * k) if is_whole else (columns - start) * k
+                rows = deinterleave(*(self._load(b, vectors.row(i), count - i * lanes) for i in range(k)))
+                for step, row in enumerate(rows):
+                    self._store(b, target + start * self.format.column_bytes + step * self.row_bytes, [row])
 
     def _transpose(self, b: Builder, source: Place, target: Int, depth: Int, columns: Int) -> None:
         group, lanes = self.format.group, self.format.lanes(b.isa)

@@ -14,7 +14,7 @@ from jitkern.generators.kernel import Fixed, Passed
 from jitkern.runtime import host
 from jitkern.runtime.plan import WORK_PER_THREAD, Plan
 from jitkern.runtime.sizes import Dim, ceil_div, larger, round_up, smaller
-from jitkern.vector import Builder, Int
+from jitkern.vector import Builder, Int, select
 from jitkern.vector.scalar import known
 from jitkern.x86 import Isa
 
@@ -45,7 +45,7 @@ def launch_streams(plan: Plan, operands: Operands, format: Format) -> None:
     each = ceil_div(vectors, groups)
     groups = ceil_div(vectors, each)
     problem, cut, columns = operands.problem(exact_rows=True), Cut(Fixed(1), groups), each * lanes
-    code = StreamsCode(problem, operands.output, cut, False, format, m, columns, k <= BLOCK_STEPS)
+    code = StreamsCode(problem, operands.output, cut, False, format, m, columns)
     code.launch(plan, work=operands.count * groups, cost=operands.count * cost, scratch=2 * each * row_bytes)
 
 
@@ -56,34 +56,26 @@ class StreamsCode(ProductKernel):
     format: Format
     rows: int
     columns: Passed  # in a group
-    one_block: bool  # whether k is short enough for one running sum
 
     def emit(self, b: Builder) -> None:
         k, total, size = self.problem.k, self.format.total, b.isa.vector_bytes
         sum_bytes = self.columns // b.lanes(total) * (self.rows * size)
         with self.runs(b) as run:
-            self._clear(b, sum_bytes if self.one_block else sum_bytes * 2)
-            if self.one_block:
-                self._add_block(run, b.int(0), k)
-            else:
-                with b.loop(0, k, BLOCK_STEPS) as start:
-                    self._add_block(run, start, (k - start).min(BLOCK_STEPS))
-                    with b.loop(b.scratch, b.scratch + sum_bytes, size) as part:
-                        b.store(part + sum_bytes, b.load(part + sum_bytes, total) + b.load(part, total))
-                    self._clear(b, sum_bytes)
-            for column, sums, count in self._vectors(run):
-                staged = Place(sums if self.one_block else sums + sum_bytes, size)
+            with b.loop(0, k, BLOCK_STEPS) as start:
+                sums = b.scratch + select(start > 0, sum_bytes, 0)  # later blocks are added to the first
+                with b.loop(sums, sums + sum_bytes, size) as address:
+                    b.store(address, b.zeros(total))
+                self._add_block(run, sums, start, (k - start).min(BLOCK_STEPS))
+                with b.loop(b.scratch, sums, size) as part:
+                    b.store(part, b.load(part, total) + b.load(part + sum_bytes, total))
+            for column, sums, count in self._vectors(run, b.scratch):
                 places = self.places(run, b.int(0), column)
-                self.output.store_staged(b, staged, total, places, self.rows, [count])
+                self.output.store_staged(b, Place(sums, size), total, places, self.rows, [count])
 
-    def _clear(self, b: Builder, size: Int) -> None:
-        with b.loop(b.scratch, b.scratch + size, b.isa.vector_bytes) as address:
-            b.store(address, b.zeros(self.format.total))
-
-    def _vectors(self, run: Run) -> Iterator[tuple[Int, Int, Int | None]]:
+    def _vectors(self, run: Run, origin: Int) -> Iterator[tuple[Int, Int, Int | None]]:
         """Loop over the group's vectors, as first column, address of the sums, and count."""
         b, n = run.group.b, self.problem.n
-        lanes, first, sums = b.lanes(self.format.total), run.group * self.columns, b.var(b.scratch)
+        lanes, first, sums = b.lanes(self.format.total), run.group * self.columns, b.var(origin)
         end = (first + self.columns).min(n)
         with b.loop(first, end - (lanes - 1), lanes) as column:
             yield column, sums, None
@@ -92,20 +84,20 @@ class StreamsCode(ProductKernel):
             with b.if_(column < end):
                 yield column, sums, n % lanes
 
-    def _add_block(self, run: Run, start: Int, depth: Int) -> None:
+    def _add_block(self, run: Run, origin: Int, start: Int, depth: Int) -> None:
         b, streams = start.b, int(_streams(self.rows, start.b.isa))
         length = depth // streams
         with b.loop(start, start + length) as step:
-            self._add_steps(run, [step + length * stream for stream in range(streams)])
+            self._add_steps(run, origin, [step + length * stream for stream in range(streams)])
         with b.loop(start + length * streams, start + depth) as step:
-            self._add_steps(run, [step])
+            self._add_steps(run, origin, [step])
 
-    def _add_steps(self, run: Run, steps: list[Int]) -> None:
+    def _add_steps(self, run: Run, origin: Int, steps: list[Int]) -> None:
         b, format, (left, right) = run.group.b, self.format, self.problem.matrices[:2]
         rows = [run.starts[0] + left.row * row for row in range(self.rows)]
         factors = [[format.load_a(row + step * left.column) for row in rows] for step in steps]
         sources = [b.var(run.starts[1] + step * right.row) for step in steps]
-        for column, sums, count in self._vectors(run):
+        for column, sums, count in self._vectors(run, origin):
             places = [sums + row * b.isa.vector_bytes for row in range(self.rows)]
             totals = [b.load(place, format.total) for place in places]
             for source, xs in zip(sources, factors, strict=True):
