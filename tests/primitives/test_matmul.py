@@ -80,6 +80,12 @@ def test_a_matrix_by_transposed_points(native, rng, k, dtype):
     np.testing.assert_array_equal(run(jk.matmul, a, points.T), a @ points.T)
 
 
+@pytest.mark.parametrize(("n", "k"), [(1, 1), (3, 1), (1, 2), (1, 64)])
+def test_a_sum_of_negative_zeros_is_positive(native, n, k):
+    a, b = np.zeros((5, 1, k), "float32"), np.full((5, k, n), -1, "float32")
+    assert not np.signbit(run(jk.matmul, a, b)).any()
+
+
 @pytest.mark.parametrize("dtype", ["int64", "int32", "uint64", "uint32", "int16", "uint8", "bool"])
 def test_integers_wrap_as_in_numpy(native, rng, dtype):
     shapes = [(13, 70, 600), (1, 300, 100), (37, 1, 50), (101, 3, 3), (101, 2, 5), (2, 3, 9000), (1, 1, 40)]

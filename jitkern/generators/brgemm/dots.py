@@ -7,16 +7,8 @@ from functools import reduce
 from operator import add
 from typing import NamedTuple
 
-from jitkern.generators.brgemm.output import Place, each_row
-from jitkern.generators.brgemm.problem import (
-    ALIASING_STRIDE,
-    SMALL_PRODUCT,
-    Cut,
-    Operands,
-    ProductKernel,
-    Run,
-    steps,
-)
+from jitkern.generators.brgemm.output import ALIASING_STRIDE, Place, each_row
+from jitkern.generators.brgemm.problem import SMALL_PRODUCT, Cut, Operands, ProductKernel, Run, steps
 from jitkern.generators.brgemm.tile import Format
 from jitkern.generators.kernel import Fixed
 from jitkern.runtime import host

@@ -12,6 +12,7 @@ from jitkern.runtime.views import FLOATS, ITEMSIZES, View
 from jitkern.vector import Builder, Int, IntLike, Mask, Vec
 from jitkern.vector.dtypes import STORAGE
 
+ALIASING_STRIDE = 2048  # rows that are a multiple of so many bytes apart crowd into few cache sets
 SHORT_EPILOGUE = 3  # the most instructions that are worth repeating in the code for every row of a tile
 
 

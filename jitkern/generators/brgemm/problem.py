@@ -13,7 +13,6 @@ from jitkern.runtime.views import View
 from jitkern.vector import Builder, Int, IntLike
 from jitkern.vector.scalar import known
 
-ALIASING_STRIDE = 2048  # rows that are a multiple of so many bytes apart crowd into few cache sets
 SMALL_PRODUCT = 2 * WORK_PER_THREAD  # nanoseconds: threads do not share one product that takes less
 
 

@@ -1,9 +1,9 @@
 """How the product in register tiles is cut up, for the registers, the caches and the threads."""
 
 from jitkern.generators.brgemm.mirror import launch_mirror, may_be_symmetric
-from jitkern.generators.brgemm.output import Output
+from jitkern.generators.brgemm.output import ALIASING_STRIDE, Output
 from jitkern.generators.brgemm.pack import Packing, is_interleaved
-from jitkern.generators.brgemm.problem import ALIASING_STRIDE, SMALL_PRODUCT, Cut, Operands, fixed
+from jitkern.generators.brgemm.problem import SMALL_PRODUCT, Cut, Operands, fixed
 from jitkern.generators.brgemm.tile import BLOCK_STEPS, INDEPENDENT_SUMS, MOST_ROWS, Format, tile_shape
 from jitkern.generators.brgemm.tiled import PARTIAL_TILES, Tail, TiledCode
 from jitkern.generators.kernel import Fixed

@@ -21,10 +21,10 @@ LONG_SUM = 2048  # a small product with a k of several times this is a sum of pr
 def wide_product(a: Tensor, b: Tensor, total: str, isa: Isa) -> Tensor:
     """Return the product of (..., m, k) and (..., k, n), neither empty, summed and stored as `total`."""
     (m, k), n = a.shape[-2:], b.shape[-1]
-    if m == n == 1:
-        return reduce("sum", a.astype(total) * transposed(b).astype(total), [-1])
     if k == 1 and smaller(m, n) == 1:  # a sum starts from 0, so it is never -0
         return a.astype(total) * b.astype(total) + 0
+    if m == n == 1:
+        return reduce("sum", a.astype(total) * transposed(b).astype(total), [-1])
     if k < 4 * LONG_SUM or (larger(m, n) > 128 and (smaller(m, n) > 32 or k < 32 * LONG_SUM)):
         return _product(a, b, total, isa)
     # Threads can share the parts of a long sum, and they keep the error small.
