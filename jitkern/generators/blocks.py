@@ -13,7 +13,7 @@ from jitkern.runtime.views import View
 from jitkern.vector import Builder, Int
 
 BLOCK_BYTES = 1 << 17  # that a copy writes in one work item, roughly
-STREAM_BYTES = 16 << 20  # from which the target of a copy would leave the caches unread anyway
+STREAM_BYTES = 12 << 20  # from which the target of a copy would leave the caches unread anyway
 BYTES_PER_NANOSECOND = 60  # that a copy writes
 
 

@@ -7,7 +7,7 @@ before it, so no dtype or length needs a mask.
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from jitkern.generators.blocks import BLOCK_BYTES, STREAM_BYTES, Axis, BlockCopy, Span, blocked
+from jitkern.generators.blocks import BLOCK_BYTES, Axis, BlockCopy, Span, blocked
 from jitkern.generators.jitcode import JitCode
 from jitkern.generators.kernel import Fixed, Passed
 from jitkern.generators.pieces import load_columns, store_columns, vectors_between
@@ -17,6 +17,7 @@ from jitkern.vector import Builder, Int, Vec
 from jitkern.vector.scalar import known
 from jitkern.x86 import Isa
 
+STREAM_RUNS_FROM = 16 << 20  # bytes; copies in order gain from the last cache for longer than transposes
 _UNROLLED_VECTORS = 4  # a longer run is a loop, whose size is read at run time
 _SHORTEST_STREAM = 4096  # bytes; the two ends of a streamed run still go through the cache, slowly
 _SHORTEST_STRING = 8192  # bytes, from which the processor's own copy is quicker than vectors
@@ -44,7 +45,7 @@ def splicing(
     longest, (sources, sizes) = _UNROLLED_VECTORS * isa.vector_bytes, zip(*runs, strict=True)
     rows = max(1, BLOCK_BYTES // now(sum(sizes)))
     inner = min(rows, most_rows)
-    is_large = target.size * target.itemsize >= STREAM_BYTES
+    is_large = target.size * target.itemsize >= STREAM_RUNS_FROM
     return Splice(
         (target, *(source for source in sources if not repeats(source))),
         blocked(axes, max(1, rows // min(inner, now(axes[-1].extent))), inner),

@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from jitkern.generators.blocks import BYTES_PER_NANOSECOND, STREAM_BYTES, merged_axes
-from jitkern.generators.splice import JoinColumns, JoinRuns, repeats, splicing
+from jitkern.generators.blocks import BYTES_PER_NANOSECOND, merged_axes
+from jitkern.generators.splice import STREAM_RUNS_FROM, JoinColumns, JoinRuns, repeats, splicing
 from jitkern.graph.basic import assign, promote
 from jitkern.graph.checks import axis_index
 from jitkern.graph.function import public
@@ -144,7 +144,7 @@ class Joined(Implementation[Concat]):
 
     def lower(self, plan: Plan) -> None:
         runs, target = self._runs(), self.outputs[0]
-        code = JoinRuns(stream=target.size * target.itemsize >= max(STREAM_BYTES, 4096 * len(runs)))
+        code = JoinRuns(stream=target.size * target.itemsize >= max(STREAM_RUNS_FROM, 4096 * len(runs)))
         for first in range(0, len(runs), _RUNS_IN_A_LAUNCH):
             batch = runs[first : first + _RUNS_IN_A_LAUNCH]
             cost = sum(size for *_, size in batch) // BYTES_PER_NANOSECOND
