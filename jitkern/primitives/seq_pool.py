@@ -73,15 +73,14 @@ class SeqPool(Primitive):
 
 @implements(SeqPool)
 class SeqPoolAsReduction(Composition[SeqPool]):
-    """One long sequence in Fortran's order is read best a column at a time, as a reduction reads it."""
+    """One sequence in Fortran's order is read best a column at a time, as a reduction reads it."""
 
     dtypes = FLOATS
 
     def can_use(self) -> bool | str:
         x, offsets = self.inputs
-        if offsets or x.strides[0] != 1 or x.shape[1] == 1:
-            return "it takes one sequence in Fortran's order"
-        return (x.shape[0] >= 64 and x.size >= 20_000) or "the sequence is short"
+        is_fortran = x.strides[0] == 1 and x.shape[0] > 1 and x.shape[1] > 1
+        return (is_fortran and not offsets) or "it takes one sequence in Fortran's order"
 
     def expand(self, *tensors: Any) -> Tensor:
         x, mode = tensors[0], self.attrs.mode

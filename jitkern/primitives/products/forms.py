@@ -113,7 +113,8 @@ class Form(NamedTuple):
             if vectors == 1 or (isa.registers <= 16 and vectors % 2 == 1):
                 cost += (rows // (6 if vectors == 1 and adjacent(a, -1) else 3) + 2 * passes) * (k + 4)
             if not self.is_packed_once and not adjacent(b, -1):
-                packing = (3 if k <= lanes else 5) * k if is_interleaved(b.view) else depth * 7 * lanes
+                shuffles = larger(3 if k <= lanes else 5, k % 2 * k)  # an odd k is slow to take apart
+                packing = shuffles * k if is_interleaved(b.view) else depth * 7 * lanes
                 cost += passes * vectors * packing
         if dotted != 0:
             beyond_l1 = isa.vector_bytes == 64 and k * ITEMSIZES[total] > 4096 and smaller(rows, dotted) > 8

@@ -112,6 +112,9 @@ def repeat(a: Tensor, repeats: Any, axis: int | None = None) -> Tensor:
 
 def tile(a: Tensor, reps: Any) -> Tensor:
     counts = integers("reps", reps, 0)
+    if a.ndim > 1 and counts and 1 < counts[-1] <= 4 and 1 < a.shape[-1] <= 16:
+        # Short rows move faster when they are joined than when they are broadcast.
+        a, counts = jk.concat([_in_c_order(a)] * counts[-1], -1), [*counts[:-1], 1]
     sizes = [1] * (len(counts) - a.ndim) + list(a.shape)
     pairs = list(zip([1] * (a.ndim - len(counts)) + counts, sizes, strict=True))
     a = _in_c_order(a).reshape([length for size in sizes for length in (1, size)])
