@@ -14,7 +14,7 @@ from jitkern.generators.kernel import Fixed
 from jitkern.runtime import host
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.sizes import ceil_div, larger, now, smaller
-from jitkern.runtime.views import ITEMSIZES
+from jitkern.runtime.views import CACHE_LINE, ITEMSIZES
 from jitkern.vector import Builder, Int, IntLike, Vec, reduce_each, select, transpose
 from jitkern.vector.scalar import known
 from jitkern.x86 import Isa
@@ -64,7 +64,11 @@ def _best_tile(isa: Isa, operands: Operands, format: Format, lanes: int) -> tupl
 
     widest = min(lanes, 12 if n <= 12 else 8)
     parts = 1 if format.is_native(isa) else 2  # the registers that a vector of A or B takes
-    tiles = itertools.product(range(1, smaller(operands.m, 6) + 1), range(1, smaller(operands.n, widest) + 1))
+    # Each tile of rows reads B again. Beyond L1, a whole cache line of it takes as long as 4 multiply-adds.
+    is_b_far = n * now(operands.k) * operands.b.itemsize > host.cache_sizes().l1
+    lowest = 4 if is_b_far and isa.vector_bytes == CACHE_LINE and m > 8 * n else 1
+    heights = range(lowest, smaller(operands.m, 6) + 1)
+    tiles = itertools.product(heights, range(1, smaller(operands.n, widest) + 1))
     return min((x for x in tiles if x[0] * (x[1] + parts) + 3 * parts - 2 <= isa.registers), key=cycles)
 
 

@@ -21,6 +21,7 @@ from jitkern.vector.scalar import Condition, known
 PARTIAL_TILES = 64
 SHORT_DEPTH = 9  # the most steps of k that are written out, as a loop's own cost would show
 PANEL_LEAD = 2048  # how many bytes ahead a lone tile fetches its panel
+FAR_LEAD = 4096  # the bytes that pass in one wait for memory
 
 
 class Tail(NamedTuple):
@@ -126,7 +127,7 @@ class _Block:
         elif known(rows.step) is None:  # a transposed A
             return Prefetch(self.b.var(rows.at(row) + CACHE_LINE), rows.step * code.format.group)
         else:
-            first = rows.at(row + height)
+            first = rows.at(row) + (rows.line * height).max(FAR_LEAD)
         advance = height * size * code.format.group
         return Prefetch(self.b.var(first), advance, ceil_div(advance, CACHE_LINE))
 

@@ -5,7 +5,7 @@ from jitkern.generators.brgemm.output import ALIASING_STRIDE, Output
 from jitkern.generators.brgemm.pack import Packing, is_interleaved
 from jitkern.generators.brgemm.problem import SMALL_PRODUCT, Cut, Operands, fixed
 from jitkern.generators.brgemm.tile import BLOCK_STEPS, INDEPENDENT_SUMS, MOST_ROWS, Format, tile_shape
-from jitkern.generators.brgemm.tiled import PARTIAL_TILES, Tail, TiledCode
+from jitkern.generators.brgemm.tiled import FAR_LEAD, PARTIAL_TILES, Tail, TiledCode
 from jitkern.generators.kernel import Fixed
 from jitkern.runtime import host
 from jitkern.runtime.plan import Plan
@@ -16,7 +16,6 @@ FEW_ROWS = 48  # the most that do not repay a copy of a B that is in the caches
 WIDENING_ROWS = 12  # the fewest for which the first tile widens a panel of bytes for the others
 BAND_ROWS = 48  # the fewest that are worth a thread's own pass over all of B
 FOLLOWED_ROWS = 8  # along so many at once, the processor fetches ahead better than the code can
-FAR_LEAD = 4096  # the bytes that pass in one wait for memory
 MOST_COLUMNS = 4096  # in a group
 
 

@@ -9,6 +9,7 @@ from jitkern.generators.brgemm.pack import is_interleaved
 from jitkern.graph.basic import reduce
 from jitkern.graph.tensor import Tensor, broadcast_shapes, is_constant
 from jitkern.primitives.products.steps import adjacent, record_product, record_short_rows, transposed
+from jitkern.runtime import host
 from jitkern.runtime.sizes import Dim, ceil_div, larger, product, smaller
 from jitkern.runtime.views import HALF_FLOATS, ITEMSIZES
 from jitkern.x86 import Isa
@@ -124,12 +125,16 @@ class Form(NamedTuple):
             copies += [] if adjacent(b, -2) or self.is_packed_once else [product(b.shape[:-1]) * dotted]
         if 0 < dotted < n:  # another kernel, and another pass over A
             cost += 100 + rows * depth // 2
+        if dotted != 0 and n > lanes and a.size * ITEMSIZES[a.dtype] > host.cache_sizes().l3 // 2:
+            cost += rows * isa.vector_bytes // 3  # only tiles of all columns hide the wait for short rows
         return cost + sum(120 + size * (11 if size <= LARGEST_TEMPORARY else 48) // lanes for size in copies)
 
     def record(self, total: str, isa: Isa) -> Tensor:
         """Add the product to the graph."""
         a, b = self.a, self.b
-        if total != "float32" or a.dtype not in HALF_FLOATS or a.size <= LARGEST_TEMPORARY:
+        # Each panel of B widens A again, which shows where a panel is only two vectors wide.
+        largest = LARGEST_TEMPORARY * (64 if isa.registers <= 16 and b.shape[-1] >= 256 else 1)
+        if total != "float32" or a.dtype not in HALF_FLOATS or a.size <= largest:
             a = a.astype(total)
         if b.dtype not in (total, "float32", "int8", *HALF_FLOATS):
             b = b.astype(total)
