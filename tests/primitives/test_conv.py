@@ -56,6 +56,8 @@ LAYERS = {
     "depthwise, 15x15": (jk.conv, (1, 21, 6, 7), 21, 15, {"groups": 21, "padding": 7}),
     "depthwise, dilated": (jk.conv, (1, 18, 31, 14), 18, 3, {"groups": 18, "dilation": 6, "padding": (6, 7)}),
     "depthwise, few channels": (jk.conv, (1, 3, 9, 35), 3, 5, {"groups": 3, "padding": 2}),
+    "filter": (jk.conv, (2, 2, 300), 2, 83, {"groups": 2, "padding": 41}),
+    "filter, transposed": (jk.conv_transpose, (2, 3, 170), 3, 33, {"groups": 3, "stride": 2, "padding": 15}),
     "few outputs": (jk.conv, (2, 9, 5, 20), 1, 3, {"padding": 1}),
     "one pixel": (jk.conv, (3, 40, 1, 1), 9, 1, {}),
     "1d": (jk.conv, (2, 5, 300), 9, 3, {"dilation": 64, "stride": 9, "padding": 20}),

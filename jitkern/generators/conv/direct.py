@@ -21,7 +21,9 @@ from jitkern.generators.conv.stage import InPlace, Stage
 from jitkern.generators.kernel import Kernel, Part, Passed
 from jitkern.runtime.sizes import round_up
 from jitkern.runtime.views import ITEMSIZES
-from jitkern.vector import Builder, Int, select
+from jitkern.vector import Builder, Int, IntLike, select
+
+SHARING_TAPS = 4  # of a lone filter, whose weights are in registers at once
 
 
 class Share(NamedTuple):
@@ -171,6 +173,7 @@ class AlongPixels(Products):
     """A tile's rows are output channels. Its columns run through the staged block, gaps and all."""
 
     row_step: Passed  # bytes from the weights of one output channel to the next
+    filter_taps: int  # of a lone filter over adjacent pixels, if they share their loads; or else 0
 
     def _pass(self, b: Builder, site: Site, start: Int, end: Int) -> None:
         itemsize = ITEMSIZES[self.format.total]
@@ -181,13 +184,41 @@ class AlongPixels(Products):
         with b.loop(0, length, self.columns) as column:
             tile = Tile(b, self.format, self.rows, self.columns)
             inputs, taken = site.inputs + column * itemsize, b.var(start * itemsize)
-            with self._offsets(b, start, end) as offset:
-                tile.step([row + taken for row in weights], inputs + offset)
-                taken.set(taken + itemsize)
+            if self.filter_taps:
+                self._filter(tile, inputs, site.weights)
+            else:
+                with self._offsets(b, start, end) as offset:
+                    tile.step([row + taken for row in weights], inputs + offset)
+                    taken.set(taken + itemsize)
             sizes = [itemsize, *(self.output.column_bytes if self.output else ())]
             images = zip((site.sums, *site.targets), sizes, strict=False)
             places = [Place(x.address + column * size, x.channel) for x, size in images]
             self._finish(tile, (start, end), places, site.channels, length - column)
+
+    def _filter(self, tile: Tile, inputs: Int, weights: Int) -> None:
+        """Add taps that are whole vectors apart together. They share loads, which straddle cache lines."""
+        b, format, size = tile.b, self.format, tile.b.isa.vector_bytes
+        (totals,), itemsize = tile.totals, ITEMSIZES[format.total]
+
+        def add(first: IntLike, end: IntLike, taps: int) -> None:
+            with b.loop(first, end, itemsize) as at:
+                factors = [format.load_a(weights + at + tap * size) for tap in range(taps)]
+                for index in range(len(totals) + taps - 1):
+                    vector = format.load_b(inputs + at + index * size, None)
+                    for tap, factor in enumerate(factors):
+                        if 0 <= index - tap < len(totals):
+                            totals[index - tap].set(format.multiply_add(totals[index - tap], factor, vector))
+
+        length = self.filter_taps * itemsize
+        whole = length - length % (SHARING_TAPS * size)
+        if whole:
+            with b.loop(0, whole, SHARING_TAPS * size) as start:
+                add(start, start + size, SHARING_TAPS)
+        taps, longer = divmod(length - whole, size)  # the first of the rest have one tap more
+        if longer:
+            add(whole, whole + longer, taps + 1)
+        if taps:
+            add(whole + longer, whole + size, taps)
 
 
 @dataclass(frozen=True)

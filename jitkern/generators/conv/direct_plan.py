@@ -15,7 +15,7 @@ from jitkern.generators.conv.direct import AlongChannels, AlongPixels, Direct, P
 from jitkern.generators.conv.estimates import Tiling, move_cycles, tile_cycles
 from jitkern.generators.conv.live_taps import LiveTaps, live_share
 from jitkern.generators.conv.move import ALONG_CHANNELS, Strided, best_spacing
-from jitkern.generators.conv.problem import Problem, has_adjacent_channels
+from jitkern.generators.conv.problem import Problem, has_adjacent_channels, rounded
 from jitkern.generators.conv.stage import InPlace, Reading, Segments, Stage
 from jitkern.runtime import host
 from jitkern.runtime.plan import MAX_CHUNKS, Plan
@@ -25,10 +25,18 @@ from jitkern.x86 import Isa
 
 PASS_DEPTH = 648  # the most products that are added in one chain
 GAPLESS_DEPTH = 160  # with longer sums, a pass over the result to remove its gaps costs little
+FILTER_VECTORS = (2, 4, 7, 8, 9, 10)  # in a tile whose taps share their loads
 MOST_PIXELS = 4096  # in a block
 SHARE_CHANNELS = 32  # output channels that are worth a work item
 SHARE_RUN = 128  # channels that are worth copying together
 MOST_SHARE_GROUPS = 8  # unless it takes more to fill a vector
+
+
+def is_filter(problem: Problem, lanes: int) -> bool:
+    """Tell whether a row's taps should share loads. That orders the sums, so its length counts roughly."""
+    axis = problem.axes[-1]
+    is_lone = problem.is_depthwise and problem.taps == axis.size and axis.stride == axis.dilation == 1
+    return is_lone and lanes < axis.size <= PASS_DEPTH and rounded(axis.outputs) > lanes
 
 
 class DirectPlanner:
@@ -54,6 +62,7 @@ class DirectPlanner:
         needs_padding = problem.is_padded and not (adjacent and self.live_share < 1)
         self.in_place = is_readable and not needs_padding and InPlace.suits(problem, format.a)
 
+        self.is_filter = not along_channels and is_filter(problem, self.lanes)
         self.tiles = self._tiles()
         self.width = self.tiles[0][1 if along_channels else 0]  # the channels in a unit
         # A share is several small groups, for a copy to move long runs of channels, or a part of a large one.
@@ -78,6 +87,8 @@ class DirectPlanner:
             return ceil_div(self.outputs, rows) * tile_cycles(rows, vectors, 64, aligned=False) / vectors
 
         rows = self.outputs if self.outputs < 6 else min((4, 5, 6, 8), key=cycles)
+        if self.is_filter:
+            return [(rows, vectors * self.lanes) for vectors in FILTER_VECTORS]
         most = widest(rows)
         return [(rows, vectors * self.lanes) for vectors in {most, max(most - 1, 1), ceil_div(most, 2)}]
 
@@ -87,8 +98,8 @@ class DirectPlanner:
         # Each chunk of work that starts within a block stages that block again.
         cuts = threads * MAX_CHUNKS if threads > 1 and self.part < self.outputs else 0
         units = problem.groups * ceil_div(self.outputs, self.width)
-        keeps_gaps = self.along_channels or problem.taps == 1 or self.depth > GAPLESS_DEPTH
-        aligned = self.along_channels or problem.taps == 1
+        keeps_gaps = self.along_channels or self.is_filter or problem.taps == 1 or self.depth > GAPLESS_DEPTH
+        aligned = self.along_channels or self.is_filter or problem.taps == 1
         depth = math.ceil(self.depth * self.live_share)
         candidates = blocks.block_shapes(problem.lengths, MOST_PIXELS)
         for (block, pieces), gapless in itertools.product(candidates, {False, not keeps_gaps}):
@@ -227,7 +238,7 @@ class DirectPlanner:
         output = self.problem.output if direct else None
         shared = self.format, rows, columns, passes > 1, ragged, output, table, depth, ceil_div(depth, passes)
         if not self.along_channels:
-            return AlongPixels(*shared, row_step)
+            return AlongPixels(*shared, row_step, depth if self.is_filter else 0)
         pixels = blocks.offsets(list(map(range, tiling.block)), reading.steps)
         # Between them, the tiles of one pass fetch the weights of the next.
         ahead = min(ceil_div(self.width * self.format.column_bytes, ceil_div(len(pixels), rows)), CACHE_LINE)

@@ -11,12 +11,13 @@ from collections.abc import Sequence
 from typing import TypeVar
 
 from jitkern.generators.conv.blocks import Grid, Shape, evenly
+from jitkern.generators.conv.direct_plan import is_filter
 from jitkern.generators.conv.move import Strided
 from jitkern.generators.conv.problem import Axis, Problem, has_adjacent_channels, rounded
 from jitkern.generators.conv.strips import Extent, Strips
 from jitkern.runtime import host
 from jitkern.runtime.sizes import ceil_div, product, round_up
-from jitkern.runtime.views import FLOATS, ITEMSIZES
+from jitkern.runtime.views import CACHE_LINE, FLOATS, ITEMSIZES
 from jitkern.x86 import Isa
 
 HEIGHTS = (1, 2, 3, 4, 6, 7, 10, 14)  # of a strip. The last also bounds the rows of the image that it passes
@@ -30,6 +31,7 @@ CROWDED_ROWS = 9  # that one set of the cache holds, beside the result
 MOST_STRIDE = 4
 LONGEST_ROW = 2**29  # so that the number of a column fits a lane
 BAND_VECTORS = 512
+SHORT_SEQUENCE = 256  # up to which ragged tiles cost what a filter gains by sharing its loads
 # Where they lie along the channels:
 BAND_COLUMNS = 128
 BAND_OUTPUTS = 4096  # vectors
@@ -64,19 +66,24 @@ def _is_large(problem: Problem) -> bool:
     return bool((problem.x.size + problem.outputs[0].size) * problem.x.itemsize > host.cache_sizes().l3 // 4)
 
 
-def gains_by_reordering(problem: Problem, lanes: int) -> bool:
+def gains_by_reordering(problem: Problem, isa: Isa, dtype: str, is_gradient: bool = False) -> bool:
     """Tell whether a depthwise layer fills its vectors so much better in the other memory order."""
     if not problem.is_depthwise or problem.groups == 1 or product(problem.lengths[1:]) == 1:
         return False  # such a result is in both orders
+    lanes, reorder = isa.vector_bytes // ITEMSIZES[dtype], float(REORDER)
     width, cycles = problem.lengths[-1], problem.taps / 2 + OUTPUT
     by_channels = cycles * round_up(problem.groups, lanes) / problem.groups
     if len(problem.axes) == 2:  # a sequence has no rows to share loads
-        by_columns = cycles + 0.7 * problem.taps + SEQUENCE * lanes / rounded(width)
+        is_long = rounded(width) > SHORT_SEQUENCE and not (is_gradient or problem.stores_channels)
+        shares = is_long and is_filter(problem, lanes)  # but taps that are a vector apart may
+        lone_taps = max(2 * lanes - problem.taps, 0) if shares else problem.taps
+        by_columns = cycles + 0.7 * lone_taps + SEQUENCE * lanes / rounded(width)
     else:
         by_columns = cycles * round_up(int(width), lanes) / int(width)
     by_columns *= (1 + problem.axes[-1].stride) / 2
     own, other = (by_channels, by_columns) if problem.stores_channels else (by_columns, by_channels)
-    reorder = REORDER * (4 if _is_large(problem) else 1)
+    if _is_large(problem):  # memory is paid for by the byte; a sequence's rougher estimate keeps its margin
+        reorder *= 1.5 if isa.vector_bytes < CACHE_LINE and len(problem.axes) > 2 else 4
     return bool(other + reorder * (1 + math.prod(axis.stride for axis in problem.axes)) < own)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jitkern.generators.conv import depthwise, strips_plan
-from jitkern.generators.conv.direct_plan import OverlapPlanner
+from jitkern.generators.conv.direct_plan import OverlapPlanner, is_filter
 from jitkern.generators.conv.problem import is_known_finite
 from jitkern.graph.basic import reduce
 from jitkern.graph.primitive import implements
@@ -62,8 +62,8 @@ class Reordered(Choice):
     family = "depthwise"
 
     def can_use(self) -> bool | str:
-        lanes = self.format.lanes(self.isa)
-        gains = not self.has_empty_sums and strips_plan.gains_by_reordering(self.longest, lanes)
+        dtype = self.attrs.dtype
+        gains = not self.has_empty_sums and strips_plan.gains_by_reordering(self.longest, self.isa, dtype)
         return gains or "the other memory order is no faster"
 
     def expand(self, *tensors: Any) -> Tensor:
@@ -198,6 +198,8 @@ class Direct(Choice):
             x = as_image(x.astype(self.attrs.dtype), self.attrs.dtype, channels_last=True)
             return self.direct(x, weight, self.planner(self.format, True))
         channels, pixels = self.planner(self.format, True), self.planner(self.format, False)
+        if any(is_filter(each.merged(), pixels.lanes) for each in self.problems):  # no estimate may decide
+            return self.direct(as_image(x, self.attrs.dtype), weight, pixels)
         as_it_is = not is_constant(weight) and not self.attrs.is_transposed  # along the pixels
         packing = PACKING_CYCLES * channels.depth * self.attrs.outputs if as_it_is else 0
         is_faster = channels.choose().cycles + packing < pixels.choose().cycles

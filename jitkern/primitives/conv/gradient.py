@@ -178,7 +178,7 @@ class Generated(Choice):
         if any(tensor.size == 0 for tensor in tensors):
             return full(shape, 0, attrs.dtype)
         x, grad = (as_image(tensor, attrs.dtype) for tensor in tensors)
-        if strips_plan.gains_by_reordering(self.problem, self.isa.vector_bytes // ITEMSIZES[attrs.dtype]):
+        if strips_plan.gains_by_reordering(self.problem, self.isa, attrs.dtype, is_gradient=True):
             x, grad = (y.dense(image_order(x.ndim, not self.problem.stores_channels)) for y in (x, grad))
         problem = Problem.of(x.view, [grad.view], attrs.windows, attrs.groups)
         is_depthwise = strips_plan.reason_to_decline(problem) is None
