@@ -47,6 +47,24 @@ def test_drawn_bags(level, lengths, width, mode, dtype, index_dtype, weighted, p
     np.testing.assert_array_equal(run(jk.embedding, table, indices), table[indices], strict=True)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64", "float16"])
+@pytest.mark.parametrize(
+    ("mode", "width", "longest"), [("sum", 13, 3), ("mean", 3, 8), ("sqrt", 8, 11), ("max", 14, 8)]
+)
+def test_very_many_short_bags(native, rng, mode, width, longest, dtype):
+    lengths, copies = [*rng.integers(longest, size=300), 0, 150, 1], 110
+    offsets, all_offsets = np.cumsum([0, *lengths]), np.cumsum([0, *lengths * copies])
+    table, indices = rng.standard_normal((50, width)).astype(dtype), rng.integers(50, size=offsets[-1])
+    table[:2, 0] = np.nan, np.inf
+    weights = None if mode == "max" else rng.random(len(indices)).astype(dtype)
+    all_indices = guarded(np.tile(indices, copies))
+    all_weights = None if weights is None else guarded(np.tile(weights, copies))
+    y = run(jk.embedding_bag, guarded(table), all_indices, all_offsets, mode, all_weights)
+    assert_close(y, np.tile(oracle(table, indices, offsets, mode, weights), (copies, 1)))
+    y = run(jk.seq_pool, guarded(table[all_indices]), all_offsets, mode)
+    assert_close(y, np.tile(oracle(table, indices, offsets, mode), (copies, 1)))
+
+
 @pytest.mark.parametrize("mode", MODES)
 def test_bags_without_offsets_from_a_prefetched_table(level, rng, mode):
     table, indices = rng.random((9000, 50), np.float32), guarded(rng.integers(9000, size=(6, 500)))

@@ -10,12 +10,13 @@ from jitkern.generators.taps.sums import combine, identity, in_blocks, stack_for
 from jitkern.generators.taps.table import Table
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.sizes import Dim, ceil_div, larger
-from jitkern.runtime.views import CACHE_LINE, View
-from jitkern.vector import Builder, Int, Vec, fma, maximum, permute, reduce_each, where
+from jitkern.runtime.views import CACHE_LINE, ITEMSIZES, View
+from jitkern.vector import Builder, Int, Mask, Vec, fma, maximum, permute, reduce_each, where
 
 MODES = ("sum", "mean", "sqrt", "max")
 CHAIN = 64  # additions into one register, after which blocks are added pairwise
 SHARE_ELEMENTS = 1 << 15  # a single bag is shared among threads in parts of this size
+MANY_BAGS = 1 << 15  # from which the processor cannot learn their lengths
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,18 @@ def pool_bags(
         replace(kernel, bags=shares, out=Flat.of(parts)).share(plan, table.cost)
         whole = Bags.of(bags.mode, 1, count)
         kernel = PoolBags(Table.of(parts), whole, kernel.out, of_parts=True, rows=table.length)
+    elif bags.offsets and padding is None and bags.count >= MANY_BAGS:
+        kernel = replace(kernel, step=_masked_rows(table, bags, plan.isa.vector_bytes))
     kernel.share(plan, kernel.table.cost + out.size // 16)
+
+
+def _masked_rows(table: Table, bags: Bags, vector_bytes: int) -> int:
+    """Return a number of rows that covers most bags, if so many cost less than a mispredicted branch."""
+    is_narrow = table.reads in ("dense", "row") and table.width * ITEMSIZES[table.dtype] <= 2 * vector_bytes
+    seem_equal = bags.total % bags.count == 0
+    if not is_narrow or table.in_lines or seem_equal:
+        return 0
+    return next((rows for rows in (3, 6, 9) if 4 * bags.total <= 3 * rows * bags.count), 0)
 
 
 @dataclass(frozen=True)
@@ -86,6 +98,7 @@ class PoolBags(Kernel):
     of_parts: bool = False  # whether the table holds partial results, to which `rows` rows were pooled
     rows: Passed = None
     by_columns: bool = False  # whether a work item is a column, which may start a tile, and not a bag
+    step: int = 0  # rows that are taken at once under masks, so that the end of a short bag needs no branch
 
     def share(self, plan: Plan, cost: Dim) -> None:
         """Add the kernel to a plan. Where the bags are too few for the threads, these share the columns."""
@@ -157,6 +170,7 @@ class _Tile:
         totals = self.new_totals()
         # Independent chains hide the latency of an addition. Their number must not depend on alignment.
         ways = max(4 // (len(totals) - (self.pieces[-1].mask is not None)), 1)
+        ways = 1 if self.kernel.step else ways
         block = CHAIN * ways * self.rows
         for first, end in [(start, stop)] if self.is_max else in_blocks(totals, start, stop, block, stack):
             self.add_rows(totals, first, end, ways)
@@ -176,13 +190,21 @@ class _Tile:
                 for total, other in zip(totals, chain, strict=True):
                     total.set(self.combine(total, other))
         # The last rows take two masked vectors at a time, so that short bags mispredict fewer branches.
-        vectors = min(ways, 2) if rows > 1 else 1
+        vectors = ceil_div(self.kernel.step, rows) or (min(ways, 2) if rows > 1 else 1)
         with b.loop(start, stop, vectors * rows) as position:
-            for first in (position + k * rows for k in range(vectors)):
-                elements = (stop - first).min(rows) * (self.pieces[0].width // rows) if rows > 1 else None
-                self.add_row(totals, first, elements)
+            left = b.full((stop - position).min(vectors), totals[0].as_int().dtype, totals[0].lanes)
+            for k in range(vectors):
+                first = position + k * rows
+                if rows > 1:
+                    self.add_row(totals, first, (stop - first).min(rows) * (self.pieces[0].width // rows))
+                elif k == 0:
+                    self.add_row(totals, first)
+                else:  # past the end, the last row is read again and ignored
+                    self.add_row(totals, first.min(stop - 1), exists={n: left.low(n) > k for n in {x.lanes for x in totals}})
 
-    def add_row(self, totals: list[Vec], position: Int, elements: Int | None = None) -> None:
+    def add_row(
+        self, totals: list[Vec], position: Int, elements: Int | None = None, exists: dict[int, Mask] | None = None
+    ) -> None:
         b, kernel, table = self.b, self.kernel, self.table
         table.prefetch(position, self.address, self.pieces)
         index = table.index(position)
@@ -196,10 +218,11 @@ class _Tile:
             for total, piece in zip(totals, self.pieces, strict=True):
                 x = table.load(row, piece, self.dtype, elements, self.identity)
                 if factor is None:
-                    total.set(self.combine(total, x))
+                    new = self.combine(total, x)
                 else:
                     scale = factor.low(piece.lanes)
-                    total.set(maximum(total, x * scale) if self.is_max else fma(scale, x, total))
+                    new = maximum(total, x * scale) if self.is_max else fma(scale, x, total)
+                total.set(where(exists[piece.lanes], new, total) if exists else new)
         if kernel.padded:
             with b.else_():
                 self.count.set(self.count - 1)
