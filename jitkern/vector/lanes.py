@@ -270,13 +270,13 @@ def pack_pair(mnemonic: str, low: Vec, high: Vec) -> Vec:
 
 
 def pack_four(vectors: Sequence[Vec], storage: str) -> list[Vec]:
-    """Saturate four vectors of eight int32, into vectors that hold small integers as memory does."""
+    """Saturate four vectors of eight int32 (or 16, for bytes), into vectors laid out as memory is."""
     b, pairs = vectors[0].b, (vectors[:2], vectors[2:])
     if STORAGE[storage][0] == 2:
         return [pack_pair("vpackssdw" if storage == "int16" else "vpackusdw", *pair) for pair in pairs]
     words = [b.raw("vpackssdw", *pair, like=pair[0]) for pair in pairs]
     packed = b.raw("vpacksswb" if storage == "int8" else "vpackuswb", *words, like=words[0])
-    return [permute(packed, [0, 4, 1, 5, 2, 6, 3, 7])]
+    return [permute(packed, [lane for which in range(4) for lane in range(which, packed.lanes, 4)])]
 
 
 def halves(x: Vec) -> tuple[Vec, Vec]:

@@ -32,6 +32,7 @@ class RowsCode(JitCode):
     tile: int = 1  # rows whose passes alternate, along the lanes
     staggered: bool = False  # whether the passes over different tiles share one loop
     unroll: int = 1  # vectors in a step
+    peels: bool = True  # whether runs may start with a partial step that aligns the rest
     blocked: bool = False  # whether sums are long enough to need blocks
     large: bool = False  # whether the operands overflow the caches
     stream: bool = False  # whether the first output goes past them

@@ -156,7 +156,7 @@ class Layout:
             return None
         if code.stream:
             return ((-pointers[output] & (CACHE_LINE - 1)) // code.operands[output].itemsize).min(length)
-        if phase.cost > COMPUTING:
+        if phase.cost > COMPUTING or not code.peels:
             return None
         inputs = [port.place for port in phase.loads if code.operands[port.place].steps[axis] == UNIT]
         places = [*inputs, output] if len(code.phases) > 1 else [output, *inputs]

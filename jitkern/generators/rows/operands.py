@@ -98,7 +98,8 @@ class Operands:
         if masks and operand.dtype == "bool" and is_dense and span.tail is None:
             self.b.store_masks(pointers[port.place], masks)
             return
-        whole = [x for x in values if isinstance(x, Vec) and x.dtype == "int32" and x.lanes == 8]
+        packable = (8, 16) if operand.itemsize == 1 else (8,)
+        whole = [x for x in values if isinstance(x, Vec) and x.dtype == "int32" and x.lanes in packable]
         if len(whole) == len(values) == 4 and is_dense and span.tail is None and operand.dtype in RANGES:
             for i, x in enumerate(pack_four(whole, operand.dtype)):
                 self.b.store(pointers[port.place] + 32 * i, x)

@@ -29,6 +29,7 @@ ROOMY_BYTES = 8 << 20  # of all operands, up to which prefetching pushes nothing
 NEAR, FAR = 4096, 8192  # bytes by which to prefetch from the outer caches, and from memory
 STREAMED_ROW = 512  # bytes, from which a row has enough whole cache lines to write past the caches
 COPIED_RUN = 4096  # and from which the processor's own copy makes up for its slow start
+PEELED_ROW = 1024  # and from which aligning it repays, where vectors are narrow or its ends need masks
 
 
 class Tuning:
@@ -144,6 +145,8 @@ class Tuning:
         code = replace(code, staggered=self._staggers(code))
         if rows == 1 or width > min(max(UNROLLED_INSTRUCTIONS // self.cost, 2), 8) * lanes:
             stream = self._streams(code) and width * itemsize >= STREAMED_ROW
+            if not nest.folds and (nest.in_place or not self.avx512):
+                code = replace(code, peels=now(width) * max(itemsize, 4) >= PEELED_ROW)
             return replace(code, blocked=is_nested or length > SUM_BLOCK * code.unroll * lanes, stream=stream)
         lanes = lanes if nest.folds else _fewest_lanes(width, lanes)
         if isinstance(width, Size):

@@ -200,10 +200,18 @@ class _Tile:
                 elif k == 0:
                     self.add_row(totals, first)
                 else:  # past the end, the last row is read again and ignored
-                    self.add_row(totals, first.min(stop - 1), exists={n: left.low(n) > k for n in {x.lanes for x in totals}})
+                    self.add_row(
+                        totals,
+                        first.min(stop - 1),
+                        exists={n: left.low(n) > k for n in {x.lanes for x in totals}},
+                    )
 
     def add_row(
-        self, totals: list[Vec], position: Int, elements: Int | None = None, exists: dict[int, Mask] | None = None
+        self,
+        totals: list[Vec],
+        position: Int,
+        elements: Int | None = None,
+        exists: dict[int, Mask] | None = None,
     ) -> None:
         b, kernel, table = self.b, self.kernel, self.table
         table.prefetch(position, self.address, self.pieces)
