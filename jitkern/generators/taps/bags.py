@@ -78,9 +78,11 @@ def pool_bags(
 
 def _masked_rows(table: Table, bags: Bags, vector_bytes: int) -> int:
     """Return a number of rows that covers most bags, if so many cost less than a mispredicted branch."""
-    is_narrow = table.reads in ("dense", "row") and table.width * ITEMSIZES[table.dtype] <= 2 * vector_bytes
+    row_bytes = table.width * ITEMSIZES[table.dtype]
+    is_narrow = table.reads in ("dense", "row") and row_bytes <= 2 * vector_bytes
+    may_go_by_lines = table.indices and row_bytes == 2 * CACHE_LINE  # which takes a third vector
     seem_equal = bags.total % bags.count == 0
-    if not is_narrow or table.in_lines or seem_equal:
+    if not is_narrow or may_go_by_lines or seem_equal:
         return 0
     return next((rows for rows in (3, 6, 9) if 4 * bags.total <= 3 * rows * bags.count), 0)
 
@@ -200,11 +202,8 @@ class _Tile:
                 elif k == 0:
                     self.add_row(totals, first)
                 else:  # past the end, the last row is read again and ignored
-                    self.add_row(
-                        totals,
-                        first.min(stop - 1),
-                        exists={n: left.low(n) > k for n in {x.lanes for x in totals}},
-                    )
+                    exists = {lanes: left.low(lanes) > k for lanes in {x.lanes for x in totals}}
+                    self.add_row(totals, first.min(stop - 1), exists=exists)
 
     def add_row(
         self,
