@@ -24,6 +24,7 @@ EXPRESSIONS = re.split(
     "a[..., n // 2 :]; a[a.shape[0] // 2 :]; a[a.shape[0] - 2]; a[: b.shape[0]]; a + b.shape[0]; "
     "w[: a.shape[0]]; a.reshape(a.shape[0], -1); a.reshape(b.size); a if a.shape[0] % 2 else -a; "
     "np.zeros_like(a, shape=(b.shape[0] + 1, 3)); np.arange(a.shape[-1]) % 3 + a; "
+    "(a > b).any(-1) + a.max(-1); (a > 0).argmax(-1) + s; "
     "(a % 3)[:n].T @ (b % 3)[:n]; (a % 2).cumsum(0); np.stack([a, b, a], -1); np.roll(a, (1, 2), (0, -1)); "
     "np.pad(a, (1, 0), 'edge'); np.take_along_axis(a, (b > 0) - 1, 0); a[(b > 0) - 1]; a[..., (z > 0) - 1]",
 )

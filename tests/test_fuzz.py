@@ -38,6 +38,12 @@ def test_argmax_of_one_element_beside_its_input(native):
     assert not jk.jit(program)(np.ones((40, 1))).any()
 
 
+def test_extreme_of_a_value_that_is_the_same_along_its_row(native):
+    x = np.ones((3, 40))
+    assert jk.jit(lambda x: np.zeros_like(x).max(-1))(x).tolist() == [0, 0, 0]
+    assert jk.jit(lambda x: x[None].argmax(0).max())(x) == 0
+
+
 def test_a_view_without_axes_is_updated_in_place():
     def program(x):
         y = x + 1

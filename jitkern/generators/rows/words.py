@@ -65,8 +65,9 @@ def result_dtypes(phase: Phase, operands: Sequence[Operand], axis: int) -> list[
     def dtype(term: Input | Literal | Term) -> str:
         if isinstance(term, Term):
             return term.operation.name.removeprefix(_WRAP) if _wraps(term) else term.dtypes[-1]
-        source = operands[phase.sources[term.position].place] if isinstance(term, Input) else None
-        return source.dtype if source and source.steps[axis] != STILL else ""
+        if not isinstance(term, Input) or (port := phase.sources[term.position]).carried:
+            return ""
+        return operands[port.place].dtype if operands[port.place].steps[axis] != STILL else ""
 
     return [dtype(phase.formula.terms[index]) for index in phase.formula.results]
 
