@@ -47,6 +47,10 @@ def grouped_product(a: Tensor, b: Tensor, isa: Isa) -> Tensor:
     """Multiply by a bfloat16 or int8 `b`. Bytes give an exact int32, and floats are rounded to suit it."""
     if are_bytes(a, b) and _is_better_in_place(a, b):
         return record_product(a.astype("int32"), b, SINGLES, isa)
+    k = b.shape[-2]
+    if a.dtype == b.dtype == "bfloat16" and k % 2 == 1 and k > 1:  # padding A to pairs would copy it
+        last = a.narrow(-1, k - 1, 1).astype("float32") * b.narrow(-2, k - 1, 1).astype("float32")
+        return grouped_product(a.narrow(-1, 0, k - 1), b.narrow(-2, 0, k - 1), isa) + last
     by_dots = b.dtype == "int8" and _suits_dots(a, b, isa)
     format = PAIRS if b.dtype == "bfloat16" else QUADS if isa.vnni or by_dots else WORDS
     values, *quantization = narrow_rows(a, format)
