@@ -33,7 +33,10 @@ def launch_dots(plan: Plan, operands: Operands, format: Format) -> None:
     tiles = ceil_div(m, rows) if by_rows else ceil_div(n, columns)
     ways = 4 if m * n <= 2 else 2 if m * n <= 4 else 1
     cost = m * n * (k // lanes + 8) // 4 + 1
-    streamed, whole = operands.a if by_rows else operands.b, cost < SMALL_PRODUCT
+    streamed, shared = (operands.a, operands.b) if by_rows else (operands.b, operands.a)
+    # A copy that was just made lies in one core's cache, from which another would have to fetch it.
+    is_fresh = not shared.buffer.is_argument and shared.buffer.data is None and operands.count == 1
+    whole = cost < SMALL_PRODUCT + (shared.size * shared.itemsize // 16 if is_fresh else 0)
     cut = Cut(Fixed(1) if tiles == 1 else tiles)
     is_once = n == columns if by_rows else m == rows  # whether `streamed` is read by just one tile
     size, caches, few = larger(m, n) * operands.k * streamed.itemsize, host.cache_sizes(), smaller(m, n)
