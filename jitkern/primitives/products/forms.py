@@ -8,7 +8,13 @@ from jitkern.generators.brgemm.mirror import may_be_symmetric
 from jitkern.generators.brgemm.pack import is_interleaved
 from jitkern.graph.basic import reduce
 from jitkern.graph.tensor import Tensor, broadcast_shapes, is_constant
-from jitkern.primitives.products.steps import adjacent, record_product, record_short_rows, transposed
+from jitkern.primitives.products.steps import (
+    adjacent,
+    record_product,
+    record_short_rows,
+    shared_rows,
+    transposed,
+)
 from jitkern.runtime import host
 from jitkern.runtime.sizes import Dim, ceil_div, larger, product, smaller
 from jitkern.runtime.views import HALF_FLOATS, ITEMSIZES
@@ -39,7 +45,7 @@ def wide_product(a: Tensor, b: Tensor, total: str, isa: Isa) -> Tensor:
 
 def _product(a: Tensor, b: Tensor, total: str, isa: Isa) -> Tensor:
     k, n = b.shape[-2:]
-    m = product(a.shape[:-1]) if b.ndim == 2 else a.shape[-2]
+    m = shared_rows(a, b)
     lanes = Format(total, total).lanes(isa)
     if b.ndim == 2 and not a.view.is_dense() and adjacent(a, -1) and m != a.shape[-2] <= 32 <= n:
         if a.ndim == 3 and a.shape[0] > 32:  # the rows of one matrix may lie far apart
@@ -138,7 +144,7 @@ class Form(NamedTuple):
             a = a.astype(total)
         if b.dtype not in (total, "float32", "int8", *HALF_FLOATS):
             b = b.astype(total)
-        rows = product(a.shape[:-1]) if b.ndim == 2 else a.shape[-2]
+        rows = shared_rows(a, b)
         widened = not self.is_packed_once and (rows > 12 or not adjacent(b, -1))  # by packing it on the way
         format = Format(a.dtype, total if widened else b.dtype)
         return record_product(a, b, format, isa, self.dotted, self.swapped)

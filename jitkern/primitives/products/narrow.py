@@ -9,7 +9,7 @@ from jitkern.graph.constant import Stored
 from jitkern.graph.primitive import Implementation, Primitive, implements
 from jitkern.graph.tensor import Tensor, empty, is_constant, record
 from jitkern.primitives.products.forms import wide_product
-from jitkern.primitives.products.steps import adjacent, record_product, transposed
+from jitkern.primitives.products.steps import adjacent, record_product, shared_rows, transposed
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.sizes import product, round_up, smaller
 from jitkern.runtime.views import FLOATS
@@ -66,13 +66,13 @@ def _is_better_in_place(a: Tensor, b: Tensor) -> bool:
     """Tell whether `a` has too few rows to repay packing the bytes of `b` in every call."""
     if is_constant(b) or not adjacent(b, -1):
         return False
-    rows = product(a.shape[:-1]) if b.ndim == 2 else a.shape[-2]
+    rows = shared_rows(a, b)
     return rows <= MOST_SINGLE_ROWS * (2 if product(b.shape[-2:]) >= DISTANT_BYTES else 1)
 
 
 def _suits_dots(a: Tensor, b: Tensor, isa: Isa) -> bool:
     """Tell whether dot products beat tiles of bytes: for few columns, or to spare few rows the packing."""
-    (k, n), rows = b.shape[-2:], product(a.shape[:-1]) if b.ndim == 2 else a.shape[-2]
+    (k, n), rows = b.shape[-2:], shared_rows(a, b)
     if k < isa.vector_bytes or k % QUADS.group != 0:
         return False
     has_few_rows = rows <= smaller(k // (2 * QUADS.lanes(isa)), MOST_DOTTED_ROWS)

@@ -12,7 +12,7 @@ from jitkern.graph.primitive import Epilogue, Implementation, Primitive, impleme
 from jitkern.graph.tensor import Tensor, apply, broadcast_shapes, is_constant
 from jitkern.primitives.products.panels import pack_panels
 from jitkern.runtime.plan import Plan
-from jitkern.runtime.sizes import Dim
+from jitkern.runtime.sizes import Dim, product
 from jitkern.runtime.views import View
 from jitkern.x86 import Isa
 
@@ -46,6 +46,11 @@ def transposed(x: Tensor) -> Tensor:
 def adjacent(x: Tensor, axis: int) -> bool:
     """Tell whether the elements along an axis follow one another in memory."""
     return x.shape[axis] == 1 or x.view.strides[axis] == 1
+
+
+def shared_rows(a: Tensor, b: Tensor) -> Dim:
+    """Return how many rows of `a` meet each matrix of `b`."""
+    return product(a.shape[:-1]) if b.ndim == 2 else a.shape[-2]
 
 
 def record_product(
